@@ -1,0 +1,1 @@
+"""Connections to Redis, errors, Lua scripts and local servers."""

@@ -1,0 +1,49 @@
+"""Redis URLs: checking them, and showing them without their password."""
+
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from redis.connection import parse_url
+
+from apex.store.errors import UsageError
+
+DEFAULT_URL = "redis://127.0.0.1:6379"
+
+_OPTIONS = {"db", "username", "password", "socket_timeout", "socket_connect_timeout"}
+_TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname"}
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    """Parse a URL for redis-py. No error repeats the URL, since a broken one hides its password anywhere."""
+    try:
+        problem = _problem(url)
+        if problem is None:
+            return dict(parse_url(url))  # type: ignore[no-untyped-call]
+    except ValueError:
+        problem = "its host, port or an option is malformed"
+    raise UsageError(f"bad Redis URL: {problem}; the form is redis://[user:password@]host[:port][/db]")
+
+
+def _problem(url: str) -> str | None:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        return "it must start with redis://, rediss:// or unix://"
+    parts = urlsplit(url)
+    if "#" in url or (parts.scheme != "unix" and "@" in parts.path + parts.query):
+        return "write '/', '#' and '?' in a password as %2F, %23 and %3F"
+    allowed = _OPTIONS | _TLS_OPTIONS if parts.scheme == "rediss" else _OPTIONS
+    if not {name for name, _ in parse_qsl(parts.query)} <= allowed:
+        return f"its options must be among {', '.join(sorted(allowed))}"
+    if parts.scheme == "unix":
+        return None if parts.path and not parts.hostname else "a socket is written unix:///absolute/path"
+    if not parts.hostname or parts.port == 0:
+        return "it names no host, or port 0"
+    if parts.path.strip("/") and not parts.path.strip("/").isdigit():
+        return "the part after the host must be a database number"
+    return None
+
+
+def without_password(url: str) -> str:
+    parts = urlsplit(url)
+    user = f"{parts.username}@" if parts.username else ""
+    query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] != "password"], safe="/")
+    return f"{parts.scheme}://{user}{parts.netloc.rpartition('@')[2]}{parts.path}{query and '?'}{query}"

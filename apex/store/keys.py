@@ -1,0 +1,23 @@
+"""The one place that builds key names."""
+
+import re
+
+from apex.store.errors import UsageError
+
+MAX_NAME_LENGTH = 200
+
+
+def check_name(name: str) -> str:
+    """A name holds no colon, so no run's prefix can lie inside another's."""
+    if not isinstance(name, str) or not re.fullmatch(rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_LENGTH}}}", name):
+        raise UsageError(f"{name!r} is not a valid name: use 1 to {MAX_NAME_LENGTH} letters, digits, '_', '.' or '-'")
+    return name
+
+
+def prefix(name: str) -> str:
+    return f"apex:{check_name(name)}:"
+
+
+def key(name: str, part: str, tag: str | None = None) -> str:
+    """Keys that one script touches share a hash tag: a shard's own, or else the name."""
+    return f"{prefix(name)}{{{tag or name}}}:{part}"
