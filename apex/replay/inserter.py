@@ -1,0 +1,78 @@
+"""Sends blocks to the shards, evenly, and each exactly once."""
+
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex.replay.fields import Array
+from apex.replay.ids import make_ids
+from apex.replay.priorities import check_priorities
+from apex.replay.shard import ENTRY, MAX_CALL_ITEMS
+from apex.replay.storage import Storage
+
+_MAX_CALL_BYTES = 8 << 20
+
+
+class Block(NamedTuple):
+    data: bytes
+    """Unsealed, as `Layout.pack` returns it."""
+    items: int
+
+
+class Inserter:
+    """Has one insert in flight at a time, so the shard needs to remember only its latest. Thread-safe."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._lock = threading.Lock()
+        self._secret = secrets.token_hex(8)
+        self._sequence = 0
+        stats = storage.stats()
+        self._inserted = list(stats.shard_inserted)
+        self._top_priority = stats.top_priority
+        # Sending at most a sixteenth of a shard at a time keeps the shards level within one large insert.
+        self._call_items = min(MAX_CALL_ITEMS, min(shard.capacity for shard in storage.shards) // 16)
+
+    def insert(self, blocks: Sequence[Block], priorities: Array | None) -> Array:
+        """Store the blocks and return their items' ids. Without priorities, items get the highest seen so far."""
+        lengths = np.array([block.items for block in blocks], np.int64)
+        entries = np.empty(lengths.sum(), ENTRY)
+        entries["items"] = lengths.repeat(lengths)
+        entries["offset"] = np.arange(len(entries)) - (lengths.cumsum() - lengths).repeat(lengths)
+        if priorities is None:
+            entries["priority"] = self._top_priority or 1.0
+        else:
+            entries["priority"] = check_priorities(priorities, len(entries))
+        ids = np.empty(len(entries), np.int64)
+        for sealed, items in self._calls(blocks):
+            ids[items] = self._send(sealed, entries[items])
+        return ids
+
+    def _calls(self, blocks: Sequence[Block]) -> Iterator[tuple[list[bytes], slice]]:
+        """Seal the blocks and group them into calls of bounded size."""
+        sealed: list[bytes] = []
+        start = stop = size = 0
+        for block in blocks:
+            if sealed and (stop + block.items - start > self._call_items or size > _MAX_CALL_BYTES):
+                yield sealed, slice(start, stop)
+                sealed, start, size = [], stop, 0
+            sealed.append(self._storage.layout.seal(block.data))
+            stop += block.items
+            size += len(sealed[-1])
+        if sealed:
+            yield sealed, slice(start, stop)
+
+    def _send(self, blocks: list[bytes], entries: Array) -> Array:
+        with self._lock:
+            shard = min(self._storage.shards, key=lambda shard: (self._inserted[shard.index] + 1) / shard.capacity)
+            self._sequence += 1
+            # With the process id in the token, a forked copy's inserts are not taken for resends.
+            token = f"{self._secret}.{os.getpid()}"
+            receipt = shard.insert(blocks, entries, token=token, sequence=self._sequence, fence=self._storage.fence)
+            self._inserted[shard.index] = receipt.next
+            self._top_priority = max(self._top_priority, receipt.top_priority)
+        return make_ids(receipt.epoch, shard.index, np.arange(receipt.first, receipt.first + len(entries)))

@@ -1,0 +1,25 @@
+"""The checks that every priority passes before it is stored."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from apex.replay.fields import Array
+from apex.store.errors import UsageError
+
+FLOOR = 1e-8
+"""Keeps an item of priority 0 drawable, and the total above 0."""
+_CEILING = float(np.finfo(np.float32).max)
+
+
+def check_priorities(priorities: ArrayLike, count: int) -> Array:
+    """Priorities as they are stored: float32, and at least `FLOOR`."""
+    values = np.asarray(priorities)
+    if values.shape != (count,) or values.dtype.kind not in "biuf":
+        raise UsageError(f"expected {count} numbers as priorities, not {values.dtype} of shape {values.shape}")
+    values = values.astype(np.float64)
+    valid = (values >= 0) & (values <= _CEILING)
+    if not valid.all():
+        at = int(valid.argmin())
+        raise UsageError(f"priority {at} is {values[at]}: priorities must be finite in float32, and not negative")
+    floored: Array = np.maximum(values, FLOOR)
+    return floored.astype("<f4")

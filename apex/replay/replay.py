@@ -1,0 +1,122 @@
+"""The replay's public face."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+
+from apex.replay.fields import Array, conform, flatten, nest
+from apex.replay.inserter import Block, Inserter
+from apex.replay.manifest import Manifest
+from apex.replay.priorities import check_priorities
+from apex.replay.sampler import Batch, Sampler
+from apex.replay.storage import Storage
+from apex.store.connection import Store
+
+_PATIENCE = 30.0
+
+
+class Replay:
+    """A prioritized replay in Redis, shared by any number of processes. Get one from `create` or `open`.
+
+    Its methods may be called from several threads. After a broken connection a call is resent for 30 s,
+    and then raises `ConnectionError`. A bad argument raises `ValueError`, and changes nothing.
+    """
+
+    def __init__(self, storage: Storage, seed: int | None, resident: bool | None) -> None:
+        storage.store.patience = _PATIENCE  # Only now, so that a wrong address fails at once.
+        self._storage = storage
+        self._seed = seed
+        self._resident = resident
+        self._block_items = storage.manifest.block_items
+
+    @classmethod
+    def create(
+        cls,
+        url: str,
+        name: str,
+        *,
+        fields: Mapping[str, Any],
+        capacity: int,
+        alpha: float = 0.6,
+        shards: int = 1,
+        seed: int | None = None,
+        resident: bool | None = None,
+    ) -> Self:
+        """Create a replay whose items have `fields`: a dict of `Field`s, which may nest.
+
+        If an equal replay has this name already, it is opened with its items. A different one is an error.
+        `seed` and `resident` are as for `open`.
+        """
+        manifest = Manifest.new(name, flatten(fields), capacity=capacity, alpha=alpha, shards=shards)
+        return cls(Storage.create(Store(url), name, manifest), seed, resident)
+
+    @classmethod
+    def open(cls, url: str, name: str, *, seed: int | None = None, resident: bool | None = None) -> Self:
+        """Open an existing replay, or raise `LookupError`.
+
+        `seed` makes this object's draws repeatable. With `resident`, it keeps the items that it has sampled
+        in memory, and fetches each only once. By default it does if they fit in a quarter of the free memory.
+        """
+        return cls(Storage.open(Store(url), name), seed, resident)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return nest(self._storage.manifest.fields)
+
+    @property
+    def capacity(self) -> int:
+        return self._storage.manifest.capacity
+
+    def add(self, data: Mapping[str, Any], priorities: ArrayLike | None = None) -> Array:
+        """Store a batch of items, evicting the oldest if need be, and return their ids.
+
+        Without `priorities`, the items get the highest priority that the replay has seen, or 1.
+        """
+        layout = self._storage.layout
+        columns = conform(layout.fields, data)
+        count = len(next(iter(columns.values())))
+        checked = None if priorities is None else check_priorities(priorities, count)
+        blocks = []
+        for start in range(0, count, self._block_items):
+            stop = min(start + self._block_items, count)
+            packed = layout.pack_values({name: column[start:stop] for name, column in columns.items()})
+            blocks.append(Block(packed, stop - start))
+        return self._inserter.insert(blocks, checked)
+
+    def sample(self, batch_size: int, *, beta: float = 0.4, timeout: float | None = None) -> Batch:
+        """Draw items with probability `priority ** alpha / sum`, as the replay stands when this is called.
+
+        An empty replay is waited for: for ever, or for `timeout` seconds, after which it is a `TimeoutError`.
+        """
+        return self._sampler.sample(batch_size, beta=beta, timeout=timeout)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Set priorities; for a repeated id the last one counts.
+
+        Returns how many were dropped, because the item was evicted or the server has restarted since.
+        """
+        return self._storage.update_priorities(ids, priorities)
+
+    def __len__(self) -> int:
+        return self._storage.stats().size
+
+    def close(self) -> None:
+        """Close the connections. The items stay in Redis."""
+        self._storage.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def _inserter(self) -> Inserter:
+        return Inserter(self._storage)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Made at the first draw, so that a process that only adds mirrors nothing."""
+        return Sampler(self._storage, seed=self._seed, resident=self._resident)

@@ -1,0 +1,119 @@
+"""One shard's keys, and a method for each operation on them."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from apex.replay.fields import Array
+from apex.store.connection import Command, Store
+from apex.store.keys import key
+from apex.store.lua import Script
+
+ENTRY = np.dtype([("priority", "<f4"), ("offset", "u1"), ("items", "u1")])
+"""An item's row in the table: its priority, its place in its block, and that block's length."""
+
+MAX_CALL_ITEMS = 4096
+"""The most items in one command, so that none holds up the server for long."""
+
+_PARTS = ("state", "blocks", "table", "journal", "receipts", "writers", "fences")
+_INSERT, _UPDATE, _CHANGES, _FENCE = (
+    Script("apex.replay", name, prelude="shard") for name in ("insert", "update", "changes", "fence")
+)
+
+
+class Fence(NamedTuple):
+    """Who writes. A shard refuses a holder whose generation is below the highest that it was told of."""
+
+    holder: str = ""
+    generation: int = 0
+
+
+class Receipt(NamedTuple):
+    epoch: int
+    first: int
+    next: int
+    top_priority: float
+
+
+class Change(NamedTuple):
+    """One journal entry, which brings a mirror from `position - len(counters)` to `position`."""
+
+    position: int
+    is_insert: bool
+    oldest: int
+    counters: Array
+    values: Array
+    """Table entries for an insert, priorities for an update."""
+
+
+class Look(NamedTuple):
+    epoch: int
+    oldest: int
+    next: int
+    position: int
+    changes: list[Change]
+
+
+class Shard:
+    def __init__(self, store: Store, name: str, *, uid: str, index: int, tag: str, capacity: int) -> None:
+        self.index = index
+        self.capacity = capacity
+        self.keys = [key(name, part, tag) for part in _PARTS]
+        self.state_key, self._blocks_key, self._table_key = self.keys[:3]
+        self._store = store
+        self._uid = uid
+
+    def setup_commands(self) -> list[Command]:
+        """Commands that make the shard exist, and change nothing if it does."""
+        state: dict[str, int | str] = dict.fromkeys(("epoch", "oldest", "next", "position", "dropped", "top"), 0)
+        state |= {"capacity": self.capacity, "uid": self._uid}  # The scripts refuse to run until `uid` is set.
+        return [("HSETNX", self.state_key, name, value) for name, value in state.items()]
+
+    def raise_fence(self, fence: Fence) -> None:
+        self._store.run(_FENCE, self.keys, self._uid, *fence)
+
+    def insert(self, blocks: Sequence[bytes], entries: Array, *, token: str, sequence: int, fence: Fence) -> Receipt:
+        top = float(entries["priority"].max())
+        epoch, first, next_counter, top_priority = self._store.run(
+            _INSERT, self.keys, self._uid, *fence, token, sequence, top, entries.tobytes(), *blocks
+        )
+        return Receipt(epoch, first, next_counter, float(top_priority))
+
+    def update(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> int:
+        """Returns how many updates were dropped."""
+        packed = counters.astype("<f8").tobytes(), priorities.tobytes()
+        return int(self._store.run(_UPDATE, self.keys, self._uid, *fence, epoch, float(priorities.max()), *packed))
+
+    def look(self, position: int = 0, limit: int = 0) -> Look:
+        """The shard's counters, and up to `limit` journal entries after `position`."""
+        epoch, oldest, next_counter, end, entries = self._store.run(_CHANGES, self.keys, self._uid, position, limit)
+        return Look(epoch, oldest, next_counter, end, [_parse_change(*entry) for entry in entries])
+
+    def read_table(self, start: int, stop: int) -> Array:
+        """The entries of the slots from `start` to `stop`. Slots never written are left out."""
+        raw = self._store.call("GETRANGE", self._table_key, start * ENTRY.itemsize, stop * ENTRY.itemsize - 1)
+        return np.frombuffer(raw, ENTRY)
+
+    def fetch(self, epoch: int, firsts: Array) -> Array:
+        """Blocks by their first counter. None stands for one that was evicted, or lost with its epoch."""
+        commands: list[Command] = [
+            ("HMGET", self._blocks_key, *firsts[start : start + MAX_CALL_ITEMS].tolist())
+            for start in range(0, len(firsts), MAX_CALL_ITEMS)
+        ]
+        *pieces, (uid, current) = self._store.pipeline([*commands, ("HMGET", self.state_key, "uid", "epoch")])
+        blocks = np.empty(len(firsts), object)  # An array of strings would drop their trailing zero bytes.
+        if uid == self._uid.encode() and int(current) == epoch:
+            blocks[:] = list(chain.from_iterable(pieces))
+        return blocks
+
+
+def _parse_change(entry_id: bytes, fields: list[bytes]) -> Change:
+    kind, oldest, counters, values = fields[1::2]
+    position = int(entry_id.partition(b"-")[0])
+    if kind == b"insert":
+        entries = np.frombuffer(values, ENTRY)
+        return Change(position, True, int(oldest), np.arange(int(counters), int(counters) + len(entries)), entries)
+    updated = np.frombuffer(counters, "<f8").astype(np.int64)
+    return Change(position, False, int(oldest), updated, np.frombuffer(values, "<f4"))

@@ -1,0 +1,108 @@
+"""A replay as it lies in Redis: its manifest and its shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from apex.replay.blocks import Layout
+from apex.replay.ids import split_ids
+from apex.replay.manifest import Manifest
+from apex.replay.priorities import check_priorities
+from apex.replay.shard import MAX_CALL_ITEMS, Fence, Shard
+from apex.store.connection import Command, Store
+from apex.store.errors import NotFoundError, UsageError
+from apex.store.keys import key
+
+
+@dataclass(frozen=True)
+class Stats:
+    size: int
+    inserted: int
+    dropped: int
+    """Priority updates that came too late."""
+    top_priority: float
+    shard_inserted: tuple[int, ...]
+    epochs: tuple[int, ...]
+
+
+class Storage:
+    """What inserters and samplers share. Safe to use from several threads."""
+
+    def __init__(self, store: Store, name: str, manifest: Manifest) -> None:
+        self.store = store
+        self.name = name
+        self.manifest = manifest
+        self.layout = Layout(manifest.fields)
+        self.fence = Fence()
+        self.shards = [
+            Shard(store, name, uid=manifest.uid, index=index, tag=manifest.tags[index], capacity=capacity)
+            for index, capacity in enumerate(manifest.shard_capacities)
+        ]
+
+    @classmethod
+    def create(cls, store: Store, name: str, wanted: Manifest) -> "Storage":
+        """Create the replay, or attach to an equal one. A creation that was cut short is completed."""
+        store.check_server()
+        home = key(name, "replay")
+        _, stored = store.pipeline([("HSETNX", home, "manifest", wanted.to_json()), ("HGET", home, "manifest")])
+        storage = cls(store, name, Manifest.from_json(stored))
+        if differences := storage.manifest.differences(wanted):
+            raise UsageError(f"replay {name!r} already exists with {'; '.join(differences)}: use another name")
+        setup = [command for shard in storage.shards for command in shard.setup_commands()]
+        store.pipeline([*setup, ("HSET", home, "ready", 1)])
+        for shard in storage.shards:
+            shard.look()  # Starts the first epoch.
+        return storage
+
+    @classmethod
+    def open(cls, store: Store, name: str) -> "Storage":
+        stored, ready = store.call("HMGET", key(name, "replay"), "manifest", "ready")
+        if not ready:
+            raise NotFoundError(f"there is no replay named {name!r} at {store.address}: create it first")
+        store.check_server()
+        return cls(store, name, Manifest.from_json(stored))
+
+    def raise_fence(self) -> None:
+        """Shut out the earlier generations of the holder that this storage writes as."""
+        for shard in self.shards:
+            shard.raise_fence(self.fence)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
+        """Returns how many updates were dropped. Nothing is sent before everything is checked."""
+        ids = np.asarray(ids)
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise UsageError(f"ids must be a vector of integers, not {ids.dtype} of shape {ids.shape}")
+        checked = check_priorities(priorities, len(ids))
+        groups = list(split_ids(ids.astype(np.int64)))
+        if any(epoch < 0 or shard >= len(self.shards) for epoch, shard, _, _ in groups):
+            raise UsageError(f"these ids do not come from replay {self.name!r}")
+        dropped = 0
+        for epoch, shard, positions, counters in groups:
+            for start in range(0, len(counters), MAX_CALL_ITEMS):
+                piece = slice(start, start + MAX_CALL_ITEMS)
+                dropped += self.shards[shard].update(epoch, counters[piece], checked[positions[piece]], self.fence)
+        return dropped
+
+    def stats(self) -> Stats:
+        return self.parse_stats(self.store.pipeline(self.stats_commands()))
+
+    def stats_commands(self) -> list[Command]:
+        """For a caller that reads the stats in a round trip of its own."""
+        wanted = ("uid", "oldest", "next", "dropped", "top", "epoch")
+        return [("HMGET", shard.state_key, *wanted) for shard in self.shards]
+
+    def parse_stats(self, replies: Sequence[Sequence[bytes]]) -> Stats:
+        uids, oldest, nexts, dropped, tops, epochs = zip(*replies, strict=True)
+        if set(uids) != {self.manifest.uid.encode()}:
+            raise NotFoundError(f"replay {self.name!r} is gone: it was deleted, or the server restarted without it")
+        inserted = tuple(map(int, nexts))
+        return Stats(
+            size=sum(inserted) - sum(map(int, oldest)),
+            inserted=sum(inserted),
+            dropped=sum(map(int, dropped)),
+            top_priority=max(map(float, tops)),
+            shard_inserted=inserted,
+            epochs=tuple(map(int, epochs)),
+        )
