@@ -1,0 +1,1 @@
+"""A run's shared state: manifest, counters, weights, leases, events and checkpoints."""

@@ -1,0 +1,86 @@
+"""A run's folder: which run it belongs to, and who may write into it."""
+
+import fcntl
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from apex.run.checkpoints import Checkpoints
+from apex.store.errors import FormatError, UsageError, check_format
+from apex.store.files import replace_file
+
+FORMAT = 1
+"""Covers run.json and the CSV files beside it."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """The content of run.json."""
+
+    id: str
+    created: float
+    name: str
+    redis: str
+    """The server's address, without the password."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.plot = path / "reward.png"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.snapshot = path / "replay.rdb"
+        self._label = path / "run.json"
+        self._locks: dict[str, IO[str]] = {}
+
+    def csv(self, stream: str) -> Path:
+        return self.path / f"{stream}.csv"
+
+    def label(self) -> Label | None:
+        if not self._label.is_file():
+            return None
+        try:
+            stored = json.loads(self._label.read_bytes())
+            check_format(str(self._label), stored["format"], FORMAT)
+            return Label(str(stored["id"]), float(stored["created"]), str(stored["name"]), str(stored["redis"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise FormatError(f"{self._label} is damaged: {error!r}") from None
+
+    def require_label(self) -> Label:
+        if (label := self.label()) is None:
+            raise UsageError(f"{self.path} is not a run's folder: it has no run.json")
+        return label
+
+    def check_owner(self, run_id: str | None, name: str) -> None:
+        """Refuse a folder that holds anything but the results of this run. None stands for a new run."""
+        label = self.label()
+        if label is not None and label.id != run_id:
+            raise UsageError(f"{self.path} holds another run than the server's {name!r}: choose another --out or --run")
+        ours = (self.config, self.plot, self.checkpoints.folder, self.csv("episodes"), self.csv("metrics"))
+        if label is None and (found := next((path for path in ours if path.exists()), None)):
+            raise UsageError(f"{found} exists, but {self.path} is not a run's folder: choose another --out")
+
+    def adopt(self, label: Label) -> None:
+        self.check_owner(label.id, label.name)
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.label() != label:
+            replace_file(self._label, json.dumps({"format": FORMAT, **asdict(label)}, indent=2).encode() + b"\n")
+
+    def try_lock(self, purpose: str) -> bool:
+        """Take a lock unless another holds it. It lasts until `unlock`, or until this process ends."""
+        if purpose not in self._locks:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / f".{purpose}.lock").open("w")
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+                return False
+            self._locks[purpose] = file
+        return True
+
+    def unlock(self, purpose: str) -> None:
+        if file := self._locks.pop(purpose, None):
+            file.close()

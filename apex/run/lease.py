@@ -1,0 +1,86 @@
+"""The right to write to a run under one name, such as "learner" or "actor 3"."""
+
+import json
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from apex.replay.shard import Fence
+from apex.run.events import STREAM_LENGTHS, Stream
+from apex.run.state import Run
+from apex.store.connection import Argument
+from apex.store.errors import ApexError
+from apex.store.lua import Script
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 8
+RENEW_SECONDS = 1.0
+
+_CLAIM, _RELEASE, _REPORT, _PUBLISH = (
+    Script("apex.run", name, prelude="run") for name in ("claim", "release", "report", "publish")
+)
+
+
+class Lease:
+    """Every write renews the lease. Once a successor has claimed it, every write raises `ReplacedError`."""
+
+    def __init__(self, run: Run, member: str, generation: int, *, starts: int = 0) -> None:
+        self.run = run
+        self.member = member
+        self.generation = generation
+        self.starts = starts
+        """How many times the name has been claimed, this time included."""
+        self._sequence = 0
+        self._lock = threading.Lock()
+        run.storage.fence = Fence(member, generation)
+
+    @classmethod
+    def claim(cls, run: Run, member: str, stop: threading.Event) -> "Lease":
+        """Take the lease, waiting for a dead holder's to lapse. A holder that keeps renewing it is an error."""
+        token, claimant = secrets.token_hex(8), f"process {os.getpid()} on {socket.gethostname()}"
+        deadline = None
+        while True:
+            held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, member, 1000 * LEASE_SECONDS, token, claimant))
+            if held.get("token") == token:
+                break
+            holder = held.get("holder", "another process")
+            if deadline is None:
+                log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, member, holder)
+                deadline = time.monotonic() + LEASE_SECONDS + 1
+            if stop.wait(0.1) or time.monotonic() > deadline:
+                raise ApexError(f"run {run.name!r} already has a live {member}: {holder}. Stop that one first")
+        lease = cls(run, member, held["generation"], starts=held["starts"])
+        run.storage.raise_fence()
+        return lease
+
+    def report(
+        self,
+        note: Mapping[str, Any],
+        *,
+        env_steps: int = 0,
+        stream: Stream = "episodes",
+        events: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """Count steps and append events, exactly once. `note` is what `apex status` shows of this member."""
+        keys = [*self.run.keys, self.run.stream_key(stream)]
+        with self._lock:
+            self._sequence += 1
+            arguments = (self._sequence, json.dumps(note), env_steps, stream, STREAM_LENGTHS[stream])
+            self._call(_REPORT, keys, *arguments, *map(json.dumps, events))
+
+    def publish(self, state: Mapping[str, int | str], *, weights: bytes = b"", weights_steps: int = 0) -> None:
+        """Set fields of the run's state, and perhaps the weights. Only the learner does this."""
+        self._call(_PUBLISH, self.run.keys, weights, weights_steps, *chain(*state.items()))
+
+    def release(self) -> None:
+        self._call(_RELEASE, self.run.keys)
+
+    def _call(self, script: Script, keys: Sequence[str], *arguments: Argument) -> None:
+        self.run.store.run(script, keys, self.run.uid, self.member, 1000 * LEASE_SECONDS, self.generation, *arguments)

@@ -1,0 +1,39 @@
+"""What a run is: its identity, its settings and its environment's spaces."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from apex.store.errors import FormatError, check_format
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunManifest:
+    id: str
+    """Unique to the run, and the same in Redis, in its folder and in its checkpoints."""
+    created: float
+    """Unix time, by the server's clock."""
+    folder: str
+    """Where its learner writes."""
+    settings: dict[str, Any]
+    spaces: dict[str, Any]
+
+    @property
+    def revision(self) -> str:
+        return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "RunManifest":
+        try:
+            stored = json.loads(text)
+            check_format("the run", stored["format"], FORMAT)
+            identity = str(stored["id"]), float(stored["created"]), str(stored["folder"])
+            return cls(*identity, dict(stored["settings"]), dict(stored["spaces"]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise FormatError(f"the run's manifest is damaged: {error!r}") from None

@@ -1,0 +1,133 @@
+"""A run as it lies in Redis. Anyone may read it through `Run`; writing takes a `Lease`."""
+
+import json
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from apex.replay.storage import Storage
+from apex.run.events import RETURN_WINDOW, Event, Stream
+from apex.run.manifest import RunManifest
+from apex.run.progress import Anchor, Progress
+from apex.run.tensors import Tensors, decode
+from apex.store.connection import Store, as_dict
+from apex.store.errors import NotFoundError
+from apex.store.keys import key
+from apex.store.lua import Script
+
+LEARNER = "learner"
+
+_CREATE = Script("apex.run", "create")
+_PROGRESS = ("env_steps", "learner_steps", "episodes", "anchor", "weights_version", "revision", "finished")
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    """Never below the server's time, in milliseconds, when the weights were published."""
+    learner_steps: int
+    tensors: Tensors
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process whose lease is current."""
+
+    holder: str
+    note: dict[str, Any]
+
+
+def server_time(store: Store) -> float:
+    return _seconds(store.call("TIME"))
+
+
+def read_manifest(store: Store, name: str) -> RunManifest | None:
+    stored = store.call("HGET", key(name, "state"), "manifest")
+    return RunManifest.from_json(stored) if stored else None
+
+
+class Run:
+    def __init__(self, storage: Storage, manifest: RunManifest) -> None:
+        self.storage = storage
+        self.store = storage.store
+        self.name = storage.name
+        self.manifest = manifest
+        self.uid = storage.manifest.uid
+        """Unlike the run's id, this changes when the run is restored into an empty server."""
+        self.keys = [key(self.name, part) for part in ("state", "leases", "notes", "weights")]
+        self._state_key, self._leases_key, self._notes_key, self._weights_key = self.keys
+
+    @classmethod
+    def create(cls, storage: Storage, manifest: RunManifest) -> "Run":
+        """Create the run that owns this replay. If another process was first, the result has its manifest.
+
+        Nobody joins it before its learner has published a revision, together with any restored weights.
+        """
+        state: dict[str, int | str] = dict.fromkeys(("env_steps", "learner_steps", "episodes", "weights_version"), 0)
+        state |= dict.fromkeys(("anchor", "revision", "finished"), "")
+        state |= {"uid": storage.manifest.uid, "manifest": manifest.to_json()}
+        stored = storage.store.run(_CREATE, [key(storage.name, "state")], *chain(*state.items()))
+        return cls(storage, RunManifest.from_json(stored))
+
+    @classmethod
+    def open(cls, store: Store, name: str) -> "Run":
+        manifest = read_manifest(store, name)
+        if manifest is None:
+            raise NotFoundError(f"there is no run named {name!r} at {store.address}: start `apex learner`")
+        return cls(Storage.open(store, name), manifest)
+
+    def stream_key(self, stream: Stream) -> str:
+        return key(self.name, stream)
+
+    def progress(self) -> Progress:
+        ours = [("HMGET", self._state_key, *_PROGRESS), ("HGET", self._leases_key, LEARNER), ("TIME",)]
+        fields, lease, time, *shards = self.store.pipeline([*ours, *self.storage.stats_commands()])
+        replay, state, now = (
+            self.storage.parse_stats(shards),
+            dict(zip(_PROGRESS, fields, strict=True)),
+            _seconds(time),
+        )
+        if None in fields:
+            raise NotFoundError(f"run {self.name!r} is gone: it was deleted")
+        return Progress(
+            env_steps=int(state["env_steps"]),
+            learner_steps=int(state["learner_steps"]),
+            episodes=int(state["episodes"]),
+            anchor=Anchor(*map(int, state["anchor"].split())) if state["anchor"] else None,
+            weights_version=int(state["weights_version"]),
+            revision=state["revision"].decode(),
+            finished=state["finished"].decode(),
+            learner_is_alive=lease is not None and json.loads(lease)["expires"] > 1000 * now,
+            replay=replay,
+            now=now,
+        )
+
+    def members(self) -> dict[str, Member]:
+        commands = [("HGETALL", self._leases_key), ("HGETALL", self._notes_key), ("TIME",)]
+        leases, notes, time = self.store.pipeline(commands)
+        notes = as_dict(notes)
+        return {
+            name: Member(lease.get("holder", "an unknown process"), json.loads(notes.get(name, "{}")))
+            for name, stored in as_dict(leases).items()
+            if (lease := json.loads(stored))["expires"] > 1000 * _seconds(time)
+        }
+
+    def weights(self) -> Weights | None:
+        version, steps, tensors = self.store.call("HMGET", self._weights_key, "version", "learner_steps", "tensors")
+        return Weights(int(version), int(steps), decode(tensors, "the published weights")) if version else None
+
+    def events(self, stream: Stream, *, after: str, limit: int) -> list[Event]:
+        entries = self.store.call("XRANGE", self.stream_key(stream), f"({after}", "+", "COUNT", limit)
+        return [Event.from_entry(*entry) for entry in entries]
+
+    def latest_events(self, stream: Stream, limit: int) -> list[Event]:
+        """Newest first."""
+        entries = self.store.call("XREVRANGE", self.stream_key(stream), "+", "-", "COUNT", limit)
+        return [Event.from_entry(*entry) for entry in entries]
+
+    def recent_returns(self) -> list[float]:
+        return [event.data["return"] for event in self.latest_events("episodes", RETURN_WINDOW)]
+
+
+def _seconds(time_reply: list[bytes]) -> float:
+    return int(time_reply[0]) + int(time_reply[1]) / 1e6

@@ -1,0 +1,97 @@
+"""One snapshot of a run that answers "why is nothing happening?". It is `apex status --json`."""
+
+from statistics import fmean
+from typing import Any
+
+from apex.run.progress import Progress
+from apex.run.state import LEARNER, Member, Run
+from apex.store.connection import Store
+
+Status = dict[str, Any]
+
+ACTOR = "actor "
+"""What an actor's member name starts with."""
+
+
+def read_status(run: Run) -> Status:
+    progress, members, returns = run.progress(), run.members(), run.recent_returns()
+    settings = run.manifest.settings
+    learner = members.get(LEARNER)
+    actors = [_actor(name, member, progress) for name, member in members.items() if name.startswith(ACTOR)]
+    state, reason = _explain(progress, learner, actors, settings["replay"]["min_size"])
+    frames_per_step = run.manifest.spaces["frames_per_step"]
+    return {
+        **_idle_status(run.store, run.name),
+        "state": state,
+        "reason": reason,
+        "env": settings["env"]["id"],
+        "env_steps": progress.env_steps,
+        "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
+        "step_budget": settings["run"].get("steps"),
+        "learner_steps": progress.learner_steps,
+        "episodes": progress.episodes,
+        "mean_return": fmean(returns) if returns else None,
+        "replay": {
+            "size": progress.replay.size,
+            "capacity": run.storage.manifest.capacity,
+            "inserted": progress.replay.inserted,
+            "sampled": progress.learner_steps * settings["learner"]["batch_size"],
+            "dropped_updates": progress.replay.dropped,
+        },
+        "learner": {"process": learner.holder, **learner.note} if learner else None,
+        "actors": sorted(actors, key=lambda actor: actor["id"]),
+    }
+
+
+def status_without_run(store: Store, name: str) -> Status:
+    return {**_idle_status(store, name), "reason": f"there is no run named {name!r} yet: start `apex learner`"}
+
+
+def _idle_status(store: Store, name: str) -> Status:
+    info = store.info()
+    return {
+        "run": name,
+        "state": "waiting",
+        **dict.fromkeys(("reason", "env", "frames", "step_budget", "mean_return", "learner")),
+        **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
+        "replay": dict.fromkeys(("size", "capacity", "inserted", "sampled", "dropped_updates"), 0),
+        "actors": [],
+        "server": {
+            "address": store.address,
+            "used_memory": int(info["used_memory"]),
+            "max_memory": int(info.get("maxmemory", 0)) or None,
+        },
+    }
+
+
+def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
+    note = member.note
+    has_weights = bool(note.get("weights_version"))
+    return {
+        "id": int(name.removeprefix(ACTOR)),
+        "process": member.holder,
+        "steps_per_second": note.get("steps_per_second", 0.0),
+        "weight_age_updates": max(0, progress.learner_steps - note["weights_steps"]) if has_weights else None,
+        "weight_age_seconds": max(0, progress.now - note["weights_version"] / 1000) if has_weights else None,
+        "waiting_for": note.get("waiting_for"),
+        "error": note.get("error"),
+    }
+
+
+def _explain(
+    progress: Progress, learner: Member | None, actors: list[dict[str, Any]], min_size: int
+) -> tuple[str, str]:
+    if progress.finished:
+        return "finished", progress.finished
+    if learner is None:
+        return "paused", "the learner has stopped: start it again to resume"
+    learner_waits = learner.note.get("waiting_for") or progress.anchor is None
+    if not actors and learner_waits:
+        return "waiting", "the learner waits for actors, and there are none: start `apex actor --id 0`"
+    if progress.anchor is None:
+        return ("running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}")
+    if learner_waits:
+        return "running", "the learner waits for actors: more actors would speed the run up"
+    if any(actor["waiting_for"] for actor in actors):
+        return "running", "actors wait for the learner, which sets the pace"
+    return "running", "nobody waits"

@@ -1,0 +1,44 @@
+"""Named arrays as safetensors bytes, for weights and checkpoints. Loading them runs no code."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from apex.replay.fields import Array
+from apex.store.errors import ApexError, FormatError
+
+Tensors = dict[str, Array]
+
+
+class DivergedError(ApexError):
+    """Training produced a NaN or an infinity."""
+
+    def __init__(self, where: str) -> None:
+        super().__init__(
+            f"training diverged: {where} is not finite. The published weights and the checkpoints are the last "
+            "good ones. Try a lower optimizer.learning_rate or agent.reward_scale"
+        )
+
+
+def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> bytes:
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise DivergedError(f"tensor {name!r}")
+    return safetensors.numpy.save(tensors, dict(metadata or {}) or None)
+
+
+def decode(data: bytes, what: str) -> Tensors:
+    try:
+        return safetensors.numpy.load(data)
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise FormatError(f"{what} is damaged: {error}") from None
+
+
+def checksum(tensors: Tensors, description: str) -> str:
+    crc = zlib.crc32(description.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(tensor.tobytes(), zlib.crc32(f"{name} {tensor.dtype} {tensor.shape}".encode(), crc))
+    return f"{crc:08x}"
