@@ -1,0 +1,1 @@
+"""Networks, losses, policies and trainers. Nothing here does I/O."""

@@ -1,0 +1,63 @@
+"""Acting on a Q-network."""
+
+import numpy as np
+import torch
+
+from apex.agents.heads import Head
+from apex.agents.network import QNetwork
+from apex.experience.steps import Decision, Outcome
+from apex.replay.fields import Array
+from apex.run.tensors import Tensors
+
+
+class QPolicy:
+    """Greedy but for `epsilons`, one per environment, and for noise that is redrawn every `noise_every` steps.
+
+    Without `noise_every`, the noisy layers use their mean weights.
+    """
+
+    def __init__(
+        self, network: QNetwork, head: Head, *, samples: int, epsilons: Array, noise_every: int | None, seed: int
+    ) -> None:
+        self._network = network.eval().requires_grad_(False)
+        self._device = next(network.parameters()).device
+        self._head = head
+        self._samples = samples
+        self._epsilons = epsilons
+        self._noise_every = noise_every
+        self._rng = np.random.default_rng(seed)
+        self._has_weights = False
+        self._steps = 0
+        self._redraw_noise()
+
+    def act(self, observations: Array) -> Decision:
+        values = self._action_values(observations)
+        count, choices = values.shape
+        explore = self._rng.random(count) < (self._epsilons if self._has_weights else 1)
+        actions = np.where(explore, self._rng.integers(choices, size=count), values.argmax(axis=1))
+        extras = {"action_values": values[np.arange(count), actions], "state_values": values.max(axis=1)}
+        return Decision(actions, extras)
+
+    def observe(self, outcome: Outcome) -> None:
+        self._steps += 1
+        if self._noise_every and self._steps % self._noise_every == 0:
+            self._redraw_noise()
+
+    def load(self, weights: Tensors) -> None:
+        self._network.load(weights)
+        self._network.fold_noise()
+        self._has_weights = True
+
+    def state_values(self, observations: Array) -> Array:
+        values: Array = self._action_values(observations).max(axis=1)
+        return values
+
+    def _action_values(self, observations: Array) -> Array:
+        with torch.inference_mode():
+            prediction = self._network(torch.from_numpy(observations).to(self._device), self._samples)
+            return self._head.values(prediction.outputs).cpu().numpy()
+
+    def _redraw_noise(self) -> None:
+        if self._noise_every:
+            self._network.redraw_noise()
+        self._network.fold_noise()

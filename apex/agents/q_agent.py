@@ -1,0 +1,53 @@
+"""Builds the three parts of a Q-learning agent from its settings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from apex.agents.exploration import epsilons
+from apex.agents.heads import make_head
+from apex.agents.network import QNetwork
+from apex.agents.policy import QPolicy
+from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.agents.trainer import QTrainer
+from apex.experience.nstep import NStepAdder
+from apex.experience.steps import Spaces
+from apex.replay.fields import Array
+
+
+@dataclass(frozen=True)
+class QAgent:
+    spaces: Spaces
+    settings: AgentSettings
+    network: NetworkSettings
+    device: torch.device
+
+    def trainer(self, optimizer: OptimizerSettings) -> QTrainer:
+        return QTrainer(self._network(), make_head(self.settings, self.device), self.settings, optimizer)
+
+    def exploring_policy(self, *, actor: int, envs: int, noise_every: int, seed: int) -> QPolicy:
+        return self._policy(epsilons(self.settings, actor=actor, envs=envs), noise_every, seed)
+
+    def greedy_policy(self, *, epsilon: float, seed: int) -> QPolicy:
+        return self._policy(np.array(epsilon), None, seed)
+
+    def adder(self, policy: QPolicy, *, block_items: int) -> NStepAdder:
+        settings, head = self.settings, make_head(self.settings, self.device)
+        clip = settings.reward_clip or np.inf
+        return NStepAdder(
+            self.spaces,
+            n=settings.n_step,
+            gamma=settings.gamma,
+            block_items=block_items,
+            evaluate=policy.state_values,
+            shape_rewards=lambda rewards: settings.reward_scale * rewards.clip(-clip, clip),
+            squash=(lambda x: head.squash(torch.from_numpy(x)).numpy()) if settings.rescale_values else np.asarray,
+        )
+
+    def _network(self) -> QNetwork:
+        return QNetwork(self.spaces, self.settings, self.network).to(self.device)
+
+    def _policy(self, chances: Array, noise_every: int | None, seed: int) -> QPolicy:
+        head, samples = make_head(self.settings, self.device), self.settings.acting_quantiles
+        return QPolicy(self._network(), head, samples=samples, epsilons=chances, noise_every=noise_every, seed=seed)

@@ -1,0 +1,104 @@
+"""The settings of agents. This module does not import torch, so settings can be checked without it."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt, Interval
+
+Count = Annotated[int, Ge(1)]
+Positive = Annotated[float, Gt(0)]
+Share = Annotated[float, Interval(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    head: Literal["scalar", "c51", "qr", "iqn"] = "qr"
+    """How an action's return is predicted: its mean, probabilities on fixed atoms, fixed quantiles, or any quantile."""
+    n_step: Annotated[int, Interval(ge=1, le=1000)] = 3
+    """Rewards summed before a target bootstraps."""
+    gamma: Share = 0.99
+    """The discount per step."""
+    reward_clip: Positive | None = None
+    """Clip each reward to plus or minus this, before scaling. Reported returns stay raw."""
+    reward_scale: Positive = 1.0
+    """Multiplies each reward."""
+    double: bool = True
+    """Choose the target's action with the online network."""
+    dueling: bool = True
+    """Predict a state's value and the actions' advantages apart."""
+    noisy: bool = True
+    """Explore with noisy layers."""
+    noise_sigma: Positive = 0.5
+    """The noise that those layers start with."""
+    epsilon: Share = 0.0
+    """The chance of a random action."""
+    epsilon_ladder: bool = False
+    """In place of epsilon, give each environment its own: 0.4^(1 + 7x), with x spread over [0, 1]."""
+    munchausen: bool = False
+    """Add the scaled log-policy to the reward, and bootstrap softly. It takes the place of double."""
+    munchausen_alpha: Share = 0.9
+    """The scale of that log-policy."""
+    munchausen_tau: Positive = 0.03
+    """The temperature of that policy."""
+    munchausen_clip: Annotated[float, Interval(le=0)] = -1.0
+    """The lowest value of tau times the log-policy."""
+    rescale_values: bool = False
+    """Predict a square root of the return, so that rewards need no clipping."""
+    target_every: Count = 50
+    """Updates between refreshes of the target network."""
+    target_rate: Annotated[float, Interval(gt=0, le=1)] = 1.0
+    """How far a refresh moves the target network: 1 copies, less is Polyak averaging."""
+    priority: Literal["td", "loss"] = "td"
+    """What the learner writes back: the absolute TD error of the mean, or the loss."""
+    first_priority: Literal["actor", "max"] = "actor"
+    """What a new item gets: the actor's own TD error, or the highest priority seen."""
+    quantiles: Count = 16
+    """qr: the number of quantiles. iqn: the samples per prediction and per target."""
+    acting_quantiles: Count = 32
+    """iqn: the samples behind the choice of an action."""
+    cosines: Count = 64
+    """iqn: the size of a quantile's embedding."""
+    kappa: Annotated[float, Ge(0)] = 1.0
+    """qr and iqn: the error up to which the loss is quadratic."""
+    atoms: Annotated[int, Ge(2)] = 51
+    """c51: the number of atoms."""
+    v_min: float = -10.0
+    """c51: the lowest atom."""
+    v_max: float = 10.0
+    """c51: the highest atom."""
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    encoder: Literal["mlp", "minatar", "small", "nature", "impala"] = "mlp"
+    """What turns an observation into features."""
+    width: Count = 128
+    """mlp, minatar and small: the number of features."""
+    layers: Count = 2
+    """mlp: the number of layers."""
+    impala_scale: Count = 2
+    """impala: multiplies the channels."""
+    hidden: Annotated[int, Ge(0)] = 0
+    """The width of a hidden layer in each stream of the head, or 0 for none."""
+    channels: Literal["auto", "first", "last"] = "auto"
+    """Which axis of an image holds its channels. With auto, the shape decides."""
+    subtract_background: bool = False
+    """Subtract the mean of the first batch from every observation, so that what moves stands out."""
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adam", "rmsprop"] = "adam"
+    """rmsprop is centered."""
+    learning_rate: Positive = 1e-3
+    """The rate at the first update."""
+    final_learning_rate: Annotated[float, Ge(0)] | None = None
+    """The rate after decay_updates, reached in a straight line. Unset, the rate is constant."""
+    decay_updates: Count = 100_000
+    """The horizon of that schedule."""
+    epsilon: Positive = 1e-8
+    """Added to the root of the second moment."""
+    rmsprop_decay: Share = 0.95
+    """rmsprop: the decay of its averages."""
+    clip_norm: Positive | None = None
+    """Clip the gradient to this norm."""

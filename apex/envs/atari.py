@@ -1,0 +1,149 @@
+"""Atari games through ALE's native vector environment, under the SABER or the classic protocol."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import ale_py
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
+
+from apex.envs.atari_scores import score_shares
+from apex.envs.settings import AtariSettings
+from apex.experience.steps import Ending, Episode, Outcome, Spaces
+from apex.replay.fields import Array
+
+log = logging.getLogger(__name__)
+
+FRAMES_PER_STEP = 4
+_STEPS_PER_MINUTE = 60 * 60 // FRAMES_PER_STEP
+_MILESTONES = {5 * _STEPS_PER_MINUTE: "return_5min", 30 * _STEPS_PER_MINUTE: "return_30min"}
+
+
+@dataclass(frozen=True)
+class _Protocol:
+    sticky_actions: float
+    actions: str
+    noops: int
+    max_steps: int
+    max_idle_steps: float
+    """Steps without a reward, after which a game is cut."""
+
+
+_PROTOCOLS = {
+    # Toromanoff et al., 2019, "Is Deep Reinforcement Learning Really Superhuman on Atari?"
+    "saber": _Protocol(0.25, "full", 0, 100 * 60 * _STEPS_PER_MINUTE, 5 * _STEPS_PER_MINUTE),
+    "classic": _Protocol(0.0, "minimal", 30, 30 * _STEPS_PER_MINUTE, np.inf),
+}
+
+
+class Game:
+    """The score of one game in progress."""
+
+    def __init__(self) -> None:
+        self.score = 0.0
+        self.steps = 0
+        self.idle_steps = 0
+        self._displayed = 0.0
+        self._milestones: dict[str, float] = {}
+
+    def count(self, reward: float) -> float:
+        """Count a step, and return its true reward.
+
+        ALE's reward is the change in the score on the screen, which in some games rolls over to 0.
+        """
+        modulus = 10 ** len(str(int(self._displayed))) if self._displayed > 0 else 0
+        self._displayed += reward
+        if modulus >= 100_000 and reward < -modulus / 2:
+            reward += modulus
+        self.score += reward
+        self.steps += 1
+        self.idle_steps = 0 if reward else self.idle_steps + 1
+        if self.steps in _MILESTONES:
+            self._milestones[_MILESTONES[self.steps]] = self.score
+        return reward
+
+    def milestones(self) -> dict[str, float]:
+        """A game that ended before a milestone had its final score then."""
+        return {name: self._milestones.get(name, self.score) for name in _MILESTONES.values()}
+
+
+class AtariEnvs:
+    """Observations are the last 4 frames, grey, 84 by 84, padded with black at a game's start."""
+
+    def __init__(
+        self, game: str, settings: AtariSettings, *, seeds: list[int], max_steps: int | None, threads: int, render: bool
+    ) -> None:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        protocol = _PROTOCOLS[settings.protocol]
+        sticky = protocol.sticky_actions if settings.sticky_actions is None else settings.sticky_actions
+        options: dict[str, Any] = {
+            "num_threads": threads,
+            "repeat_action_probability": sticky,
+            "full_action_space": (settings.actions or protocol.actions) == "full",
+            "noop_max": protocol.noops,
+            "use_fire_reset": settings.fire_reset,
+            "frameskip": FRAMES_PER_STEP,
+            "reward_clipping": False,
+            "max_num_frames_per_episode": 2**31 - 1,  # Games are cut here, where the reason is known.
+            "autoreset_mode": "SameStep",
+        }
+        self._ale = AtariVectorEnv(game, len(seeds), **options)
+        # The vector environment cannot render. A twin in colour, with the same seed and actions, plays the same game.
+        colour: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+        self._twin = AtariVectorEnv(game, 1, **options | colour) if render else None
+        self._name = game
+        self._life_loss = settings.life_loss
+        self._max_steps = max_steps or protocol.max_steps
+        self._max_idle_steps = protocol.max_idle_steps
+        self._games = [Game() for _ in seeds]
+        observations, info = self._ale.reset(seed=np.array(seeds))
+        self.observations: Array = observations
+        self._lives = info["lives"]
+        self._screens: Array = self._twin.reset(seed=seeds[0])[0] if self._twin else np.empty(0)
+        actions = len(self._ale.ale.get_action_set())
+        self.spaces = Spaces(observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP)
+
+    def step(self, actions: Array) -> Outcome:
+        if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
+            raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
+        observations, raw_rewards, terminated, truncated, info = self._ale.step(actions)
+        rewards = np.array([game.count(reward) for game, reward in zip(self._games, raw_rewards.tolist(), strict=True)])
+        lives, cut = info["lives"], np.zeros(len(actions), bool)
+        endings, episodes = {}, []
+        for index, game in enumerate(self._games):
+            lost_life = self._life_loss and bool(lives[index] < self._lives[index])
+            if terminated[index] or truncated[index]:
+                endings[index] = Ending(info["final_obs"][index], terminal=bool(terminated[index]))
+                episodes.append(self._end_game(index))
+            elif game.steps >= self._max_steps or game.idle_steps >= self._max_idle_steps:
+                cut[index] = True
+                endings[index] = Ending(observations[index], terminal=lost_life)
+                episodes.append(self._end_game(index))
+            elif lost_life:
+                endings[index] = Ending(observations[index], terminal=True)
+        if cut.any():
+            observations, info = self._ale.reset(options={"reset_mask": cut})
+            lives = info["lives"]
+        if self._twin:
+            self._screens = self._twin.step(actions[:1])[0]
+            if cut[0]:
+                self._screens = self._twin.reset()[0]
+        self.observations, self._lives = observations, lives
+        return Outcome(observations, rewards, endings, episodes)
+
+    def render(self) -> Array:
+        screen: Array = self._screens[0, -1]
+        return screen
+
+    def close(self) -> None:
+        self._ale.close()
+        if self._twin:
+            self._twin.close()
+
+    def _end_game(self, index: int) -> Episode:
+        game, self._games[index] = self._games[index], Game()
+        if game.steps >= _PROTOCOLS["saber"].max_steps:
+            log.warning("a game of %s was cut at 100 hours, with a score of %.0f", self._name, game.score)
+        extras = {"frames": game.steps * FRAMES_PER_STEP, **game.milestones(), **score_shares(self._name, game.score)}
+        return Episode(index, game.score, game.steps, extras)

@@ -1,0 +1,21 @@
+"""The small interface behind which every kind of environment sits."""
+
+from typing import Protocol
+
+from apex.experience.steps import Outcome, Spaces
+from apex.replay.fields import Array
+
+
+class Envs(Protocol):
+    """A batch of environments that reset by themselves, within the step that ends an episode."""
+
+    spaces: Spaces
+    observations: Array
+    """What to act on. Each step makes a new array, so this one may be kept."""
+
+    def step(self, actions: Array) -> Outcome: ...
+
+    def render(self) -> Array:
+        """The first environment as an RGB image. Only for environments that were made to render."""
+
+    def close(self) -> None: ...

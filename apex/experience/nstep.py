@@ -1,0 +1,145 @@
+"""Steps to n-step transitions, with first priorities from the values that the actor computed anyway."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from apex.experience.adder import Items
+from apex.experience.steps import Decision, Outcome, Spaces
+from apex.replay.fields import Array, Field
+
+
+def transition_fields(spaces: Spaces) -> dict[str, Field]:
+    """The target of a transition is `n_step_return + discount * value(next_obs)`, so it needs no done flag."""
+    observation = Field(spaces.shape, spaces.dtype, pool="frames", stack_axes=int(spaces.stacked))
+    return {
+        "obs": observation,
+        "action": Field((), "int64"),
+        "n_step_return": Field((), "float32"),
+        "discount": Field((), "float32"),
+        "next_obs": observation,
+    }
+
+
+@dataclass
+class _Trail:
+    """The steps of one environment that are not yet in a block."""
+
+    frames: list[Array]
+    """The first observation's frames, then one more per step."""
+    actions: list[int] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    action_values: list[float] = field(default_factory=list)
+    state_values: list[float] = field(default_factory=list)
+
+
+class NStepAdder:
+    """An `Adder` for a policy whose decisions carry `action_values` and `state_values` as extras.
+
+    `evaluate` gives the state values of observations that the policy never acted on: an episode's last.
+    A first priority is `|squash(target) - squash(action_value)|`.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        *,
+        n: int,
+        gamma: float,
+        block_items: int,
+        evaluate: Callable[[Array], Array],
+        shape_rewards: Callable[[Array], Array] = np.asarray,
+        squash: Callable[[Array], Array] = np.asarray,
+    ) -> None:
+        self._stacked = spaces.stacked
+        self._depth = spaces.shape[0] if spaces.stacked else 1
+        self._n = n
+        self._powers = gamma ** np.arange(n + 1)
+        self._block_items = block_items
+        self._evaluate = evaluate
+        self._shape_rewards = shape_rewards
+        self._squash = squash
+        self._trails: dict[int, _Trail] = {}
+
+    def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
+        blocks = []
+        steps = zip(
+            decision.actions.tolist(),
+            self._shape_rewards(outcome.rewards).tolist(),
+            decision.extras["action_values"].tolist(),
+            decision.extras["state_values"].tolist(),
+            strict=True,
+        )
+        for env, (action, reward, action_value, state_value) in enumerate(steps):
+            if env not in self._trails:
+                self._trails[env] = _Trail(list(observations[env]) if self._stacked else [observations[env]])
+            trail = self._trails[env]
+            if env in outcome.failures:
+                blocks += self._end(env, last_value=state_value, terminal=False)
+                continue
+            ending = outcome.endings.get(env)
+            following = ending.observation if ending else outcome.observations[env]
+            trail.frames.append(following[-1] if self._stacked else following)
+            trail.actions.append(action)
+            trail.rewards.append(reward)
+            trail.action_values.append(action_value)
+            trail.state_values.append(state_value)
+            if ending:
+                last_value = 0.0 if ending.terminal else self._last_value(trail)
+                blocks += self._end(env, last_value=last_value, terminal=ending.terminal)
+            elif self._complete(trail) >= self._block_items:
+                blocks.append(self._take(trail, self._block_items))
+        return blocks
+
+    def close_blocks(self) -> list[Items]:
+        return [self._take(trail, count) for trail in self._trails.values() if (count := self._complete(trail)) > 0]
+
+    def finish(self) -> list[Items]:
+        return [
+            block
+            for env, trail in list(self._trails.items())
+            for block in self._end(env, last_value=self._last_value(trail), terminal=False)
+        ]
+
+    def _complete(self, trail: _Trail) -> int:
+        """A transition is complete once the policy has valued the observation n steps on."""
+        return len(trail.state_values) - self._n
+
+    def _last_value(self, trail: _Trail) -> float:
+        last = np.array(trail.frames[-self._depth :])
+        return float(self._evaluate(last[None] if self._stacked else last)[0])
+
+    def _end(self, env: int, *, last_value: float, terminal: bool) -> list[Items]:
+        trail = self._trails.pop(env)
+        trail.state_values.append(last_value)
+        blocks = []
+        while trail.actions:
+            blocks.append(self._take(trail, min(len(trail.actions), self._block_items), terminal=terminal))
+        return blocks
+
+    def _take(self, trail: _Trail, count: int, *, terminal: bool = False) -> Items:
+        """Remove the trail's first `count` steps, as transitions. A window stops short at the trail's end."""
+        starts = np.arange(count)
+        ends = np.minimum(starts + self._n, len(trail.rewards))
+        rewards = np.array(trail.rewards + [0.0] * self._n)
+        returns = (rewards[starts[:, None] + np.arange(self._n)] * self._powers[:-1]).sum(axis=1)
+        discounts = self._powers[ends - starts]
+        if terminal:
+            discounts[ends == len(trail.rewards)] = 0
+        targets = returns + discounts * np.array(trail.state_values)[ends]
+        stack = np.arange(self._depth)
+        items = Items(
+            columns={
+                "obs": starts[:, None] + stack if self._stacked else starts,
+                "action": np.array(trail.actions[:count]),
+                "n_step_return": returns,
+                "discount": discounts,
+                "next_obs": ends[:, None] + stack if self._stacked else ends,
+            },
+            pools={"frames": np.array(trail.frames[: ends[-1] + self._depth])},
+            priorities=np.abs(self._squash(targets) - self._squash(np.array(trail.action_values[:count]))),
+        )
+        for steps in (trail.frames, trail.actions, trail.rewards, trail.action_values, trail.state_values):
+            del steps[:count]
+        return items
