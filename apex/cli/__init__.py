@@ -1,0 +1,16 @@
+"""The `apex` command. Each command imports what it needs when it runs, so `--help` is quick and needs no torch."""
+
+import click
+
+from apex.cli.inspect import config, evaluate, monitor, replay, status
+from apex.cli.roles import actor, learner, server, train
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="apex-replay")
+def main() -> None:
+    """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
+
+
+for command in (train, server, learner, actor, monitor, status, evaluate, replay, config):
+    main.add_command(command)

@@ -1,0 +1,137 @@
+"""The commands that look at a run."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from apex.cli import options
+from apex.cli.running import errors_as_exit_codes, until_signalled
+from apex.report.evaluation_text import evaluation_line, evaluation_text
+from apex.report.status_text import status_text
+from apex.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    from apex.launch.plan import Request
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.command()
+@options.run_dir_argument
+@click.option("--out", type=options.FOLDER, help="For the CSV files and the plot. Without it, progress is only shown.")
+@click.option("--once", is_flag=True, help="Catch up, and exit.")
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def monitor(run_dir: Path | None, out: Path | None, once: bool, url: str | None, name: str | None, wait: float) -> None:
+    """Show a run's progress, and write its CSV files and plot."""
+    with until_signalled("monitor") as stop:
+        from apex.launch.joining import Place
+        from apex.launch.monitor import run_monitor
+
+        place = Place.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
+        run_monitor(place, RunFolder(out) if out else None, stop, once=once)
+
+
+@click.command()
+@options.run_dir_argument
+@_json_option
+@options.redis_option()
+@options.run_option()
+def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | None) -> None:
+    """Show who is alive, and who waits for whom."""
+    with errors_as_exit_codes("status"):
+        from apex.launch.joining import Place
+        from apex.launch.monitor import look_up_status
+
+        found = look_up_status(Place.find(url, name, run_dir, wait=0))
+        click.echo(json.dumps(found, indent=2) if as_json else status_text(found))
+
+
+@click.command("eval")
+@options.run_dir_argument
+@click.option("--episodes", type=options.Count(), help="[default: the run's eval.episodes]")
+@click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the episodes.")
+@click.option("--video", type=options.FILE, help="Record the first environment's episodes, as .mp4 or .gif.")
+@click.option("--render", is_flag=True, help="Show them in a window.")
+@click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
+@click.option("--every", type=options.Count(), help="Steps between those scores. [default: eval.every, or 50000]")
+@click.option("--device", default="cpu", show_default=True, help="For the policy.")
+@_json_option
+@options.import_option
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def evaluate(
+    run_dir: Path | None,
+    checkpoint: str,
+    video: Path | None,
+    render: bool,
+    follow: bool,
+    every: int | None,
+    as_json: bool,
+    imports: list[str],
+    url: str | None,
+    name: str | None,
+    wait: float,
+    **how: Any,
+) -> None:
+    """Score a checkpoint in RUN_DIR, or follow a live run."""
+    if follow and (video or render):
+        raise click.UsageError("--video and --render show a checkpoint: leave out --follow")
+    if not follow and (run_dir is None or every):
+        raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
+    with until_signalled("evaluator", deadline=5) as stop:
+        from apex.launch.evaluation import evaluate_checkpoint, follow_weights
+        from apex.launch.joining import Place
+        from apex.launch.user_code import import_user_code
+
+        import_user_code(imports)
+        if follow:
+            show = json.dumps if as_json else evaluation_line
+            follow_weights(
+                Place.find(url, name, run_dir, wait), stop, lambda row: click.echo(show(row)), every=every, **how
+            )
+        elif run_dir and (
+            result := evaluate_checkpoint(RunFolder(run_dir), checkpoint, stop, video=video, render=render, **how)
+        ):
+            click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result))
+
+
+@click.group()
+def replay() -> None:
+    """Work with a run's stored transitions."""
+
+
+@replay.command()
+@click.argument("file", type=options.FILE)
+@options.run_dir_argument
+@options.redis_option()
+@options.run_option()
+def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) -> None:
+    """Write the stored transitions to FILE, a NumPy .npz."""
+    with errors_as_exit_codes("export"):
+        from apex.launch.joining import Place, readable
+        from apex.replay.export import export_replay
+        from apex.replay.storage import Storage
+
+        with readable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
+            storage = place.open(store).storage if run_dir else Storage.open(store, place.name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
+
+
+@click.command()
+@options.settings_options
+def config(load_request: Callable[[], "Request"]) -> None:
+    """Print the settings that a run would have, with their help."""
+    with errors_as_exit_codes("config"):
+        from apex.config.writing import to_toml
+        from apex.launch.plan import make_plan
+
+        click.echo(to_toml(make_plan(load_request()).settings), nl=False)

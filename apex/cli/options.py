@@ -1,0 +1,108 @@
+"""Options that several commands share."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from apex.store.address import DEFAULT_URL
+from apex.store.errors import UsageError
+
+if TYPE_CHECKING:
+    from apex.launch.plan import Request
+
+Command = Callable[..., None]
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        from apex.config.sources import parse_duration
+
+        try:
+            return value if isinstance(value, float) else parse_duration(value)
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+class Count(click.ParamType[int]):
+    """A positive whole number, which may be written as 1e6 or 1_000_000."""
+
+    name = "count"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        try:
+            number = float(value)
+        except ValueError:
+            number = 0.0
+        if not (number.is_integer() and number >= 1):
+            self.fail(f"{value!r} is not a whole number of at least 1", param, ctx)
+        return int(number)
+
+
+def redis_option(default: str = DEFAULT_URL) -> Callable[[Command], Command]:
+    text = f"The server. [default: {default}]"
+    return click.option("--redis", "url", metavar="URL", envvar="APEX_REDIS_URL", show_envvar=True, help=text)
+
+
+def run_option(default: str = "default") -> Callable[[Command], Command]:
+    text = f"The run's name on the server. [default: {default}]"
+    return click.option("--run", "name", metavar="NAME", envvar="APEX_RUN", show_envvar=True, help=text)
+
+
+wait_option = click.option(
+    "--wait", type=Duration(), default=math.inf, help="How long to wait for a server or learner. [default: for ever]"
+)
+import_option = click.option(
+    "--import", "imports", metavar="MODULE", multiple=True, help="Your code that registers environments."
+)
+run_dir_argument = click.argument("run_dir", type=FOLDER, required=False)
+
+_FLAGS = {
+    "env": "env.id",
+    "preset": "run.preset",
+    "steps": "run.steps",
+    "stop_at_return": "run.stop_at_return",
+    "time_limit": "run.time_limit",
+    "seed": "run.seed",
+    "device": "learner.device",
+}
+_SETTINGS_OPTIONS = (
+    click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id. [default: CartPole-v1]"),
+    click.option("--preset", metavar="NAME", help="The agent. [default: chosen from the environment and device]"),
+    click.option("--config", "config_file", type=FILE, help="A TOML file of settings."),
+    click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="One setting; see `apex config`."),
+    click.option("--steps", type=Count(), help="End after this many environment steps. [default: the preset's]"),
+    click.option("--stop-at-return", type=float, help="End at this mean return of the last 100 episodes."),
+    click.option("--time-limit", type=Duration(), help="End after this long, such as 48h."),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--device", help="The learner's. [default: CUDA, else MPS, else the CPU]"),
+    import_option,
+)
+
+
+def settings_options(command: Command) -> Command:
+    """Adds the options that say what to run. The command gets `load_request`, which reads them all."""
+
+    @functools.wraps(command)
+    def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:
+        flags = {name: value for flag, name in _FLAGS.items() if (value := options.pop(flag)) is not None}
+
+        def load_request() -> "Request":
+            from apex.launch.plan import Request
+
+            return Request.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
+
+        command(load_request=load_request, **options)
+
+    decorated: Command = wrapped
+    for option in reversed(_SETTINGS_OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,137 @@
+"""The commands that make up a run."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from apex.cli import options
+from apex.cli.running import until_signalled
+from apex.run.folder import RunFolder
+from apex.store.address import without_password
+
+if TYPE_CHECKING:
+    from apex.launch.plan import Request
+
+
+@click.command()
+@options.settings_options
+@click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
+@click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
+@click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
+@options.redis_option("a private one")
+@options.run_option("the folder's name")
+@options.wait_option
+def train(
+    load_request: Callable[[], "Request"],
+    out: Path | None,
+    actors: int | None,
+    serial: bool,
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Run a server, a learner and actors on this machine."""
+    with until_signalled("train") as stop:
+        from apex.launch import train as launch
+
+        request = load_request()
+        plan, folder = launch.prepare(request, url, name, out)
+        launch.train(request, plan, folder, stop, url=url, name=name, wait=wait, actors=actors, serial=serial)
+        if folder.label():
+            _name_results(folder)
+            click.echo(f"resume with  {_resume_command(folder, url, request.imports)}")
+
+
+@click.command()
+@options.settings_options
+@click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def learner(
+    load_request: Callable[[], "Request"], out: Path | None, url: str | None, name: str | None, wait: float
+) -> None:
+    """Create a run, or resume it, and train."""
+    with until_signalled("learner") as stop:
+        from apex.launch.joining import Place
+
+        place, request = Place.find(url, name, None, wait), load_request()
+        from apex.launch.learner import run_learner
+
+        folder = RunFolder(out or Path("runs", place.name))
+        run_learner(request, place, folder, stop)
+        if not stop.is_supervised:
+            _name_results(folder)
+
+
+@click.command()
+@click.option("--id", "actor_id", type=click.IntRange(0, 10**9), required=True, help="Unique among the run's actors.")
+@click.option("--device", default="cpu", show_default=True, help="For the policy.")
+@options.import_option
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def actor(actor_id: int, device: str, imports: list[str], url: str | None, name: str | None, wait: float) -> None:
+    """Join a run, and act in it. The settings come from the run."""
+    with until_signalled(f"actor {actor_id}", deadline=5) as stop:
+        from apex.launch.joining import Place
+        from apex.launch.user_code import import_user_code
+
+        place = Place.find(url, name, None, wait)
+        import_user_code(imports)
+        from apex.launch.actor import run_actor
+
+        run_actor(place, actor_id, device, stop)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
+@click.option("--bind", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Any other needs a password.")
+@click.option(
+    "--password-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Holds the password."
+)
+@click.option("--dir", "folder", type=options.FOLDER, help="Save here on stopping, and load from here on starting.")
+@click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
+@click.option("--save-every", type=options.Duration(), help="Also save this often, such as 10m.")
+def server(
+    port: int,
+    bind: str,
+    password_file: Path | None,
+    folder: Path | None,
+    max_memory: str | None,
+    save_every: float | None,
+) -> None:
+    """Run a Redis that is set up for replay."""
+    with until_signalled("server") as stop:
+        from apex.launch.server import run_server
+
+        run_server(
+            stop,
+            port=port,
+            bind=bind,
+            password_file=password_file,
+            folder=folder,
+            max_memory=max_memory,
+            save_every=save_every,
+        )
+
+
+def _name_results(folder: RunFolder) -> None:
+    results = {
+        "episodes": folder.csv("episodes"),
+        "metrics": folder.csv("metrics"),
+        "plot": folder.plot,
+        "checkpoint": folder.checkpoints.path("last"),
+    }
+    for what, path in results.items():
+        if path.exists():
+            click.echo(f"{what:<12} {path}")
+
+
+def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) -> str:
+    words = ["apex", "train", "--out", str(folder.path), *(["--redis", without_password(url)] if url else [])]
+    words += [word for module in imports for word in ("--import", module)]
+    return shlex.join(words)

@@ -1,0 +1,122 @@
+"""All of a run's settings. Each section is defined beside the part that uses it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.envs.settings import AtariSettings, EnvSettings
+from apex.roles.settings import (
+    ActorSettings,
+    CheckpointSettings,
+    EvalSettings,
+    LearnerSettings,
+    ReplaySettings,
+    RunSettings,
+)
+from apex.run.throttle import Throttle
+from apex.store.errors import UsageError, suggest
+
+Values = dict[str, Any]
+"""Some or all settings, unchecked, by their full names such as "replay.capacity"."""
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True))
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    env: EnvSettings
+    atari: AtariSettings
+    agent: AgentSettings
+    network: NetworkSettings
+    optimizer: OptimizerSettings
+    replay: ReplaySettings
+    learner: LearnerSettings
+    actor: ActorSettings
+    checkpoint: CheckpointSettings
+    eval: EvalSettings
+
+    @classmethod
+    def from_values(cls, values: Values) -> "Settings":
+        """Check the values. What they leave out has its default."""
+        check_names(values)
+        sections: dict[str, Values] = {section.name: {} for section in fields(cls)}
+        for name, value in values.items():
+            section, _, option = name.partition(".")
+            if isinstance(value, bool) and "boolean" not in str(
+                _schemas()[name].get("anyOf") or _schemas()[name]["type"]
+            ):
+                raise UsageError(f"{name} = {value!r} is not valid: it is not a switch")
+            sections[section][option] = value
+        try:
+            settings = _adapter().validate_python(sections)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(map(str, first["loc"][:2]))
+            choices = _schemas()[name].get("enum")
+            hint = f"; {suggest(str(first['input']), choices)}" if choices else ""
+            raise UsageError(
+                f"{name} = {first['input']!r} is not valid: {first['msg'].replace('Input', 'it')}{hint}"
+            ) from None
+        if settings.agent.v_min >= settings.agent.v_max:
+            raise UsageError("agent.v_min must be below agent.v_max")
+        settings.throttle()
+        return settings
+
+    @classmethod
+    def from_sections(cls, sections: Mapping[str, Any]) -> "Settings":
+        return cls.from_values(dotted(sections))
+
+    def sections(self) -> dict[str, Values]:
+        return asdict(self)
+
+    def values(self) -> Values:
+        return dotted(self.sections())
+
+    def throttle(self) -> Throttle:
+        ratio, batch_size, flush = self.replay.samples_per_insert, self.learner.batch_size, self.actor.flush
+        return Throttle(
+            samples_per_insert=ratio,
+            batch_size=batch_size,
+            min_size=self.replay.min_size,
+            flush=flush,
+            slack=self.replay.slack or max(256, 4 * Throttle.narrowest_slack(ratio, batch_size, flush)),
+            step_budget=self.run.steps,
+        )
+
+
+def dotted(sections: Mapping[str, Any]) -> Values:
+    values: Values = {}
+    for section, options in sections.items():
+        is_table = isinstance(options, Mapping)
+        values |= {f"{section}.{name}": value for name, value in options.items()} if is_table else {section: options}
+    return values
+
+
+def check_names(values: Values) -> None:
+    for name in values:
+        if name not in _schemas():
+            same_option = [known for known in _schemas() if known.partition(".")[2] == name.rpartition(".")[2]]
+            raise UsageError(f"unknown setting {name!r}: {suggest(name, same_option or _schemas())}")
+
+
+def help_text(name: str) -> str:
+    schema = _schemas()[name]
+    choices = next((option["enum"] for option in (schema, *schema.get("anyOf", ())) if "enum" in option), None)
+    return " ".join(schema["description"].split()) + (f" One of: {', '.join(choices)}." if choices else "")
+
+
+@cache
+def _adapter() -> TypeAdapter[Settings]:
+    return TypeAdapter(Settings)
+
+
+@cache
+def _schemas() -> dict[str, dict[str, Any]]:
+    """The JSON schema of each setting."""
+    schema = _adapter().json_schema()
+    sections = {name: entry["$ref"].rpartition("/")[2] for name, entry in schema["properties"].items()}
+    return dotted({name: schema["$defs"][definition]["properties"] for name, definition in sections.items()})

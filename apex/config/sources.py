@@ -1,0 +1,89 @@
+"""Where settings come from: presets, files and `--set`."""
+
+import codecs
+import math
+import re
+import tomllib
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from apex.config.settings import Values, check_names, dotted
+from apex.store.errors import UsageError, check_format, suggest
+
+FORMAT = 1
+UNSET = "none"
+"""How a setting without a value is written, since TOML has no null."""
+
+_PRESETS = resources.files("apex.config") / "presets"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def preset_names() -> list[str]:
+    return sorted(entry.name.removesuffix(".toml") for entry in _PRESETS.iterdir() if entry.name.endswith(".toml"))
+
+
+def read_preset(name: object) -> Values:
+    if name not in preset_names():
+        raise UsageError(f"unknown preset {name!r}: {suggest(str(name), preset_names())}")
+    return _parse((_PRESETS / f"{name}.toml").read_text(encoding="utf-8"), f"preset {name}") | {"run.preset": name}
+
+
+def read_file(path: Path) -> Values:
+    try:
+        content = path.read_bytes()
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell saves text.
+        return _parse(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+
+
+def read_assignments(assignments: list[str]) -> Values:
+    """Each is `section.key=value`. A value that is not TOML is text, so words need no quotes."""
+    values: Values = {}
+    for assignment in assignments:
+        name, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise UsageError(f"--set takes section.key=value, not {assignment!r}")
+        values[name] = text
+        with suppress(tomllib.TOMLDecodeError):
+            values[name] = tomllib.loads(f"value = {text}")["value"]
+    return _normalised(values)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from a plain number or from such as "90s", "10m", "1h30m" and "2d"."""
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    part = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise UsageError(f"{text!r} is not a duration: write it like 90s, 10m, 48h or 1h30m")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
+
+
+def _parse(text: str, what: str) -> Values:
+    try:
+        sections = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{what} is not valid TOML: {error}") from None
+    check_format(what, sections.pop("format", FORMAT), FORMAT)
+    sections.pop("versions", None)  # A saved config records them for people. They set nothing.
+    try:
+        return _normalised(dotted(sections))
+    except UsageError as error:
+        raise UsageError(f"{what}: {error}") from None
+
+
+def _normalised(values: Values) -> Values:
+    check_names(values)
+    return {name: _value(name, value) for name, value in values.items()}
+
+
+def _value(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == UNSET:
+        return None
+    return parse_duration(value) if name == "run.time_limit" and isinstance(value, str) else value

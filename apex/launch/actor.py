@@ -1,0 +1,90 @@
+"""Builds an actor from a run's settings, and runs it."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import numpy as np
+
+from apex.agents.q_agent import QAgent
+from apex.config.settings import Settings
+from apex.envs.registry import find_spec
+from apex.launch.joining import Place, envs_of, follow
+from apex.launch.machine import choose_device, set_up_torch
+from apex.roles.actor import Actor
+from apex.roles.follower import Follower
+from apex.roles.outbox import Outbox, Sink
+from apex.roles.waiting import Waiting
+from apex.roles.writer import Writer
+from apex.roles.writer_process import WriterProcess
+from apex.run.lease import Lease
+from apex.run.state import Run
+from apex.run.status import ACTOR
+from apex.store.errors import ApexError
+
+log = logging.getLogger(__name__)
+
+
+def run_actor(place: Place, actor_id: int, device: str, stop: threading.Event) -> None:
+    choose_device(device)
+
+    def act(run: Run) -> None:
+        with open_actor(run, actor_id, stop, device=device) as actor:
+            log.info("joined run %r", run.name)
+            while not (stop.is_set() or actor.ending):
+                actor.step()
+        if actor.ending:
+            log.info("the run has ended: %s", actor.ending)
+
+    follow(place, stop, act)
+
+
+def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count: int) -> list[int]:
+    """They differ between actors, and between the starts of one actor, even if the server forgot those."""
+    words = np.random.SeedSequence(run_seed, spawn_key=(actor_id, starts, env_steps)).generate_state(count)
+    return [int(word) >> 1 for word in words]  # ALE takes 31 bits.
+
+
+@contextmanager
+def open_actor(
+    run: Run, actor_id: int, stop: threading.Event, *, device: str = "cpu", serial: bool = False
+) -> Iterator[Actor]:
+    """On leaving, every step that the actor took is stored. A `serial` actor has no writer process."""
+    settings = Settings.from_sections(run.manifest.settings)
+    find_spec(settings.env.id)
+    lease = Lease.claim(run, f"{ACTOR}{actor_id}", stop)
+    with ExitStack() as stack:
+        sink: Sink = Writer(lease) if serial else WriterProcess(lease, stop)
+        stack.callback(sink.close)
+        follower = Follower(run, patience=run.store.patience)
+        torch_seed, policy_seed, *env_seeds = actor_seeds(
+            settings.run.seed, actor_id, lease.starts, follower.progress.env_steps, 2 + settings.actor.envs
+        )
+        if not serial:
+            set_up_torch(threads=settings.actor.threads, seed=torch_seed)
+        envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds)))
+        agent = QAgent(envs.spaces, settings.agent, settings.network, choose_device(device))
+        policy = agent.exploring_policy(
+            actor=actor_id, envs=settings.actor.envs, noise_every=settings.actor.noise_every, seed=policy_seed
+        )
+        with_priorities = settings.agent.first_priority == "actor"
+        actor = Actor(
+            envs=envs,
+            policy=policy,
+            adder=agent.adder(policy, block_items=run.storage.manifest.block_items),
+            outbox=Outbox(sink, run.storage.layout, actor=actor_id, with_priorities=with_priorities),
+            follower=follower,
+            throttle=settings.throttle(),
+            waiting=Waiting(sleeps=not serial),
+            settings=settings.actor,
+            clock=(lambda: 0.0) if serial else time.monotonic,
+        )
+        try:
+            yield actor
+        except ApexError:
+            with suppress(ApexError):  # If the writer is what failed, the first error is the one to report.
+                actor.finish()
+            raise
+        actor.finish()

@@ -1,0 +1,144 @@
+"""Scores a checkpoint, or follows a live run's weights."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apex.agents.policy import QPolicy
+from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
+from apex.agents.q_agent import QAgent
+from apex.config.settings import Settings
+from apex.envs.vector import Envs
+from apex.experience.steps import Spaces
+from apex.launch.joining import Place, envs_of, follow
+from apex.launch.machine import choose_device, set_up_torch
+from apex.report.screen import Screen, Video, Window
+from apex.roles.background import Chores
+from apex.roles.evaluator import Evaluator, play, summarise
+from apex.roles.follower import Follower
+from apex.roles.waiting import Waiting
+from apex.run.folder import RunFolder
+from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.state import Run
+
+log = logging.getLogger(__name__)
+
+_MAX_ENVS = 16
+_DEFAULT_EVERY = 50_000
+
+
+def evaluate_checkpoint(
+    folder: RunFolder,
+    name: str,
+    stop: threading.Event,
+    *,
+    episodes: int | None,
+    seed: int,
+    device: str,
+    video: Path | None,
+    render: bool,
+) -> dict[str, Any] | None:
+    """Returns None if it was stopped. A video or window shows the first environment's episodes."""
+    checkpoint = folder.checkpoints.load(name)
+    settings = Settings.from_sections(checkpoint.manifest.settings)
+    episodes = episodes or settings.eval.episodes
+    with ExitStack() as stack:
+        envs = envs_of(checkpoint.manifest, settings, _seeds(seed, episodes), render=bool(video or render))
+        stack.callback(envs.close)
+        fps = 15 if envs.spaces.frames_per_step > 1 else 30
+        screens: list[Screen] = []
+        if video:
+            screens.append(stack.enter_context(closing(Video(video, fps))))
+        if render:
+            screens.append(stack.enter_context(closing(Window(settings.env.id, fps))))
+        set_up_torch(threads=settings.actor.threads, seed=seed)
+        policy = _greedy_policy(envs.spaces, settings, device, seed)
+        policy.load(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+
+        def on_step(first_is_playing: bool) -> bool:
+            for screen in screens if first_is_playing else ():
+                screen.show(envs.render())
+            return not stop.is_set()
+
+        played = play(envs, policy, episodes, on_step=on_step)
+    if played is None:
+        return None
+    return {"env": settings.env.id, "learner_steps": checkpoint.counters.learner_steps, **summarise(played)}
+
+
+def follow_weights(
+    place: Place,
+    stop: threading.Event,
+    report: Callable[[dict[str, Any]], None],
+    *,
+    episodes: int | None,
+    every: int | None,
+    seed: int,
+    device: str,
+) -> None:
+    set_up_torch(threads=1, seed=seed)
+
+    def evaluate(run: Run) -> None:
+        with open_evaluator(run, stop, episodes=episodes, every=every, seed=seed, device=device) as evaluator:
+            while not (stop.is_set() or evaluator.ending):
+                if row := evaluator.step():
+                    report(row)
+
+    follow(place, stop, evaluate)
+
+
+@contextmanager
+def open_evaluator(
+    run: Run,
+    stop: threading.Event,
+    *,
+    episodes: int | None = None,
+    every: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    serial: bool = False,
+) -> Iterator[Evaluator]:
+    """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
+    settings = Settings.from_sections(run.manifest.settings)
+    count = episodes or settings.eval.episodes
+
+    def make_envs() -> Envs:
+        return envs_of(run.manifest, settings, _seeds(seed, count))
+
+    with closing(make_envs()) as envs:
+        policy = _greedy_policy(envs.spaces, settings, device, seed)
+    lease, chores = Lease.claim(run, "evaluator", stop), Chores()
+    chores.add(lambda: lease.report({}), every=RENEW_SECONDS)
+
+    def keep_going() -> bool:
+        chores.tend()
+        return not stop.is_set()
+
+    try:
+        yield Evaluator(
+            lease=lease,
+            follower=Follower(run, patience=run.store.patience),
+            policy=policy,
+            make_envs=make_envs,
+            waiting=Waiting(sleeps=not serial, says=False),
+            episodes=count,
+            every=every or settings.eval.every or _DEFAULT_EVERY,
+            keep_going=keep_going,
+        )
+    finally:
+        chores.stop()
+        lease.release()
+
+
+def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -> QPolicy:
+    agent = QAgent(spaces, settings.agent, settings.network, choose_device(device))
+    return agent.greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
+
+
+def _seeds(seed: int, episodes: int) -> list[int]:
+    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(min(episodes, _MAX_ENVS))]

@@ -1,0 +1,125 @@
+"""Finding a run, and waiting for it."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from apex.config.settings import Settings
+from apex.envs.registry import make_envs
+from apex.envs.vector import Envs
+from apex.roles.follower import SettingsChangedError
+from apex.run.folder import RunFolder
+from apex.run.manifest import RunManifest
+from apex.run.state import Run
+from apex.store.address import DEFAULT_URL, connection_options, without_password
+from apex.store.connection import Store
+from apex.store.errors import ApexError, NotFoundError, UsageError
+from apex.store.keys import check_name
+from apex.store.server import local_server
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a run is, and for how many seconds to wait for its server or learner."""
+
+    url: str
+    name: str
+    wait: float = math.inf
+    folder: RunFolder | None = None
+    """Set if the run was named by its folder."""
+
+    def __post_init__(self) -> None:
+        connection_options(self.url)
+        check_name(self.name)
+
+    @classmethod
+    def find(cls, url: str | None, name: str | None, run_dir: Path | None, wait: float = math.inf) -> "Place":
+        """A folder's address has no password, so a `url` goes before it."""
+        if run_dir is None:
+            return cls(url or DEFAULT_URL, name or "default", wait)
+        folder = RunFolder(run_dir)
+        label = folder.require_label()
+        return cls(url or label.redis, label.name, wait, folder)
+
+    def connect(self, stop: threading.Event | None = None) -> Store:
+        return Store(self.url, patience=self.wait, give_up=stop.is_set if stop else lambda: False)
+
+    def open(self, store: Store) -> Run:
+        run = Run.open(store, self.name)
+        if self.folder and self.folder.require_label().id != run.manifest.id:
+            raise UsageError(f"run {self.name!r} at {store.address} is no longer the one in {self.folder.path}")
+        return run
+
+
+def snapshot_config(folder: RunFolder) -> dict[str, str]:
+    """Makes a private server load the folder's snapshot, and save to it when told to."""
+    return {"dir": str(folder.path.resolve()), "dbfilename": folder.snapshot.name}
+
+
+@contextmanager
+def readable(place: Place) -> Iterator[Place]:
+    """For readers: if the place is the folder of an `apex train` that has ended, serve its snapshot."""
+    socket = connection_options(place.url).get("path")
+    folder = place.folder
+    if not (folder and socket and not Path(socket).parent.exists()):
+        yield place
+    elif folder.snapshot.exists():
+        with local_server(snapshot_config(folder)) as server:
+            yield replace(place, url=server.url)
+    else:
+        raise ApexError(
+            f"the private server at {without_password(place.url)} was killed before it could save: "
+            f"resume the run with `apex train --out {folder.path}`"
+        )
+
+
+def follow(place: Place, stop: threading.Event, role: Callable[[Run], None], *, finished_too: bool = False) -> None:
+    """Play `role` in the run once it exists, and again whenever the run is restored or its settings change."""
+    with closing(place.connect(stop)) as store:
+        while run := _wait_for_run(place, store, stop, finished_too):
+            try:
+                return role(run)
+            except (NotFoundError, SettingsChangedError) as error:
+                log.warning("%s; joining again", error)
+    return None
+
+
+def _wait_for_run(place: Place, store: Store, stop: threading.Event, finished_too: bool) -> Run | None:
+    deadline, said = time.monotonic() + place.wait, None
+    missing = f"a learner to create run {place.name!r} at {store.address}"
+    while not stop.is_set():
+        try:
+            run = place.open(store)
+            progress = run.progress()
+            if progress.revision == run.manifest.revision and (finished_too or not progress.finished):
+                return run
+            wanted = f"a new run, since {place.name!r} has finished" if progress.finished else missing
+        except NotFoundError:
+            wanted = missing
+        if time.monotonic() >= deadline:
+            raise ApexError(f"gave up waiting for {wanted}")
+        if wanted != said:
+            log.info("waiting for %s", said := wanted)
+        stop.wait(0.05)
+    return None
+
+
+def envs_of(manifest: RunManifest, settings: Settings, seeds: list[int], *, render: bool = False) -> Envs:
+    """Make the run's environments here, and check that they are what the run was made for."""
+    envs = make_envs(settings.env, settings.atari, seeds=seeds, threads=settings.actor.threads, render=render)
+    ours = envs.spaces.to_dict()
+    if ours != manifest.spaces:
+        envs.close()
+        theirs = manifest.spaces
+        differences = (
+            f"{name} {ours[name]}, not {theirs.get(name)}" for name in ours if ours[name] != theirs.get(name)
+        )
+        raise UsageError(f"{settings.env.id} differs from the run's here: it has {', '.join(differences)}")
+    return envs

@@ -1,0 +1,50 @@
+"""What this machine offers, and how a process takes no more than its share."""
+
+import ctypes
+import os
+import platform
+from typing import TYPE_CHECKING
+
+from apex.store.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def half_the_cores() -> int:
+    """The learner takes one half, and actors, their writers and Redis the other."""
+    return max(1, min(8, cores() // 2))
+
+
+def choose_device(name: str) -> "torch.device":
+    import torch
+
+    if name == "auto":
+        return torch.device(
+            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        )
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise UsageError(f"device {name!r} cannot be used ({cause}): try --device auto") from None
+    return torch.device(name)
+
+
+def set_up_torch(*, threads: int, seed: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.manual_seed(seed)
+    torch.set_flush_denormal(True)  # Adam's moments of dead units decay into denormals, which CPUs are slow at.
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large temporary tensor goes back to the kernel, and is faulted in again at the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)

@@ -1,0 +1,78 @@
+"""Watches a run: shows its progress, and keeps a folder's CSV files and plot."""
+
+import logging
+import threading
+import time
+from contextlib import closing
+
+from apex.launch.joining import Place, follow, readable
+from apex.report.view import open_view
+from apex.roles.recorder import Recorder
+from apex.run.folder import Label, RunFolder
+from apex.run.state import Run, read_manifest
+from apex.run.status import ACTOR, Status, read_status, status_without_run
+from apex.store.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_LAST_FLUSH_SECONDS = 4.0
+
+
+class FolderKeeper:
+    """Records a run into a folder, from the moment that no other process does."""
+
+    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float) -> None:
+        self._run = run
+        self._folder = folder
+        self._plot_every = plot_every
+        self._recorder: Recorder | None = None
+        if not self._take_over():
+            log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
+
+    def step(self, *, is_last: bool = False) -> None:
+        if recorder := self._take_over():
+            recorder.step(is_last=is_last)
+
+    def _take_over(self) -> Recorder | None:
+        if self._recorder is None and self._folder.try_lock("files"):
+            self._recorder = Recorder(self._run, self._folder, plot_every=self._plot_every)
+        return self._recorder
+
+
+def wait_for_actors_to_leave(run: Run) -> None:
+    """Gives the actors of a finished run a moment to report their last steps."""
+    deadline = time.monotonic() + _LAST_FLUSH_SECONDS
+    while time.monotonic() < deadline and any(name.startswith(ACTOR) for name in run.members()):
+        time.sleep(0.02)
+
+
+def run_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, once: bool) -> None:
+    if out and not out.try_lock("files"):
+        raise UsageError(f"another process is writing into {out.path}: choose another --out, or leave it out to watch")
+
+    def watch(run: Run) -> None:
+        files = None
+        if out:
+            out.adopt(Label(run.manifest.id, run.manifest.created, run.name, run.store.address))
+            files = FolderKeeper(run, out, plot_every=5)
+        with open_view() as show:
+            while not (once or stop.is_set()):
+                show(status := read_status(run))
+                if files:
+                    files.step()
+                if status["state"] == "finished" and not status["learner"]:
+                    break
+                stop.wait(0.5)
+            show(read_status(run))
+        if files:
+            files.step(is_last=True)
+
+    with readable(place) as reachable:
+        follow(reachable, stop, watch, finished_too=True)
+
+
+def look_up_status(place: Place) -> Status:
+    with readable(place) as reachable, closing(reachable.connect()) as store:
+        if place.folder is None and read_manifest(store, place.name) is None:
+            return status_without_run(store, place.name)
+        return read_status(reachable.open(store))

@@ -1,0 +1,118 @@
+"""From what a command asks for to checked settings. Whatever is wrong with them shows here, before anything starts."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from apex.agents.images import encoder_fits, image_shape
+from apex.agents.settings import NetworkSettings
+from apex.config.changes import check_changes
+from apex.config.settings import Settings, Values
+from apex.config.sources import read_assignments, read_file, read_preset
+from apex.envs.registry import family, make_envs
+from apex.experience.nstep import transition_fields
+from apex.experience.steps import Spaces
+from apex.launch.machine import choose_device
+from apex.launch.user_code import import_user_code
+from apex.replay.manifest import Manifest
+from apex.run.folder import RunFolder
+from apex.store.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that a command names itself. They go on top of a preset, or of a stored run's settings."""
+
+    values: Values
+    imports: tuple[str, ...]
+
+    @classmethod
+    def load(
+        cls, *, config: Path | None, assignments: Sequence[str], flags: Values, imports: Sequence[str]
+    ) -> "Request":
+        """Read the settings, and import the code that they and `imports` name."""
+        values = (read_file(config) if config else {}) | read_assignments(list(assignments)) | flags
+        if isinstance(env_id := values.get("env.id"), str) and ":" in env_id:
+            module, _, values["env.id"] = env_id.rpartition(":")
+            imports = [*imports, module]
+        import_user_code(imports)
+        return cls(values, tuple(imports))
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    spaces: Spaces
+
+    def replay_manifest(self, name: str) -> Manifest:
+        replay = self.settings.replay
+        fields = transition_fields(self.spaces)
+        manifest = Manifest.new(name, fields, capacity=replay.capacity, alpha=replay.alpha, shards=replay.shards)
+        if replay.min_size > manifest.assured_size:
+            raise UsageError(
+                f"replay.min_size = {replay.min_size:,} might never be reached: whole blocks are evicted, so with "
+                f"replay.capacity = {replay.capacity:,} it may be at most {manifest.assured_size:,}"
+            )
+        return manifest
+
+
+def saved_settings(folder: RunFolder) -> Settings | None:
+    return Settings.from_values(read_file(folder.config)) if folder.label() and folder.config.exists() else None
+
+
+def make_plan(request: Request, stored: Settings | None = None) -> Plan:
+    """Plan a new run, or the resumption of one with `stored` settings."""
+    values = request.values
+    preset = read_preset(values["run.preset"]) if "run.preset" in values else {}
+    if stored:
+        settings = Settings.from_values(
+            stored.values() | ({} if preset.get("run.preset") == stored.run.preset else preset) | values
+        )
+        check_changes(stored, settings)
+        spaces = _spaces(settings)
+    else:
+        early = {name: value for name, value in values.items() if name.startswith(("env.", "atari.", "learner.device"))}
+        asked = Settings.from_values(early)
+        spaces = _spaces(asked)
+        settings = Settings.from_values((preset or read_preset(_default_preset(asked, spaces))) | values)
+    if settings.learner.device not in ("auto", "cpu"):
+        choose_device(settings.learner.device)
+    network = _fitting_network(settings.network, spaces, is_chosen="network.encoder" in values)
+    plan = Plan(replace(settings, network=network), spaces)
+    plan.replay_manifest("check")
+    return plan
+
+
+def _spaces(settings: Settings) -> Spaces:
+    with closing(make_envs(settings.env, settings.atari, seeds=[0])) as envs:
+        return envs.spaces
+
+
+def _default_preset(settings: Settings, spaces: Spaces) -> str:
+    if family(settings.env.id) == "atari":
+        return "rainbow-iqn" if choose_device(settings.learner.device).type == "cuda" else "atari-cpu"
+    return {"mlp": "control", "minatar": "minatar", "small": "atari-cpu"}[
+        _natural_network(spaces, settings.network).encoder
+    ]
+
+
+def _natural_network(spaces: Spaces, network: NetworkSettings) -> NetworkSettings:
+    image = image_shape(spaces.shape, network)
+    side = min(image[1:]) if image and (len(spaces.shape) == 3 or spaces.dtype in ("uint8", "bool")) else 0
+    return replace(network, encoder="small" if side > 32 else "minatar" if side >= 3 else "mlp")
+
+
+def _fitting_network(network: NetworkSettings, spaces: Spaces, *, is_chosen: bool) -> NetworkSettings:
+    """A preset's encoder gives way to one that fits, so that any agent runs on any environment."""
+    if encoder_fits(spaces.shape, network):
+        return network
+    natural = _natural_network(spaces, network)
+    problem = f"the {network.encoder} encoder cannot take observations of shape {spaces.shape}"
+    if is_chosen:
+        raise UsageError(f"{problem}: try --set network.encoder={natural.encoder}")
+    log.warning("%s, so this run uses %s", problem, natural.encoder)
+    return natural

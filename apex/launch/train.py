@@ -1,0 +1,147 @@
+"""A whole run on this machine: a server, a learner, actors and a view of their progress."""
+
+import logging
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from apex.config.writing import to_toml
+from apex.launch.children import Child, stop_children
+from apex.launch.joining import Place, snapshot_config
+from apex.launch.machine import half_the_cores
+from apex.launch.plan import Plan, Request, make_plan, saved_settings
+from apex.launch.resuming import plan_with_server
+from apex.report.view import View, open_view
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from apex.run.status import read_status
+from apex.store.address import connection_options
+from apex.store.connection import Store
+from apex.store.errors import NotFoundError, StoreError, UnreachableError, UsageError
+from apex.store.keys import MAX_NAME_LENGTH, check_name
+from apex.store.server import LocalServer, find_server, local_server
+
+log = logging.getLogger(__name__)
+
+_SAVING_SECONDS = 60.0
+
+
+def prepare(request: Request, url: str | None, name: str | None, out: Path | None) -> tuple[Plan, RunFolder]:
+    """Check all that can be checked before anything starts, and take the folder."""
+    connection_options(url) if url else find_server()
+    if name is not None:
+        check_name(name)
+    plan = make_plan(request, saved_settings(RunFolder(out)) if out else None)
+    folder = RunFolder(out or _new_folder(plan.settings.env.id))
+    if not folder.try_lock("train"):
+        raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
+    return plan, folder
+
+
+def train(
+    request: Request,
+    plan: Plan,
+    folder: RunFolder,
+    stop: threading.Event,
+    *,
+    url: str | None,
+    name: str | None,
+    wait: float,
+    actors: int | None,
+    serial: bool,
+) -> None:
+    label = folder.label()
+    name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
+    with ExitStack() as stack:
+        server = None if url else stack.enter_context(_private_server(folder))
+        place = Place(server.url if server else str(url), name, wait)
+        store = stack.enter_context(closing(place.connect(stop)))
+        plan = plan_with_server(request, plan, store, name, folder)
+        show = stack.enter_context(open_view())
+        if serial:
+            from apex.launch.serial import run_serially  # A supervisor does without torch.
+
+            run_serially(plan, store, name, folder, actors or 1, stop, show)
+        else:
+            config = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8"))
+            config.write(to_toml(plan.settings))
+            config.seek(0)
+            crew = _Crew(request, plan, place, folder, half_the_cores() if actors is None else actors, config.fileno())
+            _supervise(crew, place, server, stop, show)
+        with suppress(NotFoundError):
+            show(read_status(Run.open(store, name)))
+
+
+class _Crew:
+    def __init__(self, request: Request, plan: Plan, place: Place, folder: RunFolder, actors: int, config: int) -> None:
+        common = [f"--run={place.name}", *(f"--import={module}" for module in request.imports)]
+        if place.wait < float("inf"):
+            common.append(f"--wait={place.wait}")
+        arguments = ["learner", f"--config=/dev/fd/{config}", f"--out={folder.path}", *common]
+        self.learner = Child("learner", arguments, place.url, pass_fds=[config])
+        self.helpers = [Child(f"actor {n}", ["actor", f"--id={n}", *common], place.url) for n in range(actors)]
+        if plan.settings.eval.every:
+            self.helpers.append(Child("evaluator", ["eval", "--follow", *common], place.url))
+
+    def stop(self) -> None:
+        """Actors first, so that the learner's files have their last episodes."""
+        stop_children(self.helpers, patience=6)
+        stop_children([self.learner], patience=_SAVING_SECONDS)
+
+
+def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: threading.Event, show: View) -> None:
+    try:
+        with closing(Store(place.url)) as store:
+            while crew.learner.exit_code is None and not stop.wait(0.25):
+                if server:
+                    server.check_alive()
+                for helper in crew.helpers:
+                    helper.keep_running()
+                # The learner is the one to wait for a missing server, or to restore a missing run.
+                with suppress(NotFoundError, UnreachableError):
+                    status = read_status(Run.open(store, place.name))
+                    if status["learner"]:
+                        show(status)
+    finally:
+        crew.stop()
+    if crew.learner.exit_code and not (stop.is_set() and crew.learner.was_interrupted):
+        raise crew.learner.failure()
+
+
+@contextmanager
+def _private_server(folder: RunFolder) -> Iterator[LocalServer]:
+    """It takes no snapshots while the run goes on. It saves one at the end, from which the run can resume."""
+    with ExitStack() as stack:
+        try:
+            server = stack.enter_context(local_server(snapshot_config(folder)))
+        except StoreError as error:
+            if folder.snapshot.exists():
+                raise StoreError(f"{error}. To resume with an empty replay, remove {folder.snapshot}") from None
+            raise
+        try:
+            yield server
+        finally:
+            try:
+                if folder.label():
+                    server.save()
+            except StoreError as error:
+                log.warning("the replay was not saved: %s", error)
+
+
+def _new_folder(env_id: str) -> Path:
+    stem = f"{_slug(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return path
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text) or "run"

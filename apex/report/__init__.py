@@ -1,0 +1,1 @@
+"""CSV files, plots and terminal views."""

@@ -1,0 +1,69 @@
+"""A run's status in words."""
+
+from datetime import timedelta
+from typing import Any
+
+from apex.run.status import Status
+
+
+def progress_line(status: Status) -> str:
+    facts = [f"{name} {value}" for name, value in _training_facts(status).items()]
+    if status["state"] != "running":
+        facts.append(f"{status['state']}: {status['reason']}")
+    return " | ".join(facts)
+
+
+def status_facts(status: Status) -> dict[str, str]:
+    replay, server = status["replay"], status["server"]
+    facts = {"run": f"{status['run']} ({status['env']})" if status["env"] else status["run"]}
+    facts[status["state"]] = status["reason"]
+    if status["env"]:
+        facts |= _training_facts(status)
+        fill = f"{replay['size']:,} of {replay['capacity']:,} items ({replay['size'] / replay['capacity']:.0%})"
+        facts["replay"] = f"{fill}, {replay['inserted']:,} inserted, {replay['sampled']:,} sampled"
+    limit = f" of {size_text(server['max_memory'])}" if server["max_memory"] else ""
+    facts["server"] = f"{size_text(server['used_memory'])}{limit} in use at {server['address']}"
+    if learner := status["learner"]:
+        facts["learner"] = _member([f"{learner.get('updates_per_second', 0):,.0f} updates/s"], learner)
+    for actor in status["actors"]:
+        age = actor["weight_age_updates"]
+        weights = (
+            "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
+        )
+        facts[f"actor {actor['id']}"] = _member([f"{actor['steps_per_second']:,.1f} steps/s", weights], actor)
+    return facts
+
+
+def status_text(status: Status) -> str:
+    return "\n".join(f"{name:<10} {value}" for name, value in status_facts(status).items())
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def _training_facts(status: Status) -> dict[str, str]:
+    learner, steps, budget = status["learner"] or {}, status["env_steps"], status["step_budget"]
+    facts = {"steps": f"{steps:,}" + (f" of {budget:,}" if budget else "")}
+    if status["frames"]:
+        facts["frames"] = f"{status['frames']:,}"
+    if status["mean_return"] is not None:
+        facts["return"] = f"{status['mean_return']:,.1f}"
+    facts["episodes"] = f"{status['episodes']:,}"
+    facts["updates"] = f"{status['learner_steps']:,}"
+    if "produced_per_second" in learner:
+        rates = ("produced", "received", "consumed")
+        facts["per second"] = ", ".join(f"{learner[f'{rate}_per_second']:,.0f} {rate}" for rate in rates)
+    if learner.get("ratio") is not None:
+        facts["ratio"] = f"{learner['ratio']:.2f}"
+    if budget and learner.get("produced_per_second") and status["state"] == "running":
+        facts["time left"] = str(timedelta(seconds=round(max(0, budget - steps) / learner["produced_per_second"])))
+    return facts
+
+
+def _member(facts: list[str], member: dict[str, Any]) -> str:
+    if member.get("waiting_for"):
+        facts.append(f"waits for {member['waiting_for']}")
+    if member.get("error"):
+        facts.append(f"last error: {member['error']}")
+    return ", ".join([*facts, member["process"]])

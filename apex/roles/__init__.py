@@ -1,0 +1,1 @@
+"""The loops of a run: actor, writer, learner, monitor and evaluator."""

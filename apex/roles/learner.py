@@ -1,0 +1,79 @@
+"""The learner's loop."""
+
+import numpy as np
+
+from apex.agents.protocols import Trainer
+from apex.roles.background import Chores
+from apex.roles.prefetcher import Prefetcher
+from apex.roles.publisher import Publisher
+from apex.roles.referee import Referee
+from apex.roles.reporter import Reporter
+from apex.roles.saver import Saver
+from apex.roles.settings import ReplaySettings
+from apex.roles.waiting import Waiting
+from apex.run.tensors import DivergedError
+from apex.run.throttle import Throttle
+
+
+class Learner:
+    """Only updates happen in this loop. Its parts do their I/O on threads of their own."""
+
+    def __init__(
+        self,
+        *,
+        trainer: Trainer,
+        batches: Prefetcher,
+        publisher: Publisher,
+        referee: Referee,
+        saver: Saver,
+        reporter: Reporter,
+        throttle: Throttle,
+        waiting: Waiting,
+        chores: Chores,
+        replay: ReplaySettings,
+        publish_every: int,
+    ) -> None:
+        self.ending = ""
+        """Why the run ended, or empty."""
+        self._trainer = trainer
+        self._batches = batches
+        self._publisher = publisher
+        self._referee = referee
+        self._saver = saver
+        self._reporter = reporter
+        self._throttle = throttle
+        self._waiting = waiting
+        self._chores = chores
+        self._replay = replay
+        self._publish_every = publish_every
+
+    def step(self) -> None:
+        """Take one update, or wait for a moment, or decide that the run is over."""
+        self._chores.tend()
+        progress = self._publisher.progress
+        self._saver.save_if_due(progress, self._referee.score)
+        self.ending = self._referee.verdict(progress)
+        if self.ending:
+            return
+        if reason := self._throttle.learner_waits_for(progress):
+            self._waiting.on(reason)
+        else:
+            self._waiting.over()
+            self._update(progress.learner_steps)
+
+    def _update(self, step: int) -> None:
+        beta = annealed_beta(self._replay, step)
+        if (batch := self._batches.next(beta)) is None:
+            return
+        update = self._trainer.update(batch.data, batch.weights, step)
+        if not (np.isfinite(update.priorities).all() and np.isfinite(list(update.metrics.values())).all()):
+            raise DivergedError(f"the loss of update {step + 1:,}")
+        self._batches.update_priorities(batch.ids, update.priorities)
+        self._reporter.count(update.metrics | {"beta": beta})
+        self._publisher.learner_steps = step + 1
+        if (step + 1) % self._publish_every == 0:
+            self._publisher.offer_weights(self._trainer.weights())
+
+
+def annealed_beta(settings: ReplaySettings, step: int) -> float:
+    return settings.beta + (settings.final_beta - settings.beta) * min(1, step / settings.beta_updates)

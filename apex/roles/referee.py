@@ -1,0 +1,45 @@
+"""Keeps the score, and decides when a run is over."""
+
+import time
+from statistics import fmean
+from typing import NamedTuple
+
+from apex.roles.settings import RunSettings
+from apex.run.events import RETURN_WINDOW
+from apex.run.progress import Progress
+from apex.run.state import Run
+from apex.run.throttle import Throttle
+
+
+class Score(NamedTuple):
+    """Compares by its number of episodes first, so that a lucky first few never stay the best."""
+
+    episodes: int
+    mean: float
+
+
+class Referee:
+    def __init__(self, run: Run, throttle: Throttle, settings: RunSettings) -> None:
+        self.score = Score(0, 0.0)
+        self._run = run
+        self._throttle = throttle
+        self._settings = settings
+        self._started = time.monotonic()
+        self._episodes_seen = 0
+
+    def refresh_score(self, progress: Progress) -> None:
+        if progress.episodes != self._episodes_seen and (returns := self._run.recent_returns()):
+            self.score, self._episodes_seen = Score(len(returns), fmean(returns)), progress.episodes
+
+    def verdict(self, progress: Progress) -> str:
+        """Why the run ends now, or empty."""
+        settings, score = self._settings, self.score
+        goal = settings.stop_at_return
+        if goal is not None and score.episodes == RETURN_WINDOW and score.mean >= goal:
+            return f"the mean return of the last {RETURN_WINDOW} episodes reached {score.mean:.1f}"
+        # Actors stop at the budget. The learner first takes the updates that it still owes for their items.
+        if self._throttle.budget_is_spent(progress) and self._throttle.lead(progress) <= 0:
+            return f"the budget of {settings.steps:,} environment steps is spent"
+        if settings.time_limit and time.monotonic() - self._started >= settings.time_limit:
+            return f"the time limit of {settings.time_limit:,g} s is reached"
+        return ""

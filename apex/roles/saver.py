@@ -1,0 +1,74 @@
+"""Decides when checkpoints are due, and writes them beside the update loop."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from apex.agents.protocols import Trainer
+from apex.roles.referee import Score
+from apex.roles.settings import CheckpointSettings
+from apex.run.checkpoints import Checkpoint, Checkpoints
+from apex.run.manifest import RunManifest
+from apex.run.progress import Counters, Progress
+
+_SECONDS_BETWEEN_BESTS = 5.0
+
+
+class Saver:
+    """One save is under way at a time. Its error, if any, is raised by the next call."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        manifest: RunManifest,
+        settings: CheckpointSettings,
+        *,
+        best: Score,
+        saved_steps: int,
+    ) -> None:
+        self._trainer = trainer
+        self._checkpoints = checkpoints
+        self._manifest = manifest
+        self._settings = settings
+        self._best = best
+        self._saved_steps = saved_steps
+        self._saved_at = time.monotonic()
+        self._executor = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def save_if_due(self, progress: Progress, score: Score) -> None:
+        if self._saving and self._saving.done():
+            self._wait()
+        steps, since = progress.learner_steps, time.monotonic() - self._saved_at
+        if steps != self._saved_steps and (
+            steps % self._settings.every == 0
+            or since > self._settings.last_every
+            or (score > self._best and since > _SECONDS_BETWEEN_BESTS)
+        ):
+            self._save(progress, score)
+
+    def save_now(self, progress: Progress, score: Score) -> None:
+        self._save(progress, score)
+        self._wait()
+
+    def close(self) -> None:
+        self._executor.shutdown()
+
+    def _save(self, progress: Progress, score: Score) -> None:
+        self._wait()
+        steps = progress.learner_steps
+        names: list[str | int] = ["last"]
+        if score > self._best or not self._checkpoints.path("best").exists():
+            self._best = score
+            names.append("best")
+        if steps and steps % self._settings.every == 0:
+            names.append(steps)
+        counters = Counters(progress.env_steps, steps, progress.episodes)
+        checkpoint = Checkpoint(self._manifest, counters, self._best, self._trainer.state())
+        self._saving = self._executor.submit(self._checkpoints.save, checkpoint, names, keep=self._settings.keep)
+        self._saved_steps, self._saved_at = steps, time.monotonic()
+
+    def _wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()

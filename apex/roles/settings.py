@@ -1,0 +1,96 @@
+"""The settings of the loops."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Ge, Interval
+
+from apex.agents.settings import Count, Positive, Share
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    preset: str = "control"
+    """The preset that the settings started from. By default it follows the environment and the device."""
+    seed: Annotated[int, Ge(0)] = 0
+    """Seeds the learner, and together with its id, each actor."""
+    steps: Count | None = None
+    """End after this many environment steps, counted over all actors."""
+    stop_at_return: float | None = None
+    """End once the mean return of the last 100 episodes is this high."""
+    time_limit: Positive | None = None
+    """End after the learner process has run this long: seconds, or a duration such as "48h"."""
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    capacity: Count = 100_000
+    """The most items that are stored."""
+    min_size: Count = 1_000
+    """The items that it takes before the learner starts."""
+    samples_per_insert: Annotated[float, Ge(0)] = 8.0
+    """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off."""
+    slack: Count | None = None
+    """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
+    alpha: Annotated[float, Interval(ge=0, le=4)] = 0.6
+    """An item is drawn in proportion to its priority to this power. 0 samples uniformly."""
+    beta: Share = 0.4
+    """The exponent of the importance weights at the first update."""
+    final_beta: Share = 1.0
+    """That exponent after beta_updates, reached in a straight line."""
+    beta_updates: Count = 100_000
+    """The horizon of that schedule."""
+    shards: Count = 1
+    """The parts that the replay is split into."""
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 128
+    """Items per update."""
+    device: str = "auto"
+    """A torch device. auto takes CUDA, else MPS, else the CPU."""
+    threads: Count | None = None
+    """Threads for torch. Unset, half of the cores, and at most 8."""
+    resident: bool | None = None
+    """Keep sampled blocks in the learner's memory, to fetch each only once. Unset, if they fit."""
+    publish_every: Count = 20
+    """Updates between publishing the weights."""
+    report_every: Positive = 2.0
+    """Seconds between rows of metrics.csv."""
+
+
+@dataclass(frozen=True)
+class ActorSettings:
+    envs: Annotated[int, Interval(ge=1, le=4096)] = 16
+    """Environments per actor, served by one batched forward pass."""
+    threads: Count = 1
+    """Threads for torch and for Atari emulators, per actor."""
+    pull_every: Count = 256
+    """An actor's environment steps between looks for new weights."""
+    noise_every: Count = 1
+    """Forward passes between draws of new noise."""
+    flush: Count = 64
+    """An actor's environment steps between handing full blocks to its writer, and checking the throttle."""
+    max_block_age: Positive = 30.0
+    """Seconds after which a slow environment's block is sent, though it is not full."""
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: Count = 10_000
+    """Updates between periodic checkpoints."""
+    keep: Count = 3
+    """How many periodic checkpoints are kept."""
+    last_every: Positive = 30.0
+    """Seconds between saves of the last checkpoint. It is also saved when the learner stops."""
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    every: Count | None = None
+    """Environment steps between evaluations of the live weights. Unset, `apex train` makes none."""
+    episodes: Count = 10
+    """Episodes per evaluation."""
+    epsilon: Share = 0.0
+    """The chance of a random action in evaluations. Noisy layers use their mean weights."""

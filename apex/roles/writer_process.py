@@ -1,0 +1,148 @@
+"""A writer in a process of its own: the actor's end of the line, and the process itself.
+
+The actor sends one message that says which lease to write under, then flushes, then an empty message.
+The process answers each flush with an empty message once it is stored, or with an error and then exits.
+"""
+
+import json
+import logging
+import math
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+import psutil
+
+from apex.roles.writer import Flush, Writer
+from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.state import Run
+from apex.store import errors
+from apex.store.connection import Store
+from apex.store.errors import ApexError, NotFoundError
+
+_MAX_IN_FLIGHT = 4
+_GRACE_SECONDS = 3.0
+_ERRORS = {kind.__name__: kind for kind in (errors.NotFoundError, errors.ReplacedError, errors.UnreachableError)}
+
+
+class WriterProcess:
+    """`submit` returns at once, unless several flushes are still unanswered. It raises what the writer raised."""
+
+    def __init__(self, lease: Lease, stop: threading.Event) -> None:
+        self._line, theirs = Pipe()
+        self._stop = stop
+        self._in_flight = 0
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+        run = lease.run
+        address = {"url": run.store.url, "patience": run.store.patience, "name": run.name, "uid": run.uid}
+        self._send(json.dumps({**address, "member": lease.member, "generation": lease.generation}).encode())
+
+    def submit(self, flush: Flush) -> None:
+        self._read_answers(timeout=0)
+        while self._in_flight >= _MAX_IN_FLIGHT and not self._stop.is_set():
+            self._read_answers(timeout=0.1)
+        self._send(flush.to_bytes())
+        self._in_flight += 1
+
+    def close(self) -> None:
+        """Returns once everything is stored and the lease is released."""
+        try:
+            self._send(b"")
+            while self._in_flight:
+                self._read_answers(timeout=0.1)
+        finally:
+            self._line.close()
+            self._process.wait()
+
+    def _send(self, message: bytes) -> None:
+        with suppress(OSError):  # The writer has exited. Reading will tell why.
+            self._line.send_bytes(message)
+
+    def _read_answers(self, timeout: float) -> None:
+        while self._in_flight and self._line.poll(timeout):
+            try:
+                answer = self._line.recv_bytes()
+            except (EOFError, OSError):
+                self._in_flight = 0
+                raise ApexError(f"the writer process died with status {self._process.wait()}") from None
+            if answer:
+                self._in_flight = 0
+                kind, message = json.loads(answer)
+                raise _ERRORS.get(kind, ApexError)(message)
+            self._in_flight -= 1
+            timeout = 0
+
+
+class _Inbox:
+    """Reads the line on a thread, so that the actor's sends never wait for Redis."""
+
+    def __init__(self, line: Connection) -> None:
+        self.messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self.actor = psutil.Process(os.getppid())
+        self._line = line
+        self._closed_at = math.inf
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def is_overdue(self) -> bool:
+        """Whether the actor is gone, and has been for too long to go on waiting for Redis."""
+        return time.monotonic() > self._closed_at + _GRACE_SECONDS
+
+    def _read(self) -> None:
+        # A simulator that the actor forked may hold the line open, so the end of the line is not enough.
+        with suppress(EOFError, OSError):
+            while self._line.poll(0.5) or os.getppid() == self.actor.pid:
+                if self._line.poll():
+                    if not (message := self._line.recv_bytes()):
+                        break
+                    self.messages.put(message)
+        self._closed_at = time.monotonic()
+        self.messages.put(b"")
+
+
+def _serve(line: Connection) -> None:
+    setup = json.loads(line.recv_bytes())
+    logging.basicConfig(format=f"{setup['member']}'s writer: %(message)s", level=logging.INFO)
+    inbox = _Inbox(line)
+    run = Run.open(Store(setup["url"], patience=setup["patience"], give_up=inbox.is_overdue), setup["name"])
+    if run.uid != setup["uid"]:
+        raise NotFoundError(f"run {run.name!r} was replaced by another of that name")
+    writer = Writer(Lease(run, setup["member"], setup["generation"]))
+    while True:
+        try:
+            message = inbox.messages.get(timeout=RENEW_SECONDS)
+        except queue.Empty:
+            # However long a step takes, the actor is alive. One that is frozen may be replaced.
+            with suppress(psutil.NoSuchProcess):
+                if inbox.actor.status() != psutil.STATUS_STOPPED:
+                    writer.keep_alive()
+            continue
+        if not message:
+            return writer.close()
+        writer.submit(Flush.from_bytes(message))
+        with suppress(OSError):  # What a killed actor had handed over is still stored.
+            line.send_bytes(b"")
+
+
+def _main() -> None:
+    # A signal to the whole group must leave the writer running, to store the actor's last flush.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    line = Connection(int(sys.argv[1]))
+    try:
+        _serve(line)
+    except ApexError as error:
+        with suppress(OSError):
+            line.send_bytes(json.dumps([type(error).__name__, str(error)]).encode())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _main()
