@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from apex.experience.steps import Spaces
 
 
 class Encoder(nn.Module):
+    """With a `precision` below float32, it computes in that. Its parameters and its features stay float32."""
+
     background: Tensor
 
     def __init__(self, spaces: Spaces, settings: NetworkSettings) -> None:
@@ -21,6 +24,7 @@ class Encoder(nn.Module):
         self._shape = image or (math.prod(spaces.shape),)
         self._move_channels = image is not None and channels_are_last(spaces.shape, settings)
         self._scale = 1 / 255 if spaces.dtype == "uint8" and len(spaces.shape) > 1 else 1.0
+        self.precision = torch.float32
         self._subtracts = settings.subtract_background
         if self._subtracts:
             self.register_buffer("background", torch.zeros(self._shape))
@@ -28,21 +32,24 @@ class Encoder(nn.Module):
         self.features = _output_size(self.body, self._shape)
 
     def forward(self, observations: Tensor) -> Tensor:
-        inputs = self._arrange(observations)
+        inputs = self._arrange(observations).to(self.precision, copy=True, memory_format=torch.contiguous_format)
         if self._subtracts:
-            inputs = inputs.sub_(self.background)
-        features: Tensor = self.body(inputs.mul_(self._scale) if self._scale != 1 else inputs)
-        return features
+            inputs.sub_(self.background.to(self.precision))
+        if self._scale != 1:
+            inputs.mul_(self._scale)
+        reduced = self.precision != torch.float32
+        with torch.autocast(inputs.device.type, self.precision) if reduced else nullcontext():
+            features: Tensor = self.body(inputs)
+        return features.float()
 
     def calibrate(self, observations: Tensor) -> None:
         """Take the background from the first batch. As a buffer, it then travels with the weights."""
         if self._subtracts:
-            self.background.copy_(self._arrange(observations).mean(0))
+            self.background.copy_(self._arrange(observations).float().cpu().median(0).values)
 
     def _arrange(self, observations: Tensor) -> Tensor:
-        """A float copy, flat or with its channels first."""
-        arranged = observations.movedim(-1, 1) if self._move_channels else observations.reshape(-1, *self._shape)
-        return arranged.to(torch.float32, copy=True)
+        """Flat, or with the channels first."""
+        return observations.movedim(-1, 1) if self._move_channels else observations.reshape(-1, *self._shape)
 
 
 def _mlp(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:

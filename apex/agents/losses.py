@@ -25,11 +25,11 @@ def quantile_huber_loss(*, quantiles: Tensor, taus: Tensor, targets: Tensor, kap
     `quantiles` and their levels `taus` are [B, N], `targets` is [B, M], and the result is [B].
     Errors up to `kappa` count quadratically; with 0 it is the plain quantile loss.
     """
-    predicted, wanted = torch.broadcast_tensors(quantiles.unsqueeze(-1), targets.detach().unsqueeze(-2))  # type: ignore[no-untyped-call]
-    sizes = torch.nn.functional.smooth_l1_loss(predicted, wanted, beta=kappa, reduction="none")
-    asymmetry = (taus.unsqueeze(-1) - (wanted < predicted).to(taus.dtype)).abs()
-    loss: Tensor = (asymmetry * sizes).mean(-1).sum(-1)
-    return loss
+    errors = targets.detach().unsqueeze(-2) - quantiles.unsqueeze(-1)
+    sizes = torch.nn.functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=kappa, reduction="none")
+    # tau where the target is above the quantile, and 1 - tau where it is below.
+    asymmetry = errors.detach().sign().mul_(taus.unsqueeze(-1) - 0.5).add_(0.5)
+    return (asymmetry * sizes).sum((-2, -1)) / targets.shape[-1]
 
 
 def rescale_value(x: Tensor, eps: float = 1e-3) -> Tensor:

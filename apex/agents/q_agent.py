@@ -23,8 +23,10 @@ class QAgent:
     network: NetworkSettings
     device: torch.device
 
-    def trainer(self, optimizer: OptimizerSettings) -> QTrainer:
-        return QTrainer(self._network(), make_head(self.settings, self.device), self.settings, optimizer)
+    def trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> QTrainer:
+        network = self._network()
+        network.encoder.precision = precision
+        return QTrainer(network, make_head(self.settings, self.device), self.settings, optimizer)
 
     def exploring_policy(self, *, actor: int, envs: int, noise_every: int, seed: int) -> QPolicy:
         return self._policy(epsilons(self.settings, actor=actor, envs=envs), noise_every, seed)

@@ -83,7 +83,7 @@ class NetworkSettings:
     channels: Literal["auto", "first", "last"] = "auto"
     """Which axis of an image holds its channels. With auto, the shape decides."""
     subtract_background: bool = False
-    """Subtract the mean of the first batch from every observation, so that what moves stands out."""
+    """Subtract the median of the first batch from every observation, so that what moves stands out."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from apex.store.errors import UsageError
 
 _OPERATING = (
     *("run.steps", "run.stop_at_return", "run.time_limit", "replay.slack", "checkpoint.*", "eval.*"),
-    *("learner.device", "learner.threads", "learner.resident", "learner.publish_every", "learner.report_every"),
+    *("learner.device", "learner.precision", "learner.threads", "learner.resident", "learner.*_every"),
     *("actor.envs", "actor.threads", "actor.pull_every", "actor.flush", "actor.max_block_age"),
 )
 

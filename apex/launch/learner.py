@@ -11,7 +11,7 @@ from apex.agents.protocols import Trainer
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.launch.joining import Place
-from apex.launch.machine import choose_device, half_the_cores, set_up_torch
+from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
 from apex.launch.monitor import FolderKeeper, wait_for_actors_to_leave
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.launch.resuming import Start, plan_with_server, take_up
@@ -61,7 +61,8 @@ def open_learner(
     settings = plan.settings
     device = choose_device(settings.learner.device)
     set_up_torch(threads=settings.learner.threads or half_the_cores(), seed=settings.run.seed)
-    trainer = QAgent(plan.spaces, settings.agent, settings.network, device).trainer(settings.optimizer)
+    precision = choose_precision(settings.learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
+    trainer = QAgent(plan.spaces, settings.agent, settings.network, device).trainer(settings.optimizer, precision)
     start = take_up(plan, trainer, store, name, folder, stop)
     log.info("training %s on %s with preset %s, into %s", settings.env.id, device, settings.run.preset, folder.path)
     with ExitStack() as stack:

@@ -37,6 +37,16 @@ def choose_device(name: str) -> "torch.device":
     return torch.device(name)
 
 
+def choose_precision(name: str, device: "torch.device", *, is_convolutional: bool) -> "torch.dtype":
+    import torch
+
+    if name == "auto":
+        capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        is_faster = device.type == "cpu" and is_convolutional and capabilities.get("avx512_bf16")
+        name = "bfloat16" if is_faster else "float32"
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
 def set_up_torch(*, threads: int, seed: int) -> None:
     import torch
 

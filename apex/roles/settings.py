@@ -1,7 +1,7 @@
 """The settings of the loops."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Interval
 
@@ -52,6 +52,8 @@ class LearnerSettings:
     """A torch device. auto takes CUDA, else MPS, else the CPU."""
     threads: Count | None = None
     """Threads for torch. Unset, half of the cores, and at most 8."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the learner's encoder computes in. auto takes bfloat16 for images on a CPU that has it built in."""
     resident: bool | None = None
     """Keep sampled blocks in the learner's memory, to fetch each only once. Unset, if they fit."""
     publish_every: Count = 20

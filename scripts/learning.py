@@ -1,0 +1,168 @@
+"""Trains each task through the real processes, and reports every seed against the task's target.
+
+    python scripts/learning.py                      # everything: about two hours on two cores
+    python scripts/learning.py cartpole acrobot     # some tasks
+
+Finished runs in --out are not repeated. The table goes to standard output, and the curves to curves.png.
+"""
+
+import argparse
+import csv
+import json
+import math
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str
+    target: float
+    steps: int
+    seeds: int = 3
+    window: int = 100
+    """The episodes in the mean."""
+    stops_at_target: bool = False
+    """Such a task is about time, so its runs have the machine to themselves."""
+    options: tuple[str, ...] = ()
+
+
+TASKS = {
+    "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_target=True),
+    "acrobot": Task("Acrobot-v1", -90, 150_000),
+    "lunarlander": Task("LunarLander-v3", 200, 400_000),
+    "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000),
+    "spaceinvaders": Task("MinAtar/SpaceInvaders-v0", 50, 1_000_000),
+    "freeway": Task("MinAtar/Freeway-v0", 50, 1_000_000, window=20),
+    "pong": Task(
+        "ALE/Pong-v5",
+        15,
+        10_000_000,
+        seeds=1,
+        window=20,
+        stops_at_target=True,
+        options=("--preset=atari-cpu", "--set=atari.actions=minimal", "--time-limit=40m"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    """Of the whole command, start-up included."""
+    final: float
+    best: float
+    reached_at: int | None
+    """The environment steps at which the mean first met the target."""
+
+
+def running_mean(folder: Path, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """Environment steps, and the mean return of the `window` episodes that had ended by then."""
+    path = folder / "episodes.csv"
+    rows = list(csv.DictReader(path.read_text().split("\n")[:-1])) if path.exists() else []
+    if len(rows) < window:
+        return np.empty(0), np.empty(0)
+    steps, returns = np.array([(int(row["env_steps"]), float(row["return"])) for row in rows]).T
+    return steps[window - 1 :], np.convolve(returns, np.ones(window), "valid") / window
+
+
+def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
+    record = folder / "result.json"
+    if record.exists():
+        return Result(**json.loads(record.read_text()))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    command = [sys.executable, "-m", "apex", "train", f"--env={task.env}", f"--steps={task.steps}", f"--seed={seed}"]
+    command += [f"--out={folder}", *task.options, *extra]
+    apex_can_stop = task.window == 100
+    if task.stops_at_target and apex_can_stop:
+        command.append(f"--stop-at-return={task.target}")
+    started = time.monotonic()
+    with (folder / "log.txt").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        while task.stops_at_target and not apex_can_stop and process.poll() is None:
+            if (running_mean(folder, task.window)[1] >= task.target).any():
+                process.send_signal(signal.SIGINT)
+                break
+            time.sleep(5)
+    if process.returncode not in (0, 130):
+        sys.exit(f"{task.env} with seed {seed} failed: see {folder / 'log.txt'}")
+    seconds = time.monotonic() - started
+    steps, means = running_mean(folder, task.window)
+    reached = steps[(means >= task.target) & (steps <= task.steps)]
+    result = Result(seconds, means[-1], means.max(), int(reached[0]) if len(reached) else None)
+    record.write_text(json.dumps(asdict(result)))
+    return result
+
+
+def table_row(task: Task, results: list[Result]) -> str:
+    def cell(values: list[float], style: str) -> str:
+        texts = [
+            "never" if value == math.inf else format(value, style) for value in (statistics.median(values), *values)
+        ]
+        return f"**{texts[0]}**" + (f" ({'; '.join(texts[1:])})" if len(values) > 1 else "")
+
+    cells = [
+        cell([result.reached_at or math.inf for result in results], ",.0f"),
+        cell([result.final for result in results], ".1f"),
+        cell([result.seconds for result in results], ",.0f"),
+    ]
+    return f"| {task.env} | {task.target:g} | {' | '.join(cells)} |"
+
+
+def draw(names: list[str], out: Path) -> None:
+    columns = min(4, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(3.4 * columns, 2.7 * rows), layout="constrained")
+    for index, name in enumerate(names):
+        task = TASKS[name]
+        axes = figure.add_subplot(rows, columns, index + 1, title=task.env, xlabel="environment steps")
+        axes.set_ylabel(f"mean of {task.window} episodes")
+        for folder in sorted(out.glob(f"{name}-*")):
+            axes.plot(*running_mean(folder, task.window), linewidth=1)
+        axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set_xlim(left=0)
+    figure.savefig(out / "curves.png", dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, of the tasks that are not about time")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of 0, 1, 2, ...")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to `apex train`")
+    arguments = parser.parse_args()
+    names = arguments.tasks or list(TASKS)
+    if unknown := set(names) - set(TASKS):
+        parser.error(f"unknown task {unknown.pop()!r}")
+    extra = [f"--set={assignment}" for assignment in arguments.set]
+
+    def run(job: tuple[str, int]) -> Result:
+        name, seed = job
+        return train(TASKS[name], seed, arguments.out / f"{name}-{seed}", extra)
+
+    jobs = [(name, seed) for name in names for seed in arguments.seeds or range(TASKS[name].seeds)]
+    results = {job: run(job) for job in jobs if TASKS[job[0]].stops_at_target}
+    shared = [job for job in jobs if job not in results]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        results |= zip(shared, pool.map(run, shared), strict=True)
+    print("| Task | Target | Steps to reach it | Final mean | Seconds |\n|---|---|---|---|---|")
+    for name in names:
+        print(table_row(TASKS[name], [results[job] for job in jobs if job[0] == name]))
+    draw(names, arguments.out)
+
+
+if __name__ == "__main__":
+    main()
