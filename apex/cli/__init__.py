@@ -2,8 +2,9 @@
 
 import click
 
-from apex.cli.inspect import config, evaluate, monitor, replay, status
+from apex.cli.inspect import config, evaluate, monitor, status
 from apex.cli.roles import actor, learner, server, train
+from apex.cli.stored import replay, rm, runs
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -12,5 +13,5 @@ def main() -> None:
     """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
 
 
-for command in (train, server, learner, actor, monitor, status, evaluate, replay, config):
+for command in (train, server, learner, actor, monitor, status, evaluate, replay, runs, rm, config):
     main.add_command(command)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,6 @@ from apex.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from apex.launch.plan import Request
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command()
@@ -39,7 +36,7 @@ def monitor(run_dir: Path | None, out: Path | None, once: bool, url: str | None,
 
 @click.command()
 @options.run_dir_argument
-@_json_option
+@options.json_option
 @options.redis_option()
 @options.run_option()
 def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | None) -> None:
@@ -62,7 +59,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
 @click.option("--every", type=options.Count(), help="Steps between those scores. [default: eval.every, or 50000]")
 @click.option("--device", default="cpu", show_default=True, help="For the policy.")
-@_json_option
+@options.json_option
 @options.import_option
 @options.redis_option()
 @options.run_option()
@@ -101,29 +98,6 @@ def evaluate(
             result := evaluate_checkpoint(RunFolder(run_dir), checkpoint, stop, video=video, render=render, **how)
         ):
             click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result))
-
-
-@click.group()
-def replay() -> None:
-    """Work with a run's stored transitions."""
-
-
-@replay.command()
-@click.argument("file", type=options.FILE)
-@options.run_dir_argument
-@options.redis_option()
-@options.run_option()
-def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) -> None:
-    """Write the stored transitions to FILE, a NumPy .npz."""
-    with errors_as_exit_codes("export"):
-        from apex.launch.joining import Place, readable
-        from apex.replay.export import export_replay
-        from apex.replay.storage import Storage
-
-        with readable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
-            storage = place.open(store).storage if run_dir else Storage.open(store, place.name)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
 
 
 @click.command()

@@ -63,6 +63,10 @@ wait_option = click.option(
 import_option = click.option(
     "--import", "imports", metavar="MODULE", multiple=True, help="Your code that registers environments."
 )
+allow_change_option = click.option(
+    "--allow-change", "allowed_changes", metavar="KEY", multiple=True, help="Resume, though this setting differs."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_dir_argument = click.argument("run_dir", type=FOLDER, required=False)
 
 _FLAGS = {
@@ -95,10 +99,14 @@ def settings_options(command: Command) -> Command:
     def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:
         flags = {name: value for flag, name in _FLAGS.items() if (value := options.pop(flag)) is not None}
 
+        allowed = options.pop("allowed_changes", ())
+
         def load_request() -> "Request":
             from apex.launch.plan import Request
 
-            return Request.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
+            return Request.load(
+                config=config_file, assignments=assignments, flags=flags, imports=imports, allowed_changes=allowed
+            )
 
         command(load_request=load_request, **options)
 

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.settings_options
+@options.allow_change_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
 @click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
+@click.option("--save-every", type=options.Duration(), help="Save the private server this often, not only at the end.")
 @options.redis_option("a private one")
 @options.run_option("the folder's name")
 @options.wait_option
@@ -29,17 +31,31 @@ def train(
     out: Path | None,
     actors: int | None,
     serial: bool,
+    save_every: float | None,
     url: str | None,
     name: str | None,
     wait: float,
 ) -> None:
     """Run a server, a learner and actors on this machine."""
+    if url and save_every:
+        raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train") as stop:
         from apex.launch import train as launch
 
         request = load_request()
         plan, folder = launch.prepare(request, url, name, out)
-        launch.train(request, plan, folder, stop, url=url, name=name, wait=wait, actors=actors, serial=serial)
+        launch.train(
+            request,
+            plan,
+            folder,
+            stop,
+            url=url,
+            name=name,
+            wait=wait,
+            actors=actors,
+            serial=serial,
+            save_every=save_every,
+        )
         if folder.label():
             _name_results(folder)
             click.echo(f"resume with  {_resume_command(folder, url, request.imports)}")
@@ -47,6 +63,7 @@ def train(
 
 @click.command()
 @options.settings_options
+@options.allow_change_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
 @options.redis_option()
 @options.run_option()
@@ -76,7 +93,7 @@ def learner(
 @options.wait_option
 def actor(actor_id: int, device: str, imports: list[str], url: str | None, name: str | None, wait: float) -> None:
     """Join a run, and act in it. The settings come from the run."""
-    with until_signalled(f"actor {actor_id}", deadline=5) as stop:
+    with until_signalled(f"actor {actor_id}", deadline=8) as stop:
         from apex.launch.joining import Place
         from apex.launch.user_code import import_user_code
 

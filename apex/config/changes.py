@@ -1,30 +1,44 @@
 """Which settings may change when a run is resumed."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from apex.config.settings import Settings
+from apex.config.settings import Settings, check_names
 from apex.store.errors import UsageError
 
 _OPERATING = (
-    *("run.steps", "run.stop_at_return", "run.time_limit", "replay.slack", "checkpoint.*", "eval.*"),
+    *("run.steps", "run.stop_at_return", "run.time_limit", "env.step_timeout", "replay.slack"),
     *("learner.device", "learner.precision", "learner.threads", "learner.resident", "learner.*_every"),
     *("actor.envs", "actor.threads", "actor.pull_every", "actor.flush", "actor.max_block_age"),
+    *("checkpoint.*", "eval.*"),
 )
+_STRUCTURAL = (
+    *("network.*", "optimizer.name", "replay.capacity", "replay.shards", "replay.alpha"),
+    *("agent.head", "agent.dueling", "agent.noisy", "agent.quantiles", "agent.cosines", "agent.atoms"),
+)
+"""They shape what is stored: the checkpoints, or the replay."""
 
 
-def check_changes(stored: Settings, wanted: Settings) -> list[str]:
-    """Describe the changes to how the run is operated. A change to the experiment itself is refused."""
+def describe_changes(stored: Settings, wanted: Settings) -> dict[str, str]:
     before, after = stored.values(), wanted.values()
-    changes = {
-        name: f"{name} from {before[name]!r} to {after[name]!r}" for name in before if before[name] != after[name]
-    }
-    if refused := [text for name, text in changes.items() if not _matches(name, _OPERATING)]:
+    return {name: f"{name} from {before[name]!r} to {after[name]!r}" for name in before if before[name] != after[name]}
+
+
+def check_changes(stored: Settings, wanted: Settings, allowed: Sequence[str]) -> None:
+    """How a run is operated may change. The experiment itself may only where `allowed` names the setting."""
+    check_names(dict.fromkeys(allowed))
+    changes = describe_changes(stored, wanted)
+    if structural := [text for name, text in changes.items() if _matches(name, _STRUCTURAL)]:
         raise UsageError(
-            f"resuming would change the experiment: {', '.join(refused)}. "
-            "Leave these as they were, or start a new run with another --out and --run"
+            f"what the run has stored would no longer fit after changing {', '.join(structural)}: "
+            "leave that as it was, or start a new run with another --out and --run"
         )
-    return list(changes.values())
+    if refused := [name for name in changes if not _matches(name, (*_OPERATING, *allowed))]:
+        raise UsageError(
+            f"resuming would change the experiment: {', '.join(changes[name] for name in refused)}. Start a new run "
+            f"with another --out and --run, or add {' '.join(f'--allow-change {name}' for name in refused)}"
+        )
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)

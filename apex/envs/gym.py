@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped one after another, with nothing that they return taken on trust."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,7 @@ class GymEnvs:
     """An environment that raises, or returns something unusable, loses its episode and is built again."""
 
     def __init__(self, name: str, build: Callable[[], gymnasium.Env[Any, Any]], *, seeds: list[int]) -> None:
+        self.step_began = 0.0
         self._name = name
         self._build = build
         self._envs = [build() for _ in seeds]
@@ -37,6 +39,7 @@ class GymEnvs:
     def step(self, actions: Array) -> Outcome:
         outcome = Outcome(np.empty_like(self.observations), np.zeros(len(self._envs)), {}, [])
         for index, action in enumerate(actions.tolist()):
+            self.step_began = time.monotonic()
             try:
                 self._step_one(index, action, outcome)
             except Exception as error:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Interval
+from annotated_types import Ge, Gt, Interval
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,8 @@ class EnvSettings:
     """A Gymnasium id."""
     max_episode_steps: Annotated[int, Ge(1)] | None = None
     """Cut an episode after this many steps. Unset, the environment's own limit holds."""
+    step_timeout: Annotated[float, Gt(0)] | None = None
+    """Seconds after which a step counts as hung, and the actor restarts. Unset, a step may take any time."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,11 @@ class Spaces:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"shape": list(self.shape)}
 
+    def differences(self, stored: dict[str, Any]) -> str:
+        """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
+        ours = self.to_dict().items()
+        return ", ".join(f"{name} {value}, not {stored.get(name)}" for name, value in ours if value != stored.get(name))
+
 
 @dataclass(frozen=True)
 class Decision:

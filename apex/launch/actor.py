@@ -1,22 +1,27 @@
 """Builds an actor from a run's settings, and runs it."""
 
 import logging
-import threading
+import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
+import psutil
 
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
 from apex.launch.joining import Place, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
+from apex.launch.signals import LIFELINE, Stop
 from apex.roles.actor import Actor
+from apex.roles.background import Chores
 from apex.roles.follower import Follower
 from apex.roles.outbox import Outbox, Sink
 from apex.roles.waiting import Waiting
+from apex.roles.watchdog import Watchdog
 from apex.roles.writer import Writer
 from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
@@ -26,8 +31,11 @@ from apex.store.errors import ApexError
 
 log = logging.getLogger(__name__)
 
+_LAST_ERROR = "APEX_LAST_ERROR"
+"""Carries the cause of a restart into the new process, for `apex status`."""
 
-def run_actor(place: Place, actor_id: int, device: str, stop: threading.Event) -> None:
+
+def run_actor(place: Place, actor_id: int, device: str, stop: Stop) -> None:
     choose_device(device)
 
     def act(run: Run) -> None:
@@ -48,9 +56,7 @@ def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count
 
 
 @contextmanager
-def open_actor(
-    run: Run, actor_id: int, stop: threading.Event, *, device: str = "cpu", serial: bool = False
-) -> Iterator[Actor]:
+def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", serial: bool = False) -> Iterator[Actor]:
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process."""
     settings = Settings.from_sections(run.manifest.settings)
     find_spec(settings.env.id)
@@ -70,17 +76,23 @@ def open_actor(
             actor=actor_id, envs=settings.actor.envs, noise_every=settings.actor.noise_every, seed=policy_seed
         )
         with_priorities = settings.agent.first_priority == "actor"
+        error = os.environ.get(_LAST_ERROR)
+        watchdog = stack.enter_context(closing(Watchdog(envs, stop, timeout=settings.env.step_timeout)))
         actor = Actor(
             envs=envs,
             policy=policy,
             adder=agent.adder(policy, block_items=run.storage.manifest.block_items),
-            outbox=Outbox(sink, run.storage.layout, actor=actor_id, with_priorities=with_priorities),
+            outbox=Outbox(sink, run.storage.layout, actor=actor_id, with_priorities=with_priorities, error=error),
             follower=follower,
             throttle=settings.throttle(),
             waiting=Waiting(sleeps=not serial),
+            watchdog=watchdog,
             settings=settings.actor,
             clock=(lambda: 0.0) if serial else time.monotonic,
         )
+        if not serial:  # There, a long step is more likely a breakpoint.
+            chores = stack.enter_context(closing(Chores()))
+            chores.add(lambda: watchdog.check(lambda cause: _abandon(actor, sink, stop, cause)), every=0.2)
         try:
             yield actor
         except ApexError:
@@ -88,3 +100,17 @@ def open_actor(
                 actor.finish()
             raise
         actor.finish()
+
+
+def _abandon(actor: Actor, sink: Sink, stop: Stop, cause: str | None) -> None:
+    """Store the steps before the one that is stuck. Then exit, or after a hang, start this command again."""
+    with suppress(ApexError), closing(sink):
+        actor.finish()
+    if cause is None:
+        os._exit(stop.exit_code)
+    log.warning("%s: its episode is cut, and the actor restarts", cause)
+    for child in psutil.Process().children(recursive=True):  # A simulator would keep its port.
+        with suppress(psutil.Error):
+            child.kill()
+    supervised = {LIFELINE: "1"} if stop.is_supervised else {}
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | supervised | {_LAST_ERROR: cause})

@@ -131,7 +131,7 @@ def open_evaluator(
             keep_going=keep_going,
         )
     finally:
-        chores.stop()
+        chores.close()
         lease.release()
 
 

@@ -20,7 +20,7 @@ from apex.store.address import DEFAULT_URL, connection_options, without_password
 from apex.store.connection import Store
 from apex.store.errors import ApexError, NotFoundError, UsageError
 from apex.store.keys import check_name
-from apex.store.server import local_server
+from apex.store.server import local_server, saving_config
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,6 @@ class Place:
         return run
 
 
-def snapshot_config(folder: RunFolder) -> dict[str, str]:
-    """Makes a private server load the folder's snapshot, and save to it when told to."""
-    return {"dir": str(folder.path.resolve()), "dbfilename": folder.snapshot.name}
-
-
 @contextmanager
 def readable(place: Place) -> Iterator[Place]:
     """For readers: if the place is the folder of an `apex train` that has ended, serve its snapshot."""
@@ -71,7 +66,7 @@ def readable(place: Place) -> Iterator[Place]:
     if not (folder and socket and not Path(socket).parent.exists()):
         yield place
     elif folder.snapshot.exists():
-        with local_server(snapshot_config(folder)) as server:
+        with local_server(saving_config(folder.snapshot)) as server:
             yield replace(place, url=server.url)
     else:
         raise ApexError(
@@ -114,12 +109,7 @@ def _wait_for_run(place: Place, store: Store, stop: threading.Event, finished_to
 def envs_of(manifest: RunManifest, settings: Settings, seeds: list[int], *, render: bool = False) -> Envs:
     """Make the run's environments here, and check that they are what the run was made for."""
     envs = make_envs(settings.env, settings.atari, seeds=seeds, threads=settings.actor.threads, render=render)
-    ours = envs.spaces.to_dict()
-    if ours != manifest.spaces:
+    if differences := envs.spaces.differences(manifest.spaces):
         envs.close()
-        theirs = manifest.spaces
-        differences = (
-            f"{name} {ours[name]}, not {theirs.get(name)}" for name in ours if ours[name] != theirs.get(name)
-        )
-        raise UsageError(f"{settings.env.id} differs from the run's here: it has {', '.join(differences)}")
+        raise UsageError(f"{settings.env.id} differs from the run's here: it has {differences}")
     return envs

@@ -74,13 +74,18 @@ def open_learner(
 @contextmanager
 def _assemble(settings: Settings, trainer: Trainer, start: Start, folder: RunFolder, serial: bool) -> Iterator[Learner]:
     run, throttle = start.lease.run, settings.throttle()
-    sampler = Sampler(run.storage, seed=settings.run.seed + start.learner_steps, resident=settings.learner.resident)
+    publisher = Publisher(start.lease, throttle)
+    sampler = Sampler(run.storage, seed=settings.run.seed + publisher.learner_steps, resident=settings.learner.resident)
     executor = InTurnExecutor() if serial else ThreadPoolExecutor(1)
     batches = Prefetcher(run.storage, sampler, executor, batch_size=settings.learner.batch_size)
-    publisher = Publisher(start.lease, throttle, learner_steps=start.learner_steps)
     referee = Referee(run, throttle, settings.run)
     saver = Saver(
-        trainer, folder.checkpoints, run.manifest, settings.checkpoint, best=start.best, saved_steps=start.learner_steps
+        trainer,
+        folder.checkpoints,
+        run.manifest,
+        settings.checkpoint,
+        best=start.best,
+        saved_steps=publisher.learner_steps,
     )
     reporter = Reporter(start.lease, throttle, every=settings.learner.report_every)
     waiting, chores = Waiting(sleeps=not serial), Chores()
@@ -122,7 +127,7 @@ def _assemble(settings: Settings, trainer: Trainer, start: Start, folder: RunFol
             try:
                 yield learner
             finally:
-                chores.stop()
+                chores.close()
             wind_down()
         except (StoreError, NotFoundError):
             # The server failed, not the training. After any other error, the last checkpoint stays as it is.

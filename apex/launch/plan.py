@@ -15,6 +15,7 @@ from apex.envs.registry import family, make_envs
 from apex.experience.nstep import transition_fields
 from apex.experience.steps import Spaces
 from apex.launch.machine import choose_device
+from apex.launch.memory import estimate_item_bytes
 from apex.launch.user_code import import_user_code
 from apex.replay.manifest import Manifest
 from apex.run.folder import RunFolder
@@ -29,24 +30,32 @@ class Request:
 
     values: Values
     imports: tuple[str, ...]
+    allowed_changes: tuple[str, ...]
 
     @classmethod
     def load(
-        cls, *, config: Path | None, assignments: Sequence[str], flags: Values, imports: Sequence[str]
+        cls,
+        *,
+        config: Path | None = None,
+        assignments: Sequence[str] = (),
+        flags: Values | None = None,
+        imports: Sequence[str] = (),
+        allowed_changes: Sequence[str] = (),
     ) -> "Request":
         """Read the settings, and import the code that they and `imports` name."""
-        values = (read_file(config) if config else {}) | read_assignments(list(assignments)) | flags
+        values = (read_file(config) if config else {}) | read_assignments(list(assignments)) | (flags or {})
         if isinstance(env_id := values.get("env.id"), str) and ":" in env_id:
             module, _, values["env.id"] = env_id.rpartition(":")
             imports = [*imports, module]
         import_user_code(imports)
-        return cls(values, tuple(imports))
+        return cls(values, tuple(imports), tuple(allowed_changes))
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
     spaces: Spaces
+    item_bytes: int
 
     def replay_manifest(self, name: str) -> Manifest:
         replay = self.settings.replay
@@ -72,24 +81,24 @@ def make_plan(request: Request, stored: Settings | None = None) -> Plan:
         settings = Settings.from_values(
             stored.values() | ({} if preset.get("run.preset") == stored.run.preset else preset) | values
         )
-        check_changes(stored, settings)
-        spaces = _spaces(settings)
+        check_changes(stored, settings, request.allowed_changes)
+        spaces, item_bytes = _probe(settings)
     else:
         early = {name: value for name, value in values.items() if name.startswith(("env.", "atari.", "learner.device"))}
         asked = Settings.from_values(early)
-        spaces = _spaces(asked)
+        spaces, item_bytes = _probe(asked)
         settings = Settings.from_values((preset or read_preset(_default_preset(asked, spaces))) | values)
     if settings.learner.device not in ("auto", "cpu"):
         choose_device(settings.learner.device)
     network = _fitting_network(settings.network, spaces, is_chosen="network.encoder" in values)
-    plan = Plan(replace(settings, network=network), spaces)
+    plan = Plan(replace(settings, network=network), spaces, item_bytes)
     plan.replay_manifest("check")
     return plan
 
 
-def _spaces(settings: Settings) -> Spaces:
+def _probe(settings: Settings) -> tuple[Spaces, int]:
     with closing(make_envs(settings.env, settings.atari, seeds=[0])) as envs:
-        return envs.spaces
+        return envs.spaces, estimate_item_bytes(envs.spaces, envs.observations[0])
 
 
 def _default_preset(settings: Settings, spaces: Spaces) -> str:

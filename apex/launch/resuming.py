@@ -7,9 +7,10 @@ from collections import deque
 from dataclasses import dataclass
 
 from apex.agents.protocols import Trainer
-from apex.config.changes import check_changes
+from apex.config.changes import check_changes, describe_changes
 from apex.config.settings import Settings
 from apex.config.writing import library_versions, to_toml
+from apex.launch.memory import check_memory
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.replay.storage import Storage
 from apex.report.csv_log import read_rows
@@ -18,7 +19,7 @@ from apex.run.checkpoints import Checkpoint
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
-from apex.run.progress import Progress
+from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
 from apex.run.tensors import encode
 from apex.store.connection import Store
@@ -33,7 +34,6 @@ class Start:
     """Where a learner takes the run up."""
 
     lease: Lease
-    learner_steps: int
     best: Score
 
 
@@ -52,85 +52,93 @@ def plan_with_server(request: Request, plan: Plan, store: Store, name: str, fold
             "resume it with that as --out, or choose another --run"
         )
     if saved_settings(folder):
-        check_changes(Settings.from_sections(found.settings), plan.settings)
+        check_changes(Settings.from_sections(found.settings), plan.settings, request.allowed_changes)
         return plan
     return make_plan(request, Settings.from_sections(found.settings))
 
 
 def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFolder, stop: threading.Event) -> Start:
     """Hold the run as its learner, with the trainer, Redis and the folder all at the same point."""
-    found, label = read_manifest(store, name), folder.label()
-    known = found or label
+    found = read_manifest(store, name)
+    known = found or folder.label()
     manifest = RunManifest(
         id=known.id if known else secrets.token_hex(8),
         created=known.created if known else server_time(store),
         folder=str(folder.path.resolve()),
         settings=plan.settings.sections(),
         spaces=plan.spaces.to_dict(),
+        item_bytes=plan.item_bytes,
     )
-    run = (
-        Run.open(store, name)
-        if found
-        else Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
-    )
-    if run.manifest.id != manifest.id:
-        raise UsageError(f"another learner has just created run {name!r}: choose another --run")
+    check_memory(store, name, plan.spaces, item_bytes=plan.item_bytes, capacity=plan.settings.replay.capacity)
+    if found:
+        _check_same_run(found, manifest, plan)
+        run = Run.open(store, name)
+    else:
+        _own_checkpoint(folder, manifest, plan)  # A refusal must not leave a run behind.
+        run = Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
+        _check_same_run(run.manifest, manifest, plan)
     lease = Lease.claim(run, LEARNER, stop)
     try:
-        checkpoint = _own_checkpoint(folder, manifest)  # Only now, since the last learner may have been saving.
+        checkpoint = _own_checkpoint(folder, manifest, plan)  # Only now has the last learner surely done saving.
         before = saved_settings(folder) or Settings.from_sections(run.manifest.settings)
-        for change in check_changes(before, plan.settings):
+        for change in describe_changes(before, plan.settings).values():
             log.info("changing %s", change)
-        steps = _recover(trainer, run, checkpoint, is_new=known is None)
+        steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
         folder.adopt(Label(manifest.id, manifest.created, name, store.address))
         replace_file(folder.config, to_toml(plan.settings, library_versions()).encode())
         run.manifest = manifest
-        state = {"manifest": manifest.to_json(), "revision": manifest.revision, "anchor": "", "finished": ""}
-        counters = {"learner_steps": steps, **_lost_counts(run.progress(), folder, checkpoint)}
-        lease.publish({**state, **counters}, weights=encode(trainer.weights()) if steps else b"", weights_steps=steps)
+        counts = {"learner_steps": steps, "sampled": sampled, **_lost_counts(run.progress(), folder, checkpoint)}
+        weights = encode(trainer.weights()) if steps else b""
+        lease.publish(
+            {**manifest.state(), **counts, "anchor": "", "finished": ""}, weights=weights, weights_steps=steps
+        )
     except Exception:
         lease.release()
         raise
-    return Start(lease, steps, Score(*checkpoint.best) if checkpoint else Score(0, 0.0))
+    return Start(lease, Score(*checkpoint.best) if checkpoint else Score(0, 0.0))
 
 
-def _own_checkpoint(folder: RunFolder, manifest: RunManifest) -> Checkpoint | None:
-    checkpoint = folder.checkpoints.newest()
-    if checkpoint and checkpoint.manifest.id != manifest.id:
-        raise UsageError(f"the checkpoints in {folder.checkpoints.folder} are another run's: move them away")
+def _check_same_run(stored: RunManifest, manifest: RunManifest, plan: Plan) -> None:
+    if stored.id != manifest.id:
+        raise UsageError(f"the run of {stored.folder} is not that of {manifest.folder}: choose another --out or --run")
+    if differences := plan.spaces.differences(stored.spaces):
+        raise UsageError(f"{plan.settings.env.id} does not fit what the run has stored: it has {differences}")
+
+
+def _own_checkpoint(folder: RunFolder, manifest: RunManifest, plan: Plan) -> Checkpoint | None:
+    if checkpoint := folder.checkpoints.newest():
+        _check_same_run(checkpoint.manifest, manifest, plan)
     return checkpoint
 
 
-def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_new: bool) -> int:
-    """Load the best state there is into the trainer. Returns the learner step that it is from."""
+def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_new: bool) -> tuple[int, int]:
+    """Load the best state there is into the trainer. Returns the updates and samples that it has behind it."""
     progress = run.progress()
     replay = f"a replay of {progress.replay.size:,} items" if progress.replay.size else "an empty replay"
-    if checkpoint and checkpoint.counters.learner_steps:
+    if checkpoint and (steps := checkpoint.counters.learner_steps):
         trainer.restore(checkpoint.tensors)
-        steps = checkpoint.counters.learner_steps
         lost = f"; {progress.learner_steps - steps:,} later updates are lost" if progress.learner_steps > steps else ""
         log.info("resumed run %r from its checkpoint at update %s, with %s%s", run.name, f"{steps:,}", replay, lost)
-        return steps
+        return steps, checkpoint.counters.sampled
     if weights := run.weights():
         trainer.start_from(weights.tensors)
+        source = f"the published weights of update {weights.learner_steps:,}"
         log.warning(
-            "run %r has no checkpoint: resumed from the published weights of update %s, with %s and a new optimizer",
-            *(run.name, f"{weights.learner_steps:,}", replay),
+            "resumed run %r without a checkpoint, from %s, with %s and a new optimizer", run.name, source, replay
         )
-        return weights.learner_steps
+        return weights.learner_steps, progress.sampled * weights.learner_steps // max(1, progress.learner_steps)
     if is_new:
         log.info("created run %r at %s", run.name, run.store.address)
     else:
         log.info("resumed run %r with %s and no trained weights", run.name, replay)
-    return 0
+    return 0, 0
 
 
 def _lost_counts(progress: Progress, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, int]:
     """The counts in which the folder is ahead of a server that lost data. The run counts on from these."""
-    known = [(checkpoint.counters.env_steps, checkpoint.counters.episodes) if checkpoint else (0, 0)]
+    saved = checkpoint.counters if checkpoint else Counters()
+    env_steps, episodes = saved.env_steps, saved.episodes
     for row in deque(read_rows(folder.csv("episodes"), ("env_steps", "number")), maxlen=1):
         if row["env_steps"].isdecimal() and row["number"].isdecimal():
-            known.append((int(row["env_steps"]), int(row["number"])))
-    env_steps, episodes = map(max, zip(*known, strict=True))
-    counts = {"env_steps": env_steps, "episodes": episodes}
-    return {name: count for name, count in counts.items() if count > getattr(progress, name)}
+            env_steps, episodes = max(env_steps, int(row["env_steps"])), max(episodes, int(row["number"]))
+    return progress.counts_behind(env_steps=env_steps, episodes=episodes)

@@ -1,12 +1,12 @@
 """A whole run in one process. Its parts take turns, so a debugger works and a seed fixes the result."""
 
-import threading
 from contextlib import ExitStack
 
 from apex.launch.actor import open_actor
 from apex.launch.evaluation import open_evaluator
 from apex.launch.learner import open_learner
 from apex.launch.plan import Plan
+from apex.launch.signals import Stop
 from apex.report.view import View
 from apex.roles.background import Chores
 from apex.run.folder import RunFolder
@@ -15,9 +15,7 @@ from apex.run.status import read_status
 from apex.store.connection import Store
 
 
-def run_serially(
-    plan: Plan, store: Store, name: str, folder: RunFolder, actors: int, stop: threading.Event, show: View
-) -> None:
+def run_serially(plan: Plan, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View) -> None:
     with ExitStack() as stack:
         session = stack.enter_context(open_learner(plan, store, name, folder, stop, serial=True))
         # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
@@ -28,7 +26,7 @@ def run_serially(
         if plan.settings.eval.every:
             evaluator = stack.enter_context(open_evaluator(Run.open(store, name), stop, serial=True))
         display = Chores()
-        stack.callback(display.stop)
+        stack.callback(display.close)
         display.add(lambda: show(read_status(session.run)), every=0.5)
         while not (stop.is_set() or session.learner.ending):
             for step in steps:

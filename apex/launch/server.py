@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from apex.store.errors import StoreError, UsageError
-from apex.store.server import local_server
+from apex.store.server import local_server, saving_config
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,7 @@ def run_server(
         raise UsageError("--save-every needs --dir, the folder to save to")
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-        config["dir"] = str(folder.resolve())
-    if save_every:
-        config["save"] = f"{max(1, round(save_every))} 1"
+        config |= saving_config(folder / "dump.rdb", save_every)
     _check_port(bind, port)
     with local_server(config) as server:
         host = socket.gethostname() if bind in ("0.0.0.0", "::") else f"[{bind}]" if ":" in bind else bind

@@ -3,7 +3,6 @@
 import logging
 import re
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -12,10 +11,11 @@ from pathlib import Path
 
 from apex.config.writing import to_toml
 from apex.launch.children import Child, stop_children
-from apex.launch.joining import Place, snapshot_config
+from apex.launch.joining import Place
 from apex.launch.machine import half_the_cores
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.launch.resuming import plan_with_server
+from apex.launch.signals import Stop
 from apex.report.view import View, open_view
 from apex.run.folder import RunFolder
 from apex.run.state import Run
@@ -24,7 +24,7 @@ from apex.store.address import connection_options
 from apex.store.connection import Store
 from apex.store.errors import NotFoundError, StoreError, UnreachableError, UsageError
 from apex.store.keys import MAX_NAME_LENGTH, check_name
-from apex.store.server import LocalServer, find_server, local_server
+from apex.store.server import LocalServer, find_server, local_server, saving_config
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +47,19 @@ def train(
     request: Request,
     plan: Plan,
     folder: RunFolder,
-    stop: threading.Event,
+    stop: Stop,
     *,
     url: str | None,
     name: str | None,
     wait: float,
     actors: int | None,
     serial: bool,
+    save_every: float | None,
 ) -> None:
     label = folder.label()
     name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
     with ExitStack() as stack:
-        server = None if url else stack.enter_context(_private_server(folder))
+        server = None if url else stack.enter_context(_private_server(folder, save_every))
         place = Place(server.url if server else str(url), name, wait)
         store = stack.enter_context(closing(place.connect(stop)))
         plan = plan_with_server(request, plan, store, name, folder)
@@ -83,6 +84,7 @@ class _Crew:
         if place.wait < float("inf"):
             common.append(f"--wait={place.wait}")
         arguments = ["learner", f"--config=/dev/fd/{config}", f"--out={folder.path}", *common]
+        arguments += [f"--allow-change={name}" for name in request.allowed_changes]
         self.learner = Child("learner", arguments, place.url, pass_fds=[config])
         self.helpers = [Child(f"actor {n}", ["actor", f"--id={n}", *common], place.url) for n in range(actors)]
         if plan.settings.eval.every:
@@ -94,7 +96,7 @@ class _Crew:
         stop_children([self.learner], patience=_SAVING_SECONDS)
 
 
-def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: threading.Event, show: View) -> None:
+def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: Stop, show: View) -> None:
     try:
         with closing(Store(place.url)) as store:
             while crew.learner.exit_code is None and not stop.wait(0.25):
@@ -114,11 +116,11 @@ def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: thre
 
 
 @contextmanager
-def _private_server(folder: RunFolder) -> Iterator[LocalServer]:
-    """It takes no snapshots while the run goes on. It saves one at the end, from which the run can resume."""
+def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[LocalServer]:
+    """It saves a snapshot at the end, from which the run can resume, and others only if asked to."""
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(local_server(snapshot_config(folder)))
+            server = stack.enter_context(local_server(saving_config(folder.snapshot, save_every)))
         except StoreError as error:
             if folder.snapshot.exists():
                 raise StoreError(f"{error}. To resume with an empty replay, remove {folder.snapshot}") from None

@@ -18,8 +18,8 @@ MAX_CALL_ITEMS = 4096
 """The most items in one command, so that none holds up the server for long."""
 
 _PARTS = ("state", "blocks", "table", "journal", "receipts", "writers", "fences")
-_INSERT, _UPDATE, _CHANGES, _FENCE = (
-    Script("apex.replay", name, prelude="shard") for name in ("insert", "update", "changes", "fence")
+_INSERT, _UPDATE, _CHANGES, _FENCE, _CLEAR = (
+    Script("apex.replay", name, prelude="shard") for name in ("insert", "update", "changes", "fence", "clear")
 )
 
 
@@ -85,6 +85,10 @@ class Shard:
         """Returns how many updates were dropped."""
         packed = counters.astype("<f8").tobytes(), priorities.tobytes()
         return int(self._store.run(_UPDATE, self.keys, self._uid, *fence, epoch, float(priorities.max()), *packed))
+
+    def clear(self) -> None:
+        self._store.run(_CLEAR, self.keys, self._uid)
+        self.look()  # Starts the new epoch.
 
     def look(self, position: int = 0, limit: int = 0) -> Look:
         """The shard's counters, and up to `limit` journal entries after `position`."""

@@ -38,6 +38,15 @@ def status_text(status: Status) -> str:
     return "\n".join(f"{name:<10} {value}" for name, value in status_facts(status).items())
 
 
+def runs_text(lines: list[dict[str, Any]], address: str) -> str:
+    if not lines:
+        return f"there are no runs at {address}"
+    cells = [[f"{value:,}" if isinstance(value, int) else value or "-" for value in line.values()] for line in lines]
+    rows = [list(lines[0]), *cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 

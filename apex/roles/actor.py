@@ -11,6 +11,7 @@ from apex.roles.follower import Follower
 from apex.roles.outbox import Outbox
 from apex.roles.settings import ActorSettings
 from apex.roles.waiting import Waiting
+from apex.roles.watchdog import Watchdog
 from apex.run.throttle import Throttle
 
 _LONGEST_SILENCE = 0.25  # Seconds. Slow environments and long waits still show in `apex status`.
@@ -29,6 +30,7 @@ class Actor:
         follower: Follower,
         throttle: Throttle,
         waiting: Waiting,
+        watchdog: Watchdog,
         settings: ActorSettings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -39,6 +41,7 @@ class Actor:
         self._follower = follower
         self._throttle = throttle
         self._waiting = waiting
+        self._watchdog = watchdog
         self._settings = settings
         self._clock = clock
         self._is_cleared = False
@@ -56,7 +59,8 @@ class Actor:
             self._pull_weights_if_due()
             observations = self._envs.observations
             decision = self._policy.act(observations)
-            outcome = self._envs.step(decision.actions)
+            with self._watchdog:
+                outcome = self._envs.step(decision.actions)
             self._policy.observe(outcome)
             self._outbox.add_items(self._adder.add(observations, decision, outcome))
             self._outbox.add_outcome(outcome)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Chores:
-    """Repeats functions. The loop that owns them calls `tend` at every step, and `stop` at its end."""
+    """Repeats functions. The loop that owns them calls `tend` at every step, and `close` at its end."""
 
     def __init__(self) -> None:
         self._in_turn: list[Callable[[], None]] = []
@@ -33,7 +33,7 @@ class Chores:
         for chore in self._in_turn:
             chore()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._stopping.set()
         for thread in self._threads:
             thread.join()

@@ -27,7 +27,9 @@ class Sink(Protocol):
 
 
 class Outbox:
-    def __init__(self, sink: Sink, layout: Layout, *, actor: int, with_priorities: bool) -> None:
+    def __init__(
+        self, sink: Sink, layout: Layout, *, actor: int, with_priorities: bool, error: str | None = None
+    ) -> None:
         self.steps = 0
         """Since the last flush."""
         self._sink = sink
@@ -36,7 +38,7 @@ class Outbox:
         self._with_priorities = with_priorities
         self._items: list[Items] = []
         self._episodes: list[dict[str, Any]] = []
-        self._error: str | None = None
+        self._error = error
         self._warned_at = -math.inf
         self._totals = deque([(time.monotonic(), 0)])  # Times, and the steps taken by then.
 

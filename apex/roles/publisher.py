@@ -1,5 +1,6 @@
 """The learner's side of the throttle: sends its counter and weights, and brings back the run's progress."""
 
+import logging
 from collections import deque
 from dataclasses import replace
 
@@ -8,39 +9,59 @@ from apex.run.progress import Progress
 from apex.run.tensors import Tensors, encode
 from apex.run.throttle import Throttle
 
+log = logging.getLogger(__name__)
+
 
 class Publisher:
     """The learner only sets and reads attributes here. `exchange` does the talking, on another thread."""
 
-    def __init__(self, lease: Lease, throttle: Throttle, *, learner_steps: int) -> None:
-        self.learner_steps = learner_steps
+    def __init__(self, lease: Lease, throttle: Throttle) -> None:
         self._lease = lease
         self._throttle = throttle
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
-        self._seen = self._look(None)
+        self._first = lease.run.progress()
+        self.learner_steps = self._first.learner_steps
+        self._seen = replace(self._first, anchor=throttle.next_anchor(None, self._first))
 
     @property
     def progress(self) -> Progress:
-        """As last seen, but with the learner's own count of its steps."""
-        return replace(self._seen, learner_steps=self.learner_steps)
+        """As last seen, but with the learner's own counts."""
+        return self._with_own_counts(self._seen)
 
     def offer_weights(self, weights: Tensors) -> None:
         self._weights.append((weights, self.learner_steps))
 
     def exchange(self) -> None:
         self._send({})
-        self._seen = self._look(self._seen)
+        progress = self._with_own_counts(self._lease.run.progress())
+        if progress.replay.epochs != self._seen.replay.epochs:
+            progress = self._mend_server(progress)
+        self._seen = replace(progress, anchor=self._throttle.next_anchor(self._seen, progress))
 
     def finish(self, reason: str) -> None:
-        """End the run, which makes the actors leave."""
+        """Send what is left. A `reason` ends the run, which makes the actors leave."""
         self._send({"finished": reason})
 
-    def _send(self, state: dict[str, str]) -> None:
-        anchor = " ".join(map(str, self._seen.anchor or ()))
-        weights, steps = self._weights.pop() if self._weights else (None, 0)
-        fields: dict[str, int | str] = {"learner_steps": self.learner_steps, "anchor": anchor, **state}
-        self._lease.publish(fields, weights=encode(weights) if weights else b"", weights_steps=steps)
+    def _send(self, state: dict[str, int | str]) -> None:
+        weights, weights_steps = self._weights.pop() if self._weights else (None, 0)
+        progress = self.progress
+        anchor = " ".join(map(str, progress.anchor or ()))
+        self._lease.publish(
+            {"learner_steps": progress.learner_steps, "sampled": progress.sampled, "anchor": anchor, **state},
+            weights=encode(weights) if weights else b"",
+            weights_steps=weights_steps,
+        )
 
-    def _look(self, previous: Progress | None) -> Progress:
-        progress = replace(self._lease.run.progress(), learner_steps=self.learner_steps)
-        return replace(progress, anchor=self._throttle.next_anchor(previous, progress))
+    def _mend_server(self, progress: Progress) -> Progress:
+        """A new epoch may be a server that restarted from an older snapshot. Tell it what it has forgotten."""
+        log.warning("the server restarted, or the replay was emptied: going on with %d items", progress.replay.size)
+        run = self._lease.run
+        run.storage.raise_fence()
+        lost = progress.counts_behind(env_steps=self._seen.env_steps, episodes=self._seen.episodes)
+        self._send({**run.manifest.state(), **lost, "finished": ""})
+        return self._with_own_counts(run.progress())
+
+    def _with_own_counts(self, progress: Progress) -> Progress:
+        steps = self.learner_steps
+        sampled = self._first.sampled + (steps - self._first.learner_steps) * self._throttle.batch_size
+        return replace(progress, learner_steps=steps, sampled=sampled)

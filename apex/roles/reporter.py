@@ -32,9 +32,8 @@ class Reporter:
         rows = []
         if is_last or time.monotonic() - self._reported_at >= self._every:
             replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
-            sampled = progress.learner_steps * self._throttle.batch_size
             mean_return = score.mean if score.episodes else None
-            rows.append({"mean_return": mean_return, **replay, "sampled": sampled, **rates, **self._means()})
+            rows.append({"mean_return": mean_return, **replay, "sampled": progress.sampled, **rates, **self._means()})
             self._reported_at = time.monotonic()
         self._lease.report({**rates, "waiting_for": waiting_for}, stream="metrics", events=rows)
 
@@ -48,11 +47,10 @@ class Reporter:
         while len(self._history) > 1 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
         then, earlier = self._history[0]
-        updates = progress.learner_steps - earlier.learner_steps
         counts = {
             "produced": progress.env_steps - earlier.env_steps,
             "received": progress.replay.inserted - earlier.replay.inserted,
-            "consumed": updates * self._throttle.batch_size,
-            "updates": updates,
+            "consumed": progress.sampled - earlier.sampled,
+            "updates": progress.learner_steps - earlier.learner_steps,
         }
         return {f"{name}_per_second": round(max(0, count) / max(now - then, 1e-9), 2) for name, count in counts.items()}

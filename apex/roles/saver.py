@@ -63,7 +63,7 @@ class Saver:
             names.append("best")
         if steps and steps % self._settings.every == 0:
             names.append(steps)
-        counters = Counters(progress.env_steps, steps, progress.episodes)
+        counters = Counters(progress.env_steps, steps, progress.sampled, progress.episodes)
         checkpoint = Checkpoint(self._manifest, counters, self._best, self._trainer.state())
         self._saving = self._executor.submit(self._checkpoints.save, checkpoint, names, keep=self._settings.keep)
         self._saved_steps, self._saved_at = steps, time.monotonic()

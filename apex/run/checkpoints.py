@@ -10,7 +10,7 @@ import safetensors
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import Tensors, checksum, decode, encode
-from apex.store.errors import FormatError, UsageError, check_format
+from apex.store.errors import FormatError, NewerFormatError, UsageError, check_format
 from apex.store.files import replace_file
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,8 @@ class Checkpoints:
         for name in self._names():
             try:
                 whole.append(Checkpoint.read(self.path(name)))
+            except NewerFormatError:
+                raise  # Going on from an earlier one would overwrite it.
             except FormatError as error:
                 errors.append(error)
             else:

@@ -20,6 +20,8 @@ class RunManifest:
     """Where its learner writes."""
     settings: dict[str, Any]
     spaces: dict[str, Any]
+    item_bytes: int
+    """An estimate of what an item costs the server."""
 
     @property
     def revision(self) -> str:
@@ -28,12 +30,16 @@ class RunManifest:
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
 
+    def state(self) -> dict[str, str]:
+        """The fields by which a learner makes this the run's manifest."""
+        return {"manifest": self.to_json(), "revision": self.revision}
+
     @classmethod
     def from_json(cls, text: str | bytes) -> "RunManifest":
         try:
             stored = json.loads(text)
             check_format("the run", stored["format"], FORMAT)
             identity = str(stored["id"]), float(stored["created"]), str(stored["folder"])
-            return cls(*identity, dict(stored["settings"]), dict(stored["spaces"]))
+            return cls(*identity, dict(stored["settings"]), dict(stored["spaces"]), int(stored["item_bytes"]))
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"the run's manifest is damaged: {error!r}") from None

@@ -19,6 +19,7 @@ class Counters:
 
     env_steps: int = 0
     learner_steps: int = 0
+    sampled: int = 0
     episodes: int = 0
 
 
@@ -26,6 +27,8 @@ class Counters:
 class Progress:
     env_steps: int
     learner_steps: int
+    sampled: int
+    """The items that the learner has trained on."""
     episodes: int
     anchor: Anchor | None
     """None while the replay fills."""
@@ -39,3 +42,7 @@ class Progress:
     replay: Stats
     now: float
     """Unix time, by the server's clock."""
+
+    def counts_behind(self, **known: int) -> dict[str, int]:
+        """Those of the `known` counts that the server has not reached, because it lost data."""
+        return {name: count for name, count in known.items() if count > getattr(self, name)}

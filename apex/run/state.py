@@ -18,7 +18,9 @@ from apex.store.lua import Script
 LEARNER = "learner"
 
 _CREATE = Script("apex.run", "create")
-_PROGRESS = ("env_steps", "learner_steps", "episodes", "anchor", "weights_version", "revision", "finished")
+_COUNTS = ("env_steps", "learner_steps", "sampled", "episodes", "weights_version")
+_TEXTS = ("anchor", "revision", "finished")
+_PROGRESS = _COUNTS + _TEXTS
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,8 @@ class Run:
 
         Nobody joins it before its learner has published a revision, together with any restored weights.
         """
-        state: dict[str, int | str] = dict.fromkeys(("env_steps", "learner_steps", "episodes", "weights_version"), 0)
-        state |= dict.fromkeys(("anchor", "revision", "finished"), "")
+        state: dict[str, int | str] = dict.fromkeys(_COUNTS, 0)
+        state |= dict.fromkeys(_TEXTS, "")
         state |= {"uid": storage.manifest.uid, "manifest": manifest.to_json()}
         stored = storage.store.run(_CREATE, [key(storage.name, "state")], *chain(*state.items()))
         return cls(storage, RunManifest.from_json(stored))
@@ -92,6 +94,7 @@ class Run:
         return Progress(
             env_steps=int(state["env_steps"]),
             learner_steps=int(state["learner_steps"]),
+            sampled=int(state["sampled"]),
             episodes=int(state["episodes"]),
             anchor=Anchor(*map(int, state["anchor"].split())) if state["anchor"] else None,
             weights_version=int(state["weights_version"]),

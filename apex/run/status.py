@@ -35,7 +35,7 @@ def read_status(run: Run) -> Status:
             "size": progress.replay.size,
             "capacity": run.storage.manifest.capacity,
             "inserted": progress.replay.inserted,
-            "sampled": progress.learner_steps * settings["learner"]["batch_size"],
+            "sampled": progress.sampled,
             "dropped_updates": progress.replay.dropped,
         },
         "learner": {"process": learner.holder, **learner.note} if learner else None,

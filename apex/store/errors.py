@@ -16,6 +16,10 @@ class FormatError(ApexError):
     """Stored data is damaged, or was written by a newer version."""
 
 
+class NewerFormatError(FormatError):
+    """Stored data is whole, but was written by a newer version."""
+
+
 class StoreError(ApexError):
     """The server refused a command."""
 
@@ -36,7 +40,7 @@ def check_format(what: str, found: object, supported: int) -> None:
     if not isinstance(found, int) or found < 1:
         raise FormatError(f"{what} is damaged: it has no valid format number")
     if found > supported:
-        raise FormatError(f"{what} has format {found}, and this apex reads up to {supported}: upgrade apex")
+        raise NewerFormatError(f"{what} has format {found}, and this apex reads up to {supported}: upgrade apex")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

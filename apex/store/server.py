@@ -1,5 +1,6 @@
 """Finding and starting a Redis server that is set up for replay."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -32,9 +33,15 @@ def find_server() -> str:
     """The server on PATH, or else the one that the set-up script put in the virtual environment."""
     for folder in (None, Path(sys.prefix, "bin")):
         for name in ("redis-server", "valkey-server"):
-            if found := shutil.which(name, path=folder):
+            if (found := shutil.which(name, path=folder)) and _is_recent(found):
                 return found
-    raise StoreError(f"neither redis-server nor valkey-server is installed: get one with `{_install_command()}`")
+    raise StoreError(f"found no redis-server or valkey-server of version 7 or later: run `{_install_command()}`")
+
+
+def _is_recent(program: str) -> bool:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    version = re.search(r"v=(\d+)", banner)
+    return version is not None and int(version[1]) >= 7
 
 
 def _install_command() -> str:
@@ -98,6 +105,12 @@ class LocalServer:
     def stop(self) -> None:
         self._guard.communicate()
         self._output.close()
+
+
+def saving_config(path: Path, every: float | None = None) -> dict[str, str]:
+    """Makes a server load the snapshot at `path`, and save to it when told to, and `every` so many seconds."""
+    periodic = {"save": f"{max(1, round(every))} 1"} if every else {}
+    return {"dir": str(path.parent.resolve()), "dbfilename": path.name, **periodic}
 
 
 @contextmanager

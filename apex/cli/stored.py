@@ -1,0 +1,63 @@
+"""The commands that work with what a server holds."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from apex.cli import options
+from apex.cli.running import errors_as_exit_codes
+from apex.report.status_text import runs_text
+from apex.run import catalog
+from apex.store.address import DEFAULT_URL
+from apex.store.connection import Store
+
+
+@click.command()
+@options.json_option
+@options.redis_option()
+def runs(as_json: bool, url: str | None) -> None:
+    """List a server's runs."""
+    with errors_as_exit_codes("runs"), closing(Store(url or DEFAULT_URL)) as store:
+        lines = [catalog.describe(store, name) for name in catalog.stored_names(store)]
+        click.echo(json.dumps(lines, indent=2) if as_json else runs_text(lines, store.address))
+
+
+@click.command()
+@click.argument("name", metavar="RUN")
+@click.option("--replay-only", is_flag=True, help="Only empty its replay. A live run then fills it again.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@options.redis_option()
+def rm(name: str, replay_only: bool, yes: bool, url: str | None) -> None:
+    """Delete a run from a server. Its folder stays."""
+    with errors_as_exit_codes("rm"), closing(Store(url or DEFAULT_URL)) as store:
+        catalog.check_removable(store, name, replay_only=replay_only)
+        what = f"{'the replay of ' if replay_only else ''}run {name!r} at {store.address}"
+        if not yes:
+            click.confirm(f"Delete {what}?", abort=True)
+        catalog.remove(store, name, replay_only=replay_only)
+        click.echo(f"deleted {what}")
+
+
+@click.group()
+def replay() -> None:
+    """Work with a run's stored transitions."""
+
+
+@replay.command()
+@click.argument("file", type=options.FILE)
+@options.run_dir_argument
+@options.redis_option()
+@options.run_option()
+def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) -> None:
+    """Write the stored transitions to FILE, a NumPy .npz."""
+    with errors_as_exit_codes("export"):
+        from apex.launch.joining import Place, readable
+        from apex.replay.export import export_replay
+        from apex.replay.storage import Storage
+
+        with readable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
+            storage = place.open(store).storage if run_dir else Storage.open(store, place.name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
