@@ -31,20 +31,20 @@ class Inserter:
         self._lock = threading.Lock()
         self._secret = secrets.token_hex(8)
         self._sequence = 0
-        stats = storage.stats()
-        self._inserted = list(stats.shard_inserted)
-        self._top_priority = stats.top_priority
+        self._inserted = list(storage.stats().shard_inserted)
         # Sending at most a sixteenth of a shard at a time keeps the shards level within one large insert.
         self._call_items = min(MAX_CALL_ITEMS, min(shard.capacity for shard in storage.shards) // 16)
 
     def insert(self, blocks: Sequence[Block], priorities: Array | None) -> Array:
         """Store the blocks and return their items' ids. Without priorities, items get the highest seen so far."""
+        if not blocks:
+            return np.empty(0, np.int64)
         lengths = np.array([block.items for block in blocks], np.int64)
         entries = np.empty(lengths.sum(), ENTRY)
         entries["items"] = lengths.repeat(lengths)
         entries["offset"] = np.arange(len(entries)) - (lengths.cumsum() - lengths).repeat(lengths)
         if priorities is None:
-            entries["priority"] = self._top_priority or 1.0
+            entries["priority"] = self._storage.stats().top_priority or 1.0
         else:
             entries["priority"] = check_priorities(priorities, len(entries))
         ids = np.empty(len(entries), np.int64)
@@ -74,5 +74,4 @@ class Inserter:
             token = f"{self._secret}.{os.getpid()}"
             receipt = shard.insert(blocks, entries, token=token, sequence=self._sequence, fence=self._storage.fence)
             self._inserted[shard.index] = receipt.next
-            self._top_priority = max(self._top_priority, receipt.top_priority)
         return make_ids(receipt.epoch, shard.index, np.arange(receipt.first, receipt.first + len(entries)))

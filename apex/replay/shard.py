@@ -34,7 +34,6 @@ class Receipt(NamedTuple):
     epoch: int
     first: int
     next: int
-    top_priority: float
 
 
 class Change(NamedTuple):
@@ -76,10 +75,8 @@ class Shard:
 
     def insert(self, blocks: Sequence[bytes], entries: Array, *, token: str, sequence: int, fence: Fence) -> Receipt:
         top = float(entries["priority"].max())
-        epoch, first, next_counter, top_priority = self._store.run(
-            _INSERT, self.keys, self._uid, *fence, token, sequence, top, entries.tobytes(), *blocks
-        )
-        return Receipt(epoch, first, next_counter, float(top_priority))
+        arguments = (*fence, token, sequence, top, entries.tobytes(), *blocks)
+        return Receipt(*self._store.run(_INSERT, self.keys, self._uid, *arguments))
 
     def update(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> int:
         """Returns how many updates were dropped."""

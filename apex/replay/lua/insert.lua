@@ -6,7 +6,7 @@
 -- ARGV[6]           the largest of the priorities
 -- ARGV[7]           the items' table entries; no more than the shard's capacity
 -- ARGV[8...]        the blocks
--- Returns the epoch and first counter of the items, the shard's next counter, and its top priority.
+-- Returns the epoch and first counter of the items, and the shard's next counter.
 
 local token, sequence, entries = ARGV[4], tonumber(ARGV[5]), ARGV[7]
 local count = #entries / ENTRY_BYTES
@@ -16,7 +16,7 @@ local receipt = redis.call('HGET', RECEIPTS, token)
 if receipt then
   local last_sequence, last_epoch, last_first = struct.unpack('<ddd', receipt)
   -- A lower number is a copy that the network delayed. Nobody is waiting for its reply.
-  if sequence <= last_sequence then return {last_epoch, last_first, next_counter, top} end
+  if sequence <= last_sequence then return {last_epoch, last_first, next_counter} end
 end
 local refusal = fenced(ARGV[2], ARGV[3])
 if refusal then return refusal end
@@ -54,4 +54,4 @@ for _, idle in ipairs(redis.call('ZRANGEBYSCORE', WRITERS, 0, now - TOKEN_SECOND
   redis.call('HDEL', RECEIPTS, idle)
   redis.call('ZREM', WRITERS, idle)
 end
-return {epoch, first, next_counter, top}
+return {epoch, first, next_counter}

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+
+from apex.agents.exploration import epsilons
+from apex.agents.settings import AgentSettings, OptimizerSettings
+from apex.experience.steps import Ending, Outcome
+from tests.support.agents import make_agent, update
+
+SAME = np.ones((200, 3), np.float32)
+
+
+def trained_policy(agent, weights=None, **options):
+    policy = agent.exploring_policy(**{"actor": 0, "envs": len(SAME), "noise_every": 1, "seed": 0, **options})
+    policy.load(weights or agent.trainer(OptimizerSettings()).weights())
+    return policy
+
+
+def test_a_policy_acts_at_random_until_it_has_weights():
+    agent = make_agent()
+    assert 70 < agent.exploring_policy(actor=0, envs=200, noise_every=1, seed=0).act(SAME).actions.sum() < 130
+    assert len(set(trained_policy(agent).act(SAME).actions)) == 1
+
+
+def test_noise_is_redrawn_as_often_as_set_and_differs_between_actors():
+    agent = make_agent()
+    weights = agent.trainer(OptimizerSettings()).weights()
+    policies, values = [trained_policy(agent, weights, noise_every=3) for _ in range(2)], []
+    for policy in policies:
+        for _ in range(6):
+            values.append(policy.state_values(SAME)[0])
+            policy.observe(None)
+    assert [len(set(values[start : start + 3])) for start in range(0, 12, 3)] == [1, 1, 1, 1]
+    assert len(set(values)) == 4
+
+
+def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
+    agent = make_agent()
+    network = agent._network()
+    network.encoder.body.extend([torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.5)])
+    policy = type(trained_policy(agent))(
+        network, trained_policy(agent)._head, samples=1, epsilons=np.zeros(200), noise_every=1, seed=0
+    )
+    first = policy.state_values(SAME)
+    policy.observe(None)
+    assert np.ptp(first) < 1e-6 < abs(first[0] - policy.state_values(SAME)[0])
+    assert network.encoder.body[1].num_batches_tracked == 0
+
+
+def test_the_epsilon_ladder_covers_its_range_however_many_actors_there_are():
+    ladder = np.concatenate([epsilons(AgentSettings(epsilon_ladder=True), actor=actor, envs=4) for actor in range(8)])
+    rungs = np.sort((np.log(ladder) / np.log(0.4) - 1) / 7)
+    assert ladder[0] == 0.4
+    assert 0 < np.diff([*rungs, 1]).min() < np.diff([*rungs, 1]).max() < 2 / 32
+
+
+@pytest.mark.parametrize("head", ["scalar", "c51", "qr"])
+@pytest.mark.parametrize("rescale_values", [False, True])
+def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, rescale_values):
+    shaping = {"reward_clip": 2, "reward_scale": 0.5}
+    agent = make_agent(head=head, noisy=False, rescale_values=rescale_values, n_step=1, **shaping)
+    trainer = agent.trainer(OptimizerSettings())
+    policy = trained_policy(agent, trainer.weights(), envs=1)
+    obs, final = np.random.default_rng(0).random((2, 1, 3), np.float32)
+    outcome = Outcome(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
+    (items,) = agent.adder(policy, block_items=8).add(obs, policy.act(obs), outcome)
+    assert items.columns["n_step_return"] == [1]
+    floats = {name: items.columns[name].astype(np.float32) for name in ("n_step_return", "discount")}
+    batch = {"obs": obs, "next_obs": final, "action": items.columns["action"], **floats}
+    np.testing.assert_allclose(items.priorities, update(trainer, batch).priorities, rtol=1e-4)

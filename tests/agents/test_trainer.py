@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+
+from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.config.settings import Settings
+from apex.config.sources import preset_names, read_preset
+from apex.experience.steps import Spaces
+from apex.run.tensors import decode, encode
+from tests.support.agents import VECTORS, make_agent, random_batch, update
+
+ATARI = Spaces((4, 84, 84), "uint8", 18, stacked=True)
+MINATAR = Spaces((10, 10, 7), "bool", 6)
+BATCH = random_batch(VECTORS, 5)
+
+
+def distance(first, second):
+    return float(np.sqrt(sum(np.square(first[name] - second[name]).sum() for name in first)))
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_preset_builds_takes_updates_and_acts(preset):
+    settings = Settings.from_values(read_preset(preset))
+    spaces = {"mlp": VECTORS, "minatar": MINATAR}.get(settings.network.encoder, ATARI)
+    agent = make_agent(spaces, settings.network, **settings.sections()["agent"])
+    trainer, batch = agent.trainer(settings.optimizer), random_batch(spaces, 3)
+    before = trainer.weights()
+    for step in range(2):
+        result = update(trainer, batch, step)
+    assert result.priorities.shape == (3,)
+    assert (result.priorities > 0).all()
+    assert 0 < distance(before, trainer.weights()) < np.inf
+    policy = agent.exploring_policy(actor=0, envs=3, noise_every=1, seed=0)
+    policy.load(decode(encode(trainer.weights()), "weights"))
+    assert set(policy.act(batch["obs"]).actions) <= set(range(spaces.actions))
+
+
+@pytest.mark.parametrize("encoder", ["minatar", "small", "nature", "impala"])
+def test_channels_first_and_last_give_the_same_values(encoder):
+    images = np.random.default_rng(0).integers(256, size=(2, 3, 40, 44), dtype=np.uint8)
+    values = []
+    for batch in (images, np.moveaxis(images, 1, -1).copy()):
+        agent = make_agent(Spaces(batch.shape[1:], "uint8", 5), NetworkSettings(encoder=encoder, width=8))
+        values.append(agent.greedy_policy(epsilon=0, seed=0).state_values(batch))
+    np.testing.assert_allclose(*values, rtol=1e-5)
+    assert values[0][0] != values[0][1]
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop"])
+def test_a_restored_trainer_goes_on_exactly_as_the_original(name):
+    optimizer = OptimizerSettings(name=name, final_learning_rate=0, decay_updates=10)
+    agent = make_agent(target_every=4, network=NetworkSettings(width=8, subtract_background=True))
+    original, restored = agent.trainer(optimizer), agent.trainer(optimizer)
+    for step in range(6):
+        update(original, BATCH, step)
+    restored.restore(decode(encode(original.state()), "state"))
+    for trainer in (original, restored):
+        torch.manual_seed(1)
+        rates = [update(trainer, BATCH, step).metrics["learning_rate"] for step in (6, 7, 8)]
+        assert rates == pytest.approx([4e-4, 3e-4, 2e-4])
+    assert distance(original.state(), restored.state()) == 0
+
+
+def test_online_and_target_noise_change_and_differ():
+    trainer, noises = make_agent().trainer(OptimizerSettings()), []
+    for step in range(2):
+        update(trainer, BATCH, step)
+        noises += [tuple(network.streams[0].bias_noise.tolist()) for network in (trainer.online, trainer.target)]
+    assert len(set(noises)) == 4
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.25])
+def test_the_target_moves_only_when_due_and_by_its_rate(rate):
+    trainer = make_agent(target_every=2, target_rate=rate).trainer(OptimizerSettings())
+    first = trainer.target.export()
+    update(trainer, BATCH, 0)
+    assert distance(first, trainer.target.export()) == 0
+    update(trainer, BATCH, 1)
+    moved = distance(first, trainer.target.export())
+    assert moved == pytest.approx(rate * distance(first, trainer.weights()), rel=1e-3)
+
+
+@pytest.mark.parametrize(("double", "error"), [(True, 1 + 0.5 * 2 - 1), (False, 1 + 0.5 * 6 - 1)])
+@pytest.mark.parametrize("priority", ["td", "loss"])
+def test_a_priority_is_the_td_error_or_the_loss_of_the_double_or_plain_target(double, error, priority):
+    agent = make_agent(head="scalar", noisy=False, dueling=False, double=double, priority=priority)
+    trainer = agent.trainer(OptimizerSettings())
+    for network, values in ((trainer.online, [1.0, 3.0]), (trainer.target, [6.0, 2.0])):
+        network.streams[0].load_state_dict({"weight": torch.zeros(2, 32), "bias": torch.tensor(values)})
+    batch = BATCH | {"action": np.zeros(5, int), "n_step_return": np.ones(5, "f4"), "discount": np.full(5, 0.5, "f4")}
+    assert update(trainer, batch).priorities == pytest.approx([error if priority == "td" else error**2 / 2] * 5)
+
+
+def test_an_item_of_importance_weight_0_teaches_nothing():
+    results = []
+    for last_return in (0, 100):
+        trainer = make_agent().trainer(OptimizerSettings())
+        batch = BATCH | {"n_step_return": np.array([1, 1, 1, 1, last_return], np.float32)}
+        trainer.update(batch, np.array([1, 1, 1, 1, 0], np.float32), 0)
+        results.append(trainer.weights())
+    assert distance(*results) == 0
+
+
+def test_the_gradient_is_clipped_to_its_norm():
+    trainer = make_agent().trainer(OptimizerSettings(clip_norm=0.01))
+    update(trainer, BATCH)
+    assert torch.cat([p.grad.flatten() for p in trainer.online.parameters()]).norm() == pytest.approx(0.01, rel=1e-3)
+
+
+def test_bfloat16_gives_nearly_the_priorities_of_float32():
+    network, batch = NetworkSettings(encoder="minatar", subtract_background=True), random_batch(MINATAR, 8)
+    exact, reduced = (
+        update(make_agent(MINATAR, network).trainer(OptimizerSettings(), precision), batch).priorities
+        for precision in (torch.float32, torch.bfloat16)
+    )
+    assert 0 < np.abs(exact - reduced).max() < 0.02

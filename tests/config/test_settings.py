@@ -1,0 +1,99 @@
+import pytest
+
+from apex.config.settings import Settings
+from apex.config.sources import parse_duration, preset_names, read_file, read_preset
+from apex.config.writing import library_versions, to_toml
+from apex.launch.plan import Request, make_plan
+from apex.store.errors import FormatError, UsageError
+
+
+def plan(*assignments, stored=None, **options):
+    return make_plan(Request.load(assignments=assignments, **options), stored).settings
+
+
+def test_flags_beat_set_which_beats_the_file_which_beats_the_preset(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text("[run]\npreset = 'rainbow'\nseed = 1\nsteps = 1\n[agent]\nn_step = 1\n")
+    settings = plan("run.seed=2", "run.steps=2", config=path, flags={"run.steps": 3})
+    assert (settings.run.steps, settings.run.seed, settings.agent.n_step, settings.agent.head) == (3, 2, 1, "c51")
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_saved_config_reads_back_as_the_same_settings(preset, tmp_path):
+    settings = plan(f"run.preset={preset}", "run.steps=none", "run.time_limit=1h30m")
+    (tmp_path / "config.toml").write_text(to_toml(settings, library_versions()))
+    assert plan(config=tmp_path / "config.toml") == settings
+    assert (settings.run.steps, settings.run.time_limit) == (None, 5400)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("count", ["1000000", "1_000_000", "1e6", '"1000000"'])
+def test_a_file_works_as_people_save_it(tmp_path, encoding, count):
+    (tmp_path / "mine.toml").write_bytes(f"# größer\r\n[replay]\r\ncapacity = {count}\r\n".encode(encoding))
+    capacity = Settings.from_values(read_file(tmp_path / "mine.toml")).replay.capacity
+    assert (capacity, type(capacity)) == (1_000_000, int)
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("replay.capcity=1", "'replay.capacity'"),
+        ("gamma=0.9", "'agent.gamma'"),
+        ("agent.batch_size=1", "'learner.batch_size'"),
+        ("run.preset=rainbo", "'rainbow'"),
+        ("env.id=Cartpol-v1", "'CartPole-v1'"),
+        ("env.id=Pong-v5", "'ALE/Pong-v5'"),
+        ("agent.head=iqm", "'iqn'"),
+        ("agent.gamma", "section.key=value"),
+        ("agent.gamma=1.5", "less than or equal to 1"),
+        ("agent.gamma=none", "agent.gamma"),
+        ("agent.reward_scale=nan", "finite"),
+        ("agent.n_step=2.5", "integer"),
+        ("agent.n_step=true", "not a switch"),
+        ("agent.v_min=11", "below agent.v_max"),
+        ("run.time_limit=soon", "not a duration"),
+        ("replay.capacity=1000", "might never be reached"),
+        ("replay.capacity=1e12", "per shard"),
+        ("replay.slack=2", "one batch and one flush"),
+        ("learner.batch_size=1e6", "65536"),
+        ("learner.device=gpu", "--device auto"),
+        ("network.encoder=nature", "network.encoder=mlp"),
+        ("env.id=Pendulum-v1", "unsupported action space"),
+        ("env.id=Blackjack-v1", "unsupported observation space"),
+        ("env.id=no_such_module:Env-v0", "cannot import"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_cause_or_the_nearest_name(assignment, message):
+    with pytest.raises(UsageError) as refusal:
+        plan(assignment)
+    assert message in str(refusal.value)
+
+
+def test_a_config_of_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "new.toml").write_text("format = 2\n")
+    with pytest.raises(FormatError, match="upgrade apex"):
+        read_file(tmp_path / "new.toml")
+
+
+@pytest.mark.parametrize(
+    ("env", "preset"), [("Acrobot-v1", "control"), ("MinAtar/Freeway-v0", "minatar"), ("ALE/Pong-v5", "atari-cpu")]
+)
+def test_the_preset_follows_the_environment(env, preset):
+    settings = plan(f"env.id={env}", "learner.device=cpu")
+    assert (settings.run.preset, settings.atari.protocol) == (preset, "saber")
+    assert read_preset(preset).items() <= settings.values().items()
+
+
+def test_on_resuming_only_operating_settings_change_unasked():
+    stored = plan("run.preset=rainbow", "run.seed=7", "agent.gamma=0.9")
+    resumed = plan("run.preset=rainbow", "run.steps=5", "checkpoint.every=3", stored=stored)
+    assert (resumed.run.steps, resumed.run.seed, resumed.agent.gamma) == (5, 7, 0.9)
+    with pytest.raises(UsageError, match=r"run\.seed from 7 to 8.*--allow-change run\.seed"):
+        plan("run.seed=8", stored=stored)
+    assert plan("run.seed=8", stored=stored, allowed_changes=["run.seed"]).run.seed == 8
+    with pytest.raises(UsageError, match=r"no longer fit.*network\.width"):
+        plan("network.width=3", stored=stored, allowed_changes=["network.width"])
+
+
+def test_durations():
+    assert [parse_duration(text) for text in ("90", "1.5m", "48h", "1d 2h")] == [90, 90, 172_800, 93_600]

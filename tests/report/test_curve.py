@@ -1,0 +1,17 @@
+import numpy as np
+import pytest
+
+from apex.report.curve import Curve
+
+
+def test_bins_stay_few_and_agree_with_the_episodes_in_them():
+    rng = np.random.default_rng(0)
+    steps, scores = np.sort(rng.integers(10**7, size=20_000)), 1e6 + rng.normal(size=20_000)
+    curve, start = Curve(), 0
+    for episode in zip(steps.tolist(), scores.tolist(), strict=True):
+        curve.add(*episode)
+    for part in curve.bins():
+        own = slice(start, start := start + part.count)
+        expected = steps[own].mean(), scores[own].mean(), scores[own].std(), scores[own].min(), scores[own].max()
+        assert (part.steps, part.mean, part.deviation, part.low, part.high) == pytest.approx(expected)
+    assert (start, len(curve.bins()) <= 128) == (20_000, True)

@@ -1,0 +1,80 @@
+"""The learner's real parts, in turn in this process, around a trainer that only takes notes."""
+
+import numpy as np
+import pytest
+
+from apex.agents.q_agent import QAgent
+from apex.launch.actor import actor_seeds, open_actor
+from apex.launch.learner import open_learner
+from apex.launch.plan import Request, make_plan
+from apex.launch.signals import Stop
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from apex.run.tensors import DivergedError
+from tests.support.processes import QUICK
+
+
+@pytest.fixture
+def train(store, name, tmp_path, monkeypatch):
+    """Runs CartPole to its end, with `spy(trainer, real_update, data, weights, step)` in place of each update."""
+
+    def train(spy, *assignments):
+        build = QAgent.trainer
+
+        def spied(*arguments):
+            trainer = build(*arguments)
+            real = trainer.update
+            trainer.update = lambda *batch: spy(trainer, real, *batch)
+            return trainer
+
+        monkeypatch.setattr(QAgent, "trainer", spied)
+        quick = [option.removeprefix("--set=") for option in QUICK]
+        plan = make_plan(Request.load(assignments=[*quick, "run.steps=3400", *assignments]))
+        with (
+            open_learner(plan, store, name, RunFolder(tmp_path), Stop(), serial=True) as session,
+            open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+        ):
+            while not session.learner.ending:
+                actor.step()
+                session.learner.step()
+
+    return train
+
+
+def test_the_weights_that_are_trained_on_follow_betas_schedule_and_stop_at_its_end(train):
+    # With the priorities 1 and 16 and alpha 1, the only weights are 1 and 16 ** -beta.
+    betas = {}
+
+    def spy(trainer, real, data, weights, step):
+        result = real(data, weights, step)
+        result.priorities[:] = np.where(data["action"], 1, 16)
+        betas[step] = -np.log(weights.min()) / np.log(16)
+        return result
+
+    train(spy, "replay.alpha=1", "replay.beta=0.2", "replay.beta_updates=80", "agent.first_priority=max")
+    prioritized = {step: beta for step, beta in betas.items() if beta > 0}
+    assert min(prioritized) < 60 and max(prioritized) > 90
+    assert prioritized == pytest.approx({step: min(1, 0.2 + step / 100) for step in prioritized}, abs=1e-5)
+
+
+@pytest.mark.parametrize("step_of_harm", [38, 39], ids=["seen in the loss", "seen in the weights"])
+def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, store, name, tmp_path, step_of_harm):
+    def spy(trainer, real, data, weights, step):
+        result = real(data, weights, step)
+        if step == step_of_harm:
+            next(trainer.online.parameters()).data.fill_(np.nan)
+        return result
+
+    with pytest.raises(DivergedError, match="not finite"):
+        train(spy, "checkpoint.every=10", "learner.publish_every=10")
+    published, saved = Run.open(store, name).weights(), RunFolder(tmp_path).checkpoints.newest()
+    assert (published.learner_steps, saved.counters.learner_steps) == (30, 30)
+    assert all(np.isfinite(tensor).all() for tensor in [*published.tensors.values(), *saved.tensors.values()])
+
+
+def test_no_two_actors_or_starts_share_a_seed():
+    starts = [
+        (seed, actor, start, steps) for seed in (0, 1) for actor in (0, 1) for start in (1, 2) for steps in (0, 9)
+    ]
+    seeds = [seed for start in starts for seed in actor_seeds(*start, 16)]
+    assert len(set(seeds)) == len(seeds)

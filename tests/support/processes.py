@@ -1,0 +1,144 @@
+"""Starts apex commands as a user would, and waits for conditions."""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+from apex.run.state import Run
+from apex.run.status import read_status, status_without_run
+from apex.store.connection import Store
+from apex.store.errors import NotFoundError
+
+TOY_ENVS = str(Path(__file__).with_name("toy_envs.py"))
+
+QUICK = [
+    "--set=network.width=16",
+    "--set=network.layers=1",
+    "--set=agent.quantiles=4",
+    "--set=replay.min_size=200",
+    "--set=learner.batch_size=32",
+    "--set=replay.samples_per_insert=1",
+    "--set=actor.envs=4",
+]
+"""Settings for tests of the plumbing, in which nothing has to be learned."""
+
+
+def wait_for(condition, what, timeout=90):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def read_csv(path):
+    return list(csv.DictReader(path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, arguments, folder, environment, log):
+        self._log = log
+        with log.open("w") as output:
+            self.popen = subprocess.Popen(
+                [sys.executable, "-m", "apex", *map(str, arguments)],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.signal = self.popen.send_signal
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def is_running(self):
+        return self.popen.poll() is None
+
+    def descendants(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def descendant(self, word):
+        """The running descendant with `word` among its arguments, if there is one."""
+        for process in self.descendants():
+            with suppress(psutil.Error):
+                if word in process.cmdline():
+                    return process
+        return None
+
+    def says(self, text):
+        wait_for(lambda: text in self.output or not self.is_running, repr(text))
+        assert text in self.output
+
+    def ends(self, code=0):
+        wait_for(lambda: not self.is_running, f"{self.popen.args[3:5]} to end", timeout=200)
+        assert self.popen.returncode == code, self.output
+        return self.output
+
+
+class Commands:
+    def __init__(self, folder, url, name):
+        self.folder = folder
+        self.url = url
+        self.name = name
+        self.out = folder / "runs" / name
+        self._started = []
+
+    def start(self, *arguments, private=False, **variables):
+        """With `private`, no server or run is named, so `apex train` starts its own."""
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("APEX_")}
+        if not private:
+            environment |= {"APEX_REDIS_URL": self.url, "APEX_RUN": self.name}
+        log = self.folder / f"{len(self._started)}-{arguments[0]}.log"
+        self._started.append(Process(arguments, self.folder, environment | variables, log))
+        return self._started[-1]
+
+    def run(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).ends(code)
+
+    def learner(self, *arguments, env="Counting-v0"):
+        return self.start("learner", f"--env={env}", f"--import={TOY_ENVS}", *QUICK, "--steps=1e9", *arguments)
+
+    def actor(self, actor_id=0, *arguments, **variables):
+        return self.start("actor", f"--id={actor_id}", f"--import={TOY_ENVS}", *arguments, **variables)
+
+    def status(self):
+        with closing(Store(self.url, patience=30)) as store:
+            try:
+                return read_status(Run.open(store, self.name))
+            except NotFoundError:
+                return status_without_run(store, self.name)
+
+    def until(self, condition, what):
+        """Returns the first status that meets the condition."""
+        return wait_for(lambda: status if condition(status := self.status()) else None, what)
+
+    def trains(self, updates=50):
+        goal = self.status()["learner_steps"] + updates
+        return self.until(lambda status: status["learner_steps"] >= goal, f"{updates} more updates")
+
+    def close(self):
+        for process in self._started:
+            if process.is_running:
+                for member in [*process.descendants(), process.popen]:
+                    with suppress(psutil.Error):
+                        member.kill()
+                process.popen.wait()
+            print(f"--- {process.popen.args[3:]}\n{process.output}")

@@ -1,0 +1,24 @@
+import threading
+
+from apex.launch.plan import Request, make_plan
+from apex.replay.storage import Storage
+from apex.run.lease import Lease
+from apex.run.manifest import RunManifest
+from apex.run.state import Run, server_time
+
+
+def create_run(store, name, *assignments):
+    """A CartPole run that no process has joined."""
+    plan = make_plan(Request.load(assignments=assignments))
+    manifest = RunManifest(
+        name, server_time(store), "", plan.settings.sections(), plan.spaces.to_dict(), plan.item_bytes
+    )
+    return Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
+
+
+def claim(run, member):
+    return Lease.claim(Run.open(run.store, run.name), member, threading.Event())
+
+
+def report_episodes(lease, returns):
+    lease.report({}, env_steps=10 * len(returns), events=[{"actor": 0, "return": r, "length": 10} for r in returns])

@@ -1,0 +1,90 @@
+"""Servers and networks that fail on purpose, all on this machine."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from apex.store.connection import Store
+from apex.store.server import LocalServer, saving_config
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class RestartableServer:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.snapshot = folder / "server.rdb"
+        self._start()
+
+    def call(self, *command):
+        store = Store(self.url)
+        try:
+            return store.call(*command)
+        finally:
+            store.close()
+
+    def restart(self, *, empty=False):
+        """Comes back with its last snapshot, or with nothing."""
+        self.stop()
+        if empty:
+            self.snapshot.unlink(missing_ok=True)
+        self._start()
+
+    def stop(self):
+        if self._server:
+            self._server.stop()
+            self._server = None
+
+    def _start(self):
+        self._server = LocalServer({"port": str(self.port), "bind": "127.0.0.1", **saving_config(self.snapshot)})
+        self._server.wait_until_ready()
+
+
+class Proxy:
+    """Stands before a server's port. It can lose the reply to a script that the server has run."""
+
+    def __init__(self, port):
+        self._port = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.lose_every = 0
+        self.lost = 0
+        self._scripts = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                server = socket.create_connection(("127.0.0.1", self._port))
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                doomed = threading.Event()
+                threading.Thread(target=self._requests, args=(client, server, doomed), daemon=True).start()
+                threading.Thread(target=self._replies, args=(client, server, doomed), daemon=True).start()
+
+    def _requests(self, client, server, doomed):
+        with suppress(OSError):
+            while data := client.recv(1 << 16):
+                if b"EVALSHA" in data[:40]:
+                    self._scripts += 1
+                    if self.lose_every and self._scripts % self.lose_every == 0:
+                        doomed.set()
+                server.sendall(data)
+            server.shutdown(socket.SHUT_RDWR)
+
+    def _replies(self, client, server, doomed):
+        with suppress(OSError), client, server:
+            while (data := server.recv(1 << 16)) and not doomed.is_set():
+                client.sendall(data)
+            self.lost += doomed.is_set()
+            client.shutdown(socket.SHUT_RDWR)

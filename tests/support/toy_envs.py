@@ -1,0 +1,102 @@
+"""Environments whose right answers are known. Processes load this file with --import."""
+
+import ctypes
+import os
+import secrets
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+EPISODE_IDS = 1 << 50
+
+
+class Counting(gymnasium.Env):
+    """Shows (episode, t) and pays t + 1. The episode's id decides its length, and whether it ends by a time limit.
+
+    It is as untidy as real environments: it reuses its buffer, and numbers its actions from 5.
+    """
+
+    observation_space = Box(0, np.inf, (3,), np.float64)
+    action_space = Discrete(2, start=5)
+
+    def __init__(self):
+        self._buffer = np.zeros(3)
+
+    def reset(self, *, seed=None, options=None):
+        self._episode, self._t = secrets.randbelow(EPISODE_IDS), 0
+        return self._show(action=5), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self._t += 1
+        over = self._t == episode_length(self._episode)
+        terminal = is_terminal(self._episode)
+        return self._show(action), float(self._t), over and terminal, over and not terminal, {}
+
+    def _show(self, action):
+        self._buffer[:] = self._episode / EPISODE_IDS, self._t, action - 5
+        return self._buffer
+
+
+def episode_length(episode):
+    return 1 + episode % 41
+
+
+def is_terminal(episode):
+    return episode % 2 == 0
+
+
+class Troubled(Counting):
+    """Has the trouble that a file named `trouble` in the current folder asks for: once, or `always`."""
+
+    def step(self, action):
+        try:
+            trouble = Path("trouble").read_text()
+            if trouble and not trouble.startswith("always "):
+                Path("trouble").unlink()
+        except FileNotFoundError:
+            trouble = ""
+        match trouble.removeprefix("always "):
+            case "raise":
+                raise RuntimeError("the simulator crashed")
+            case "hang":
+                time.sleep(600)
+            case "hang with the lock":
+                ctypes.PyDLL(None).sleep(600)
+            case "slow":
+                ctypes.PyDLL(None).sleep(20)
+            case "exit":
+                os._exit(3)
+            case "huge":
+                observation, *rest = super().step(action)
+                return observation * 1e200, *rest
+        return super().step(action)
+
+
+class Corridor(gymnasium.Env):
+    """Each of 6 steps shows which of 3 doors leads on. Only the last pays, so random play earns 1 / 729."""
+
+    observation_space = Box(0, 1, (4,), np.float32)
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._t = 0
+        return self._show(), {}
+
+    def step(self, action):
+        right = action == self._door
+        self._t += 1
+        return self._show(), float(right and self._t == 6), bool(not right or self._t == 6), False, {}
+
+    def _show(self):
+        self._door = self.np_random.integers(3)
+        return np.array([*np.eye(3)[self._door], self._t / 6], np.float32)
+
+
+for env in (Counting, Troubled, Corridor):
+    if f"{env.__name__}-v0" not in gymnasium.registry:
+        gymnasium.register(f"{env.__name__}-v0", env)
