@@ -40,4 +40,6 @@ def apex(tmp_path, url, name):
     """Runs apex commands as real processes, in a scratch folder, against the shared server."""
     commands = Commands(tmp_path, url, name)
     yield commands
-    commands.close()
+    commands.kill_all()
+    for process in commands.started:
+        print(f"--- {process.popen.args[3:]}\n{process.output}")

@@ -59,5 +59,6 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
 
         with readable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
             storage = place.open(store).storage if run_dir else Storage.open(store, place.name)
+            store.patience = 30  # Only now, so that a wrong address fails at once.
             file.parent.mkdir(parents=True, exist_ok=True)
             click.echo(f"wrote {export_replay(storage, file):,} items to {file}")

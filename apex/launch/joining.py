@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -77,8 +77,10 @@ def readable(place: Place) -> Iterator[Place]:
 
 def follow(place: Place, stop: threading.Event, role: Callable[[Run], None], *, finished_too: bool = False) -> None:
     """Play `role` in the run once it exists, and again whenever the run is restored or its settings change."""
+    joined = None
     with closing(place.connect(stop)) as store:
-        while run := _wait_for_run(place, store, stop, finished_too):
+        while run := _wait_for_run(place, store, stop, finished_too=finished_too, joined=joined):
+            joined = run.manifest.id
             try:
                 return role(run)
             except (NotFoundError, SettingsChangedError) as error:
@@ -86,23 +88,27 @@ def follow(place: Place, stop: threading.Event, role: Callable[[Run], None], *, 
     return None
 
 
-def _wait_for_run(place: Place, store: Store, stop: threading.Event, finished_too: bool) -> Run | None:
+def _wait_for_run(
+    place: Place, store: Store, stop: threading.Event, *, finished_too: bool, joined: str | None
+) -> Run | None:
+    """Returns None on a stop, or if the run that was `joined` has ended meanwhile."""
     deadline, said = time.monotonic() + place.wait, None
-    missing = f"a learner to create run {place.name!r} at {store.address}"
     while not stop.is_set():
-        try:
+        wanted = f"a learner to create run {place.name!r} at {store.address}"
+        with suppress(NotFoundError):
             run = place.open(store)
             progress = run.progress()
-            if progress.revision == run.manifest.revision and (finished_too or not progress.finished):
+            if progress.finished and not finished_too:
+                if run.manifest.id == joined:
+                    return None
+                wanted = f"a new run, since {place.name!r} has finished"
+            elif progress.revision == run.manifest.revision:
                 return run
-            wanted = f"a new run, since {place.name!r} has finished" if progress.finished else missing
-        except NotFoundError:
-            wanted = missing
         if time.monotonic() >= deadline:
             raise ApexError(f"gave up waiting for {wanted}")
         if wanted != said:
             log.info("waiting for %s", said := wanted)
-        stop.wait(0.05)
+        stop.wait(0.1)
     return None
 
 

@@ -107,7 +107,7 @@ def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: Stop
                 # The learner is the one to wait for a missing server, or to restore a missing run.
                 with suppress(NotFoundError, UnreachableError):
                     status = read_status(Run.open(store, place.name))
-                    if status["learner"]:
+                    if status["learner"] and (status["actors"] or not crew.helpers):
                         show(status)
     finally:
         crew.stop()
@@ -130,7 +130,7 @@ def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[Loc
         finally:
             try:
                 if folder.label():
-                    server.save()
+                    server.save_and_shut_down()
             except StoreError as error:
                 log.warning("the replay was not saved: %s", error)
 

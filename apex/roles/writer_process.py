@@ -38,6 +38,7 @@ class WriterProcess:
         self._line, theirs = Pipe()
         self._stop = stop
         self._in_flight = 0
+        self._failure: ApexError | None = None
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
@@ -67,18 +68,17 @@ class WriterProcess:
             self._line.send_bytes(message)
 
     def _read_answers(self, timeout: float) -> None:
-        while self._in_flight and self._line.poll(timeout):
+        while not self._failure and self._in_flight and self._line.poll(timeout):
             try:
-                answer = self._line.recv_bytes()
+                if answer := self._line.recv_bytes():
+                    kind, message = json.loads(answer)
+                    self._failure = _ERRORS.get(kind, ApexError)(message)
             except (EOFError, OSError):
-                self._in_flight = 0
-                raise ApexError(f"the writer process died with status {self._process.wait()}") from None
-            if answer:
-                self._in_flight = 0
-                kind, message = json.loads(answer)
-                raise _ERRORS.get(kind, ApexError)(message)
+                self._failure = ApexError(f"the writer process died with status {self._process.wait()}")
             self._in_flight -= 1
             timeout = 0
+        if self._failure:
+            raise self._failure
 
 
 class _Inbox:

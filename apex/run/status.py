@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from apex.run.progress import Progress
-from apex.run.state import LEARNER, Member, Run
+from apex.run.state import LEARNER, Member, Run, read_manifest
 from apex.store.connection import Store
 
 Status = dict[str, Any]
@@ -15,6 +15,8 @@ ACTOR = "actor "
 
 def read_status(run: Run) -> Status:
     progress, members, returns = run.progress(), run.members(), run.recent_returns()
+    if progress.revision != run.manifest.revision:
+        run.manifest = read_manifest(run.store, run.name) or run.manifest
     settings = run.manifest.settings
     learner = members.get(LEARNER)
     actors = [_actor(name, member, progress) for name, member in members.items() if name.startswith(ACTOR)]

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -96,11 +96,11 @@ class LocalServer:
             causes = [line.partition(" # ")[2] or line for line in lines[-2:]]
             raise StoreError(f"the Redis server stopped with status {self._guard.returncode}: {' '.join(causes)}")
 
-    def save(self) -> None:
-        """Write a snapshot, to where `dir` and `dbfilename` say."""
-        store = Store(self.url, reply_timeout=None)
-        store.call("SAVE")
-        store.close()
+    def save_and_shut_down(self) -> None:
+        """Write a snapshot where `saving_config` says. It is one step, so no write can come after it."""
+        self.check_alive()
+        with suppress(UnreachableError):  # Success is a closed connection.
+            Store(self.url, reply_timeout=None).call("SHUTDOWN", "SAVE")
 
     def stop(self) -> None:
         self._guard.communicate()

@@ -99,16 +99,16 @@ class Commands:
         self.url = url
         self.name = name
         self.out = folder / "runs" / name
-        self._started = []
+        self.started = []
 
     def start(self, *arguments, private=False, **variables):
         """With `private`, no server or run is named, so `apex train` starts its own."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith("APEX_")}
         if not private:
             environment |= {"APEX_REDIS_URL": self.url, "APEX_RUN": self.name}
-        log = self.folder / f"{len(self._started)}-{arguments[0]}.log"
-        self._started.append(Process(arguments, self.folder, environment | variables, log))
-        return self._started[-1]
+        log = self.folder / f"{len(self.started)}-{arguments[0]}.log"
+        self.started.append(Process(arguments, self.folder, environment | variables, log))
+        return self.started[-1]
 
     def run(self, *arguments, code=0, **options):
         return self.start(*arguments, **options).ends(code)
@@ -119,8 +119,11 @@ class Commands:
     def actor(self, actor_id=0, *arguments, **variables):
         return self.start("actor", f"--id={actor_id}", f"--import={TOY_ENVS}", *arguments, **variables)
 
+    def store(self):
+        return Store(self.url, patience=30)
+
     def status(self):
-        with closing(Store(self.url, patience=30)) as store:
+        with closing(self.store()) as store:
             try:
                 return read_status(Run.open(store, self.name))
             except NotFoundError:
@@ -134,11 +137,10 @@ class Commands:
         goal = self.status()["learner_steps"] + updates
         return self.until(lambda status: status["learner_steps"] >= goal, f"{updates} more updates")
 
-    def close(self):
-        for process in self._started:
+    def kill_all(self):
+        for process in self.started:
             if process.is_running:
                 for member in [*process.descendants(), process.popen]:
                     with suppress(psutil.Error):
                         member.kill()
                 process.popen.wait()
-            print(f"--- {process.popen.args[3:]}\n{process.output}")

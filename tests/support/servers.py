@@ -65,7 +65,11 @@ class Proxy:
         with suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                server = socket.create_connection(("127.0.0.1", self._port))
+                try:
+                    server = socket.create_connection(("127.0.0.1", self._port))
+                except OSError:
+                    client.close()
+                    continue
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 doomed = threading.Event()
@@ -80,11 +84,13 @@ class Proxy:
                     if self.lose_every and self._scripts % self.lose_every == 0:
                         doomed.set()
                 server.sendall(data)
+        with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
 
     def _replies(self, client, server, doomed):
-        with suppress(OSError), client, server:
+        with suppress(OSError):
             while (data := server.recv(1 << 16)) and not doomed.is_set():
                 client.sendall(data)
-            self.lost += doomed.is_set()
+        self.lost += doomed.is_set()
+        with suppress(OSError), client, server:
             client.shutdown(socket.SHUT_RDWR)

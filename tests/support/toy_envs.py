@@ -1,7 +1,6 @@
 """Environments whose right answers are known. Processes load this file with --import."""
 
 import ctypes
-import os
 import secrets
 import time
 from pathlib import Path
@@ -68,11 +67,6 @@ class Troubled(Counting):
                 ctypes.PyDLL(None).sleep(600)
             case "slow":
                 ctypes.PyDLL(None).sleep(20)
-            case "exit":
-                os._exit(3)
-            case "huge":
-                observation, *rest = super().step(action)
-                return observation * 1e200, *rest
         return super().step(action)
 
 

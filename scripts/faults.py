@@ -1,0 +1,179 @@
+"""Kills, freezes and disconnects the roles of a real CartPole run at random, and then audits the replay.
+
+    python -m scripts.faults --faults 200 --seed 0
+
+Everything stays on loopback, and every wait has a limit. It exits with 0 only if the audit passes.
+"""
+
+import argparse
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from apex.store.connection import Store
+from scripts import ledger_env
+from tests.support.processes import Commands, Process, read_csv, wait_for
+from tests.support.servers import Proxy, free_port
+
+N_STEP, GAMMA = 3, 0.99
+ACTORS = ("actor 0", "actor 1")
+
+
+class Storm:
+    """Roles reach the server through a proxy. Whichever has exited is started again, as a scheduler would."""
+
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.random = random.Random(seed)
+        self.port = free_port()
+        self.proxy = Proxy(self.port)
+        self.apex = Commands(folder, f"redis://127.0.0.1:{self.port}", "storm")
+        role = [f"--redis={self.proxy.url}", f"--import={ledger_env.__file__}"]
+        settings = ["replay.capacity=5e6", "replay.shards=2", "checkpoint.last_every=3", "run.steps=5e6"]
+        self.commands = {
+            "server": ["server", f"--port={self.port}", "--dir=server"],
+            "learner": ["learner", *role, "--env=Ledger-v0", f"--seed={seed}", *(f"--set={s}" for s in settings)],
+            **{name: ["actor", *role, f"--id={number}"] for number, name in enumerate(ACTORS)},
+        }
+        self.processes: dict[str, Process] = {}
+        self.inserted = 0
+
+    def recover(self) -> None:
+        """Wait until every role is back and the run moves, so that the next fault hits work in progress."""
+        first: list[int] = []
+
+        def moves() -> bool:
+            for name, command in self.commands.items():
+                if name not in self.processes or not self.processes[name].is_running:
+                    self.processes[name] = self.apex.start(*command)
+            status = self.apex.status()
+            assert status["replay"]["inserted"] >= self.inserted, "inserts that were acknowledged are gone"
+            self.inserted = status["replay"]["inserted"]
+            members = [status["learner"] or {"process": ""}, *status["actors"]]
+            holders = {member["process"].partition(" on ")[0] for member in members}
+            if holders != {f"process {self.processes[name].popen.pid}" for name in ("learner", *ACTORS)}:
+                return False
+            first.append(status["learner_steps"])
+            return status["learner_steps"] > first[0] + 50
+
+        wait_for(moves, "the run to recover")
+
+    def strike(self) -> str:
+        actor = self.processes[self.random.choice(ACTORS)]
+        victims = {
+            "learner": psutil.Process(self.processes["learner"].popen.pid),
+            "actor": psutil.Process(actor.popen.pid),
+            "writer": actor.descendant("apex.roles.writer_process"),
+            "server": next(p for p in self.processes["server"].descendants() if "server" in p.name()),
+        }
+        faults: dict[str, tuple[int, Callable[[], object]]] = {
+            "kill learner": (1, victims["learner"].kill),
+            "kill actor": (3, victims["actor"].kill),
+            "kill writer": (1, victims["writer"].kill),
+            **{f"freeze {name}": (2, lambda victim=victim: self.freeze(victim)) for name, victim in victims.items()},
+            "drop connections": (3, self.drop_connections),
+            "lose replies": (3, self.lose_replies),
+            "restart server": (1, lambda: self.stop("server")),
+        }
+        (name,) = self.random.choices(list(faults), [weight for weight, _ in faults.values()])
+        faults[name][1]()
+        return name
+
+    def freeze(self, victim: psutil.Process) -> None:
+        victim.suspend()
+        try:
+            time.sleep(10 if self.random.random() < 0.05 else self.random.uniform(0.1, 1))  # 10 outlasts a lease.
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                victim.resume()
+
+    def drop_connections(self) -> None:
+        with closing(Store(self.apex.url)) as store:
+            store.call("CLIENT", "KILL", "TYPE", "normal")
+
+    def lose_replies(self) -> None:
+        self.proxy.lose_every, goal = 3, self.proxy.lost + 20
+        wait_for(lambda: self.proxy.lost >= goal, "replies to be lost")
+        self.proxy.lose_every = 0
+
+    def stop(self, name: str) -> None:
+        self.processes[name].signal(signal.SIGTERM)
+        self.processes[name].ends(143)
+
+    def finish(self, *, solve: bool) -> None:
+        """End the run: once it is solved, or at once."""
+        self.stop("learner")
+        ending = ["--stop-at-return=475", "--time-limit=3m"] if solve else ["--time-limit=1s"]
+        self.apex.run(*self.commands["learner"], *ending)
+        for name in ACTORS:
+            self.processes[name].ends()
+        reason = self.apex.status()["reason"]
+        print(reason)
+        assert not solve or "mean return" in reason, "CartPole was not solved"
+
+
+def audit(apex: Commands) -> str:
+    """Every stored item is a step of the ledger, unaltered and once. Every reported episode is stored whole."""
+    apex.run("replay", "export", "all.npz")
+    stored = dict(np.load(apex.folder / "all.npz"))
+    ledger = np.concatenate([np.fromfile(path, ledger_env.ENTRY) for path in apex.folder.glob("ledger-*.bin")])
+    line_of = {obs.tobytes(): line for line, obs in enumerate(ledger["obs"])}
+    assert len(line_of) == len(ledger), "two steps had the same observation, so the ledger cannot tell them apart"
+    lines = np.array([line_of.get(obs.tobytes(), -1) for obs in stored["obs"]])
+    assert (lines >= 0).all(), "an item is not in the ledger"
+    assert len(set(lines.tolist())) == len(lines), "an item is stored twice"
+    assert len(lines) == apex.status()["replay"]["inserted"], "an acknowledged item is missing"
+
+    steps = np.round(np.log1p(-stored["n_step_return"] * (1 - GAMMA)) / np.log(GAMMA)).astype(int)  # Each pays 1.
+    last = ledger[lines + steps - 1]
+    assert ((steps >= 1) & (steps <= N_STEP) & (last["episode"] == ledger["episode"][lines])).all()
+    assert (stored["action"] == ledger["action"][lines]).all(), "an action was altered"
+    assert (stored["next_obs"] == last["next_obs"]).all(), "an observation was altered"
+    assert np.allclose(stored["n_step_return"], (1 - GAMMA**steps) / (1 - GAMMA)), "a return was altered"
+    assert np.allclose(stored["discount"], np.where(last["end"] == ledger_env.TERMINATED, 0, GAMMA**steps))
+
+    is_stored = np.zeros(len(ledger), bool)
+    is_stored[lines] = True
+    follows = ledger["episode"][1:] == ledger["episode"][:-1]
+    assert not (follows & is_stored[1:] & ~is_stored[:-1]).any(), "an episode has a gap"
+    lengths = Counter(ledger["episode"].tolist())
+    whole = Counter(lengths[episode] for episode in ledger["episode"][is_stored & (ledger["end"] > 0)].tolist())
+    reported = Counter(int(row["length"]) for row in read_csv(apex.out / "episodes.csv"))
+    assert reported and reported <= whole, "an episode was reported, but is not stored whole"
+    lost = len(ledger) - len(lines)
+    return f"{len(lines):,} items and {reported.total():,} episodes; {lost:,} steps died unacknowledged"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-solve", action="store_true", help="end after the faults, solved or not")
+    parser.add_argument("--out", type=Path, default=Path(f"runs/faults-{time.strftime('%Y%m%d-%H%M%S')}"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True)
+    storm, tally = Storm(arguments.out.resolve(), arguments.seed), Counter[str]()
+    try:
+        storm.recover()
+        for number in range(1, arguments.faults + 1):
+            tally[fault := storm.strike()] += 1
+            struck = time.monotonic()
+            storm.recover()
+            print(f"{number}: {fault}, moving again after {time.monotonic() - struck:.1f} s", flush=True)
+        storm.finish(solve=not arguments.no_solve)
+        print(", ".join(f"{count} {fault}" for fault, count in sorted(tally.items())))
+        print(f"audit passed: {audit(storm.apex)}")
+        storm.stop("server")
+    finally:
+        storm.apex.kill_all()
+        storm.proxy.close()
+
+
+if __name__ == "__main__":
+    main()

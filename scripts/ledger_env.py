@@ -1,0 +1,41 @@
+"""CartPole that writes down every step, so that the replay can be audited against what really happened."""
+
+import os
+import secrets
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+ENTRY = np.dtype([("episode", "<i8"), ("obs", "<f4", 4), ("action", "i1"), ("next_obs", "<f4", 4), ("end", "i1")])
+TERMINATED, TRUNCATED = 1, 2
+
+
+class Ledger(gymnasium.Wrapper):
+    """A step is in the file before the actor hears of it, so no kill can come between the two."""
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self._file = Path(f"ledger-{os.getpid()}-{secrets.token_hex(4)}.bin").open("ab", buffering=0)  # noqa: SIM115
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        self._obs, info = self.env.reset(seed=seed)
+        self._episode = secrets.randbits(62)
+        return self._obs, info
+
+    def step(self, action: int) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        end = TERMINATED if terminated else TRUNCATED * truncated
+        self._file.write(np.array((self._episode, self._obs, action, obs, end), ENTRY).tobytes())
+        self._obs = obs
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def make() -> Ledger:
+    return Ledger()
+
+
+gymnasium.register("Ledger-v0", make)

@@ -1,0 +1,83 @@
+"""Steps go through the real processes into Redis, and out again through `apex replay export`."""
+
+import json
+from collections import Counter
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+
+from tests.support.audit import audit_counting
+from tests.support.processes import QUICK, TOY_ENVS, read_csv
+from tests.support.toy_envs import episode_length
+
+
+@pytest.mark.parametrize(("actors", "shards"), [(1, 1), (3, 2)])
+def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
+    helpers = [apex.actor(number) for number in range(actors)]
+    for actor in helpers:
+        actor.says("waiting for a learner")
+    settings = ["replay.samples_per_insert=2", f"replay.shards={shards}", "agent.gamma=0.5", "agent.n_step=4"]
+    apex.learner("--steps=30000", *(f"--set={setting}" for setting in settings)).ends()
+    for actor in helpers:
+        actor.ends()
+
+    status = json.loads(apex.run("status", "--json"))
+    apex.run("replay", "export", "all.npz")
+    stored = audit_counting(apex.folder / "all.npz", n=4, gamma=0.5)
+    assert (status["state"], status["actors"]) == ("finished", [])
+    assert 30_000 <= status["env_steps"] == status["replay"]["inserted"] == sum(stored.values())
+    assert status["replay"]["sampled"] / (status["replay"]["inserted"] - 200) == pytest.approx(2, rel=0.05)
+
+    rows = read_csv(apex.out / "episodes.csv")
+    whole = Counter(count for episode, count in stored.items() if count == episode_length(episode))
+    assert Counter(int(row["length"]) for row in rows) == whole
+    assert all(float(row["return"]) == sum(range(int(row["length"]) + 1)) for row in rows)
+    assert {row["actor"] for row in rows} == {str(number) for number in range(actors)}
+
+
+def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
+    arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000", "--set=eval.every=2000"]
+    output = apex.run("train", *arguments, "--stop-at-return=0.95", "--out=run", private=True)
+    assert "the mean return of the last 100 episodes reached" in output
+    for result in ("episodes.csv", "reward.png", "checkpoints/last.safetensors"):
+        assert f"run/{result}" in output
+        assert (apex.folder / "run" / result).stat().st_size > 0
+    score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--checkpoint=best", "--json"))
+    assert len(score["returns"]) == 50
+    assert score["mean"] >= 0.9
+
+
+def test_atari_frames_take_the_same_path_and_can_be_watched(apex):
+    settings = ["replay.min_size=200", "actor.envs=2", "learner.batch_size=8", "replay.samples_per_insert=0.5"]
+    settings += ["env.max_episode_steps=150"]
+    arguments = ["--env=ALE/Pong-v5", "--steps=700", "--device=cpu", "--out=run", *(f"--set={s}" for s in settings)]
+    assert " | frames " in apex.run("train", *arguments, private=True)
+    apex.run("replay", "export", "all.npz", "run", private=True)
+    data = np.load(apex.folder / "all.npz")
+    assert (data["obs"].shape[1:], data["obs"].dtype, data["action"].max()) == ((4, 84, 84), np.uint8, 17)
+    assert len(data["obs"]) >= 700
+    assert len(np.unique(data["next_obs"][:, -1], axis=0)) > 300
+    row = read_csv(apex.folder / "run" / "episodes.csv")[0]
+    assert (row["frames"], row["return_5min"]) == ("600", row["return"])
+
+    output = apex.run("eval", "run", "--episodes=2", "--video=game.mp4", "--render", SDL_VIDEODRIVER="dummy")
+    assert "share of the world record" in output
+    with imageio.get_reader(apex.folder / "game.mp4") as video:
+        assert video.count_frames() == 150
+
+
+def test_a_serial_run_repeats_itself_given_its_seed(apex):
+    arguments = ["train", "--serial", *QUICK, "--steps=6000", "--set=eval.every=2000", "--set=eval.episodes=2"]
+    runs = {"a": 1, "b": 1, "c": 2}
+    for process in [
+        apex.start(*arguments, f"--seed={seed}", f"--out={out}", private=True) for out, seed in runs.items()
+    ]:
+        process.ends()
+    a, b, c = (
+        [{**row, "time": "", "event": ""} for row in read_csv(apex.folder / out / "episodes.csv")] for out in runs
+    )
+    assert len(a) > 20
+    assert int(a[-1]["learner_steps"]) > 100
+    assert a == b != c
+    assert [int(row["env_steps"]) // 2000 for row in read_csv(apex.folder / "a" / "evaluations.csv")][:2] == [1, 2]

@@ -1,0 +1,74 @@
+"""The network drops replies, and the server restarts or fills up."""
+
+import signal
+
+import numpy as np
+
+from tests.support.audit import audit_counting
+from tests.support.processes import read_csv
+from tests.support.servers import Proxy
+
+
+def test_every_step_lands_once_though_replies_are_lost(apex, own_server):
+    proxy = Proxy(own_server.port)
+    proxy.lose_every = 13
+    apex.url = proxy.url
+    for process in (apex.learner("--steps=8000"), apex.actor()):
+        process.ends()
+    apex.url = own_server.url
+    apex.run("replay", "export", "all.npz")
+    assert sum(audit_counting(apex.folder / "all.npz").values()) == apex.status()["env_steps"] >= 8000
+    assert proxy.lost > 10
+    proxy.close()
+
+
+def test_a_run_goes_on_after_its_server_restarts_whole_older_or_empty(apex, own_server):
+    apex.url = own_server.url
+    processes = [apex.start("monitor", "--out=seen"), apex.actor(), apex.learner("--set=replay.capacity=3e6")]
+    apex.trains()
+    own_server.call("SAVE")
+    own_server.restart()
+    apex.trains(300)
+    own_server.restart()
+    before = apex.trains(300)
+    assert processes[2].output.count("the server restarted") == 2
+    own_server.restart(empty=True)
+    processes[2].says("with an empty replay")
+    after = apex.until(lambda status: status["learner_steps"] > before["learner_steps"] + 200, "training")
+    assert after["env_steps"] > before["env_steps"]
+    for process in processes:
+        process.signal(signal.SIGTERM)
+        process.ends(143)
+    apex.run("replay", "export", "all.npz")
+    audit_counting(apex.folder / "all.npz")
+    for folder in (apex.out, apex.folder / "seen"):
+        events = [row["event"] for row in read_csv(folder / "episodes.csv")]
+        assert len(set(events)) == len(events) > 0
+
+
+def test_the_trained_policy_refills_an_empty_server(apex, own_server):
+    apex.url = own_server.url
+    wide = ["--set=network.width=64", "--set=replay.samples_per_insert=4", "--set=replay.min_size=1000"]
+    learner, actor = apex.learner(*wide, env="Corridor-v0"), apex.actor()
+    apex.until(lambda status: (status["mean_return"] or 0) > 0.9, "learning")
+    own_server.restart(empty=True)
+    learner.says("with an empty replay")
+    apex.until(lambda status: status["replay"]["size"] >= 1000, "the refill")
+    apex.run("replay", "export", "all.npz")
+    data = np.load(apex.folder / "all.npz")
+    assert (data["action"] == data["obs"][:, :3].argmax(axis=1))[:200].mean() > 0.8  # At random it is a third.
+    assert actor.is_running
+
+
+def test_a_full_server_stops_the_actor_with_the_remedy_and_nothing_is_corrupted(apex, own_server):
+    apex.url = own_server.url
+    learner, actor = apex.learner("--set=replay.capacity=3e6"), apex.actor()
+    apex.trains()
+    own_server.call("CONFIG", "SET", "maxmemory", 1)
+    assert "out of memory: raise its maxmemory" in actor.ends(1).splitlines()[-1]
+    apex.run("replay", "export", "all.npz")
+    assert sum(audit_counting(apex.folder / "all.npz").values()) == apex.status()["replay"]["inserted"]
+    own_server.call("CONFIG", "SET", "maxmemory", 0)
+    apex.actor()
+    apex.trains(100)
+    assert learner.is_running
