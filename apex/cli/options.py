@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,31 +21,22 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-class Duration(click.ParamType[float]):
-    name = "duration"
+def duration(text: str | float) -> float:
+    """Seconds. As a click type, it is also given the default."""
+    from apex.config.sources import parse_duration
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        from apex.config.sources import parse_duration
-
-        try:
-            return value if isinstance(value, float) else parse_duration(value)
-        except UsageError as error:
-            self.fail(str(error), param, ctx)
+    try:
+        return parse_duration(text) if isinstance(text, str) else text
+    except UsageError as error:
+        raise click.BadParameter(str(error)) from None
 
 
-class Count(click.ParamType[int]):
+def count(text: str) -> int:
     """A positive whole number, which may be written as 1e6 or 1_000_000."""
-
-    name = "count"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        try:
-            number = float(value)
-        except ValueError:
-            number = 0.0
-        if not (number.is_integer() and number >= 1):
-            self.fail(f"{value!r} is not a whole number of at least 1", param, ctx)
-        return int(number)
+    with suppress(ValueError):
+        if float(text).is_integer() and float(text) >= 1:
+            return int(float(text))
+    raise click.BadParameter(f"{text!r} is not a whole number of at least 1")
 
 
 def redis_option(default: str = DEFAULT_URL) -> Callable[[Command], Command]:
@@ -58,7 +50,7 @@ def run_option(default: str = "default") -> Callable[[Command], Command]:
 
 
 wait_option = click.option(
-    "--wait", type=Duration(), default=math.inf, help="How long to wait for a server or learner. [default: for ever]"
+    "--wait", type=duration, default=math.inf, help="How long to wait for a server or learner. [default: for ever]"
 )
 import_option = click.option(
     "--import", "imports", metavar="MODULE", multiple=True, help="Your code that registers environments."
@@ -83,9 +75,9 @@ _SETTINGS_OPTIONS = (
     click.option("--preset", metavar="NAME", help="The agent. [default: chosen from the environment and device]"),
     click.option("--config", "config_file", type=FILE, help="A TOML file of settings."),
     click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="One setting; see `apex config`."),
-    click.option("--steps", type=Count(), help="End after this many environment steps. [default: the preset's]"),
+    click.option("--steps", type=count, help="End after this many environment steps. [default: the preset's]"),
     click.option("--stop-at-return", type=float, help="End at this mean return of the last 100 episodes."),
-    click.option("--time-limit", type=Duration(), help="End after this long, such as 48h."),
+    click.option("--time-limit", type=duration, help="End after this long, such as 48h."),
     click.option("--seed", type=int, help="[default: 0]"),
     click.option("--device", help="The learner's. [default: CUDA, else MPS, else the CPU]"),
     import_option,

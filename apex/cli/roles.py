@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
 @click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
-@click.option("--save-every", type=options.Duration(), help="Save the private server this often, not only at the end.")
+@click.option("--save-every", type=options.duration, help="Save the private server this often, not only at the end.")
 @options.redis_option("a private one")
 @options.run_option("the folder's name")
 @options.wait_option
@@ -112,7 +112,7 @@ def actor(actor_id: int, device: str, imports: list[str], url: str | None, name:
 )
 @click.option("--dir", "folder", type=options.FOLDER, help="Save here on stopping, and load from here on starting.")
 @click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
-@click.option("--save-every", type=options.Duration(), help="Also save this often, such as 10m.")
+@click.option("--save-every", type=options.duration, help="Also save this often, such as 10m.")
 def server(
     port: int,
     bind: str,

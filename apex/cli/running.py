@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from apex.launch.children import ERROR_PREFIX
 from apex.launch.signals import Stop, stop_on_signals
-from apex.store.errors import ApexError, UnreachableError, UsageError
+from apex.store.errors import ApexError, StoppedError, UnreachableError, UsageError
 
 
 class _Handler(logging.Handler):
@@ -44,7 +44,7 @@ def until_signalled(role: str, *, deadline: float | None = None) -> Iterator[Sto
     with errors_as_exit_codes(role):
         try:
             yield stop
-        except UnreachableError:
+        except (StoppedError, UnreachableError):
             if not stop.is_set():  # Otherwise the signal is why it gave up waiting.
                 raise
     if stop.exit_code:

@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped one after another, with nothing that they return taken on trust."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,8 @@ import numpy as np
 from apex.experience.steps import Ending, Episode, Outcome, Spaces
 from apex.replay.fields import Array
 from apex.store.errors import ApexError, UsageError
+
+log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 5
 _MAX_REWARD = 1e30  # Sums of rewards must still fit float32.
@@ -34,6 +37,7 @@ class GymEnvs:
             try:
                 self.observations[index] = self._reset(index, seed)
             except Exception as error:
+                log.warning("the first reset of %s failed, so it is built again: %r", name, error)
                 self.observations[index] = self._rebuild(index, error)
 
     def step(self, actions: Array) -> Outcome:
@@ -43,8 +47,8 @@ class GymEnvs:
             try:
                 self._step_one(index, action, outcome)
             except Exception as error:
-                if index not in outcome.endings:  # Otherwise the step was good, and the reset after it failed.
-                    outcome.failures[index] = f"{type(error).__name__}: {error}"
+                failures = outcome.reset_failures if index in outcome.endings else outcome.failures
+                failures[index] = f"{type(error).__name__}: {error}"
                 outcome.observations[index] = self._rebuild(index, error)
         self.observations = outcome.observations
         return outcome

@@ -10,7 +10,7 @@ import gymnasium
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.vector import Envs
-from apex.store.errors import UsageError, suggest
+from apex.store.errors import ApexError, UsageError, suggest
 
 Family = Literal["atari", "minatar", "other"]
 
@@ -62,9 +62,11 @@ def make_envs(
         options = {"render_mode": "rgb_array"} if render else {}
         try:
             return gymnasium.make(spec, env.max_episode_steps, disable_env_checker=True, **options)
-        except gymnasium.error.DependencyNotInstalled as error:
+        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             hint = 'run `pip install ".[box2d]"` in a clone of apex' if "box2d" in str(spec.entry_point) else error
             raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
+        except Exception as error:
+            raise ApexError(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
 
     return GymEnvs(env.id, build, seeds=seeds)
 

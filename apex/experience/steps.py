@@ -67,6 +67,8 @@ class Outcome:
     episodes: list[Episode]
     failures: dict[int, str] = field(default_factory=dict)
     """The environments whose step did not count, each with the cause."""
+    reset_failures: dict[int, str] = field(default_factory=dict)
+    """Those whose step did count, but whose reset after it failed."""
 
     @property
     def steps(self) -> int:

@@ -13,6 +13,7 @@ import psutil
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
+from apex.launch.children import ERROR_PREFIX
 from apex.launch.joining import Place, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
 from apex.launch.signals import LIFELINE, Stop
@@ -21,18 +22,20 @@ from apex.roles.background import Chores
 from apex.roles.follower import Follower
 from apex.roles.outbox import Outbox, Sink
 from apex.roles.waiting import Waiting
-from apex.roles.watchdog import Watchdog
+from apex.roles.watchdog import Watchdog, watched_start
 from apex.roles.writer import Writer
 from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
-from apex.run.state import Run
-from apex.run.status import ACTOR
+from apex.run.state import ACTOR, Run
 from apex.store.errors import ApexError
 
 log = logging.getLogger(__name__)
 
 _LAST_ERROR = "APEX_LAST_ERROR"
 """Carries the cause of a restart into the new process, for `apex status`."""
+_HANGS = "APEX_HANGS"
+"""Carries the number of hangs since the actor last finished an episode."""
+_MAX_HANGS_IN_A_ROW = 4
 
 
 def run_actor(place: Place, actor_id: int, device: str, stop: Stop) -> None:
@@ -70,7 +73,8 @@ def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", seri
         )
         if not serial:
             set_up_torch(threads=settings.actor.threads, seed=torch_seed)
-        envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds)))
+        with watched_start(None if serial else settings.env.step_timeout, envs=settings.actor.envs):
+            envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds)))
         agent = QAgent(envs.spaces, settings.agent, settings.network, choose_device(device))
         policy = agent.exploring_policy(
             actor=actor_id, envs=settings.actor.envs, noise_every=settings.actor.noise_every, seed=policy_seed
@@ -85,7 +89,7 @@ def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", seri
             outbox=Outbox(sink, run.storage.layout, actor=actor_id, with_priorities=with_priorities, error=error),
             follower=follower,
             throttle=settings.throttle(),
-            waiting=Waiting(sleeps=not serial),
+            waiting=Waiting(sleeps=not serial, says=not serial),
             watchdog=watchdog,
             settings=settings.actor,
             clock=(lambda: 0.0) if serial else time.monotonic,
@@ -108,9 +112,17 @@ def _abandon(actor: Actor, sink: Sink, stop: Stop, cause: str | None) -> None:
         actor.finish()
     if cause is None:
         os._exit(stop.exit_code)
-    log.warning("%s: its episode is cut, and the actor restarts", cause)
     for child in psutil.Process().children(recursive=True):  # A simulator would keep its port.
         with suppress(psutil.Error):
             child.kill()
+    hangs = 1 if actor.episodes else int(os.environ.get(_HANGS, 0)) + 1
+    if hangs == _MAX_HANGS_IN_A_ROW:
+        print(f"{ERROR_PREFIX}{cause}, {hangs} times in a row", file=sys.stderr, flush=True)
+        os._exit(1)
+    log.warning("%s: its episode is cut, and the actor restarts", cause)
     supervised = {LIFELINE: "1"} if stop.is_supervised else {}
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | supervised | {_LAST_ERROR: cause})
+    os.execve(
+        sys.executable,
+        [sys.executable, *sys.orig_argv[1:]],
+        os.environ | supervised | {_LAST_ERROR: cause, _HANGS: str(hangs)},
+    )

@@ -24,7 +24,7 @@ from apex.roles.follower import Follower
 from apex.roles.waiting import Waiting
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
-from apex.run.state import Run
+from apex.run.state import EVALUATOR, Run
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def open_evaluator(
 
     with closing(make_envs()) as envs:
         policy = _greedy_policy(envs.spaces, settings, device, seed)
-    lease, chores = Lease.claim(run, "evaluator", stop), Chores()
+    lease, chores = Lease.claim(run, EVALUATOR, stop), Chores()
     chores.add(lambda: lease.report({}), every=RENEW_SECONDS)
 
     def keep_going() -> bool:

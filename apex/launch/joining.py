@@ -20,9 +20,11 @@ from apex.store.address import DEFAULT_URL, connection_options, without_password
 from apex.store.connection import Store
 from apex.store.errors import ApexError, NotFoundError, UsageError
 from apex.store.keys import check_name
-from apex.store.server import local_server, saving_config
+from apex.store.server import loading_config, local_server
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_CORRECT = 3.0
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,12 @@ class Place:
         return cls(url or label.redis, label.name, wait, folder)
 
     def connect(self, stop: threading.Event | None = None) -> Store:
-        return Store(self.url, patience=self.wait, give_up=stop.is_set if stop else lambda: False)
+        return Store(self.url, patience=self.wait, give_up=lambda: bool(stop and stop.is_set()) or self.has_ended())
+
+    def has_ended(self) -> bool:
+        """Whether this is the folder of an `apex train` whose private server is gone, never to come back there."""
+        socket = connection_options(self.url).get("path")
+        return bool(self.folder and socket and not Path(socket).parent.exists())
 
     def open(self, store: Store) -> Run:
         run = Run.open(store, self.name)
@@ -61,12 +68,11 @@ class Place:
 @contextmanager
 def readable(place: Place) -> Iterator[Place]:
     """For readers: if the place is the folder of an `apex train` that has ended, serve its snapshot."""
-    socket = connection_options(place.url).get("path")
     folder = place.folder
-    if not (folder and socket and not Path(socket).parent.exists()):
+    if not (folder and place.has_ended()):
         yield place
     elif folder.snapshot.exists():
-        with local_server(saving_config(folder.snapshot)) as server:
+        with local_server(loading_config(folder.snapshot)) as server:
             yield replace(place, url=server.url)
     else:
         raise ApexError(
@@ -92,19 +98,20 @@ def _wait_for_run(
     place: Place, store: Store, stop: threading.Event, *, finished_too: bool, joined: str | None
 ) -> Run | None:
     """Returns None on a stop, or if the run that was `joined` has ended meanwhile."""
-    deadline, said = time.monotonic() + place.wait, None
+    began, said = time.monotonic(), None
     while not stop.is_set():
         wanted = f"a learner to create run {place.name!r} at {store.address}"
         with suppress(NotFoundError):
             run = place.open(store)
             progress = run.progress()
             if progress.finished and not finished_too:
-                if run.manifest.id == joined:
+                # A server that restarted from an old snapshot may say so too, until the learner corrects it.
+                if run.manifest.id == joined and time.monotonic() - began > _SECONDS_TO_CORRECT:
                     return None
                 wanted = f"a new run, since {place.name!r} has finished"
             elif progress.revision == run.manifest.revision:
                 return run
-        if time.monotonic() >= deadline:
+        if time.monotonic() - began >= place.wait:
             raise ApexError(f"gave up waiting for {wanted}")
         if wanted != said:
             log.info("waiting for %s", said := wanted)

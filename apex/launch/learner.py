@@ -12,7 +12,7 @@ from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.launch.joining import Place
 from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
-from apex.launch.monitor import FolderKeeper, wait_for_actors_to_leave
+from apex.launch.monitor import FolderKeeper
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.launch.resuming import Start, plan_with_server, take_up
 from apex.replay.sampler import Sampler
@@ -25,10 +25,10 @@ from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
 from apex.roles.waiting import Waiting
 from apex.run.folder import RunFolder
-from apex.run.lease import RENEW_SECONDS
 from apex.run.state import Run
+from apex.run.tensors import DivergedError
 from apex.store.connection import Store
-from apex.store.errors import NotFoundError, StoreError
+from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -68,72 +68,45 @@ def open_learner(
     with ExitStack() as stack:
         stack.callback(_release, start)
         stack.callback(folder.unlock, "files")
-        yield Session(stack.enter_context(_assemble(settings, trainer, start, folder, serial)), start.lease.run)
+        stack.callback(folder.unlock, "learner")
+        run, chores = start.lease.run, Chores()
+        files = FolderKeeper(run, folder, plot_every=30)
+        learner = _assemble(settings, trainer, start, folder, chores, serial=serial)
+        try:
+            with closing(chores):
+                chores.add(files.step, every=1)
+                learner.start_chores(in_turn=serial)
+                yield Session(learner, run)
+        except (ApexError, OSError) as error:
+            if not isinstance(error, DivergedError | ReplacedError):  # The server or a file failed, not the training.
+                learner.save()
+            raise
+        learner.save()
+        learner.wind_down(stop)
+        files.step(is_last=True)
 
 
-@contextmanager
-def _assemble(settings: Settings, trainer: Trainer, start: Start, folder: RunFolder, serial: bool) -> Iterator[Learner]:
+def _assemble(
+    settings: Settings, trainer: Trainer, start: Start, folder: RunFolder, chores: Chores, *, serial: bool
+) -> Learner:
     run, throttle = start.lease.run, settings.throttle()
     publisher = Publisher(start.lease, throttle)
-    sampler = Sampler(run.storage, seed=settings.run.seed + publisher.learner_steps, resident=settings.learner.resident)
+    steps = publisher.learner_steps
+    sampler = Sampler(run.storage, seed=settings.run.seed + steps, resident=settings.learner.resident)
     executor = InTurnExecutor() if serial else ThreadPoolExecutor(1)
-    batches = Prefetcher(run.storage, sampler, executor, batch_size=settings.learner.batch_size)
-    referee = Referee(run, throttle, settings.run)
-    saver = Saver(
-        trainer,
-        folder.checkpoints,
-        run.manifest,
-        settings.checkpoint,
-        best=start.best,
-        saved_steps=publisher.learner_steps,
-    )
-    reporter = Reporter(start.lease, throttle, every=settings.learner.report_every)
-    waiting, chores = Waiting(sleeps=not serial), Chores()
-    files = FolderKeeper(run, folder, plot_every=30)
-    learner = Learner(
+    return Learner(
         trainer=trainer,
-        batches=batches,
+        batches=Prefetcher(run.storage, sampler, executor, batch_size=settings.learner.batch_size),
         publisher=publisher,
-        referee=referee,
-        saver=saver,
-        reporter=reporter,
+        referee=Referee(run, throttle, settings.run),
+        saver=Saver(trainer, folder, run.manifest, settings.checkpoint, best=start.best, saved_steps=steps),
+        reporter=Reporter(start.lease, throttle, every=settings.learner.report_every),
         throttle=throttle,
-        waiting=waiting,
+        waiting=Waiting(sleeps=not serial),
         chores=chores,
         replay=settings.replay,
         publish_every=settings.learner.publish_every,
     )
-
-    def wind_down() -> None:
-        batches.close()
-        if publisher.learner_steps:
-            publisher.offer_weights(trainer.weights())
-        publisher.finish(learner.ending)
-        if learner.ending:
-            log.info("the run has ended: %s", learner.ending)
-            wait_for_actors_to_leave(run)
-        publisher.exchange()
-        referee.refresh_score(publisher.progress)
-        reporter.report(publisher.progress, referee.score, None, is_last=True)
-        files.step(is_last=True)
-
-    referee.refresh_score(publisher.progress)
-    chores.add(publisher.exchange, every=0.01, in_turn=serial)
-    chores.add(lambda: referee.refresh_score(publisher.progress), every=0.1, in_turn=serial)
-    chores.add(lambda: reporter.report(publisher.progress, referee.score, waiting.recent), every=RENEW_SECONDS)
-    chores.add(files.step, every=1)
-    with closing(saver):
-        try:
-            try:
-                yield learner
-            finally:
-                chores.close()
-            wind_down()
-        except (StoreError, NotFoundError):
-            # The server failed, not the training. After any other error, the last checkpoint stays as it is.
-            saver.save_now(publisher.progress, referee.score)
-            raise
-        saver.save_now(publisher.progress, referee.score)
 
 
 def _release(start: Start) -> None:

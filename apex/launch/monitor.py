@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from contextlib import closing
 
 from apex.launch.joining import Place, follow, readable
@@ -10,12 +9,10 @@ from apex.report.view import open_view
 from apex.roles.recorder import Recorder
 from apex.run.folder import Label, RunFolder
 from apex.run.state import Run, read_manifest
-from apex.run.status import ACTOR, Status, read_status, status_without_run
-from apex.store.errors import UsageError
+from apex.run.status import Status, read_status, status_without_run
+from apex.store.errors import UnreachableError, UsageError
 
 log = logging.getLogger(__name__)
-
-_LAST_FLUSH_SECONDS = 4.0
 
 
 class FolderKeeper:
@@ -39,13 +36,6 @@ class FolderKeeper:
         return self._recorder
 
 
-def wait_for_actors_to_leave(run: Run) -> None:
-    """Gives the actors of a finished run a moment to report their last steps."""
-    deadline = time.monotonic() + _LAST_FLUSH_SECONDS
-    while time.monotonic() < deadline and any(name.startswith(ACTOR) for name in run.members()):
-        time.sleep(0.02)
-
-
 def run_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, once: bool) -> None:
     if out and not out.try_lock("files"):
         raise UsageError(f"another process is writing into {out.path}: choose another --out, or leave it out to watch")
@@ -67,8 +57,15 @@ def run_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, o
         if files:
             files.step(is_last=True)
 
-    with readable(place) as reachable:
-        follow(reachable, stop, watch, finished_too=True)
+    if not place.has_ended():
+        try:
+            return follow(place, stop, watch, finished_too=True)
+        except UnreachableError:
+            if stop.is_set() or not place.has_ended():
+                raise
+    once = True  # Its `apex train` has stopped. All that is left to record is in the snapshot.
+    with readable(place) as snapshot:
+        return follow(snapshot, stop, watch, finished_too=True)
 
 
 def look_up_status(place: Place) -> Status:

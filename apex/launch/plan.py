@@ -87,7 +87,7 @@ def make_plan(request: Request, stored: Settings | None = None) -> Plan:
         early = {name: value for name, value in values.items() if name.startswith(("env.", "atari.", "learner.device"))}
         asked = Settings.from_values(early)
         spaces, item_bytes = _probe(asked)
-        settings = Settings.from_values((preset or read_preset(_default_preset(asked, spaces))) | values)
+        settings = Settings.from_values((preset or _default_preset(asked, spaces)) | values)
     if settings.learner.device not in ("auto", "cpu"):
         choose_device(settings.learner.device)
     network = _fitting_network(settings.network, spaces, is_chosen="network.encoder" in values)
@@ -101,12 +101,16 @@ def _probe(settings: Settings) -> tuple[Spaces, int]:
         return envs.spaces, estimate_item_bytes(envs.spaces, envs.observations[0])
 
 
-def _default_preset(settings: Settings, spaces: Spaces) -> str:
+def _default_preset(settings: Settings, spaces: Spaces) -> Values:
     if family(settings.env.id) == "atari":
-        return "rainbow-iqn" if choose_device(settings.learner.device).type == "cuda" else "atari-cpu"
-    return {"mlp": "control", "minatar": "minatar", "small": "atari-cpu"}[
-        _natural_network(spaces, settings.network).encoder
-    ]
+        return read_preset("rainbow-iqn" if choose_device(settings.learner.device).type == "cuda" else "atari-cpu")
+    if family(settings.env.id) == "minatar":
+        return read_preset("minatar")
+    # Both of these predict quantiles, which suit rewards of any size and sign.
+    encoder = _natural_network(spaces, settings.network).encoder
+    if encoder == "small":
+        return read_preset("atari-cpu") | {"agent.reward_clip": None}
+    return read_preset("control") | {"network.encoder": encoder}
 
 
 def _natural_network(spaces: Spaces, network: NetworkSettings) -> NetworkSettings:

@@ -60,7 +60,11 @@ def plan_with_server(request: Request, plan: Plan, store: Store, name: str, fold
 def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFolder, stop: threading.Event) -> Start:
     """Hold the run as its learner, with the trainer, Redis and the folder all at the same point."""
     found = read_manifest(store, name)
-    known = found or folder.label()
+    label = folder.label()
+    known = found or label
+    # A learner of the same run may be frozen, with the lock in its hands. Between those two, the lease decides.
+    if not folder.try_lock("learner") and not (found and label and label.name == name):
+        raise UsageError(f"another learner is using {folder.path}: stop it, or choose another --out")
     manifest = RunManifest(
         id=known.id if known else secrets.token_hex(8),
         created=known.created if known else server_time(store),
@@ -85,6 +89,7 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
             log.info("changing %s", change)
         steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
         folder.adopt(Label(manifest.id, manifest.created, name, store.address))
+        folder.become_learner()
         replace_file(folder.config, to_toml(plan.settings, library_versions()).encode())
         run.manifest = manifest
         counts = {"learner_steps": steps, "sampled": sampled, **_lost_counts(run.progress(), folder, checkpoint)}

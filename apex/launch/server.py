@@ -48,7 +48,7 @@ def run_server(
         while not stop.wait(0.25):
             server.check_alive()
         if folder:
-            server.save_and_shut_down()
+            server.shut_down(save=True)
             log.info("saved to %s", folder)
 
 

@@ -18,7 +18,7 @@ class Stop(threading.Event):
 
 
 def stop_on_signals(*, deadline: float | None = None) -> Stop:
-    """A second signal exits at once. So does a process that is still there `deadline` seconds after the first."""
+    """A second Ctrl-C exits at once. So does a process that is still there `deadline` seconds after the first."""
     stop = Stop()
 
     def request_stop() -> None:
@@ -28,10 +28,11 @@ def stop_on_signals(*, deadline: float | None = None) -> Stop:
             os._exit(stop.exit_code)
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if stop.exit_code:
+        if not stop.exit_code:
+            stop.exit_code = 128 + number
+            _thread.start_new_thread(request_stop, ())  # The interrupted code may be holding the event's lock.
+        elif number == signal.SIGINT:  # SIGTERM often comes twice: from a scheduler, and from a supervisor.
             os._exit(128 + number)
-        stop.exit_code = 128 + number
-        _thread.start_new_thread(request_stop, ())  # The interrupted code may be holding the event's lock.
 
     def watch_lifeline() -> None:
         while os.read(0, 1):

@@ -129,8 +129,7 @@ def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[Loc
             yield server
         finally:
             try:
-                if folder.label():
-                    server.save_and_shut_down()
+                server.shut_down(save=folder.label() is not None)
             except StoreError as error:
                 log.warning("the replay was not saved: %s", error)
 

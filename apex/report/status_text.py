@@ -58,6 +58,9 @@ def _training_facts(status: Status) -> dict[str, str]:
         facts["frames"] = f"{status['frames']:,}"
     if status["mean_return"] is not None:
         facts["return"] = f"{status['mean_return']:,.1f}"
+    for reference in ("human", "record"):
+        if (share := status[f"mean_{reference}_share"]) is not None:
+            facts["return"] += f", {share:.0%} of {reference}"
     facts["episodes"] = f"{status['episodes']:,}"
     facts["updates"] = f"{status['learner_steps']:,}"
     if "produced_per_second" in learner:

@@ -34,6 +34,7 @@ class Actor:
         settings: ActorSettings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.episodes = 0
         self._envs = envs
         self._policy = policy
         self._adder = adder
@@ -64,6 +65,7 @@ class Actor:
             self._policy.observe(outcome)
             self._outbox.add_items(self._adder.add(observations, decision, outcome))
             self._outbox.add_outcome(outcome)
+            self.episodes += len(outcome.episodes)
             self._steps_since_pull += outcome.steps
         if self._outbox.steps >= self._settings.flush or self._clock() - self._flushed_at > _LONGEST_SILENCE:
             self._flush()

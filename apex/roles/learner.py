@@ -1,5 +1,8 @@
 """The learner's loop."""
 
+import logging
+import threading
+
 import numpy as np
 
 from apex.agents.protocols import Trainer
@@ -11,8 +14,11 @@ from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
 from apex.roles.settings import ReplaySettings
 from apex.roles.waiting import Waiting
+from apex.run.lease import RENEW_SECONDS
 from apex.run.tensors import DivergedError
 from apex.run.throttle import Throttle
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -47,6 +53,13 @@ class Learner:
         self._replay = replay
         self._publish_every = publish_every
 
+    def start_chores(self, *, in_turn: bool) -> None:
+        """With `in_turn`, what can change the course of the run happens within `step`, and not on threads."""
+        self._refresh_score()
+        self._chores.add(self._publisher.exchange, every=0.01, in_turn=in_turn)
+        self._chores.add(self._refresh_score, every=0.1, in_turn=in_turn)
+        self._chores.add(self._report, every=RENEW_SECONDS)
+
     def step(self) -> None:
         """Take one update, or wait for a moment, or decide that the run is over."""
         self._chores.tend()
@@ -60,6 +73,28 @@ class Learner:
         else:
             self._waiting.over()
             self._update(progress.learner_steps)
+
+    def save(self) -> None:
+        """Write the last checkpoint now. It needs no server."""
+        self._saver.save_now(self._publisher.progress, self._referee.score)
+
+    def wind_down(self, stop: threading.Event) -> None:
+        """Once the chores have stopped: send what is left, and if the run has ended, say so to everyone."""
+        self._batches.close()
+        if self._publisher.learner_steps:
+            self._publisher.offer_weights(self._trainer.weights())
+        if self.ending:
+            log.info("the run has ended: %s", self.ending)
+            self._publisher.end_run(self.ending, stop)
+        self._publisher.exchange()
+        self._refresh_score()
+        self._report(is_last=True)
+
+    def _refresh_score(self) -> None:
+        self._referee.refresh_score(self._publisher.progress)
+
+    def _report(self, *, is_last: bool = False) -> None:
+        self._reporter.report(self._publisher.progress, self._referee.score, self._waiting.recent, is_last=is_last)
 
     def _update(self, step: int) -> None:
         beta = annealed_beta(self._replay, step)

@@ -50,10 +50,10 @@ class Outbox:
         for episode in outcome.episodes:
             row = {"actor": self._actor, "return": episode.score, "length": episode.length}
             self._episodes.append(row | episode.extras)
-        for env, cause in outcome.failures.items():
+        for env, cause in (outcome.failures | outcome.reset_failures).items():
             self._error = f"environment {env} failed: {cause}"[:500]
             if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-                log.warning("%s; its episode is cut, and it was built again", self._error)
+                log.warning("%s; it was built again", self._error)
                 self._warned_at = time.monotonic()
 
     def flush(self, note: dict[str, Any]) -> None:

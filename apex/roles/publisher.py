@@ -1,15 +1,21 @@
 """The learner's side of the throttle: sends its counter and weights, and brings back the run's progress."""
 
 import logging
+import threading
+import time
 from collections import deque
 from dataclasses import replace
 
+from apex.roles.waiting import Waiting
 from apex.run.lease import Lease
 from apex.run.progress import Progress
+from apex.run.state import ACTOR, EVALUATOR
 from apex.run.tensors import Tensors, encode
 from apex.run.throttle import Throttle
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_LEAVE = {ACTOR: 4.0, EVALUATOR: 120.0}
 
 
 class Publisher:
@@ -38,9 +44,16 @@ class Publisher:
             progress = self._mend_server(progress)
         self._seen = replace(progress, anchor=self._throttle.next_anchor(self._seen, progress))
 
-    def finish(self, reason: str) -> None:
-        """Send what is left. A `reason` ends the run, which makes the actors leave."""
+    def end_run(self, reason: str, stop: threading.Event) -> None:
+        """Then give actors time for their last flush, and an evaluator for the evaluation that it has begun."""
         self._send({"finished": reason})
+        began, waiting = time.monotonic(), Waiting()
+        for kind, seconds in _SECONDS_TO_LEAVE.items():
+            while time.monotonic() - began < seconds and not stop.is_set():
+                if not (left := [member for member in self._lease.run.members() if member.startswith(kind)]):
+                    break
+                waiting.on(f"the last report of {left[0]}")
+                self._send({})  # Renews the lease.
 
     def _send(self, state: dict[str, int | str]) -> None:
         weights, weights_steps = self._weights.pop() if self._weights else (None, 0)

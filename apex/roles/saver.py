@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from apex.agents.protocols import Trainer
 from apex.roles.referee import Score
 from apex.roles.settings import CheckpointSettings
-from apex.run.checkpoints import Checkpoint, Checkpoints
+from apex.run.checkpoints import Checkpoint
+from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 
@@ -19,7 +20,7 @@ class Saver:
     def __init__(
         self,
         trainer: Trainer,
-        checkpoints: Checkpoints,
+        folder: RunFolder,
         manifest: RunManifest,
         settings: CheckpointSettings,
         *,
@@ -27,7 +28,7 @@ class Saver:
         saved_steps: int,
     ) -> None:
         self._trainer = trainer
-        self._checkpoints = checkpoints
+        self._folder = folder
         self._manifest = manifest
         self._settings = settings
         self._best = best
@@ -51,22 +52,23 @@ class Saver:
         self._save(progress, score)
         self._wait()
 
-    def close(self) -> None:
-        self._executor.shutdown()
-
     def _save(self, progress: Progress, score: Score) -> None:
         self._wait()
         steps = progress.learner_steps
         names: list[str | int] = ["last"]
-        if score > self._best or not self._checkpoints.path("best").exists():
+        if score > self._best or not self._folder.checkpoints.path("best").exists():
             self._best = score
             names.append("best")
         if steps and steps % self._settings.every == 0:
             names.append(steps)
         counters = Counters(progress.env_steps, steps, progress.sampled, progress.episodes)
         checkpoint = Checkpoint(self._manifest, counters, self._best, self._trainer.state())
-        self._saving = self._executor.submit(self._checkpoints.save, checkpoint, names, keep=self._settings.keep)
+        self._saving = self._executor.submit(self._write, checkpoint, names)
         self._saved_steps, self._saved_at = steps, time.monotonic()
+
+    def _write(self, checkpoint: Checkpoint, names: list[str | int]) -> None:
+        self._folder.check_learner()
+        self._folder.checkpoints.save(checkpoint, names, keep=self._settings.keep)
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None

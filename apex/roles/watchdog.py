@@ -3,12 +3,26 @@
 import faulthandler
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from apex.envs.vector import Envs
 
 _SECONDS_TO_STOP = 3.0
 _STARVED_MARGIN = 5.0
+_SECONDS_TO_BUILD = 120.0
+
+
+@contextmanager
+def watched_start(timeout: float | None, *, envs: int) -> Iterator[None]:
+    """Exit, and show where, if building the environments and resetting each once hangs."""
+    if timeout:
+        faulthandler.dump_traceback_later(envs * (_SECONDS_TO_BUILD + timeout), exit=True)
+    try:
+        yield
+    finally:
+        if timeout:
+            faulthandler.cancel_dump_traceback_later()
 
 
 class Watchdog:

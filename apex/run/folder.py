@@ -2,12 +2,14 @@
 
 import fcntl
 import json
+import secrets
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 from apex.run.checkpoints import Checkpoints
-from apex.store.errors import FormatError, UsageError, check_format
+from apex.store.errors import FormatError, ReplacedError, UsageError, check_format
 from apex.store.files import replace_file
 
 FORMAT = 1
@@ -33,6 +35,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.snapshot = path / "replay.rdb"
         self._label = path / "run.json"
+        self._learner_mark = path / ".learner"
+        self._learner_token = ""
         self._locks: dict[str, IO[str]] = {}
 
     def csv(self, stream: str) -> Path:
@@ -67,6 +71,16 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if self.label() != label:
             replace_file(self._label, json.dumps({"format": FORMAT, **asdict(label)}, indent=2).encode() + b"\n")
+
+    def become_learner(self) -> None:
+        """From now on, an earlier learner that wakes up or reconnects fails `check_learner`."""
+        self._learner_token = secrets.token_hex(8)
+        replace_file(self._learner_mark, self._learner_token.encode())
+
+    def check_learner(self) -> None:
+        with suppress(FileNotFoundError):
+            if self._learner_mark.read_text() != self._learner_token:
+                raise ReplacedError(f"another process has taken over as the learner of {self.path}")
 
     def try_lock(self, purpose: str) -> bool:
         """Take a lock unless another holds it. It lasts until `unlock`, or until this process ends."""

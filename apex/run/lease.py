@@ -15,7 +15,7 @@ from apex.replay.shard import Fence
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import Run
 from apex.store.connection import Argument
-from apex.store.errors import ApexError
+from apex.store.errors import ApexError, StoppedError
 from apex.store.lua import Script
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ class Lease:
             if deadline is None:
                 log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, member, holder)
                 deadline = time.monotonic() + LEASE_SECONDS + 1
-            if stop.wait(0.1) or time.monotonic() > deadline:
+            if stop.wait(0.1):
+                raise StoppedError(f"stopped while waiting for the lease of {member}")
+            if time.monotonic() > deadline:
                 raise ApexError(f"run {run.name!r} already has a live {member}: {holder}. Stop that one first")
         lease = cls(run, member, held["generation"], starts=held["starts"])
         run.storage.raise_fence()

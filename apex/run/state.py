@@ -15,7 +15,8 @@ from apex.store.errors import NotFoundError
 from apex.store.keys import key
 from apex.store.lua import Script
 
-LEARNER = "learner"
+LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
+"""The names of a run's members. An actor's has its id after it."""
 
 _CREATE = Script("apex.run", "create")
 _COUNTS = ("env_steps", "learner_steps", "sampled", "episodes", "weights_version")

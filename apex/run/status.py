@@ -3,18 +3,18 @@
 from statistics import fmean
 from typing import Any
 
+from apex.run.events import RETURN_WINDOW, Event
 from apex.run.progress import Progress
-from apex.run.state import LEARNER, Member, Run, read_manifest
+from apex.run.state import ACTOR, LEARNER, Member, Run, read_manifest
 from apex.store.connection import Store
 
 Status = dict[str, Any]
 
-ACTOR = "actor "
-"""What an actor's member name starts with."""
+_SCORES = ("return", "human_share", "record_share")
 
 
 def read_status(run: Run) -> Status:
-    progress, members, returns = run.progress(), run.members(), run.recent_returns()
+    progress, members, episodes = run.progress(), run.members(), run.latest_events("episodes", RETURN_WINDOW)
     if progress.revision != run.manifest.revision:
         run.manifest = read_manifest(run.store, run.name) or run.manifest
     settings = run.manifest.settings
@@ -32,7 +32,7 @@ def read_status(run: Run) -> Status:
         "step_budget": settings["run"].get("steps"),
         "learner_steps": progress.learner_steps,
         "episodes": progress.episodes,
-        "mean_return": fmean(returns) if returns else None,
+        **{f"mean_{column}": _mean(episodes, column) for column in _SCORES},
         "replay": {
             "size": progress.replay.size,
             "capacity": run.storage.manifest.capacity,
@@ -54,7 +54,8 @@ def _idle_status(store: Store, name: str) -> Status:
     return {
         "run": name,
         "state": "waiting",
-        **dict.fromkeys(("reason", "env", "frames", "step_budget", "mean_return", "learner")),
+        **dict.fromkeys(("reason", "env", "frames", "step_budget", "learner")),
+        **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
         "replay": dict.fromkeys(("size", "capacity", "inserted", "sampled", "dropped_updates"), 0),
         "actors": [],
@@ -64,6 +65,11 @@ def _idle_status(store: Store, name: str) -> Status:
             "max_memory": int(info.get("maxmemory", 0)) or None,
         },
     }
+
+
+def _mean(episodes: list[Event], column: str) -> float | None:
+    values = [episode.data[column] for episode in episodes if column in episode.data]
+    return fmean(values) if values else None
 
 
 def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Store:
         # redis-py would otherwise resend on its own, and RESP3 would change the shape of replies.
         self._pool = redis.ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0))  # type: ignore[arg-type]
         self._give_up = give_up
+        self._given_up: UnreachableError | None = None
         self.url = url
         self.address = without_password(url)
         self.patience = patience
@@ -99,6 +100,8 @@ class Store:
             self._pool.release(connection)
 
     def _retry(self, send: Callable[[], T]) -> T:
+        if self._given_up:  # A process that is stopping must not sit through one timeout after another.
+            raise self._given_up
         failing_since = None
         pause = 0.02
         while True:
@@ -109,11 +112,13 @@ class Store:
                     raise self._explain(error) from None
                 first_failure = failing_since is None
                 failing_since = failing_since or time.monotonic()
-                if time.monotonic() - failing_since >= self.patience or self._give_up():
-                    raise UnreachableError(
-                        f"cannot reach Redis at {self.address} ({error}): start one with `apex server`, "
-                        "or check the address"
-                    ) from None
+                unreachable = UnreachableError(
+                    f"cannot reach Redis at {self.address} ({error}): check the address, or run `apex server`"
+                )
+                if self._give_up():
+                    self._given_up = unreachable
+                if self._given_up or time.monotonic() - failing_since >= self.patience:
+                    raise unreachable from None
                 if first_failure:
                     log.warning("waiting for Redis at %s (%s)", self.address, error)
                 time.sleep(pause * random.uniform(0.5, 1))
@@ -135,6 +140,8 @@ class Store:
             cause = "is a read-only replica: connect to its primary"
         elif "MISCONF" in str(error):
             cause = "refuses writes because it cannot save: check the space and permissions of its folder"
+        elif "trying to SHUTDOWN" in str(error):
+            cause = "could not save: check the space and permissions of its folder"
         else:
             cause = f"refused a command: {error}"
         return StoreError(f"Redis at {self.address} {cause}")

@@ -36,6 +36,10 @@ class ReplacedError(ApexError):
     """Another process has taken over this one's role, so this one may not write."""
 
 
+class StoppedError(ApexError):
+    """A wait was cut short, because the process was asked to stop."""
+
+
 def check_format(what: str, found: object, supported: int) -> None:
     if not isinstance(found, int) or found < 1:
         raise FormatError(f"{what} is damaged: it has no valid format number")

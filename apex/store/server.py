@@ -19,11 +19,12 @@ _BASE_CONFIG = {"save": "", "appendonly": "no", "maxmemory-policy": "noeviction"
 # A shell stands between us and the server, reading a pipe that only we hold open. However we end, kill -9
 # included, the pipe closes, and the shell stops the server and removes the scratch folder ($0).
 _GUARD = """
+trap '' HUP INT TERM
 exec 3<&0
 "$@" </dev/null & server=$!
 (read -r _ <&3; kill "$server") >/dev/null 2>&1 & watcher=$!
 wait "$server"; status=$?
-kill "$watcher" 2>/dev/null
+kill -9 "$watcher" 2>/dev/null
 rm -rf "$0"
 exit "$status"
 """
@@ -96,21 +97,27 @@ class LocalServer:
             causes = [line.partition(" # ")[2] or line for line in lines[-2:]]
             raise StoreError(f"the Redis server stopped with status {self._guard.returncode}: {' '.join(causes)}")
 
-    def save_and_shut_down(self) -> None:
-        """Write a snapshot where `saving_config` says. It is one step, so no write can come after it."""
-        self.check_alive()
-        with suppress(UnreachableError):  # Success is a closed connection.
-            Store(self.url, reply_timeout=None).call("SHUTDOWN", "SAVE")
+    def shut_down(self, *, save: bool) -> None:
+        """Saving and stopping are one step, so no write can come after the snapshot."""
+        if self._guard.poll() != 0:  # Otherwise it had a SIGTERM of its own, and has saved.
+            self.check_alive()
+            with suppress(UnreachableError):  # Success is a closed connection.
+                Store(self.url, reply_timeout=None).call("SHUTDOWN", "SAVE" if save else "NOSAVE")
 
     def stop(self) -> None:
         self._guard.communicate()
         self._output.close()
 
 
-def saving_config(path: Path, every: float | None = None) -> dict[str, str]:
-    """Makes a server load the snapshot at `path`, and save to it when told to, and `every` so many seconds."""
+def loading_config(path: Path) -> dict[str, str]:
+    """Makes a server start from the snapshot at `path`, and save there if told to."""
+    return {"dir": str(path.parent.resolve()), "dbfilename": path.name}
+
+
+def saving_config(path: Path, every: float | None) -> dict[str, str]:
+    """Makes it also save there on SIGTERM, and `every` so many seconds. A failed save does not keep it alive."""
     periodic = {"save": f"{max(1, round(every))} 1"} if every else {}
-    return {"dir": str(path.parent.resolve()), "dbfilename": path.name, **periodic}
+    return {**loading_config(path), "shutdown-on-sigterm": "save force", **periodic}
 
 
 @contextmanager

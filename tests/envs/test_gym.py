@@ -58,6 +58,18 @@ def test_a_broken_step_cuts_its_own_episode_only_and_is_not_scored(fault, cause)
     assert [(episode.env, episode.length) for episode in following.episodes] == [(1, 3)]
 
 
+def test_a_reset_that_fails_is_reported_and_costs_no_step():
+    class Once(Scripted):
+        def reset(self, **options):
+            assert self.episode < 0, "it cannot reset"
+            return super().reset(**options)
+
+    envs = GymEnvs("once", Once, seeds=[0])
+    *_, last = (envs.step(np.array([1])) for _ in range(3))
+    assert (last.steps, len(last.episodes), last.observations[0, 0]) == (1, 1, 0)
+    assert "it cannot reset" in last.reset_failures[0]
+
+
 def test_an_environment_that_never_works_is_an_error_with_its_cause():
     envs = GymEnvs("scripted", lambda: Scripted([lambda: 1 / 0]), seeds=[0])
     with pytest.raises(ApexError, match="5 times in a row: ZeroDivisionError"):

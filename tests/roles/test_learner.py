@@ -11,6 +11,7 @@ from apex.launch.signals import Stop
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.tensors import DivergedError
+from apex.store.errors import ReplacedError
 from tests.support.processes import QUICK
 
 
@@ -70,6 +71,17 @@ def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, sto
     published, saved = Run.open(store, name).weights(), RunFolder(tmp_path).checkpoints.newest()
     assert (published.learner_steps, saved.counters.learner_steps) == (30, 30)
     assert all(np.isfinite(tensor).all() for tensor in [*published.tensors.values(), *saved.tensors.values()])
+
+
+def test_a_learner_that_lost_its_folder_saves_nothing_more(train, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        if step == 0:
+            RunFolder(tmp_path).become_learner()
+        return real(data, weights, step)
+
+    with pytest.raises(ReplacedError):
+        train(spy, "checkpoint.every=10")
+    assert RunFolder(tmp_path).checkpoints.newest() is None
 
 
 def test_no_two_actors_or_starts_share_a_seed():

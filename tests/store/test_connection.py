@@ -4,7 +4,7 @@ import pytest
 
 from apex.store.connection import Store
 from apex.store.errors import StoreError, UnreachableError
-from apex.store.server import find_server, local_server
+from apex.store.server import find_server, local_server, saving_config
 
 
 def test_a_missing_server_is_an_error_that_says_how_to_start_one(tmp_path):
@@ -48,3 +48,13 @@ def test_without_a_recent_server_the_error_gives_the_command_that_installs_one(t
     monkeypatch.setattr("sys.prefix", str(tmp_path))
     with pytest.raises(StoreError, match=r"version 7 or later: run `.*install"):
         find_server()
+
+
+def test_a_server_that_cannot_save_says_so_and_still_stops(tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    with local_server(saving_config(folder / "dump.rdb", 3600)) as server:
+        folder.rmdir()
+        with pytest.raises(StoreError, match="could not save"):
+            server.shut_down(save=True)
+    with pytest.raises(UnreachableError):
+        Store(server.url).call("PING")

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from apex.store.connection import Store
-from apex.store.server import LocalServer, saving_config
+from apex.store.server import LocalServer, loading_config
 
 
 def free_port():
@@ -40,7 +40,7 @@ class RestartableServer:
             self._server = None
 
     def _start(self):
-        self._server = LocalServer({"port": str(self.port), "bind": "127.0.0.1", **saving_config(self.snapshot)})
+        self._server = LocalServer({"port": str(self.port), "bind": "127.0.0.1", **loading_config(self.snapshot)})
         self._server.wait_until_ready()
 
 

@@ -119,11 +119,18 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
         wait_for((out / "replay.rdb").exists, "a snapshot")
     assert json.loads(apex.run("status", "run", "--json", private=True))["state"] == "running"
     assert "another `apex train`" in apex.run("train", *arguments, code=2, private=True)
+    monitor = apex.start("monitor", "run", "--out=seen", private=True)
+    wait_for(lambda: read_csv(apex.folder / "seen" / "episodes.csv"), "the monitor")
     family = train.descendants()
     socket = json.loads((out / "run.json").read_text())["redis"].removeprefix("unix://")
     os.killpg(train.popen.pid, number)  # As a terminal does.
+    for process in family if number == signal.SIGTERM else ():  # As Slurm and systemd do.
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
     train.ends(code)
     wait_for(lambda: all(map(is_gone, family)) and not Path(socket).exists(), "everything to be gone")
+
+    monitor.ends()
 
     before = read_csv(out / "episodes.csv")
     steps = int(before[-1]["env_steps"]) + 4000

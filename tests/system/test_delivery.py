@@ -43,6 +43,7 @@ def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
     for result in ("episodes.csv", "reward.png", "checkpoints/last.safetensors"):
         assert f"run/{result}" in output
         assert (apex.folder / "run" / result).stat().st_size > 0
+    assert read_csv(apex.folder / "run" / "evaluations.csv")
     score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--checkpoint=best", "--json"))
     assert len(score["returns"]) == 50
     assert score["mean"] >= 0.9
@@ -52,7 +53,8 @@ def test_atari_frames_take_the_same_path_and_can_be_watched(apex):
     settings = ["replay.min_size=200", "actor.envs=2", "learner.batch_size=8", "replay.samples_per_insert=0.5"]
     settings += ["env.max_episode_steps=150"]
     arguments = ["--env=ALE/Pong-v5", "--steps=700", "--device=cpu", "--out=run", *(f"--set={s}" for s in settings)]
-    assert " | frames " in apex.run("train", *arguments, private=True)
+    output = apex.run("train", *arguments, private=True)
+    assert all(words in output for words in (" | frames ", "% of human", "% of record"))
     apex.run("replay", "export", "all.npz", "run", private=True)
     data = np.load(apex.folder / "all.npz")
     assert (data["obs"].shape[1:], data["obs"].dtype, data["action"].max()) == ((4, 84, 84), np.uint8, 17)
