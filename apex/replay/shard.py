@@ -75,7 +75,7 @@ class Shard:
 
     def insert(self, blocks: Sequence[bytes], entries: Array, *, token: str, sequence: int, fence: Fence) -> Receipt:
         top = float(entries["priority"].max())
-        arguments = (*fence, token, sequence, top, entries.tobytes(), *blocks)
+        arguments: Command = (*fence, token, sequence, top, entries.tobytes(), *blocks)
         return Receipt(*self._store.run(_INSERT, self.keys, self._uid, *arguments))
 
     def update(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> int:

@@ -19,7 +19,7 @@ def read_rows(path: Path, required: Sequence[str] = ()) -> Iterator[dict[str, st
     if not path.exists():
         return
     with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        reader = csv.DictReader(line for line in file if line.endswith("\n"))
+        reader = csv.DictReader(line for line in file if line.endswith(("\n", "\r")))
         try:
             if reader.fieldnames and (missing := [name for name in required if name not in reader.fieldnames]):
                 raise _not_ours(path, f"its first line lacks the column {missing[0]!r}")
@@ -65,7 +65,7 @@ class CsvLog:
 def _drop_torn_line(path: Path) -> None:
     with path.open("rb+") as file:
         start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
-        file.truncate(start + file.read().rfind(b"\n") + 1)
+        file.truncate(start + file.read().replace(b"\r", b"\n").rfind(b"\n") + 1)
 
 
 def _not_ours(path: Path, cause: str) -> FormatError:

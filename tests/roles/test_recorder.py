@@ -30,6 +30,17 @@ def test_the_file_goes_on_without_repeats_wherever_a_crash_cut_it(lease, tmp_pat
         assert record(lease, tmp_path) == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("newline", [b"\r\n", b"\r"])
+def test_a_file_that_an_editor_saved_again_is_continued(lease, tmp_path, newline):
+    report_episodes(lease, [1, 2])
+    record(lease, tmp_path)
+    path = tmp_path / "episodes.csv"
+    path.write_bytes(saved := b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", newline))
+    report_episodes(lease, [3])
+    assert record(lease, tmp_path) == [1, 2, 3]
+    assert path.read_bytes().startswith(saved)
+
+
 def test_a_new_column_widens_the_file_and_keeps_its_rows(lease, tmp_path):
     report_episodes(lease, [1])
     record(lease, tmp_path)
