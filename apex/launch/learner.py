@@ -60,7 +60,7 @@ def open_learner(
     """On leaving, the checkpoints and the folder's files are up to date. A `serial` learner talks to Redis in turn."""
     settings = plan.settings
     device = choose_device(settings.learner.device)
-    set_up_torch(threads=settings.learner.threads or half_the_cores(), seed=settings.run.seed)
+    set_up_torch(threads=settings.learner.threads or half_the_cores(), seed=settings.run.seed, trains=True)
     precision = choose_precision(settings.learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
     trainer = QAgent(plan.spaces, settings.agent, settings.network, device).trainer(settings.optimizer, precision)
     start = take_up(plan, trainer, store, name, folder, stop)

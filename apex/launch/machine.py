@@ -47,12 +47,13 @@ def choose_precision(name: str, device: "torch.device", *, is_convolutional: boo
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
-def set_up_torch(*, threads: int, seed: int) -> None:
+def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
     import torch
 
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
-    torch.set_flush_denormal(True)  # Adam's moments of dead units decay into denormals, which CPUs are slow at.
+    # An optimizer's moments for dead units decay into denormals, which some CPUs are slow at.
+    torch.set_flush_denormal(trains)
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each large temporary tensor goes back to the kernel, and is faulted in again at the next step.
         libc = ctypes.CDLL(None)

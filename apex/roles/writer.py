@@ -8,6 +8,7 @@ import numpy as np
 
 from apex.replay.inserter import Block, Inserter
 from apex.run.lease import Lease
+from apex.store.errors import ApexError, UsageError
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Writer:
 
     def submit(self, flush: Flush) -> None:
         """Items go in before their steps are counted, so a step that is counted and complete is stored."""
-        self._inserter.insert(flush.blocks, None if flush.priorities is None else np.array(flush.priorities))
+        try:
+            self._inserter.insert(flush.blocks, None if flush.priorities is None else np.array(flush.priorities))
+        except UsageError as error:
+            raise ApexError(f"a flush of {self._lease.member} was refused, since its {error}") from None
         self._note = flush.note
         self._lease.report(flush.note, env_steps=flush.env_steps, events=flush.episodes)
 

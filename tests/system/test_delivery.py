@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.audit import audit_counting
-from tests.support.processes import QUICK, TOY_ENVS, read_csv
+from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
 from tests.support.toy_envs import episode_length
 
 
@@ -37,16 +37,25 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
 
 
 def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
-    arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000", "--set=eval.every=2000"]
+    arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000"]
     output = apex.run("train", *arguments, "--stop-at-return=0.95", "--out=run", private=True)
     assert "the mean return of the last 100 episodes reached" in output
     for result in ("episodes.csv", "reward.png", "checkpoints/last.safetensors"):
         assert f"run/{result}" in output
         assert (apex.folder / "run" / result).stat().st_size > 0
-    assert read_csv(apex.folder / "run" / "evaluations.csv")
     score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--checkpoint=best", "--json"))
     assert len(score["returns"]) == 50
     assert score["mean"] >= 0.9
+
+
+def test_train_evaluates_the_live_weights_on_a_schedule(apex):
+    train = apex.start("train", *QUICK, "--steps=1e9", "--set=eval.every=1000", "--set=eval.episodes=3", "--out=run")
+    path = apex.folder / "run" / "evaluations.csv"
+    first, second, *_ = wait_for(lambda: read_csv(path)[1:] and read_csv(path), "two evaluations")
+    assert 1 <= int(first["env_steps"]) // 1000 < int(second["env_steps"]) // 1000
+    assert 0 < int(first["learner_steps"]) < int(second["learner_steps"])
+    assert float(first["ci_low"]) <= float(first["mean_return"]) <= float(first["ci_high"])
+    train.says("evaluation at")
 
 
 def test_atari_frames_take_the_same_path_and_can_be_watched(apex):

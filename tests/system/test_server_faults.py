@@ -5,7 +5,7 @@ import signal
 import numpy as np
 
 from tests.support.audit import audit_counting
-from tests.support.processes import read_csv
+from tests.support.processes import read_csv, wait_for
 from tests.support.servers import Proxy
 
 
@@ -30,8 +30,8 @@ def test_a_run_goes_on_after_its_server_restarts_whole_older_or_empty(apex, own_
     own_server.restart()
     apex.trains(300)
     own_server.restart()
+    wait_for(lambda: processes[2].output.count("the server restarted") == 2, "the learner to notice")
     before = apex.trains(300)
-    assert processes[2].output.count("the server restarted") == 2
     own_server.restart(empty=True)
     processes[2].says("with an empty replay")
     after = apex.until(lambda status: status["learner_steps"] > before["learner_steps"] + 200, "training")

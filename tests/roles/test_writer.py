@@ -1,0 +1,19 @@
+import math
+
+import numpy as np
+import pytest
+
+from apex.replay.inserter import Block
+from apex.roles.writer import Flush, Writer
+from apex.store.errors import ApexError
+from tests.support.runs import claim, create_run
+
+
+def test_a_nan_priority_is_refused_with_the_actors_name_and_nothing_is_counted(store, name):
+    run = create_run(store, name)
+    layout = run.storage.layout
+    block = Block(layout.pack_values({n: np.zeros((1, *f.shape), f.dtype) for n, f in layout.fields.items()}), 1)
+    flush = Flush.from_bytes(Flush([block, block], [1.0, math.nan], 2, [], {}).to_bytes())
+    with pytest.raises(ApexError, match=r"actor 7 .* priority 1 is nan"):
+        Writer(claim(run, "actor 7")).submit(flush)
+    assert (run.progress().replay.size, run.progress().env_steps) == (0, 0)
