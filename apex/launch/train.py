@@ -33,7 +33,10 @@ _SAVING_SECONDS = 60.0
 
 def prepare(request: Request, url: str | None, name: str | None, out: Path | None) -> tuple[Plan, RunFolder]:
     """Check all that can be checked before anything starts, and take the folder."""
-    connection_options(url) if url else find_server()
+    if url:
+        connection_options(url)
+    else:
+        find_server()
     if name is not None:
         check_name(name)
     plan = make_plan(request, saved_settings(RunFolder(out)) if out else None)
@@ -74,7 +77,7 @@ def train(
             config.seek(0)
             crew = _Crew(request, plan, place, folder, half_the_cores() if actors is None else actors, config.fileno())
             _supervise(crew, place, server, stop, show)
-        with suppress(NotFoundError):
+        with suppress(NotFoundError, UnreachableError):
             show(read_status(Run.open(store, name)))
 
 

@@ -17,12 +17,13 @@ from apex.store.errors import StoreError, UnreachableError
 _BASE_CONFIG = {"save": "", "appendonly": "no", "maxmemory-policy": "noeviction", "loglevel": "warning"}
 
 # A shell stands between us and the server, reading a pipe that only we hold open. However we end, kill -9
-# included, the pipe closes, and the shell stops the server and removes the scratch folder ($0).
+# included, the pipe closes, and the shell stops the server and removes the scratch folder ($0). It repeats
+# the signal, because a server that has only just started still ignores it, as the shell does.
 _GUARD = """
 trap '' HUP INT TERM
 exec 3<&0
 "$@" </dev/null & server=$!
-(read -r _ <&3; kill "$server") >/dev/null 2>&1 & watcher=$!
+(read -r _ <&3; while kill "$server"; do sleep 0.1; done) >/dev/null 2>&1 & watcher=$!
 wait "$server"; status=$?
 kill -9 "$watcher" 2>/dev/null
 rm -rf "$0"
