@@ -8,10 +8,10 @@ from apex.replay.fields import Array
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-def epsilons(settings: AgentSettings, *, actor: int, envs: int) -> Array:
-    """Ape-X's ladder spaces its rungs by the number of actors. Steps of the golden ratio need no total."""
-    if not settings.epsilon_ladder:
-        return np.full(envs, settings.epsilon)
-    rungs = (actor * envs + np.arange(envs)) * _GOLDEN_RATIO % 1
-    ladder: Array = 0.4 ** (1 + 7 * rungs)
-    return ladder
+def rungs(*, actor: int, envs: int) -> Array:
+    """Each environment's place in [0, 1). Ape-X needs the number of actors for this, and the golden ratio none."""
+    return (actor * envs + np.arange(envs)) * _GOLDEN_RATIO % 1
+
+
+def epsilons(settings: AgentSettings, rungs: Array) -> Array:
+    return 0.4 ** (1 + 7 * rungs) if settings.epsilon_ladder else np.full(len(rungs), settings.epsilon)

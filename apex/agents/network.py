@@ -1,67 +1,30 @@
-"""The Q-network: an encoder, then a few outputs for each action."""
-
-import math
-from typing import NamedTuple
+"""What the networks of all agents can do."""
 
 import torch
 from torch import Tensor, nn
 
 from apex.agents.encoders import Encoder
 from apex.agents.noisy import NoisyLinear
-from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.steps import Spaces
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors
 from apex.store.errors import FormatError
 
 
-class Prediction(NamedTuple):
-    outputs: Tensor
-    """[batch, actions, N]: a value, logits or quantiles, as the head reads them."""
-    taus: Tensor | None
-    """[batch, N]: the levels of the quantiles, if they were drawn."""
-
-
-class QNetwork(nn.Module):
-    def __init__(self, spaces: Spaces, agent: AgentSettings, network: NetworkSettings) -> None:
+class Network(nn.Module):
+    def __init__(self) -> None:
         super().__init__()
-        self._outputs = {"scalar": 1, "c51": agent.atoms, "qr": agent.quantiles, "iqn": 1}[agent.head]
-        self._dueling = agent.dueling
+        self._noisy_layers: list[NoisyLinear] = []
 
-        def linear(inputs: int, outputs: int) -> nn.Module:
-            return NoisyLinear(inputs, outputs, agent.noise_sigma) if agent.noisy else nn.Linear(inputs, outputs)
-
-        def stream(rows: int) -> nn.Module:
-            features, outputs = self.encoder.features, rows * self._outputs
-            if not network.hidden:
-                return linear(features, outputs)
-            return nn.Sequential(
-                linear(features, network.hidden), nn.ReLU(inplace=True), linear(network.hidden, outputs)
-            )
-
-        self.encoder = Encoder(spaces, network)
-        self.embedding = nn.Linear(agent.cosines, self.encoder.features) if agent.head == "iqn" else None
-        # A dueling network has a row for the state's value, then one per action. Without hidden layers, the
-        # two streams are a single matrix.
-        split = agent.dueling and network.hidden
-        rows = [1, spaces.actions] if split else [spaces.actions + agent.dueling]
-        self.streams = nn.ModuleList(stream(count) for count in rows)
+    def find_noisy_layers(self) -> None:
+        """To be called once all layers are there."""
         self._noisy_layers = [module for module in self.modules() if isinstance(module, NoisyLinear)]
 
-    def forward(self, observations: Tensor, samples: int) -> Prediction:
-        """`samples` is how many quantiles an implicit quantile network draws. Other networks ignore it."""
-        features, taus = self.encoder(observations), None
-        if self.embedding is not None:
-            taus = torch.rand(len(features), samples, device=features.device)
-            frequencies = math.pi * torch.arange(self.embedding.in_features, device=features.device)
-            features = features.unsqueeze(1) * self.embedding(torch.cos(taus.unsqueeze(2) * frequencies)).relu_()
-        parts = [stream(features) for stream in self.streams]
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-        outputs = flat.view(len(flat), -1, self._outputs) if taus is None else flat.transpose(1, 2)
-        if self._dueling:
-            value, advantages = outputs.split([1, outputs.shape[1] - 1], 1)
-            outputs = advantages + (value - advantages.mean(1, keepdim=True))
-        return Prediction(outputs, taus)
+    def encoders(self) -> list[Encoder]:
+        return [module for module in self.modules() if isinstance(module, Encoder)]
+
+    def calibrate(self, observations: Tensor) -> None:
+        for encoder in self.encoders():
+            encoder.calibrate(observations)
 
     def redraw_noise(self) -> None:
         for layer in self._noisy_layers:

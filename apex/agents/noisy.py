@@ -26,7 +26,7 @@ class NoisyLinear(nn.Module):
         normal = torch.randn(outputs + inputs, device=self.weight.device)
         factors = normal.abs().sqrt_().copysign_(normal)
         self.bias_noise.copy_(factors[:outputs])
-        torch.outer(factors[:outputs], factors[outputs:], out=self.weight_noise)
+        self.weight_noise.copy_(factors[outputs:]).mul_(factors[:outputs, None])
 
     def fold(self) -> None:
         """For acting: add the noise to the weights now, not at every step. Repeat after changing either."""

@@ -26,10 +26,11 @@ class Optimizer:
         first, last = self._settings.learning_rate, self._settings.final_learning_rate
         return first if last is None else first + (last - first) * min(1, step / self._settings.decay_updates)
 
-    def descend(self, loss: Tensor, step: int) -> None:
+    def clear(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        loss.backward()  # type: ignore[no-untyped-call]
+
+    def descend(self, step: int) -> None:
         if self._settings.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_norm, foreach=True)
         self._inner.param_groups[0]["lr"] = self.learning_rate(step)

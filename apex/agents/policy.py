@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from apex.agents.heads import Head
-from apex.agents.network import QNetwork
+from apex.agents.q_network import QNetwork
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors

@@ -1,6 +1,5 @@
 """How an agent plugs into the loops: a policy, an adder and a trainer. The loops know nothing else of it."""
 
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from apex.experience.steps import Decision, Outcome
@@ -21,17 +20,24 @@ class Policy(Protocol):
         """Take what `Trainer.weights` returned."""
 
 
-@dataclass(frozen=True)
-class Update:
-    priorities: Array
-    metrics: dict[str, float]
+class Update(Protocol):
+    """What an update found. A GPU may still be at work on it, and until it `is_ready`, reading it waits."""
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    @property
+    def priorities(self) -> Array: ...
+
+    @property
+    def metrics(self) -> dict[str, float]: ...
 
 
 class Trainer(Protocol):
     """The arrays that it returns are copies, which other threads may read while training goes on."""
 
     def update(self, data: dict[str, Any], weights: Array, step: int) -> Update:
-        """Learn from a batch with these importance weights. `step` is the number of updates before this one."""
+        """Learn from flat columns with these importance weights. `step` is the number of updates before this one."""
 
     def weights(self) -> Tensors:
         """What a policy needs."""

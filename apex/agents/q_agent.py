@@ -7,10 +7,11 @@ import torch
 
 from apex.agents.exploration import epsilons
 from apex.agents.heads import make_head
-from apex.agents.network import QNetwork
 from apex.agents.policy import QPolicy
+from apex.agents.q_network import QNetwork
+from apex.agents.q_objective import QObjective
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
-from apex.agents.trainer import QTrainer
+from apex.agents.trainer import GradientTrainer
 from apex.experience.nstep import NStepAdder
 from apex.experience.steps import Spaces
 from apex.replay.fields import Array
@@ -23,13 +24,16 @@ class QAgent:
     network: NetworkSettings
     device: torch.device
 
-    def trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> QTrainer:
+    def trainer(
+        self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32
+    ) -> GradientTrainer[QNetwork]:
         network = self._network()
         network.encoder.precision = precision
-        return QTrainer(network, make_head(self.settings, self.device), self.settings, optimizer)
+        objective = QObjective(make_head(self.settings, self.device), self.settings)
+        return GradientTrainer(network, objective, self.settings, optimizer)
 
-    def exploring_policy(self, *, actor: int, envs: int, noise_every: int, seed: int) -> QPolicy:
-        return self._policy(epsilons(self.settings, actor=actor, envs=envs), noise_every, seed)
+    def exploring_policy(self, *, rungs: Array, noise_every: int, seed: int) -> QPolicy:
+        return self._policy(epsilons(self.settings, rungs), noise_every, seed)
 
     def greedy_policy(self, *, epsilon: float, seed: int) -> QPolicy:
         return self._policy(np.array(epsilon), None, seed)

@@ -1,52 +1,65 @@
-"""Q-learning on n-step transitions, with each of Rainbow's parts, and Munchausen, as a switch."""
+"""Gradient descent on any agent's objective, with a target network."""
 
 import copy
-from typing import Any
+import logging
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from apex.agents.heads import Head, Target
-from apex.agents.network import QNetwork
+from apex.agents.feed import LateUpdate, to_device
+from apex.agents.network import Network
 from apex.agents.optimizer import Optimizer
-from apex.agents.protocols import WEIGHTS_PREFIX, Update, with_prefix
+from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
 from apex.agents.settings import AgentSettings, OptimizerSettings
-from apex.replay.fields import Array
+from apex.replay.fields import Array, nest
 from apex.run.tensors import Tensors
 
+log = logging.getLogger(__name__)
 
-class QTrainer:
-    def __init__(self, network: QNetwork, head: Head, agent: AgentSettings, optimizer: OptimizerSettings) -> None:
+N = TypeVar("N", bound=Network)
+Tree = dict[str, Any]
+"""Tensors, nested as the fields of an item are."""
+
+
+class Losses(NamedTuple):
+    losses: Tensor
+    """One per item, before its importance weight."""
+    priorities: Tensor
+    metrics: dict[str, Tensor]
+
+
+class GradientTrainer(Generic[N]):
+    """The `objective` takes the online network, the target network and a batch. It must not read a tensor's values."""
+
+    def __init__(
+        self, network: N, objective: Callable[[N, N, Tree], Losses], agent: AgentSettings, optimizer: OptimizerSettings
+    ) -> None:
         self.online = network
         self.target = copy.deepcopy(network).eval().requires_grad_(False)
-        self._head = head
+        self._objective = objective
         self._settings = agent
         self._optimizer = Optimizer(network.parameters(), optimizer)
         self._device = next(network.parameters()).device
+        self._compiled: Callable[[Tree, Tensor], tuple[Tensor, Tensor, list[str]]] | None = None
 
-    def update(self, data: dict[str, Any], weights: Array, step: int) -> Update:
-        batch = {name: torch.from_numpy(column).to(self._device) for name, column in data.items()}
+    def compile(self, backend: str | Callable[..., Any] = "inductor") -> None:
+        """Run the loss and its gradient as one graph each from now on, and on CUDA, replay them as CUDA graphs."""
+        mode = "reduce-overhead" if self._device.type == "cuda" and backend == "inductor" else None
+        self._compiled = torch.compile(self._loss, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+
+    def update(self, data: dict[str, Any], weights: Array, step: int) -> LateUpdate:
+        batch = nest({name: to_device(column, self._device) for name, column in data.items()})
         if step == 0:
-            self.online.encoder.calibrate(batch["obs"])
-            self.target.encoder.calibrate(batch["obs"])
-        self.online.redraw_noise()
-        self.target.redraw_noise()
-        with torch.no_grad():
-            target = self._soft_target(batch) if self._settings.munchausen else self._greedy_target(batch)
-
-        outputs, taus = self.online(batch["obs"], self._settings.quantiles)
-        taken = _for_actions(outputs, batch["action"]).squeeze(1)
-        losses = self._head.loss(taken, taus, target)
-        loss = (losses * torch.from_numpy(weights).to(self._device)).mean()
-        self._optimizer.descend(loss, step)
+            self.online.calibrate(batch["obs"])
+            self._copy_buffers()
+        results, names = self._differentiate(batch, to_device(weights, self._device))
+        update = LateUpdate(results, names, {"learning_rate": self._optimizer.learning_rate(step)})
+        self._optimizer.descend(step)
         if (step + 1) % self._settings.target_every == 0:
             self._refresh_target()
-
-        with torch.no_grad():
-            values = self._head.values(taken)
-            errors = losses.detach() if self._settings.priority == "loss" else self._td_errors(values, target)
-            metrics = {"loss": loss.item(), "value": values.mean().item()}
-        return Update(errors.abs().cpu().numpy(), metrics | {"learning_rate": self._optimizer.learning_rate(step)})
+        return update
 
     def weights(self) -> Tensors:
         return self.online.export()
@@ -64,46 +77,37 @@ class QTrainer:
         self.online.load(weights)
         self.target.load(weights)
 
-    def _greedy_target(self, batch: dict[str, Tensor]) -> Target:
-        outputs = self.target(batch["next_obs"], self._settings.quantiles).outputs
-        judged = outputs
-        if self._settings.double:
-            judged = self.online(batch["next_obs"], self._settings.acting_quantiles).outputs
-        outputs = _for_actions(outputs, self._head.values(judged).argmax(1))
-        atoms = _back_up(batch["n_step_return"], batch["discount"], self._head.atoms(outputs))
-        return Target(atoms, outputs, policy=atoms.new_ones(len(atoms), 1))
+    def _differentiate(self, batch: Tree, weights: Tensor) -> tuple[Tensor, list[str]]:
+        self._optimizer.clear()
+        try:
+            if self._compiled and self._device.type == "cuda":
+                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            loss, results, names = (self._compiled or self._loss)(batch, weights)
+            loss.backward()  # type: ignore[no-untyped-call]
+        except Exception as error:
+            if not self._compiled:
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            log.warning("the update could not be compiled, so it runs eagerly (%s: %s)", type(error).__name__, cause)
+            self._compiled = None
+            return self._differentiate(batch, weights)
+        return results, names
 
-    def _soft_target(self, batch: dict[str, Tensor]) -> Target:
-        """Munchausen's target (Vieillard et al., 2020). Of the n steps, only the first gets its bonus."""
-        settings, tau = self._settings, self._settings.munchausen_tau
-
-        def log_policy(outputs: Tensor) -> Tensor:
-            return (self._head.values(outputs) / tau).log_softmax(1)
-
-        now = log_policy(self.target(batch["obs"], settings.quantiles).outputs)
-        bonus = (tau * now.gather(1, batch["action"].unsqueeze(1)).squeeze(1)).clamp(min=settings.munchausen_clip)
-        outputs = self.target(batch["next_obs"], settings.quantiles).outputs
-        following = log_policy(outputs)
-        soft_atoms = self._head.atoms(outputs) - tau * following.unsqueeze(2)
-        atoms = _back_up(batch["n_step_return"] + settings.munchausen_alpha * bonus, batch["discount"], soft_atoms)
-        return Target(atoms, outputs, policy=following.exp())
-
-    def _td_errors(self, values: Tensor, target: Target) -> Tensor:
-        wanted = (target.policy * self._head.expect(target.atoms, target.outputs)).sum(1)
-        return self._head.squash(wanted) - self._head.squash(values)
+    def _loss(self, batch: Tree, weights: Tensor) -> tuple[Tensor, Tensor, list[str]]:
+        """The loss, and what `LateUpdate` takes."""
+        self.online.redraw_noise()
+        self.target.redraw_noise()
+        losses, priorities, metrics = self._objective(self.online, self.target, batch)
+        loss = (losses * weights).mean()
+        return loss, torch.cat([priorities, torch.stack([loss.detach(), *metrics.values()])]), ["loss", *metrics]
 
     @torch.no_grad()
     def _refresh_target(self) -> None:
-        for ours, theirs in zip(self.target.parameters(), self.online.parameters(), strict=True):
-            ours.lerp_(theirs, self._settings.target_rate)
-        for ours_buffer, theirs_buffer in zip(self.target.buffers(), self.online.buffers(), strict=True):
-            ours_buffer.copy_(theirs_buffer)
+        ours: list[Tensor] = list(self.target.parameters())
+        theirs: list[Tensor] = list(self.online.parameters())
+        torch._foreach_lerp_(ours, theirs, self._settings.target_rate)
+        self._copy_buffers()
 
-
-def _for_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    """[B, A, N] to [B, 1, N]."""
-    return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2]))
-
-
-def _back_up(returns: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
-    return torch.addcmul(returns.view(-1, 1, 1), discounts.view(-1, 1, 1), atoms)
+    def _copy_buffers(self) -> None:
+        for ours, theirs in zip(self.target.buffers(), self.online.buffers(), strict=True):
+            ours.copy_(theirs)

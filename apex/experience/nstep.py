@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +36,16 @@ class _Trail:
     state_values: list[float] = field(default_factory=list)
 
 
+class _Windows(NamedTuple):
+    """What the transitions of a block owe to their positions alone."""
+
+    steps: Array
+    ends: Array
+    discounts: Array
+    obs: Array
+    next_obs: Array
+
+
 class NStepAdder:
     """An `Adder` for a policy whose decisions carry `action_values` and `state_values` as extras.
 
@@ -60,6 +72,7 @@ class NStepAdder:
         self._evaluate = evaluate
         self._shape_rewards = shape_rewards
         self._squash = squash
+        self._windows = lru_cache(256)(self._make_windows)
         self._trails: dict[int, _Trail] = {}
 
     def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
@@ -88,7 +101,7 @@ class NStepAdder:
             if ending:
                 last_value = 0.0 if ending.terminal else self._last_value(trail)
                 blocks += self._end(env, last_value=last_value, terminal=ending.terminal)
-            elif self._complete(trail) >= self._block_items:
+            elif len(trail.actions) >= self._block_items + self._n:
                 blocks.append(self._take(trail, self._block_items))
         return blocks
 
@@ -120,26 +133,29 @@ class NStepAdder:
 
     def _take(self, trail: _Trail, count: int, *, terminal: bool = False) -> Items:
         """Remove the trail's first `count` steps, as transitions. A window stops short at the trail's end."""
-        starts = np.arange(count)
-        ends = np.minimum(starts + self._n, len(trail.rewards))
-        rewards = np.array(trail.rewards + [0.0] * self._n)
-        returns = (rewards[starts[:, None] + np.arange(self._n)] * self._powers[:-1]).sum(axis=1)
-        discounts = self._powers[ends - starts]
-        if terminal:
-            discounts[ends == len(trail.rewards)] = 0
-        targets = returns + discounts * np.array(trail.state_values)[ends]
-        stack = np.arange(self._depth)
+        available = min(len(trail.rewards), count + self._n)
+        windows = self._windows(count, available, terminal and available == len(trail.rewards))
+        rewards = np.array(trail.rewards[:available] + [0.0] * self._n)
+        returns = np.add.reduce(rewards.take(windows.steps) * self._powers[:-1], axis=1)
+        targets = returns + windows.discounts * np.array(trail.state_values).take(windows.ends)
         items = Items(
             columns={
-                "obs": starts[:, None] + stack if self._stacked else starts,
+                "obs": windows.obs,
                 "action": np.array(trail.actions[:count]),
                 "n_step_return": returns,
-                "discount": discounts,
-                "next_obs": ends[:, None] + stack if self._stacked else ends,
+                "discount": windows.discounts,
+                "next_obs": windows.next_obs,
             },
-            pools={"frames": np.array(trail.frames[: ends[-1] + self._depth])},
+            pools={"frames": np.array(trail.frames[: int(windows.ends[-1]) + self._depth])},
             priorities=np.abs(self._squash(targets) - self._squash(np.array(trail.action_values[:count]))),
         )
         for steps in (trail.frames, trail.actions, trail.rewards, trail.action_values, trail.state_values):
             del steps[:count]
         return items
+
+    def _make_windows(self, count: int, available: int, terminal: bool) -> _Windows:
+        starts, stack = np.arange(count), np.arange(self._depth)
+        ends = np.minimum(starts + self._n, available)
+        discounts = np.where(terminal & (ends == available), 0, self._powers[ends - starts])
+        obs, next_obs = (at[:, None] + stack if self._stacked else at for at in (starts, ends))
+        return _Windows(starts[:, None] + np.arange(self._n), ends, discounts, obs, next_obs)

@@ -5,11 +5,14 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import pairwise
 
 import numpy as np
 import psutil
 
+from apex.agents.exploration import rungs
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
@@ -17,8 +20,8 @@ from apex.launch.children import ERROR_PREFIX
 from apex.launch.joining import Place, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
 from apex.launch.signals import LIFELINE, Stop
-from apex.roles.actor import Actor
-from apex.roles.background import Chores
+from apex.roles.actor import Actor, Lane
+from apex.roles.background import Chores, InTurnExecutor
 from apex.roles.follower import Follower
 from apex.roles.outbox import Outbox, Sink
 from apex.roles.waiting import Waiting
@@ -67,25 +70,23 @@ def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", seri
     with ExitStack() as stack:
         sink: Sink = Writer(lease) if serial else WriterProcess(lease, stop)
         stack.callback(sink.close)
-        follower = Follower(run, patience=run.store.patience)
-        torch_seed, policy_seed, *env_seeds = actor_seeds(
+        executor = InTurnExecutor() if serial else ThreadPoolExecutor(2)
+        follower = Follower(run, patience=run.store.patience, executor=executor)
+        torch_seed, *seeds = actor_seeds(
             settings.run.seed, actor_id, lease.starts, follower.progress.env_steps, 2 + settings.actor.envs
         )
         if not serial:
             set_up_torch(threads=settings.actor.threads, seed=torch_seed)
         with watched_start(None if serial else settings.env.step_timeout, envs=settings.actor.envs):
-            envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds)))
-        agent = QAgent(envs.spaces, settings.agent, settings.network, choose_device(device))
-        policy = agent.exploring_policy(
-            actor=actor_id, envs=settings.actor.envs, noise_every=settings.actor.noise_every, seed=policy_seed
-        )
+            lanes = _open_lanes(run, settings, actor_id, seeds, device, stack)
         with_priorities = settings.agent.first_priority == "actor"
         error = os.environ.get(_LAST_ERROR)
-        watchdog = stack.enter_context(closing(Watchdog(envs, stop, timeout=settings.env.step_timeout)))
+        watchdog = stack.enter_context(
+            closing(Watchdog([lane.envs for lane in lanes], stop, timeout=settings.env.step_timeout))
+        )
         actor = Actor(
-            envs=envs,
-            policy=policy,
-            adder=agent.adder(policy, block_items=run.storage.manifest.block_items),
+            lanes=lanes,
+            executor=executor,
             outbox=Outbox(sink, run.storage.layout, actor=actor_id, with_priorities=with_priorities, error=error),
             follower=follower,
             throttle=settings.throttle(),
@@ -104,6 +105,21 @@ def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", seri
                 actor.finish()
             raise
         actor.finish()
+
+
+def _open_lanes(
+    run: Run, settings: Settings, actor_id: int, seeds: list[int], device_name: str, stack: ExitStack
+) -> list[Lane]:
+    (policy_seed, *env_seeds), count, device = seeds, settings.actor.envs, choose_device(device_name)
+    overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
+    lanes = []
+    for first, last in pairwise([0, count // 2, count] if overlaps and count > 1 else [0, count]):
+        envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds[first:last])))
+        agent = QAgent(envs.spaces, settings.agent, settings.network, device)
+        ladder, every = rungs(actor=actor_id, envs=count)[first:last], settings.actor.noise_every
+        policy = agent.exploring_policy(rungs=ladder, noise_every=every, seed=policy_seed + first)
+        lanes.append(Lane(envs, policy, agent.adder(policy, block_items=run.storage.manifest.block_items), first))
+    return lanes
 
 
 def _abandon(actor: Actor, sink: Sink, stop: Stop, cause: str | None) -> None:

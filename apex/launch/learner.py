@@ -3,26 +3,24 @@
 import logging
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
+from apex.agents.feed import Feed
 from apex.agents.protocols import Trainer
-from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.launch.joining import Place
-from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
 from apex.launch.monitor import FolderKeeper
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.launch.resuming import Start, plan_with_server, take_up
-from apex.replay.sampler import Sampler
-from apex.roles.background import Chores, InTurnExecutor
-from apex.roles.learner import Learner
-from apex.roles.prefetcher import Prefetcher
+from apex.launch.training import build_prefetcher, build_trainer
+from apex.roles.background import Chores
+from apex.roles.learner import STAGES, Learner
 from apex.roles.publisher import Publisher
 from apex.roles.referee import Referee
 from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
+from apex.roles.stopwatch import Stopwatch
 from apex.roles.waiting import Waiting
 from apex.run.folder import RunFolder
 from apex.run.state import Run
@@ -59,19 +57,18 @@ def open_learner(
 ) -> Iterator[Session]:
     """On leaving, the checkpoints and the folder's files are up to date. A `serial` learner talks to Redis in turn."""
     settings = plan.settings
-    device = choose_device(settings.learner.device)
-    set_up_torch(threads=settings.learner.threads or half_the_cores(), seed=settings.run.seed, trains=True)
-    precision = choose_precision(settings.learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
-    trainer = QAgent(plan.spaces, settings.agent, settings.network, device).trainer(settings.optimizer, precision)
+    trainer, feed = build_trainer(settings, plan.spaces, seed=settings.run.seed)
     start = take_up(plan, trainer, store, name, folder, stop)
-    log.info("training %s on %s with preset %s, into %s", settings.env.id, device, settings.run.preset, folder.path)
+    log.info(
+        "training %s on %s with preset %s, into %s", settings.env.id, feed.device, settings.run.preset, folder.path
+    )
     with ExitStack() as stack:
         stack.callback(_release, start)
         stack.callback(folder.unlock, "files")
         stack.callback(folder.unlock, "learner")
         run, chores = start.lease.run, Chores()
         files = FolderKeeper(run, folder, plot_every=30)
-        learner = _assemble(settings, trainer, start, folder, chores, serial=serial)
+        learner = _assemble(settings, trainer, feed, start, folder, chores, serial=serial)
         try:
             with closing(chores):
                 chores.add(files.step, every=1)
@@ -87,23 +84,22 @@ def open_learner(
 
 
 def _assemble(
-    settings: Settings, trainer: Trainer, start: Start, folder: RunFolder, chores: Chores, *, serial: bool
+    settings: Settings, trainer: Trainer, feed: Feed, start: Start, folder: RunFolder, chores: Chores, *, serial: bool
 ) -> Learner:
     run, throttle = start.lease.run, settings.throttle()
-    publisher = Publisher(start.lease, throttle)
-    steps = publisher.learner_steps
-    sampler = Sampler(run.storage, seed=settings.run.seed + steps, resident=settings.learner.resident)
-    executor = InTurnExecutor() if serial else ThreadPoolExecutor(1)
+    publisher = Publisher(start.lease, throttle, half=settings.learner.publish_half)
+    steps, stopwatch = publisher.learner_steps, Stopwatch(*STAGES)
     return Learner(
         trainer=trainer,
-        batches=Prefetcher(run.storage, sampler, executor, batch_size=settings.learner.batch_size),
+        batches=build_prefetcher(run.storage, settings.learner, feed, seed=settings.run.seed + steps, serial=serial),
         publisher=publisher,
         referee=Referee(run, throttle, settings.run),
         saver=Saver(trainer, folder, run.manifest, settings.checkpoint, best=start.best, saved_steps=steps),
-        reporter=Reporter(start.lease, throttle, every=settings.learner.report_every),
+        reporter=Reporter(start.lease, throttle, stopwatch, every=settings.learner.report_every),
         throttle=throttle,
         waiting=Waiting(sleeps=not serial),
         chores=chores,
+        stopwatch=stopwatch,
         replay=settings.replay,
         publish_every=settings.learner.publish_every,
     )

@@ -1,20 +1,16 @@
 """What this machine offers, and how a process takes no more than its share."""
 
 import ctypes
-import os
 import platform
 from typing import TYPE_CHECKING
 
 from apex.store.errors import UsageError
+from apex.store.host import cores
 
 if TYPE_CHECKING:
     import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def half_the_cores() -> int:
@@ -42,8 +38,9 @@ def choose_precision(name: str, device: "torch.device", *, is_convolutional: boo
 
     if name == "auto":
         capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-        is_faster = device.type == "cpu" and is_convolutional and capabilities.get("avx512_bf16")
-        name = "bfloat16" if is_faster else "float32"
+        is_native = device.type == "cpu" and capabilities.get("avx512_bf16")
+        is_native = is_native or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
+        name = "bfloat16" if is_native and is_convolutional else "float32"
     return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
@@ -52,6 +49,9 @@ def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
 
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
     # An optimizer's moments for dead units decay into denormals, which some CPUs are slow at.
     torch.set_flush_denormal(trains)
     if platform.libc_ver()[0] == "glibc":

@@ -32,12 +32,12 @@ def estimate_item_bytes(spaces: Spaces, observation: Array) -> int:
 
 def check_memory(store: Store, name: str, spaces: Spaces, *, item_bytes: int, capacity: int) -> None:
     """Refuse a run that cannot fit under the server's `maxmemory`, and warn of one that may not fit."""
-    info = store.info()
-    max_memory = int(info.get("maxmemory", 0))
-    limit = max_memory or int(info.get("total_system_memory", 0))
+    memory = store.memory()
+    max_memory = memory["maxmemory"]
+    limit = max_memory or memory["total_system_memory"]
     growth = {other: _growth(store, other) for other in stored_names(store)}
     needed = growth.pop(name, item_bytes * capacity)
-    promised, used = sum(growth.values()), int(info["used_memory"])
+    promised, used = sum(growth.values()), memory["used_memory"]
     if not limit or not needed or used + promised + needed <= 0.9 * limit:
         return
     others = f", and other runs will grow by {size_text(promised)}" if promised else ""

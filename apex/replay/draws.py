@@ -9,7 +9,7 @@ class Draws:
         self.probabilities = np.empty(size)
         self.offsets = np.empty(size, np.int64)
         """Each item's place in its block. So `ids - offsets` names the blocks."""
-        self.block_slots = np.empty(size, np.int64)
-        """The slot of each block's first item, counted over all shards."""
+        self.slots = np.empty(size, np.int64)
+        """Counted over all shards."""
         self.blocks = np.empty(size, object)
         """The sealed blocks that were fetched, and None for the others."""

@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 
 from apex.replay.fields import Array
+from apex.replay.reader import Reader
 from apex.replay.shard import Shard
 from apex.replay.storage import Storage
 from apex.store.errors import UsageError
@@ -24,7 +25,7 @@ def export_replay(storage: Storage, path: Path) -> int:
 
     The replay may be in use: items that are evicted before their turn are left out.
     """
-    layout = storage.layout
+    layout, reader = storage.layout, Reader(storage.layout)
     if "priority" in layout.fields:
         raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
     page_items = min(4096, max(1, _PAGE_BYTES // layout.item_bytes))
@@ -34,7 +35,7 @@ def export_replay(storage: Storage, path: Path) -> int:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.comment = json.dumps({"format": FORMAT}).encode()
             for name, field in layout.fields.items():
-                pages = (layout.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
+                pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
                 _write_column(archive, name, (count, *field.shape), field.dtype, pages)
             priorities = (entries["priority"] for _, entries in _pages(spool))
             _write_column(archive, "priority", (count,), "float32", priorities)
@@ -50,7 +51,7 @@ def _spool_shard(shard: Shard, page_items: int, spool: IO[bytes]) -> int:
         counters = np.arange(counter, counter + max(1, len(entries)))
         counter += len(counters)
         firsts, block_of = np.unique(counters - entries["offset"], return_inverse=True)
-        blocks = shard.fetch(look.epoch, firsts)
+        blocks = shard.store.ask(shard.fetching(look.epoch, firsts))
         # Only an item that is still live now was surely read before its slot was used again.
         live = (counters >= shard.look().oldest) & np.array([block is not None for block in blocks])[block_of]
         if live.any():

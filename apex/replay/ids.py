@@ -14,10 +14,16 @@ def make_ids(epoch: int, shard: int, counters: Array) -> Array:
     return counters + ((epoch * MAX_SHARDS + shard) << _COUNTER_BITS)
 
 
+def counters_of(ids: Array) -> Array:
+    counters: Array = ids & ((1 << _COUNTER_BITS) - 1)
+    return counters
+
+
 def split_ids(ids: Array) -> Iterator[tuple[int, int, Array, Array]]:
     """For each epoch and shard among `ids`: those two, the positions of its ids, and their counters."""
     origins = ids >> _COUNTER_BITS
-    for origin in np.unique(origins).tolist():
+    distinct = origins[:1] if (origins == origins[:1]).all() else np.unique(origins)
+    for origin in distinct.tolist():
         positions = np.flatnonzero(origins == origin)
         epoch, shard = divmod(origin, MAX_SHARDS)
-        yield epoch, shard, positions, ids[positions] & ((1 << _COUNTER_BITS) - 1)
+        yield epoch, shard, positions, counters_of(ids[positions])

@@ -3,7 +3,8 @@
 import numpy as np
 
 from apex.replay.fields import Array
-from apex.replay.shard import Change, Shard
+from apex.replay.shard import Change, Look, Shard
+from apex.store.connection import Request
 
 _JOURNAL_PAGE = 256
 _TABLE_PAGE = 1 << 18
@@ -20,23 +21,31 @@ class Mirror:
         self._alpha = alpha
         self._oldest = self._next = self._position = 0
 
-    def catch_up(self) -> Array | None:
-        """Apply every change made before this call. Returns the slots that changed, or None for all."""
+    @property
+    def size(self) -> int:
+        return self._next - self._oldest
+
+    def looking(self) -> Request[Look]:
+        return self.shard.looking(self._position, 0 if self.epoch is None else _JOURNAL_PAGE)
+
+    def catch_up(self, look: Look) -> Array | None:
+        """Apply every change made before `look`, which answers `looking`. Returns the changed slots; None is all."""
         changed = [np.empty(0, np.int64)]
         reloaded = False
         goal = None
-        while goal is None or self._position < goal:
-            look = self.shard.look(self._position, 0 if self.epoch is None else _JOURNAL_PAGE)
+        while True:
             resumes_at = look.changes[0].position - len(look.changes[0].counters) if look.changes else look.position
             if look.epoch != self.epoch or resumes_at != self._position:
                 self._reload()
                 reloaded, goal = True, None
-                continue
-            for change in look.changes:
-                changed.extend(self._insert(change) if change.is_insert else self._update(change))
-                self._position = change.position
-            goal = look.position if goal is None else goal
-        return None if reloaded else np.concatenate(changed)
+            else:
+                for change in look.changes:
+                    changed.extend(self._insert(change) if change.is_insert else self._update(change))
+                    self._position = change.position
+                goal = look.position if goal is None else goal
+                if self._position >= goal:
+                    return None if reloaded else np.concatenate(changed)
+            look = self.shard.store.ask(self.looking())
 
     def locate(self, slots: Array) -> tuple[Array, Array]:
         """The counter of the item in each live slot, and its offset in its block."""

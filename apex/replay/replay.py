@@ -90,7 +90,8 @@ class Replay:
 
         An empty replay is waited for: for ever, or for `timeout` seconds, after which it is a `TimeoutError`.
         """
-        return self._sampler.sample(batch_size, beta=beta, timeout=timeout)
+        batch = self._sampler.sample(batch_size, beta=beta, timeout=timeout)
+        return Batch(nest(batch.data), batch.ids, batch.probabilities, batch.weights)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Set priorities; for a repeated id the last one counts.

@@ -1,72 +1,75 @@
-"""Keeps fetched blocks in memory, decompressed. Blocks never change, so a kept one is never out of date."""
+"""Keeps fetched items in memory, decoded. Blocks never change, so a kept item is never out of date."""
 
-from pathlib import Path
+from itertools import pairwise
 
 import numpy as np
-import psutil
 
 from apex.replay.blocks import Layout
-from apex.replay.draws import Draws
 from apex.replay.fields import Array
+from apex.replay.reader import Columns, Reader
+from apex.store.host import free_memory
 
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_ROWS_PER_ITEM = 2.5  # The edges of blocks repeat rows, and evicted rows stay until the ring comes round.
 
 
-class ResidentBlocks:
-    """A ring of unsealed blocks, in the order of their first use. One that is overwritten is fetched again."""
+class Resident:
+    """Records lie in their items' slots, and each pool's rows in a ring, in the order of their first use.
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
+    An item whose rows were overwritten is no longer held, and is fetched again.
+    """
+
+    def __init__(self, reader: Reader, capacity: int) -> None:
+        layout = reader.layout
+        self._reader = reader
         self._layout = layout
-        self._ring = np.empty(_ring_bytes(layout, capacity), np.uint8)
-        self._written = len(self._ring) + 1  # Addresses count all bytes ever written. 0 is overwritten already.
-        self._block_ids = np.zeros(capacity, np.int64)
-        self._addresses = np.zeros(capacity, np.int64)
+        self._ring_rows = int(_ROWS_PER_ITEM * capacity * layout.new_rows) + 256
+        self._rings = [np.empty((self._ring_rows, field.row_bytes), np.uint8) for field in layout.pools.values()]
+        self._records = np.empty(capacity, f"V{layout.record.itemsize}")
+        self._tags = np.zeros(capacity, np.int64)  # The complement of each item's id, so that 0 is nobody's.
+        self._firsts = np.zeros((capacity, len(self._rings)), np.int64)
+        self.written = np.zeros(len(self._rings), np.int64)
+        """The rows ever written to each ring. An item's first rows are counted likewise."""
 
-    def holds(self, draws: Draws, places: Array) -> Array:
-        slots = draws.block_slots[places]
-        same_block = self._block_ids[slots] == draws.ids[places] - draws.offsets[places]
-        held: Array = same_block & (self._addresses[slots] >= self._written - len(self._ring))
+    def holds(self, slots: Array, ids: Array) -> Array:
+        intact = (self._firsts.take(slots, 0) >= self.written - self._ring_rows).all(axis=1)
+        held: Array = (self._tags[slots] == ~ids) & intact
         return held
 
-    def gather(self, draws: Draws) -> dict[str, Array]:
-        """The columns of a batch whose blocks are each either held or fetched. The fetched ones are kept."""
-        is_fetched = draws.blocks.astype(bool)
-        fetched = np.flatnonzero(is_fetched)
-        if is_fetched.all():
-            columns = self._layout.gather(draws.blocks.tolist(), draws.offsets)
-        else:
-            # A held item stands in for the fetched ones, which saves copying the whole batch to merge the two.
-            places = np.where(is_fetched, is_fetched.argmin(), np.arange(len(is_fetched)))
-            starts = self._addresses[draws.block_slots[places]] % len(self._ring)
-            columns = self._layout.pick(self._ring, starts, draws.offsets[places])
-            if len(fetched):
-                for name, values in self._layout.gather(draws.blocks[fetched].tolist(), draws.offsets[fetched]).items():
-                    columns[name][fetched] = values
-        if len(fetched):
-            self._keep(draws, fetched)
-        return columns
+    def has_lapped(self, written: Array) -> bool:
+        """Whether a ring has overwritten rows that it took after it had `written`."""
+        return bool((self.written - written > self._ring_rows).any())
 
-    def _keep(self, draws: Draws, places: Array) -> None:
-        block_ids, firsts = np.unique(draws.ids[places] - draws.offsets[places], return_index=True)
-        places = places[firsts]
-        blocks = self._layout.unseal(draws.blocks[places].tolist())
-        for block, block_id, slot in zip(blocks, block_ids.tolist(), draws.block_slots[places].tolist(), strict=True):
-            if len(block) > len(self._ring):
-                continue
-            room = len(self._ring) - self._written % len(self._ring)
-            self._written += room if len(block) > room else 0
-            start = self._written % len(self._ring)
-            self._ring.data[start : start + len(block)] = block
-            self._block_ids[slot], self._addresses[slot] = block_id, self._written
-            self._written += len(block)
+    def gather(self, slots: Array) -> Columns:
+        records = self._records.take(slots).view(self._layout.record)
+        return self._reader.gather_rows(records, self._rings, self._firsts.take(slots, 0))
+
+    def keep(self, blocks: Array, ids: Array, offsets: Array, slots: Array, shard_slots: range) -> None:
+        """Take in the whole blocks of some items of one shard."""
+        layout = self._layout
+        first_ids, places, block_of = np.unique(ids - offsets, return_index=True, return_inverse=True)
+        headers, sizes = layout.check(sealed := blocks[places].tolist())
+        counts, rows = headers["items"].astype(np.int64), headers["rows"].astype(np.int64)
+        layout.check_offsets(counts[block_of], offsets)
+        bodies = [memoryview(layout.body(block, size)) for block, size in zip(sealed, sizes.tolist(), strict=True)]
+        edges = np.column_stack([np.zeros_like(sizes), layout.pool_starts(headers), sizes]).T.tolist()
+        records, *pools = (
+            b"".join([body[start:stop] for body, start, stop in zip(bodies, starts, stops, strict=True)])
+            for starts, stops in pairwise(edges)
+        )
+        layout.check_indices(np.frombuffer(records, layout.record), rows.repeat(counts, axis=0))
+
+        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        first_slots = (slots - offsets)[places] - shard_slots.start
+        kept = shard_slots.start + (first_slots.repeat(counts) + within) % len(shard_slots)
+        self._records[kept] = np.frombuffer(records, self._records.dtype)
+        self._tags[kept] = ~(first_ids.repeat(counts) + within)
+        self._firsts[kept] = (self.written + rows.cumsum(axis=0) - rows).repeat(counts, axis=0)
+        for ring, pool, written in zip(self._rings, pools, self.written.tolist(), strict=True):
+            new = np.frombuffer(pool, np.uint8).reshape(-1, ring.shape[1])
+            ring[(written + np.arange(len(new))) % len(ring)] = new
+        self.written = self.written + rows.sum(axis=0)
 
 
 def fits_in_memory(layout: Layout, capacity: int) -> bool:
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    free = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
-    return _ring_bytes(layout, capacity) <= free / 4
-
-
-def _ring_bytes(layout: Layout, capacity: int) -> int:
-    """Leaves room for evicted blocks, which stay until the ring comes round to them."""
-    return int(1.25 * capacity * layout.unsealed_item_bytes) + 1024
+    rows = _ROWS_PER_ITEM * layout.new_rows * sum(field.row_bytes for field in layout.pools.values())
+    return capacity * (layout.record.itemsize + 8 * (1 + len(layout.pools)) + rows) <= free_memory() / 4

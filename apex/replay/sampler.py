@@ -4,17 +4,20 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from apex.replay.draws import Draws
-from apex.replay.fields import Array, nest
-from apex.replay.ids import make_ids
+from apex.replay.fields import Array
+from apex.replay.ids import make_ids, split_ids
 from apex.replay.mirror import Mirror
-from apex.replay.resident import ResidentBlocks, fits_in_memory
+from apex.replay.reader import Reader
+from apex.replay.resident import Resident, fits_in_memory
 from apex.replay.storage import Storage
 from apex.replay.sumtree import SumTree
 from apex.store.errors import FormatError, UsageError
@@ -39,19 +42,21 @@ class Batch:
     """Importance weights, divided by the batch's largest."""
 
 
-def importance_weights(probabilities: Array, beta: float) -> Array:
-    """`(N * p) ** -beta` over its maximum, in which N cancels (Schaul et al., 2016)."""
-    weights: Array = (probabilities.min() / probabilities) ** beta
+def importance_weights(probabilities: Array, beta: float, least: float | None = None) -> Array:
+    """`(N * p) ** -beta` over that of the `least` probable item, in which N cancels (Schaul et al., 2016)."""
+    weights: Array = ((least or probabilities.min()) / probabilities) ** beta
     return weights.astype(np.float32)
 
 
 class Sampler:
     """One sum tree spans all shards, so a draw is exact over the whole replay. Thread-safe.
 
-    A `resident` sampler keeps the blocks that it has fetched. By default it does if they fit in memory.
+    A `resident` sampler keeps the items that it has fetched. By default it does if they fit in memory.
     """
 
-    def __init__(self, storage: Storage, *, seed: int | None = None, resident: bool | None = None) -> None:
+    def __init__(
+        self, storage: Storage, *, seed: int | None = None, resident: bool | None = None, reader: Reader | None = None
+    ) -> None:
         capacity = storage.manifest.capacity
         self._storage = storage
         self._rng = np.random.default_rng(seed)
@@ -65,9 +70,18 @@ class Sampler:
         ]
         if resident is None:
             resident = fits_in_memory(storage.layout, capacity)
-        self._resident = ResidentBlocks(storage.layout, capacity) if resident else None
+        self._reader = reader or Reader(storage.layout)
+        self._resident = Resident(self._reader, capacity) if resident else None
 
-    def sample(self, size: int, *, beta: float, timeout: float | None = None) -> Batch:
+    @property
+    def size(self) -> int:
+        """The replay's items at the last look."""
+        return sum(mirror.size for mirror in self._mirrors)
+
+    def sample(
+        self, size: int, *, beta: float, timeout: float | None = None, after_look: Callable[[], None] = lambda: None
+    ) -> Batch:
+        """Its data is flat, by the fields' paths. What `after_look` sends, the server works on while this draws."""
         if not isinstance(size, Integral) or not 1 <= size <= MAX_BATCH:
             raise UsageError(f"a batch has from 1 to {MAX_BATCH:,} items, not {size!r}")
         if not 0 <= beta < math.inf:
@@ -75,61 +89,80 @@ class Sampler:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         draws = Draws(size)
         with self._lock:
-            self._fill(draws, deadline)
+            self._fill(draws, deadline, after_look)
             if self._resident:
-                columns = self._resident.gather(draws)
+                columns = self._resident.gather(draws.slots)
             else:
-                columns = self._storage.layout.gather(draws.blocks.tolist(), draws.offsets)
-        return Batch(nest(columns), draws.ids, draws.probabilities, importance_weights(draws.probabilities, beta))
+                columns = self._reader.gather(draws.blocks.tolist(), draws.offsets)
+        return Batch(columns, draws.ids, draws.probabilities, importance_weights(draws.probabilities, beta))
 
-    def _fill(self, draws: Draws, deadline: float) -> None:
+    def _fill(self, draws: Draws, deadline: float, after_look: Callable[[], None]) -> None:
         """A block that is evicted between the look and the fetch leaves a place to draw again."""
         places = np.arange(len(draws.ids))
         fruitless = 0
         while len(places):
-            self._wait_for_items(deadline)
-            wanted, places = len(places), self._draw(draws, places)
-            fruitless = fruitless + 1 if len(places) == wanted else 0
+            self._wait_for_items(deadline, after_look)
+            self._draw(draws, places)
+            wanted, places = len(places), self._make_resident(draws) if self._resident else self._fetch(draws, places)
+            fruitless = fruitless + 1 if len(places) >= wanted else 0
             if fruitless == _MAX_FRUITLESS_DRAWS:
                 raise FormatError("the replay's blocks are missing, or evicted faster than they can be fetched")
 
-    def _wait_for_items(self, deadline: float) -> None:
-        self._look()
+    def _wait_for_items(self, deadline: float, after_look: Callable[[], None]) -> None:
+        self._look(after_look)
         if self._tree.total == 0 and time.monotonic() < deadline:
             log.info("waiting for the first item of replay %r", self._storage.name)
         while self._tree.total == 0:
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"replay {self._storage.name!r} is still empty: add items, or wait longer")
             time.sleep(0.01)
-            self._look()
+            self._look(after_look)
 
-    def _look(self) -> None:
-        # If a look fails half-way, some leaves have changed without their parents.
+    def _look(self, after_look: Callable[[], None]) -> None:
+        looks = self._storage.store.start([mirror.looking() for mirror in self._mirrors])()
+        after_look()
+        # If catching up fails half-way, some leaves have changed without their parents.
         was_current, self._tree_is_current = self._tree_is_current, False
-        changes = [mirror.catch_up() for mirror in self._mirrors]
+        changes = [mirror.catch_up(look) for mirror, look in zip(self._mirrors, looks, strict=True)]
         slots = [part + start for part, start in zip(changes, self._starts, strict=False) if part is not None]
         self._tree.refresh(np.concatenate(slots) if was_current and len(slots) == len(changes) else None)
         self._tree_is_current = True
 
-    def _draw(self, draws: Draws, places: Array) -> Array:
-        """Draw an item for each of `places`. Returns those whose block is gone."""
+    def _draw(self, draws: Draws, places: Array) -> None:
         total = self._tree.total
-        slots = self._tree.find(self._rng.random(len(places)) * total)
+        draws.slots[places] = slots = self._tree.find(self._rng.random(len(places)) * total)
         draws.probabilities[places] = self._tree.leaves[slots] / total
+        draws.blocks[places] = None
         shard_of = self._starts.searchsorted(slots, side="right") - 1
-        gone = [places[:0]]
         for index, (mirror, start) in enumerate(zip(self._mirrors, self._starts, strict=False)):
             assert mirror.epoch is not None
             here = places[shard_of == index]
-            counters, offsets = mirror.locate(slots[shard_of == index] - start)
-            firsts = counters - offsets
+            counters, draws.offsets[here] = mirror.locate(draws.slots[here] - start)
             draws.ids[here] = make_ids(mirror.epoch, index, counters)
-            draws.offsets[here] = offsets
-            draws.block_slots[here] = start + firsts % mirror.shard.capacity
-            if self._resident:
-                absent = ~self._resident.holds(draws, here)
-                here, firsts = here[absent], firsts[absent]
-            if len(here):
-                draws.blocks[here] = mirror.shard.fetch(mirror.epoch, firsts)
-                gone.append(here[~draws.blocks[here].astype(bool)])
-        return np.concatenate(gone)
+
+    def _fetch(self, draws: Draws, places: Array) -> Array:
+        """Fetch the blocks of `places`, from all shards at once. Returns the places whose block is gone."""
+        groups = list(split_ids(draws.ids[places] - draws.offsets[places]))
+        requests = [self._storage.shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in groups]
+        for (_, _, positions, _), blocks in zip(groups, self._storage.store.start(requests)(), strict=True):
+            draws.blocks[places[positions]] = blocks
+        gone: Array = places[~draws.blocks[places].astype(bool)]
+        return gone
+
+    def _make_resident(self, draws: Draws) -> Array:
+        """Like `_fetch`, for the items that are not held. Keeping one can push another out, hence the loop."""
+        assert self._resident
+        written = self._resident.written
+        for attempt in count():
+            if not len(absent := np.flatnonzero(~self._resident.holds(draws.slots, draws.ids))):
+                break
+            if attempt > 2 and self._resident.has_lapped(written):
+                log.info("the items of replay %r share too little to stay resident: fetching", self._storage.name)
+                self._resident = None
+                return self._fetch(draws, np.arange(len(draws.ids)))
+            if len(gone := self._fetch(draws, absent)):
+                return gone
+            for _, shard, positions, _ in split_ids(draws.ids[absent]):
+                at, slots = absent[positions], range(*self._starts[shard : shard + 2])
+                self._resident.keep(draws.blocks[at], draws.ids[at], draws.offsets[at], draws.slots[at], slots)
+        return absent

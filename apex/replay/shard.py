@@ -1,15 +1,16 @@
-"""One shard's keys, and a method for each operation on them."""
+"""One shard's keys, and a method for each operation on them. Those that shards do side by side return requests."""
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex.replay.fields import Array
-from apex.store.connection import Command, Store
+from apex.store.connection import Request, Store
 from apex.store.keys import key
 from apex.store.lua import Script
+from apex.store.node import Command
 
 ENTRY = np.dtype([("priority", "<f4"), ("offset", "u1"), ("items", "u1")])
 """An item's row in the table: its priority, its place in its block, and that block's length."""
@@ -61,7 +62,7 @@ class Shard:
         self.capacity = capacity
         self.keys = [key(name, part, tag) for part in _PARTS]
         self.state_key, self._blocks_key, self._table_key = self.keys[:3]
-        self._store = store
+        self.store = store
         self._uid = uid
 
     def setup_commands(self) -> list[Command]:
@@ -71,43 +72,54 @@ class Shard:
         return [("HSETNX", self.state_key, name, value) for name, value in state.items()]
 
     def raise_fence(self, fence: Fence) -> None:
-        self._store.run(_FENCE, self.keys, self._uid, *fence)
+        self.store.run(_FENCE, self.keys, self._uid, *fence)
 
     def insert(self, blocks: Sequence[bytes], entries: Array, *, token: str, sequence: int, fence: Fence) -> Receipt:
         top = float(entries["priority"].max())
         arguments: Command = (*fence, token, sequence, top, entries.tobytes(), *blocks)
-        return Receipt(*self._store.run(_INSERT, self.keys, self._uid, *arguments))
+        return Receipt(*self.store.run(_INSERT, self.keys, self._uid, *arguments))
 
-    def update(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> int:
-        """Returns how many updates were dropped."""
+    def updating(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> Request[int]:
+        """The answer is how many updates were dropped."""
         packed = counters.astype("<f8").tobytes(), priorities.tobytes()
-        return int(self._store.run(_UPDATE, self.keys, self._uid, *fence, epoch, float(priorities.max()), *packed))
+        return Request([_UPDATE.command(self.keys, self._uid, *fence, epoch, float(priorities.max()), *packed)], sum)
 
     def clear(self) -> None:
-        self._store.run(_CLEAR, self.keys, self._uid)
+        self.store.run(_CLEAR, self.keys, self._uid)
         self.look()  # Starts the new epoch.
 
-    def look(self, position: int = 0, limit: int = 0) -> Look:
+    def look(self) -> Look:
+        return self.store.ask(self.looking())
+
+    def looking(self, position: int = 0, limit: int = 0) -> Request[Look]:
         """The shard's counters, and up to `limit` journal entries after `position`."""
-        epoch, oldest, next_counter, end, entries = self._store.run(_CHANGES, self.keys, self._uid, position, limit)
-        return Look(epoch, oldest, next_counter, end, [_parse_change(*entry) for entry in entries])
+        return Request([_CHANGES.command(self.keys, self._uid, position, limit)], _parse_look)
 
     def read_table(self, start: int, stop: int) -> Array:
         """The entries of the slots from `start` to `stop`. Slots never written are left out."""
-        raw = self._store.call("GETRANGE", self._table_key, start * ENTRY.itemsize, stop * ENTRY.itemsize - 1)
+        raw = self.store.call("GETRANGE", self._table_key, start * ENTRY.itemsize, stop * ENTRY.itemsize - 1)
         return np.frombuffer(raw, ENTRY)
 
-    def fetch(self, epoch: int, firsts: Array) -> Array:
+    def fetching(self, epoch: int, firsts: Array) -> Request[Array]:
         """Blocks by their first counter. None stands for one that was evicted, or lost with its epoch."""
         commands: list[Command] = [
             ("HMGET", self._blocks_key, *firsts[start : start + MAX_CALL_ITEMS].tolist())
             for start in range(0, len(firsts), MAX_CALL_ITEMS)
         ]
-        *pieces, (uid, current) = self._store.pipeline([*commands, ("HMGET", self.state_key, "uid", "epoch")])
-        blocks = np.empty(len(firsts), object)  # An array of strings would drop their trailing zero bytes.
-        if uid == self._uid.encode() and int(current) == epoch:
-            blocks[:] = list(chain.from_iterable(pieces))
-        return blocks
+
+        def parse(replies: list[Any]) -> Array:
+            *pieces, (uid, current) = replies
+            blocks = np.empty(len(firsts), object)  # An array of strings would drop their trailing zero bytes.
+            if uid == self._uid.encode() and int(current) == epoch:
+                blocks[:] = list(chain.from_iterable(pieces))
+            return blocks
+
+        return Request([*commands, ("HMGET", self.state_key, "uid", "epoch")], parse)
+
+
+def _parse_look(replies: list[Any]) -> Look:
+    ((epoch, oldest, next_counter, end, entries),) = replies
+    return Look(epoch, oldest, next_counter, end, [_parse_change(*entry) for entry in entries])
 
 
 def _parse_change(entry_id: bytes, fields: list[bytes]) -> Change:

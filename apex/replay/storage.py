@@ -1,6 +1,6 @@
 """A replay as it lies in Redis: its manifest and its shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,10 @@ from apex.replay.ids import split_ids
 from apex.replay.manifest import Manifest
 from apex.replay.priorities import check_priorities
 from apex.replay.shard import MAX_CALL_ITEMS, Fence, Shard
-from apex.store.connection import Command, Store
+from apex.store.connection import Store
 from apex.store.errors import NotFoundError, UsageError
 from apex.store.keys import key
+from apex.store.node import Command
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,10 @@ class Storage:
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Returns how many updates were dropped. Nothing is sent before everything is checked."""
+        return sum(self.start_update(ids, priorities)())
+
+    def start_update(self, ids: ArrayLike, priorities: ArrayLike) -> Callable[[], list[int]]:
+        """Like `update_priorities`, but the caller may work while the servers do, and then waits with the result."""
         ids = np.asarray(ids)
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
             raise UsageError(f"ids must be a vector of integers, not {ids.dtype} of shape {ids.shape}")
@@ -78,12 +83,13 @@ class Storage:
         groups = list(split_ids(ids.astype(np.int64)))
         if any(epoch < 0 or shard >= len(self.shards) for epoch, shard, _, _ in groups):
             raise UsageError(f"these ids do not come from replay {self.name!r}")
-        dropped = 0
+        requests = []
         for epoch, shard, positions, counters in groups:
             for start in range(0, len(counters), MAX_CALL_ITEMS):
                 piece = slice(start, start + MAX_CALL_ITEMS)
-                dropped += self.shards[shard].update(epoch, counters[piece], checked[positions[piece]], self.fence)
-        return dropped
+                values = checked[positions[piece]]
+                requests.append(self.shards[shard].updating(epoch, counters[piece], values, self.fence))
+        return self.store.start(requests)
 
     def stats(self) -> Stats:
         return self.parse_stats(self.store.pipeline(self.stats_commands()))

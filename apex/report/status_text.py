@@ -17,6 +17,8 @@ def status_facts(status: Status) -> dict[str, str]:
     replay, server = status["replay"], status["server"]
     facts = {"run": f"{status['run']} ({status['env']})" if status["env"] else status["run"]}
     facts[status["state"]] = status["reason"]
+    if slowest := status["bottleneck"]:
+        facts["bottleneck"] = "{role}, {share:.0%} of the time in {stage}: {remedy}".format(**slowest)
     if status["env"]:
         facts |= _training_facts(status)
         fill = f"{replay['size']:,} of {replay['capacity']:,} items ({replay['size'] / replay['capacity']:.0%})"

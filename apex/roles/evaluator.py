@@ -102,7 +102,7 @@ class Evaluator:
         if progress.env_steps < self._due or progress.weights_version in (0, self._follower.weights_version):
             self._waiting.on("the next evaluation to be due")
             return None
-        self._follower.refresh(self._policy)
+        self._follower.refresh([self._policy])
         with closing(self._make_envs()) as envs:
             episodes = play(envs, self._policy, self._episodes, on_step=lambda _: self._keep_going())
         if episodes is None:

@@ -1,10 +1,13 @@
 """What a role that follows a run sees of it: its progress, and its latest weights."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 
 from apex.agents.protocols import Policy
+from apex.roles.background import InTurnExecutor
 from apex.run.progress import Progress
-from apex.run.state import Run
+from apex.run.state import Run, Weights
 from apex.store.errors import ApexError
 
 
@@ -13,13 +16,15 @@ class SettingsChangedError(ApexError):
 
 
 class Follower:
-    """`patience` is how many seconds the run may be without a learner."""
+    """`patience` is how many seconds the run may be without a learner. Weights are downloaded on `executor`."""
 
-    def __init__(self, run: Run, *, patience: float = math.inf) -> None:
+    def __init__(self, run: Run, *, patience: float = math.inf, executor: Executor | None = None) -> None:
         self.progress: Progress = run.progress()
         self.weights_version = 0
         self.weights_steps = 0
         self._run = run
+        self._executor = executor or InTurnExecutor()
+        self._download: Future[Weights | None] | None = None
         self._revision = run.manifest.revision
         self._patience = patience
         self._learner_seen = self.progress.now
@@ -34,8 +39,22 @@ class Follower:
             raise ApexError(f"run {self._run.name!r} has had no learner for {self._patience:g} s: start one")
         return progress
 
-    def refresh(self, policy: Policy) -> None:
-        """Give the policy the published weights, if at the last look they were not the ones that it has."""
-        if self.progress.weights_version != self.weights_version and (weights := self._run.weights()):
-            policy.load(weights.tensors)
-            self.weights_version, self.weights_steps = weights.version, weights.learner_steps
+    def pull(self) -> None:
+        """Begin to download the published weights, if at the last look they were not the ones in use."""
+        if self._download is None and self.progress.weights_version != self.weights_version:
+            self._download = self._executor.submit(self._run.weights)
+
+    def deliver(self, policies: Sequence[Policy], *, wait: bool = False) -> None:
+        """Give the policies the weights of a download that has ended, or with `wait`, of one that is under way."""
+        if self._download and (wait or self._download.done()):
+            weights, self._download = self._download.result(), None
+            if weights:
+                for policy in policies:
+                    policy.load(weights.tensors)
+                self.weights_version, self.weights_steps = weights.version, weights.learner_steps
+
+    def refresh(self, policies: Sequence[Policy]) -> None:
+        """Wait for the weights of the last look."""
+        self.deliver(policies, wait=True)
+        self.pull()
+        self.deliver(policies, wait=True)

@@ -1,11 +1,13 @@
 """The learner's loop."""
 
 import logging
+import math
 import threading
+from collections import deque
 
-import numpy as np
-
-from apex.agents.protocols import Trainer
+from apex.agents.protocols import Trainer, Update
+from apex.replay.fields import Array
+from apex.replay.sampler import importance_weights
 from apex.roles.background import Chores
 from apex.roles.prefetcher import Prefetcher
 from apex.roles.publisher import Publisher
@@ -13,12 +15,15 @@ from apex.roles.referee import Referee
 from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
 from apex.roles.settings import ReplaySettings
+from apex.roles.stopwatch import Stopwatch
 from apex.roles.waiting import Waiting
 from apex.run.lease import RENEW_SECONDS
 from apex.run.tensors import DivergedError
 from apex.run.throttle import Throttle
 
 log = logging.getLogger(__name__)
+
+STAGES = ("throttle", "sample", "update", "publish")
 
 
 class Learner:
@@ -36,6 +41,7 @@ class Learner:
         throttle: Throttle,
         waiting: Waiting,
         chores: Chores,
+        stopwatch: Stopwatch,
         replay: ReplaySettings,
         publish_every: int,
     ) -> None:
@@ -50,18 +56,22 @@ class Learner:
         self._throttle = throttle
         self._waiting = waiting
         self._chores = chores
+        self._stopwatch = stopwatch
+        self._unread: deque[tuple[int, Array, Update]] = deque()
         self._replay = replay
         self._publish_every = publish_every
 
     def start_chores(self, *, in_turn: bool) -> None:
         """With `in_turn`, what can change the course of the run happens within `step`, and not on threads."""
         self._refresh_score()
-        self._chores.add(self._publisher.exchange, every=0.01, in_turn=in_turn)
+        pause = 0.01 if self._throttle.samples_per_insert else 0.05
+        self._chores.add(self._publisher.exchange, every=pause, in_turn=in_turn)
         self._chores.add(self._refresh_score, every=0.1, in_turn=in_turn)
         self._chores.add(self._report, every=RENEW_SECONDS)
 
     def step(self) -> None:
         """Take one update, or wait for a moment, or decide that the run is over."""
+        self._stopwatch.enter("publish")
         self._chores.tend()
         progress = self._publisher.progress
         self._saver.save_if_due(progress, self._referee.score)
@@ -69,6 +79,7 @@ class Learner:
         if self.ending:
             return
         if reason := self._throttle.learner_waits_for(progress):
+            self._stopwatch.enter("throttle")
             self._waiting.on(reason)
         else:
             self._waiting.over()
@@ -80,6 +91,7 @@ class Learner:
 
     def wind_down(self, stop: threading.Event) -> None:
         """Once the chores have stopped: send what is left, and if the run has ended, say so to everyone."""
+        self._read_updates(leave=0)
         self._batches.close()
         if self._publisher.learner_steps:
             self._publisher.offer_weights(self._trainer.weights())
@@ -97,17 +109,27 @@ class Learner:
         self._reporter.report(self._publisher.progress, self._referee.score, self._waiting.recent, is_last=is_last)
 
     def _update(self, step: int) -> None:
-        beta = annealed_beta(self._replay, step)
-        if (batch := self._batches.next(beta)) is None:
+        self._stopwatch.enter("sample")
+        if (batch := self._batches.next()) is None:
             return
-        update = self._trainer.update(batch.data, batch.weights, step)
-        if not (np.isfinite(update.priorities).all() and np.isfinite(list(update.metrics.values())).all()):
-            raise DivergedError(f"the loss of update {step + 1:,}")
-        self._batches.update_priorities(batch.ids, update.priorities)
-        self._reporter.count(update.metrics | {"beta": beta})
+        self._stopwatch.enter("update")
+        weights = importance_weights(batch.probabilities, annealed_beta(self._replay, step))
+        self._unread.append((step, batch.ids, self._trainer.update(batch.data, weights, step)))
+        self._read_updates(leave=1)
         self._publisher.learner_steps = step + 1
         if (step + 1) % self._publish_every == 0:
+            self._stopwatch.enter("publish")
             self._publisher.offer_weights(self._trainer.weights())
+
+    def _read_updates(self, *, leave: int) -> None:
+        """An update that a GPU is still at work on is left for later, so that the next one is queued behind it."""
+        while self._unread and (len(self._unread) > leave or self._unread[0][2].is_ready):
+            step, ids, update = self._unread.popleft()
+            metrics = update.metrics
+            if not math.isfinite(update.priorities.sum(dtype=float) + sum(metrics.values())):
+                raise DivergedError(f"the loss of update {step + 1:,}")
+            self._batches.update_priorities(ids, update.priorities)
+            self._reporter.count(metrics | {"beta": annealed_beta(self._replay, step)})
 
 
 def annealed_beta(settings: ReplaySettings, step: int) -> float:

@@ -3,18 +3,17 @@
 import logging
 import math
 import time
-from collections import deque
 from typing import Any, Protocol
 
 from apex.experience.adder import Items
 from apex.experience.steps import Outcome
 from apex.replay.blocks import Layout
 from apex.replay.inserter import Block
+from apex.roles.stopwatch import Rates
 from apex.roles.writer import Flush
 
 log = logging.getLogger(__name__)
 
-_RATE_SECONDS = 3.0
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
@@ -40,18 +39,19 @@ class Outbox:
         self._episodes: list[dict[str, Any]] = []
         self._error = error
         self._warned_at = -math.inf
-        self._totals = deque([(time.monotonic(), 0)])  # Times, and the steps taken by then.
+        self._total_steps = 0
+        self._rates = Rates({"steps_per_second": 0})
 
     def add_items(self, items: list[Items]) -> None:
         self._items += items
 
-    def add_outcome(self, outcome: Outcome) -> None:
+    def add_outcome(self, outcome: Outcome, first_env: int = 0) -> None:
         self.steps += outcome.steps
         for episode in outcome.episodes:
             row = {"actor": self._actor, "return": episode.score, "length": episode.length}
             self._episodes.append(row | episode.extras)
         for env, cause in (outcome.failures | outcome.reset_failures).items():
-            self._error = f"environment {env} failed: {cause}"[:500]
+            self._error = f"environment {first_env + env} failed: {cause}"[:500]
             if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
                 log.warning("%s; it was built again", self._error)
                 self._warned_at = time.monotonic()
@@ -60,15 +60,8 @@ class Outbox:
         """`note` is what the actor has to add for `apex status`."""
         blocks = [Block(self._layout.pack(items.columns, items.pools), len(items.priorities)) for items in self._items]
         priorities = [priority for items in self._items for priority in items.priorities.tolist()]
-        note = note | {"steps_per_second": self._rate(), "error": self._error}
+        self._total_steps += self.steps
+        note = note | self._rates.of({"steps_per_second": self._total_steps}) | {"error": self._error}
         flush = Flush(blocks, priorities if self._with_priorities else None, self.steps, self._episodes, note)
         self.steps, self._items, self._episodes = 0, [], []
         self._sink.submit(flush)
-
-    def _rate(self) -> float:
-        now, total = time.monotonic(), self._totals[-1][1] + self.steps
-        self._totals.append((now, total))
-        while self._totals[1][0] < now - _RATE_SECONDS:
-            self._totals.popleft()
-        then, earlier = self._totals[0]
-        return round((total - earlier) / max(now - then, 1e-9), 3)

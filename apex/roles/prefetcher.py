@@ -1,51 +1,72 @@
 """Samples ahead of the learner, and writes its priorities back, several batches per round trip."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.replay.fields import Array, flatten, nest
-from apex.replay.sampler import Batch, Sampler, importance_weights
+from apex.replay.fields import Array
+from apex.replay.reader import Columns
+from apex.replay.sampler import Batch, Sampler
 from apex.replay.storage import Storage
 
-_ITEMS_PER_TRIP = 1024
-_BYTES_PER_TRIP = 16 << 20
-_MAX_BATCHES_PER_TRIP = 8  # A priority takes effect up to two trips late.
+# A priority takes effect up to two trips late, so a trip is a small part of the replay.
+_ITEMS_PER_TRIP = 2048
+_TRIPS_PER_REPLAY = 16
+_BYTES_PER_TRIP = 32 << 20
+
+
+class Drawn(NamedTuple):
+    """A batch without importance weights, which need the beta of the update that uses it."""
+
+    data: dict[str, Any]
+    ids: Array
+    probabilities: Array
 
 
 class Prefetcher:
-    """One trip runs on `executor` while the learner uses the batches of the trip before."""
+    """One trip runs on `executor` while the learner uses the batches of the trip before.
 
-    def __init__(self, storage: Storage, sampler: Sampler, executor: Executor, *, batch_size: int) -> None:
+    `send` takes a trip's columns to the learner's device, on that executor too.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        sampler: Sampler,
+        executor: Executor,
+        *,
+        batch_size: int,
+        send: Callable[[Columns], dict[str, Any]] = dict,
+    ) -> None:
         self._storage = storage
         self._sampler = sampler
         self._executor = executor
         self._batch_size = batch_size
-        items = min(_ITEMS_PER_TRIP, _BYTES_PER_TRIP // storage.layout.item_bytes)
-        self._batches_per_trip = max(1, min(_MAX_BATCHES_PER_TRIP, items // batch_size))
-        self._ready: deque[tuple[Batch, slice]] = deque()
+        self._send = send
+        self._most_items = min(_ITEMS_PER_TRIP, _BYTES_PER_TRIP // storage.layout.item_bytes)
+        self._drawn: Batch | None = None
+        self._used = 0
         self._trip: Future[Batch] | None = None
-        self._updates: list[tuple[Array, Array]] = []
+        self._updates: deque[tuple[Array, Array]] = deque()
+        self._writing: Callable[[], object] | None = None
 
-    def next(self, beta: float) -> Batch | None:
-        """The weights are computed here, so they have the beta of the update that uses them.
-
-        None means that the replay is empty, as after a server's restart from an early snapshot.
-        """
-        if not self._ready:
-            trip, self._trip = self._trip or self._start_trip(), None
+    def next(self) -> Drawn | None:
+        """None means that the replay is empty, as after a server's restart from an early snapshot."""
+        if self._drawn is None or self._used == len(self._drawn.ids):
+            trip, self._trip, self._drawn = self._trip or self._start_trip(), None, None
             try:
-                drawn = trip.result()
+                self._drawn, self._used = trip.result(), 0
             except TimeoutError:
                 return None
             self._trip = self._start_trip()
-            starts = range(0, len(drawn.ids), self._batch_size)
-            self._ready.extend((drawn, slice(start, start + self._batch_size)) for start in starts)
-        drawn, part = self._ready.popleft()
-        data = nest({name: column[part] for name, column in flatten(drawn.data).items()})
-        probabilities = drawn.probabilities[part]
-        return Batch(data, drawn.ids[part], probabilities, importance_weights(probabilities, beta))
+        drawn, part = self._drawn, slice(self._used, self._used + self._batch_size)
+        self._used = part.stop
+        data = {name: column[part] for name, column in drawn.data.items()}
+        return Drawn(data, drawn.ids[part], drawn.probabilities[part])
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         self._updates.append((ids, priorities))
@@ -53,17 +74,32 @@ class Prefetcher:
     def close(self) -> None:
         """Write back the priorities that are left."""
         self._executor.shutdown()
-        self._write_back(self._updates)
+        self._start_writing(len(self._updates))
+        self._finish_writing()
 
     def _start_trip(self) -> Future[Batch]:
-        updates, self._updates = self._updates, []
-        return self._executor.submit(self._exchange, updates)
+        return self._executor.submit(self._exchange, len(self._updates))
 
-    def _exchange(self, updates: list[tuple[Array, Array]]) -> Batch:
-        self._write_back(updates)
-        return self._sampler.sample(self._batches_per_trip * self._batch_size, beta=0, timeout=0)
+    def _exchange(self, due: int) -> Batch:
+        """The `due` updates count for this trip's draws. The server takes later ones while these are made."""
+        self._start_writing(due)
+        self._finish_writing()
+        batch = self._sampler.sample(
+            self._trip_items(), beta=0, timeout=0, after_look=lambda: self._start_writing(len(self._updates))
+        )
+        return replace(batch, data=self._send(batch.data))
 
-    def _write_back(self, updates: list[tuple[Array, Array]]) -> None:
-        if updates:
-            ids, priorities = zip(*updates, strict=True)
-            self._storage.update_priorities(np.concatenate(ids), np.concatenate(priorities))
+    def _trip_items(self) -> int:
+        share = 1 << (self._sampler.size // _TRIPS_PER_REPLAY).bit_length() >> 1  # A power of 2, so buffers fit again.
+        return self._batch_size * max(1, min(self._most_items, share) // self._batch_size)
+
+    def _start_writing(self, count: int) -> None:
+        if count:
+            self._finish_writing()
+            ids, priorities = zip(*(self._updates.popleft() for _ in range(count)), strict=True)
+            self._writing = self._storage.start_update(np.concatenate(ids), np.concatenate(priorities))
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing()

@@ -10,7 +10,7 @@ from apex.roles.waiting import Waiting
 from apex.run.lease import Lease
 from apex.run.progress import Progress
 from apex.run.state import ACTOR, EVALUATOR
-from apex.run.tensors import Tensors, encode
+from apex.run.tensors import Tensors, encode, halved
 from apex.run.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,8 @@ _SECONDS_TO_LEAVE = {ACTOR: 4.0, EVALUATOR: 120.0}
 class Publisher:
     """The learner only sets and reads attributes here. `exchange` does the talking, on another thread."""
 
-    def __init__(self, lease: Lease, throttle: Throttle) -> None:
+    def __init__(self, lease: Lease, throttle: Throttle, *, half: bool = False) -> None:
+        self._half = half
         self._lease = lease
         self._throttle = throttle
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
@@ -61,7 +62,7 @@ class Publisher:
         anchor = " ".join(map(str, progress.anchor or ()))
         self._lease.publish(
             {"learner_steps": progress.learner_steps, "sampled": progress.sampled, "anchor": anchor, **state},
-            weights=encode(weights) if weights else b"",
+            weights=encode(halved(weights) if self._half else weights) if weights else b"",
             weights_steps=weights_steps,
         )
 

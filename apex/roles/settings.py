@@ -53,11 +53,15 @@ class LearnerSettings:
     threads: Count | None = None
     """Threads for torch. Unset, half of the cores, and at most 8."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the learner's encoder computes in. auto takes bfloat16 for images on a CPU that has it built in."""
+    """What the learner's encoder computes in. auto takes bfloat16 for images, if the device has it built in."""
+    compile: bool | None = None
+    """Compile the update, which takes a while at the start. Unset, on CUDA."""
     resident: bool | None = None
-    """Keep sampled blocks in the learner's memory, to fetch each only once. Unset, if they fit."""
+    """Keep sampled items in the learner's memory, to fetch each only once. Unset, if they fit."""
     publish_every: Count = 20
     """Updates between publishing the weights."""
+    publish_half: bool = False
+    """Publish the weights as float16, which halves what actors download."""
     report_every: Positive = 2.0
     """Seconds between rows of metrics.csv."""
 
@@ -68,6 +72,8 @@ class ActorSettings:
     """Environments per actor, served by one batched forward pass."""
     threads: Count = 1
     """Threads for torch and for Atari emulators, per actor."""
+    overlap: bool | None = None
+    """Step one half of the environments while the other half's actions are computed. Unset, on CUDA."""
     pull_every: Count = 256
     """An actor's environment steps between looks for new weights."""
     noise_every: Count = 1

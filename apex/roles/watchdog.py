@@ -3,7 +3,7 @@
 import faulthandler
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from apex.envs.vector import Envs
@@ -31,7 +31,7 @@ class Watchdog:
     The actor's own thread then never leaves the `with`, so the other one is free to use the actor's parts.
     """
 
-    def __init__(self, envs: Envs, stop: threading.Event, *, timeout: float | None) -> None:
+    def __init__(self, envs: Sequence[Envs], stop: threading.Event, *, timeout: float | None) -> None:
         self._envs = envs
         self._stop = stop
         self._timeout = timeout
@@ -59,7 +59,9 @@ class Watchdog:
                 return
             if self._stopping_since and now - self._stopping_since > _SECONDS_TO_STOP:
                 abandon(None)
-            elif self._timeout and now - max(self._entered_at, self._envs.step_began) > self._timeout:
+            elif (
+                self._timeout and now - max(self._entered_at, *(envs.step_began for envs in self._envs)) > self._timeout
+            ):
                 self.close()
                 abandon(f"an environment hung for more than {self._timeout:g} s")
 

@@ -1,12 +1,14 @@
 """The writer: compresses and inserts what an actor hands over, and keeps the actor's lease alive."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from apex.replay.inserter import Block, Inserter
+from apex.roles.stopwatch import Stopwatch
 from apex.run.lease import Lease
 from apex.store.errors import ApexError, UsageError
 
@@ -37,21 +39,36 @@ class Flush:
             start += size
         return cls(blocks, *rest)
 
+    @classmethod
+    def merged(cls, flushes: Sequence["Flush"]) -> "Flush":
+        has_priorities = flushes[0].priorities is not None
+        return cls(
+            [block for flush in flushes for block in flush.blocks],
+            [priority for flush in flushes for priority in flush.priorities or ()] if has_priorities else None,
+            sum(flush.env_steps for flush in flushes),
+            [episode for flush in flushes for episode in flush.episodes],
+            flushes[-1].note,
+        )
+
 
 class Writer:
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self._inserter = Inserter(lease.run.storage)
         self._note: dict[str, Any] = {}
+        self._stopwatch = Stopwatch("idle", "writing")
 
     def submit(self, flush: Flush) -> None:
         """Items go in before their steps are counted, so a step that is counted and complete is stored."""
+        self._stopwatch.enter("writing")
         try:
             self._inserter.insert(flush.blocks, None if flush.priorities is None else np.array(flush.priorities))
         except UsageError as error:
             raise ApexError(f"a flush of {self._lease.member} was refused, since its {error}") from None
-        self._note = flush.note
-        self._lease.report(flush.note, env_steps=flush.env_steps, events=flush.episodes)
+        shares = flush.note.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}
+        self._note = flush.note | {"time": shares}
+        self._lease.report(self._note, env_steps=flush.env_steps, events=flush.episodes)
+        self._stopwatch.enter("idle")
 
     def keep_alive(self) -> None:
         self._lease.report(self._note)

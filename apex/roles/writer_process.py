@@ -117,18 +117,22 @@ def _serve(line: Connection) -> None:
     writer = Writer(Lease(run, setup["member"], setup["generation"]))
     while True:
         try:
-            message = inbox.messages.get(timeout=RENEW_SECONDS)
+            messages = [inbox.messages.get(timeout=RENEW_SECONDS)]
         except queue.Empty:
             # However long a step takes, the actor is alive. One that is frozen may be replaced.
             with suppress(psutil.NoSuchProcess):
                 if inbox.actor.status() != psutil.STATUS_STOPPED:
                     writer.keep_alive()
             continue
-        if not message:
-            return writer.close()
-        writer.submit(Flush.from_bytes(message))
+        # A writer that has fallen behind, as on a slow network, stores all that waits in one trip.
+        messages += [inbox.messages.get() for _ in range(inbox.messages.qsize())]
+        if flushes := [Flush.from_bytes(message) for message in messages if message]:
+            writer.submit(Flush.merged(flushes))
         with suppress(OSError):  # What a killed actor had handed over is still stored.
-            line.send_bytes(b"")
+            for _ in flushes:
+                line.send_bytes(b"")
+        if not messages[-1]:
+            return writer.close()
 
 
 def _main() -> None:

@@ -1,6 +1,5 @@
 """All the runs on a server, and the replays that belong to no run."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from apex.replay.storage import Storage
@@ -12,7 +11,7 @@ from apex.store.keys import REPLAY_PATTERN, key, name_in, prefix
 
 
 def stored_names(store: Store) -> list[str]:
-    return sorted({name for found in _scan(store, REPLAY_PATTERN) if (name := name_in(found))})
+    return sorted({name for found in store.scan(REPLAY_PATTERN) if (name := name_in(found))})
 
 
 def describe(store: Store, name: str) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def describe(store: Store, name: str) -> dict[str, Any]:
 
 
 def check_removable(store: Store, name: str, *, replay_only: bool) -> None:
-    if next(_scan(store, f"{prefix(name)}*"), None) is None:
+    if next(store.scan(f"{prefix(name)}*"), None) is None:
         known = stored_names(store)
         raise NotFoundError(
             f"there is no run named {name!r} at {store.address}" + (f": {suggest(name, known)}" if known else "")
@@ -46,12 +45,5 @@ def remove(store: Store, name: str, *, replay_only: bool) -> None:
         return
     store.call("UNLINK", key(name, "state"), key(name, "replay"))
     # A writer may make a key again until its shard's state is gone, so go on until there is none.
-    while keys := list(_scan(store, f"{prefix(name)}*")):
-        store.pipeline([("UNLINK", found) for found in keys])
-
-
-def _scan(store: Store, pattern: str) -> Iterator[bytes]:
-    cursor = None
-    while cursor != b"0":
-        cursor, keys = store.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
-        yield from keys
+    while keys := list(store.scan(f"{prefix(name)}*")):
+        store.pipeline([("UNLINK", found.decode()) for found in keys])

@@ -14,9 +14,9 @@ from typing import Any
 from apex.replay.shard import Fence
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import Run
-from apex.store.connection import Argument
 from apex.store.errors import ApexError, StoppedError
 from apex.store.lua import Script
+from apex.store.node import Argument
 
 log = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import Any
 
+from apex.run.bottleneck import find_bottleneck, mean_shares
 from apex.run.events import RETURN_WINDOW, Event
 from apex.run.progress import Progress
 from apex.run.state import ACTOR, LEARNER, Member, Run, read_manifest
@@ -21,11 +22,15 @@ def read_status(run: Run) -> Status:
     learner = members.get(LEARNER)
     actors = [_actor(name, member, progress) for name, member in members.items() if name.startswith(ACTOR)]
     state, reason = _explain(progress, learner, actors, settings["replay"]["min_size"])
+    bottleneck = None
+    if state == "running" and learner and progress.anchor:
+        bottleneck = find_bottleneck(learner.note.get("time"), mean_shares(actor["time"] for actor in actors))
     frames_per_step = run.manifest.spaces["frames_per_step"]
     return {
         **_idle_status(run.store, run.name),
         "state": state,
         "reason": reason,
+        "bottleneck": bottleneck,
         "env": settings["env"]["id"],
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
@@ -50,19 +55,19 @@ def status_without_run(store: Store, name: str) -> Status:
 
 
 def _idle_status(store: Store, name: str) -> Status:
-    info = store.info()
+    memory = store.memory()
     return {
         "run": name,
         "state": "waiting",
-        **dict.fromkeys(("reason", "env", "frames", "step_budget", "learner")),
+        **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
         "replay": dict.fromkeys(("size", "capacity", "inserted", "sampled", "dropped_updates"), 0),
         "actors": [],
         "server": {
             "address": store.address,
-            "used_memory": int(info["used_memory"]),
-            "max_memory": int(info.get("maxmemory", 0)) or None,
+            "used_memory": memory["used_memory"],
+            "max_memory": memory["maxmemory"] or None,
         },
     }
 
@@ -83,6 +88,7 @@ def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
         "weight_age_seconds": max(0, progress.now - note["weights_version"] / 1000) if has_weights else None,
         "waiting_for": note.get("waiting_for"),
         "error": note.get("error"),
+        "time": note.get("time"),
     }
 
 

@@ -30,6 +30,15 @@ def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> bytes
     return safetensors.numpy.save(tensors, dict(metadata or {}) or None)
 
 
+def halved(tensors: Tensors) -> Tensors:
+    """As float16, but for those whose values are beyond it."""
+    limit = float(np.finfo(np.float16).max)
+    return {
+        name: tensor.astype(np.float16) if tensor.dtype == np.float32 and (np.abs(tensor) <= limit).all() else tensor
+        for name, tensor in tensors.items()
+    }
+
+
 def decode(data: bytes, what: str) -> Tensors:
     try:
         return safetensors.numpy.load(data)

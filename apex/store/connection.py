@@ -1,29 +1,33 @@
-"""A connection to Redis that retries deliberately and explains its failures."""
+"""A connection to Redis, or to a Redis Cluster, that retries deliberately and explains its failures."""
 
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import hiredis
-import redis
 from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from apex.store.address import connection_options, without_password
-from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError, UnreachableError
-from apex.store.lua import Script
+from apex.store.errors import StoreError, UnreachableError
+from apex.store.failures import explain, is_moving, is_temporary
+from apex.store.lua import Script, with_source
+from apex.store.node import Argument, Command, Node
+from apex.store.topology import Topology
 
 log = logging.getLogger(__name__)
 
-Argument = bytes | str | int | float
-Command = Sequence[Argument]
 T = TypeVar("T")
 
-_pack: Callable[[Any], bytes] = hiredis.pack_command
-_SCRIPT_ERRORS: dict[str, type[ApexError]] = {"APEX_MISSING": NotFoundError, "APEX_REPLACED": ReplacedError}
+_SECONDS_FOR_A_MOVE = 10.0
+
+
+class Request(NamedTuple, Generic[T]):
+    """Commands, and how to read their replies. Several requests can share a round trip."""
+
+    commands: list[Command]
+    parse: Callable[[list[Any]], T]
 
 
 class Store:
@@ -41,9 +45,9 @@ class Store:
         reply_timeout: float | None = 5,
         give_up: Callable[[], bool] = lambda: False,
     ) -> None:
-        options = {"socket_timeout": reply_timeout, "socket_connect_timeout": 3} | connection_options(url)
-        # redis-py would otherwise resend on its own, and RESP3 would change the shape of replies.
-        self._pool = redis.ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0))  # type: ignore[arg-type]
+        self.topology = Topology(
+            {"socket_timeout": reply_timeout, "socket_connect_timeout": 3} | connection_options(url)
+        )
         self._give_up = give_up
         self._given_up: UnreachableError | None = None
         self.url = url
@@ -53,104 +57,140 @@ class Store:
     def call(self, *command: Argument) -> Any:
         return self.pipeline([command])[0]
 
-    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        """Run commands in order, in one round trip."""
-        return self._retry(lambda: self._send(commands))
-
     def run(self, script: Script, keys: Sequence[str], *arguments: Argument) -> Any:
-        def send() -> Any:
-            try:
-                return self._send([("EVALSHA", script.sha, len(keys), *keys, *arguments)])[0]
-            except exceptions.NoScriptError:
-                return self._send([("EVAL", script.source, len(keys), *keys, *arguments)])[0]
+        return self.pipeline([script.command(keys, *arguments)])[0]
 
-        return self._retry(send)
+    def ask(self, request: Request[T]) -> T:
+        return request.parse(self.pipeline(request.commands))
 
-    def info(self) -> dict[str, str]:
-        lines = self.call("INFO").decode(errors="replace").splitlines()
-        return dict(line.split(":", 1) for line in lines if ":" in line)
+    def pipeline(self, commands: Sequence[Command], node: Node | None = None) -> list[Any]:
+        """Run commands in one round trip: in order on each server, and on several servers at once."""
+        return self._finish(_Trip(self.topology, commands, node))
+
+    def start(self, requests: Sequence[Request[T]]) -> Callable[[], list[T]]:
+        """Send the requests, and leave the servers to work. Call the result, once, to wait for their answers."""
+        trip = _Trip(self.topology, [command for request in requests for command in request.commands])
+        if not self._given_up:
+            trip.send()
+
+        def answers() -> list[T]:
+            replies = iter(self._finish(trip))
+            return [request.parse(list(islice(replies, len(request.commands)))) for request in requests]
+
+        return answers
+
+    def primaries(self) -> dict[Node, dict[str, str]]:
+        """Each server that holds data, with its INFO."""
+        if not self.topology.is_cluster and (info := _parse_info(self.call("INFO"))).get("cluster_enabled") != "1":
+            return {self.topology.primaries[0]: info}
+        self.call("CLUSTER", "SLOTS")  # If that is refused, this says why.
+        self.topology.discover()
+        return {node: _parse_info(self.pipeline([("INFO",)], node)[0]) for node in self.topology.primaries}
+
+    def memory(self) -> dict[str, int]:
+        """Bytes, over all primaries. `maxmemory` is 0 if any has no limit."""
+        infos = self.primaries().values()
+        names = ("used_memory", "maxmemory", "total_system_memory")
+        sizes = {name: [int(info.get(name, 0)) for info in infos] for name in names}
+        return {name: sum(values) if all(values) else 0 for name, values in sizes.items()}
+
+    def scan(self, pattern: str) -> Iterator[bytes]:
+        for node in self.primaries():
+            cursor = None
+            while cursor != b"0":
+                ((cursor, keys),) = self.pipeline([("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)], node)
+                yield from keys
 
     def check_server(self) -> None:
         """Refuse a server on which the replay could not keep its promises."""
-        info = self.info()
-        version = info.get("redis_version", "0")
-        if int(version.split(".")[0]) < 7:
-            raise StoreError(f"{self.address} runs Redis {version}: apex needs Redis 7.0 or later, or Valkey")
-        if info.get("cluster_enabled") == "1":
-            raise StoreError(f"{self.address} is a Redis Cluster node: apex needs a single server")
-        if info.get("maxmemory_policy", "").startswith("allkeys"):
-            raise StoreError(
-                f"{self.address} would silently evict replay data (maxmemory-policy "
-                f"{info['maxmemory_policy']}): set the policy to noeviction, or use `apex server`"
-            )
+        for info in self.primaries().values():
+            version = info.get("redis_version", "0")
+            if int(version.split(".")[0]) < 7:
+                raise StoreError(f"{self.address} runs Redis {version}: apex needs Redis 7.0 or later, or Valkey")
+            if info.get("maxmemory_policy", "").startswith("allkeys"):
+                raise StoreError(
+                    f"{self.address} would silently evict replay data (maxmemory-policy "
+                    f"{info['maxmemory_policy']}): set the policy to noeviction, or use `apex server`"
+                )
 
     def close(self) -> None:
-        self._pool.disconnect()
+        self.topology.close()
 
-    def _send(self, commands: Sequence[Command]) -> list[Any]:
-        """Goes below redis-py's client, which spends longer on a batch's arguments than the server does."""
-        connection: Any = self._pool.get_connection()
-        try:
-            connection.send_packed_command([b"".join(map(_pack, map(tuple, commands)))])
-            return [connection.read_response() for _ in commands]
-        except BaseException:
-            connection.disconnect()  # Replies may be left unread.
-            raise
-        finally:
-            self._pool.release(connection)
-
-    def _retry(self, send: Callable[[], T]) -> T:
+    def _finish(self, trip: "_Trip") -> list[Any]:
         if self._given_up:  # A process that is stopping must not sit through one timeout after another.
             raise self._given_up
-        failing_since = None
-        pause = 0.02
-        while True:
-            try:
-                reply = send()
-            except exceptions.RedisError as error:
-                if not _is_temporary(error):
-                    raise self._explain(error) from None
-                first_failure = failing_since is None
-                failing_since = failing_since or time.monotonic()
-                unreachable = UnreachableError(
-                    f"cannot reach Redis at {self.address} ({error}): check the address, or run `apex server`"
-                )
-                if self._give_up():
-                    self._given_up = unreachable
-                if self._given_up or time.monotonic() - failing_since >= self.patience:
-                    raise unreachable from None
-                if first_failure:
+        failing_since, has_said, pause = None, False, 0.02
+        while failure := trip.receive():
+            node, error = failure
+            if isinstance(error, exceptions.NoScriptError):
+                trip.commands = [with_source(command) for command in trip.commands]
+                continue
+            if not is_temporary(error):
+                raise explain(error, self.address) from None
+            failing_since = failing_since or time.monotonic()
+            waited = time.monotonic() - failing_since
+            if self.topology.is_cluster or is_moving(error):
+                self.topology.discover(avoid=None if is_moving(error) else node)
+            if not (is_moving(error) and waited < _SECONDS_FOR_A_MOVE):
+                self._check_patience(error, waited)
+                if not has_said:
                     log.warning("waiting for Redis at %s (%s)", self.address, error)
-                time.sleep(pause * random.uniform(0.5, 1))
-                pause = min(2 * pause, 0.5)
-            else:
-                if failing_since is not None:
-                    log.info("connected to Redis at %s", self.address)
-                return reply
+                    has_said = True
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, 0.5)
+        if has_said:
+            log.info("connected to Redis at %s", self.address)
+        return trip.replies
 
-    def _explain(self, error: exceptions.RedisError) -> ApexError:
-        code, _, message = str(error).partition(" ")
-        if code in _SCRIPT_ERRORS:
-            return _SCRIPT_ERRORS[code](f"{message} ({self.address})")
-        if isinstance(error, exceptions.AuthenticationError):
-            cause = "refused the login: put the right password in the URL, as redis://:password@host"
-        elif isinstance(error, exceptions.OutOfMemoryError):
-            cause = "is out of memory: raise its maxmemory, or use a smaller replay capacity"
-        elif isinstance(error, exceptions.ReadOnlyError):
-            cause = "is a read-only replica: connect to its primary"
-        elif "MISCONF" in str(error):
-            cause = "refuses writes because it cannot save: check the space and permissions of its folder"
-        elif "trying to SHUTDOWN" in str(error):
-            cause = "could not save: check the space and permissions of its folder"
-        else:
-            cause = f"refused a command: {error}"
-        return StoreError(f"Redis at {self.address} {cause}")
+    def _check_patience(self, error: exceptions.RedisError, waited: float) -> None:
+        unreachable = UnreachableError(
+            f"cannot reach Redis at {self.address} ({error}): check the address, or run `apex server`"
+        )
+        if self._give_up():
+            self._given_up = unreachable
+        if self._given_up or waited >= self.patience:
+            raise unreachable from None
 
 
-def _is_temporary(error: exceptions.RedisError) -> bool:
-    if isinstance(error, exceptions.AuthenticationError):  # A subclass of ConnectionError.
-        return False
-    return isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError) or "BUSY " in str(error)
+class _Trip:
+    """Commands on their way. If one fails, all that went to its server are sent again, and no others."""
+
+    def __init__(self, topology: Topology, commands: Sequence[Command], node: Node | None = None) -> None:
+        self.commands = commands
+        self.replies: list[Any] = [None] * len(commands)
+        self._topology = topology
+        self._node = node
+        self._unsent = list(range(len(commands)))
+        self._sent: list[tuple[Node, list[int], Callable[[], list[Any]]]] = []
+
+    def send(self) -> None:
+        unsent, self._unsent = sorted(self._unsent), []
+        if self._node not in self._topology.primaries:  # None was named, or it has failed over.
+            self._node = None
+        commands = [self.commands[position] for position in unsent]
+        routes = {self._node: range(len(commands))} if self._node else self._topology.route(commands)
+        for node, places in routes.items():
+            receive = node.send([commands[place] for place in places])
+            self._sent.append((node, [unsent[place] for place in places], receive))
+
+    def receive(self) -> tuple[Node, exceptions.RedisError] | None:
+        """Send what is unsent, and wait for every reply. Returns a failure, if there was one."""
+        if self._unsent:
+            self.send()
+        failure = None
+        while self._sent:
+            node, positions, receive = self._sent.pop()
+            try:
+                for position, reply in zip(positions, receive(), strict=True):
+                    self.replies[position] = reply
+            except exceptions.RedisError as error:
+                self._unsent += positions
+                failure = node, error
+        return failure
+
+
+def _parse_info(reply: bytes) -> dict[str, str]:
+    return dict(line.split(":", 1) for line in reply.decode(errors="replace").splitlines() if ":" in line)
 
 
 def as_dict(reply: Sequence[bytes]) -> dict[str, bytes]:

@@ -4,8 +4,9 @@ import re
 
 from apex.store.errors import UsageError
 
+ROOT = "apex:"
 MAX_NAME_LENGTH = 200
-REPLAY_PATTERN = "apex:*:replay"
+REPLAY_PATTERN = f"{ROOT}*:replay"
 """Matches the one key that every run and every bare replay has."""
 
 _NAME = rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_LENGTH}}}"
@@ -19,7 +20,7 @@ def check_name(name: str) -> str:
 
 
 def prefix(name: str) -> str:
-    return f"apex:{check_name(name)}:"
+    return f"{ROOT}{check_name(name)}:"
 
 
 def key(name: str, part: str, tag: str | None = None) -> str:
@@ -29,5 +30,5 @@ def key(name: str, part: str, tag: str | None = None) -> str:
 
 def name_in(replay_key: bytes) -> str | None:
     """None for another application's key that happens to match `REPLAY_PATTERN`."""
-    match = re.fullmatch(rf"apex:({_NAME}):{{\1}}:replay", replay_key.decode(errors="replace"))
+    match = re.fullmatch(rf"{ROOT}({_NAME}):{{\1}}:replay", replay_key.decode(errors="replace"))
     return match[1] if match else None

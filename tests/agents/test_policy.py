@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.exploration import epsilons
+from apex.agents.exploration import epsilons, rungs
 from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.experience.steps import Ending, Outcome
 from tests.support.agents import make_agent, update
@@ -11,14 +11,14 @@ SAME = np.ones((200, 3), np.float32)
 
 
 def trained_policy(agent, weights=None, **options):
-    policy = agent.exploring_policy(**{"actor": 0, "envs": len(SAME), "noise_every": 1, "seed": 0, **options})
+    policy = agent.exploring_policy(**{"rungs": np.zeros(len(SAME)), "noise_every": 1, "seed": 0, **options})
     policy.load(weights or agent.trainer(OptimizerSettings()).weights())
     return policy
 
 
 def test_a_policy_acts_at_random_until_it_has_weights():
     agent = make_agent()
-    assert 70 < agent.exploring_policy(actor=0, envs=200, noise_every=1, seed=0).act(SAME).actions.sum() < 130
+    assert 70 < agent.exploring_policy(rungs=np.zeros(200), noise_every=1, seed=0).act(SAME).actions.sum() < 130
     assert len(set(trained_policy(agent).act(SAME).actions)) == 1
 
 
@@ -48,10 +48,12 @@ def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
 
 
 def test_the_epsilon_ladder_covers_its_range_however_many_actors_there_are():
-    ladder = np.concatenate([epsilons(AgentSettings(epsilon_ladder=True), actor=actor, envs=4) for actor in range(8)])
-    rungs = np.sort((np.log(ladder) / np.log(0.4) - 1) / 7)
+    ladder = np.concatenate(
+        [epsilons(AgentSettings(epsilon_ladder=True), rungs(actor=actor, envs=4)) for actor in range(8)]
+    )
+    places = np.sort((np.log(ladder) / np.log(0.4) - 1) / 7)
     assert ladder[0] == 0.4
-    assert 0 < np.diff([*rungs, 1]).min() < np.diff([*rungs, 1]).max() < 2 / 32
+    assert 0 < np.diff([*places, 1]).min() < np.diff([*places, 1]).max() < 2 / 32
 
 
 @pytest.mark.parametrize("head", ["scalar", "c51", "qr"])
@@ -60,7 +62,7 @@ def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, 
     shaping = {"reward_clip": 2, "reward_scale": 0.5}
     agent = make_agent(head=head, noisy=False, rescale_values=rescale_values, n_step=1, **shaping)
     trainer = agent.trainer(OptimizerSettings())
-    policy = trained_policy(agent, trainer.weights(), envs=1)
+    policy = trained_policy(agent, trainer.weights(), rungs=np.zeros(1))
     obs, final = np.random.default_rng(0).random((2, 1, 3), np.float32)
     outcome = Outcome(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
     (items,) = agent.adder(policy, block_items=8).add(obs, policy.act(obs), outcome)

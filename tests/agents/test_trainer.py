@@ -30,7 +30,7 @@ def test_every_preset_builds_takes_updates_and_acts(preset):
     assert result.priorities.shape == (3,)
     assert (result.priorities > 0).all()
     assert 0 < distance(before, trainer.weights()) < np.inf
-    policy = agent.exploring_policy(actor=0, envs=3, noise_every=1, seed=0)
+    policy = agent.exploring_policy(rungs=np.zeros(3), noise_every=1, seed=0)
     policy.load(decode(encode(trainer.weights()), "weights"))
     assert set(policy.act(batch["obs"]).actions) <= set(range(spaces.actions))
 

@@ -4,6 +4,7 @@ import pytest
 from apex.experience.nstep import NStepAdder, transition_fields
 from apex.experience.steps import Decision, Ending, Outcome, Spaces
 from apex.replay.blocks import Layout
+from apex.replay.reader import Reader
 
 
 def value(observations):
@@ -16,7 +17,9 @@ def unpack(spaces, blocks):
     layout, transitions = Layout(transition_fields(spaces)), []
     for items in blocks:
         count = len(items.priorities)
-        columns = layout.gather([layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count))
+        columns = Reader(layout).gather(
+            [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
+        )
         columns["priority"] = items.priorities
         transitions += [{name: column[i].tolist() for name, column in columns.items()} for i in range(count)]
     return sorted(transitions, key=lambda transition: transition["obs"])

@@ -161,6 +161,16 @@ def test_resident_and_fetching_samplers_give_the_same_batches(url, name):
         np.testing.assert_array_equal(fetched["obs"], stacks[kept["x"]])
 
 
+def test_a_resident_sampler_whose_batch_outgrows_its_ring_goes_on_fetching(url, name):
+    stacks = np.random.default_rng(0).integers(256, size=(300, 8, 5), dtype=np.uint8)
+    field = Field((8, 5), "uint8", pool="rows", stack_axes=1)
+    replay = Replay.create(url, name, fields={"obs": field, **FIELDS}, capacity=300, resident=True)
+    replay.add({"obs": stacks, "x": np.arange(300)})
+    for size in (2, 1000, 2):
+        data = replay.sample(size).data
+        np.testing.assert_array_equal(data["obs"], stacks[data["x"]])
+
+
 def test_a_sampler_that_fell_behind_the_journal_reloads(url, name):
     replay = create(url, name, capacity=1000, alpha=1)
     ids = add(replay, range(2))

@@ -1,5 +1,7 @@
 """The learner's real parts, in turn in this process, around a trainer that only takes notes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from apex.launch.actor import actor_seeds, open_actor
 from apex.launch.learner import open_learner
 from apex.launch.plan import Request, make_plan
 from apex.launch.signals import Stop
+from apex.replay.export import export_replay
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.tensors import DivergedError
@@ -71,6 +74,27 @@ def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, sto
     published, saved = Run.open(store, name).weights(), RunFolder(tmp_path).checkpoints.newest()
     assert (published.learner_steps, saved.counters.learner_steps) == (30, 30)
     assert all(np.isfinite(tensor).all() for tensor in [*published.tensors.values(), *saved.tensors.values()])
+
+
+def test_priorities_that_come_late_reach_their_own_items(train, store, name, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        real(data, weights, step)
+        return SimpleNamespace(is_ready=False, priorities=1000 + data["action"].float().numpy(), metrics={})
+
+    train(spy)
+    export_replay(Run.open(store, name).storage, tmp_path / "all.npz")
+    stored = np.load(tmp_path / "all.npz")
+    updated = stored["priority"] >= 1000
+    assert updated.sum() > 100
+    np.testing.assert_array_equal(stored["priority"][updated], 1000 + stored["action"][updated])
+
+
+def test_weights_are_published_at_half_precision_and_saved_whole(train, store, name, tmp_path):
+    train(lambda trainer, real, *batch: real(*batch), "learner.publish_half=true")
+    saved = RunFolder(tmp_path).checkpoints.newest().tensors
+    for part, published in Run.open(store, name).weights().tensors.items():
+        assert (published.dtype, saved[f"online.{part}"].dtype) == (np.float16, np.float32)
+        np.testing.assert_array_equal(published, saved[f"online.{part}"].astype(np.float16))
 
 
 def test_a_learner_that_lost_its_folder_saves_nothing_more(train, tmp_path):

@@ -18,6 +18,7 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
     for actor in helpers:
         actor.says("waiting for a learner")
     settings = ["replay.samples_per_insert=2", f"replay.shards={shards}", "agent.gamma=0.5", "agent.n_step=4"]
+    settings.append(f"actor.overlap={str(actors > 1).lower()}")
     apex.learner("--steps=30000", *(f"--set={setting}" for setting in settings)).ends()
     for actor in helpers:
         actor.ends()
@@ -28,6 +29,13 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
     assert (status["state"], status["actors"]) == ("finished", [])
     assert 30_000 <= status["env_steps"] == status["replay"]["inserted"] == sum(stored.values())
     assert status["replay"]["sampled"] / (status["replay"]["inserted"] - 200) == pytest.approx(2, rel=0.05)
+
+    times = [row for row in read_csv(apex.out / "metrics.csv") if row.get("time_actor_environment")][-1]
+    for role in ("learner", "actor"):
+        shares = [
+            float(share) for name, share in times.items() if name.startswith(f"time_{role}") and "writer" not in name
+        ]
+        assert sum(shares) == pytest.approx(1, abs=0.05)
 
     rows = read_csv(apex.out / "episodes.csv")
     whole = Counter(count for episode, count in stored.items() if count == episode_length(episode))

@@ -1,0 +1,44 @@
+"""What a server's errors mean: whether to wait, and what to tell the user."""
+
+from redis import exceptions
+
+from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError
+
+_SCRIPT_ERRORS: dict[str, type[ApexError]] = {"APEX_MISSING": NotFoundError, "APEX_REPLACED": ReplacedError}
+
+
+def is_moving(error: exceptions.RedisError) -> bool:
+    """Whether a slot is elsewhere, or on its way. A script needs all of its keys, so ASK is waited out too."""
+    return isinstance(error, exceptions.AskError | exceptions.TryAgainError)
+
+
+def is_temporary(error: exceptions.RedisError) -> bool:
+    if isinstance(error, exceptions.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return False  # Both come as a ConnectionError.
+    outages = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ClusterDownError
+    return isinstance(error, outages) or is_moving(error) or "BUSY " in str(error)
+
+
+def explain(error: exceptions.RedisError, address: str) -> ApexError:
+    code, _, message = str(error).partition(" ")
+    if code in _SCRIPT_ERRORS:
+        return _SCRIPT_ERRORS[code](f"{message} ({address})")
+    if isinstance(error, exceptions.AuthenticationError):
+        cause = "refused the login: put the right password in the URL, as redis://:password@host"
+    elif "CERTIFICATE_VERIFY_FAILED" in str(error):
+        cause = f"has a certificate that is not trusted ({error}): name its authority with ?ssl_ca_certs=FILE"
+    elif (
+        isinstance(error, exceptions.NoPermissionError) or "ACL failure" in str(error) or "The user exec" in str(error)
+    ):
+        cause = f"does not give this user enough rights ({error}): docs/servers.md lists them"
+    elif isinstance(error, exceptions.OutOfMemoryError):
+        cause = "is out of memory: raise its maxmemory, or use a smaller replay capacity"
+    elif isinstance(error, exceptions.ReadOnlyError):
+        cause = "is a read-only replica: connect to its primary"
+    elif "MISCONF" in str(error):
+        cause = "refuses writes because it cannot save: check the space and permissions of its folder"
+    elif "trying to SHUTDOWN" in str(error):
+        cause = "could not save: check the space and permissions of its folder"
+    else:
+        cause = f"refused a command: {error}"
+    return StoreError(f"Redis at {address} {cause}")

@@ -1,0 +1,106 @@
+"""The actor's and the learner's real loops, each against the same work with nothing around it."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+
+from apex.agents.exploration import rungs
+from apex.agents.q_agent import QAgent
+from apex.launch.actor import open_actor
+from apex.launch.joining import envs_of
+from apex.launch.machine import choose_device
+from apex.launch.signals import Stop
+from apex.launch.training import build_trainer
+from apex.replay.sampler import Sampler
+from scripts.benchmark.measure import Results, rate
+from scripts.benchmark.runs import bench
+
+GAMES = ("Pong", "Breakout", "SpaceInvaders", "Seaquest", "MsPacman", "BattleZone")
+
+
+def actor_rates(results: Results, title: str, env: str, assignments: Sequence[str], device: str = "cpu") -> None:
+    with bench(env, "replay.samples_per_insert=0", *assignments) as setup, ExitStack() as stack:
+        setup.fill(2000)
+        run, settings = setup.run(), setup.plan.settings
+        count = settings.actor.envs
+        actor = stack.enter_context(open_actor(run, 0, Stop(), device=device))
+        envs = stack.enter_context(closing(envs_of(run.manifest, settings, list(range(count)))))
+        agent = QAgent(envs.spaces, settings.agent, settings.network, choose_device(device))
+        policy = agent.exploring_policy(
+            rungs=rungs(actor=0, envs=count), noise_every=settings.actor.noise_every, seed=0
+        )
+        policy.load(run.weights().tensors)
+
+        def real() -> float:
+            before, calls = actor.steps, []
+            per_second = rate(lambda: calls.append(actor.step()), results.seconds)
+            return per_second * (actor.steps - before) / len(calls)
+
+        def bare() -> float:
+            return count * rate(
+                lambda: policy.observe(envs.step(policy.act(envs.observations).actions)), results.seconds
+            )
+
+        turns = results.take_turns({"real": real, "bare": bare})
+    results.add(f"Actor, {title}", "steps/s", turns["real"], "a bare loop", turns["bare"])
+
+
+def learner_rates(results: Results, title: str, env: str, assignments: Sequence[str], items: int) -> None:
+    with bench(env, "replay.samples_per_insert=0", *assignments) as setup:
+        setup.fill(items)
+        settings = setup.plan.settings
+        trainer, feed = build_trainer(settings, setup.plan.spaces, seed=0)
+        batch = Sampler(setup.run().storage, resident=False).sample(settings.learner.batch_size, beta=0.4)
+        data, updates = feed.send(batch.data), []
+
+        def bare_update() -> None:
+            updates.append(trainer.update(data, batch.weights, 1))
+            if len(updates) > 1:  # As in the learner, a GPU may be one update behind.
+                np.asarray(updates.pop(0).priorities)
+
+        def real() -> float:
+            with setup.learner() as session:  # Opened anew, so that its threads do not slow the bare turns.
+                for _ in range(5):
+                    session.learner.step()
+                rate(session.learner.step, 2 * results.seconds)  # Until most items are resident.
+                return rate(session.learner.step, 2 * results.seconds)
+
+        turns = results.take_turns({"real": real, "bare": partial(rate, bare_update, 2 * results.seconds)})
+    results.add(f"Learner, {title}", "updates/s", turns["real"], "one batch in memory", turns["bare"])
+
+
+def on_the_cpu(results: Results) -> None:
+    for preset, env, items in (("control", "LunarLander-v3", 20_000), ("atari-cpu", "ALE/SpaceInvaders-v5", 8_000)):
+        assignments = [f"run.preset={preset}", "learner.device=cpu"]
+        actor_rates(results, f"`{preset}`", env, assignments)
+        learner_rates(results, f"`{preset}`", env, assignments, items)
+
+
+def on_a_gpu(results: Results) -> None:
+    import torch
+
+    results.versions["GPU"] = torch.cuda.get_device_name(choose_device("cuda"))
+    env = "ALE/SpaceInvaders-v5"
+    for preset in ("rainbow-iqn", "btr", "apex-dqn"):
+        for compiled in ("false", "true"):
+            assignments = [f"run.preset={preset}", "learner.device=cuda", f"learner.compile={compiled}"]
+            learner_rates(results, f"`{preset}`, compile = {compiled}", env, assignments, 8_000)
+    assignments = ["run.preset=rainbow-iqn", "learner.device=cuda", "actor.envs=128", "actor.threads=8"]
+    actor_rates(results, "`rainbow-iqn`, 128 games, CUDA", env, assignments, "cuda")
+
+
+def memory(results: Results, items: int = 20_000) -> None:
+    sizes = []
+    for game in GAMES:
+        # n = 3, as in the published agents. The learner only has to keep the throttle going.
+        small = ["run.preset=atari-cpu", "agent.n_step=3", "learner.batch_size=8", "replay.samples_per_insert=0.05"]
+        with bench(f"ALE/{game}-v5", *small, "agent.epsilon=1") as setup:
+            setup.fill(items)
+            storage = setup.run().storage
+            used = sum(setup.store.call("MEMORY", "USAGE", key, "SAMPLES", 0) or 0 for key in storage.shards[0].keys)
+            sizes.append(used / storage.stats().size)
+        results.add(f"Redis memory, {game}", "bytes per transition", sizes[-1:])
+    results.add("Redis memory, mean of the six", "bytes per transition", [statistics.fmean(sizes)])

@@ -1,0 +1,49 @@
+"""Timing in turns, and the results."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def rate(one_round: Callable[[], object], seconds: float) -> float:
+    started, rounds = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        one_round()
+        rounds += 1
+    return rounds / elapsed
+
+
+@dataclass
+class Results:
+    repeats: int
+    seconds: float
+    versions: dict[str, str] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def take_turns(self, contestants: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+        """A change in the machine's speed hits all of them. The first turn warms up, and does not count."""
+        turns = [{name: measure() for name, measure in contestants.items()} for _ in range(self.repeats + 1)]
+        return {name: [turn[name] for turn in turns[1:]] for name in contestants}
+
+    def add(
+        self, measure: str, unit: str, ours: list[float], peer: str = "", theirs: list[float] | None = None
+    ) -> None:
+        """Ratios are taken turn by turn."""
+        ratios = [our / their for our, their in zip(ours, theirs, strict=True)] if theirs else []
+        self.rows.append(
+            {"measure": measure, "unit": unit, "ours": ours, "peer": peer, "theirs": theirs, "ratios": ratios}
+        )
+        against = f"{_number(statistics.median(theirs))} ({peer})" if theirs else ""
+        print(f"| {measure} | {_spread(ours)} {unit} | {against} | {_spread(ratios)} |", flush=True)
+
+
+def _spread(values: list[float]) -> str:
+    if len(values) < 2:
+        return "".join(map(_number, values))
+    return f"{_number(statistics.median(values))} ({_number(min(values))} to {_number(max(values))})"
+
+
+def _number(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -1,0 +1,89 @@
+"""Wall time to a greedy score, against Stable-Baselines3. Start-up counts, and the evaluations do not."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+
+from apex.agents.q_agent import QAgent
+from apex.config.settings import Settings
+from apex.launch.joining import envs_of
+from apex.launch.machine import choose_device
+from apex.roles.evaluator import play
+from apex.run.state import Run
+from apex.store.connection import Store
+from apex.store.errors import NotFoundError
+from apex.store.server import local_server
+from scripts.benchmark.measure import Results
+from scripts.benchmark.peers import Worker
+
+EPISODES, SEEDS = 10, (0, 1, 2)
+RACES = {"CartPole-v1": (475, 2.0), "LunarLander-v3": (150, 5.0)}
+"""The goal, and the seconds between evaluations. RL Zoo's DQN ends at about 150 on LunarLander."""
+
+
+def race(results: Results) -> None:
+    for env, (goal, every) in RACES.items():
+        finishes = {"apex": [], "SB3": []}
+        for seed in SEEDS:
+            finishes["apex"].append(_race_apex(env, seed, goal, every))
+            with closing(Worker("sb3")) as worker:
+                results.versions["Stable-Baselines3"] = worker.version
+                finishes["SB3"].append(worker.ask("race", env, seed, goal, EPISODES, every))
+        seconds = {name: [finish["seconds"] for finish in runs] for name, runs in finishes.items()}
+        results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], "SB3", seconds["SB3"])
+        results.rows[-1]["finishes"] = finishes
+        for name, runs in finishes.items():
+            for seed, finish in zip(SEEDS, runs, strict=True):
+                if finish["score"] < goal:
+                    print(f"| {name} with seed {seed} spent its budget, with {finish['score']:.0f} at best | | | |")
+
+
+def _race_apex(env: str, seed: int, goal: float, every: float) -> dict[str, float]:
+    started, best = time.monotonic(), -float("inf")
+    with local_server() as server, tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        command = [sys.executable, "-m", "apex", "train", f"--env={env}", f"--seed={seed}", "--device=cpu"]
+        train = psutil.Popen([*command, f"--redis={server.url}", f"--out={folder}/race"], stdout=log, stderr=log)
+        try:
+            while best < goal and _is_running_after(train, every):
+                paused_at, processes = time.monotonic(), [train, *train.children(recursive=True)]
+                _signal(processes, "suspend")
+                try:
+                    best = max(best, _greedy_score(Store(server.url)))
+                finally:
+                    _signal(processes, "resume")
+                started += time.monotonic() - paused_at
+            return {"seconds": time.monotonic() - started, "score": best}
+        finally:
+            _signal([train], "terminate")
+            train.wait()
+
+
+def _is_running_after(process: psutil.Popen, seconds: float) -> bool:
+    with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.poll() is None and process.is_running()
+
+
+def _signal(processes: list[psutil.Process], action: str) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            getattr(process, action)()
+
+
+def _greedy_score(store: Store) -> float:
+    with closing(store), suppress(NotFoundError):
+        run = Run.open(store, "race")
+        settings = Settings.from_sections(run.manifest.settings)
+        if weights := run.weights():
+            with closing(envs_of(run.manifest, settings, list(range(1000, 1000 + EPISODES)))) as envs:
+                agent = QAgent(envs.spaces, settings.agent, settings.network, choose_device("cpu"))
+                policy = agent.greedy_policy(epsilon=0, seed=0)
+                policy.load(weights.tensors)
+                return fmean(episode.score for episode in play(envs, policy, EPISODES, on_step=lambda _: True))
+    return -float("inf")

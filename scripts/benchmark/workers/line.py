@@ -1,0 +1,25 @@
+"""A worker's end of the line to the benchmark. Workers run in their peers' environments, without apex."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+
+_ANSWERS = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # What the peer prints goes to its log.
+
+
+def serve(version: str, **handlers: Callable[..., object]) -> None:
+    print(json.dumps(version), file=_ANSWERS, flush=True)
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        print(json.dumps(handlers[name](*arguments)), file=_ANSWERS, flush=True)
+
+
+def rate(one_round: Callable[[], object], seconds: float) -> float:
+    started, rounds = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        one_round()
+        rounds += 1
+    return rounds / elapsed

@@ -1,0 +1,109 @@
+"""What the GPU learner relies on. All but the last tests run without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from apex.agents.feed import Feed
+from apex.agents.q_agent import QAgent
+from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.config.settings import Settings
+from apex.config.sources import read_preset
+from apex.experience.steps import Spaces
+from apex.replay.reader import Stacks
+from tests.support.agents import VECTORS, make_agent, random_batch, update
+
+FRAMES = Spaces((4, 36, 36), "uint8", 3, stacked=True)
+PRESETS = ["rainbow-iqn", "rainbow", "apex-dqn", "btr"]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    torch.compiler.reset()
+
+
+def small_trainer(preset, precision=torch.float32):
+    settings = Settings.from_values(read_preset(preset) | {"network.hidden": 8, "network.impala_scale": 1})
+    agent = make_agent(FRAMES, settings.network, **settings.sections()["agent"] | {"target_every": 2})
+    return agent.trainer(settings.optimizer, precision)
+
+
+def priorities_of_three_updates(trainer, spaces):
+    torch.manual_seed(1)
+    return np.array([update(trainer, random_batch(spaces, 5, step), step).priorities for step in range(3)])
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_update_compiles_as_one_graph_and_matches_eager(preset, caplog):
+    eager = priorities_of_three_updates(small_trainer(preset, torch.bfloat16), FRAMES)
+    trainer, backend = small_trainer(preset, torch.bfloat16), CompileCounterWithBackend("aot_eager")
+    trainer.compile(backend)
+    np.testing.assert_allclose(priorities_of_three_updates(trainer, FRAMES), eager, rtol=1e-4)
+    assert backend.frame_count == 1
+    assert "eagerly" not in caplog.text
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_update_never_reads_a_value_back(preset, monkeypatch):
+    """A fake tensor has no values, so whatever would wait for a GPU raises."""
+    results = []
+    monkeypatch.setattr("apex.agents.trainer.LateUpdate", lambda tensor, *_: results.append(tensor))
+    trainer = small_trainer(preset)
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        for network in (trainer.online, trainer.target):
+            for module in network.modules():
+                for held in (module._parameters, module._buffers):
+                    held.update({name: fake.from_tensor(value) for name, value in held.items() if value is not None})
+        trainer._optimizer.__init__(trainer.online.parameters(), trainer._optimizer._settings)
+        batch = {name: fake.from_tensor(torch.from_numpy(column)) for name, column in random_batch(FRAMES, 5).items()}
+        trainer.update(batch, torch.ones(5), step=1)
+        with pytest.raises(RuntimeError):
+            bool(results[0][0] > 0)
+    assert results[0].shape == (5 + 2,)
+
+
+def test_if_compiling_fails_it_warns_and_runs_eagerly(caplog):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    eager = priorities_of_three_updates(make_agent().trainer(OptimizerSettings()), VECTORS)
+    trainer = make_agent().trainer(OptimizerSettings())
+    trainer.compile(broken)
+    np.testing.assert_array_equal(priorities_of_three_updates(trainer, VECTORS), eager)
+    assert caplog.text.count("runs eagerly") == 1
+
+
+@needs_cuda
+def test_frames_cross_from_pinned_memory_and_are_stacked_on_the_gpu():
+    feed = Feed(torch.device("cuda"))
+    rows = feed.allocate(2 * 5 * 3).reshape(2, 5, 3)
+    rows.flat[:] = range(30)
+    indices = np.array([[0, 1, 2], [2, 3, 4]])
+    assert torch.from_numpy(rows).is_pinned()
+    stacked = feed.send({"obs": Stacks(rows, indices)})["obs"]
+    assert stacked.is_cuda
+    np.testing.assert_array_equal(stacked.cpu(), [rows[0, :3], rows[1, 2:]])
+
+
+@needs_cuda
+def test_a_compiled_update_on_the_gpu_matches_the_cpu_and_never_waits(caplog):
+    priorities, device = [], torch.device("cuda")
+    for place in (torch.device("cpu"), device):
+        torch.manual_seed(0)
+        trainer = QAgent(VECTORS, AgentSettings(noisy=False), NetworkSettings(), place).trainer(OptimizerSettings())
+        if place is device:
+            trainer.compile()
+        priorities.append(priorities_of_three_updates(trainer, VECTORS))
+    np.testing.assert_allclose(*priorities, atol=0.02)
+    batch = Feed(device).send(random_batch(VECTORS, 5))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        late = update(trainer, batch, 3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert np.isfinite(late.priorities).all()
+    assert "eagerly" not in caplog.text
