@@ -4,6 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh atari,minatar,box2d,video,dev
 export PATH=$PWD/.venv/bin:$PATH
+# The tests of secured servers and clusters run on each of these that is there.
+if conda=$(command -v micromamba || command -v conda); then
+    for server in redis-server=7.0 redis-server=8 valkey-server=9; do
+        folder=$PWD/.venv/servers/${server/=/-}
+        [ -d "$folder/bin" ] || "$conda" create -qy --prefix "$folder" --override-channels -c conda-forge "$server"
+    done
+fi
 ruff check .
 ruff format --check .
 mypy

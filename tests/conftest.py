@@ -1,9 +1,14 @@
+import os
 import secrets
+import sys
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from apex.store.connection import Store
 from apex.store.server import local_server
+from tests.support.cluster import Cluster
 from tests.support.processes import Commands
 from tests.support.servers import RestartableServer
 
@@ -33,6 +38,21 @@ def own_server(tmp_path):
     server = RestartableServer(tmp_path)
     yield server
     server.stop()
+
+
+@pytest.fixture(params=["redis-server-7.0", "redis-server-8", "valkey-server-9"])
+def each_server(request, monkeypatch):
+    """Servers that start during the test are of this kind. scripts/test.sh installs them."""
+    folder = Path(sys.prefix, "servers", request.param, "bin")
+    if not folder.exists():
+        pytest.skip(f"{request.param} is not installed")
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def cluster():
+    with closing(Cluster()) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -5,22 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.rmsprop import rmsprop
 
+from apex.agents.distributed import average
 from apex.agents.network import to_array
 from apex.agents.settings import OptimizerSettings
 from apex.run.tensors import Tensors
 
+_MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg", "grad_avg")}
+_ADAM = {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
+_RMSPROP = {"foreach": True, "centered": True, "momentum": 0}
+
 
 class Optimizer:
+    """Calls torch's optimizers as functions. Their classes would import its compiler, which takes seconds."""
+
     def __init__(self, parameters: Iterable[nn.Parameter], settings: OptimizerSettings) -> None:
-        self._parameters = list(parameters)
+        self._parameters: list[Tensor] = list(parameters)
         self._settings = settings
-        common: dict[str, Any] = {"params": self._parameters, "lr": settings.learning_rate, "eps": settings.epsilon}
-        self._inner = (
-            torch.optim.Adam(**common, fused=True)
-            if settings.name == "adam"
-            else torch.optim.RMSprop(**common, alpha=settings.rmsprop_decay, centered=True, foreach=True)
-        )
+        self._states = [
+            {name: torch.zeros_like(parameter) for name in _MOMENTS[settings.name]}
+            | {"step": torch.zeros((), device=parameter.device if settings.name == "adam" else "cpu")}
+            for parameter in self._parameters
+        ]
 
     def learning_rate(self, step: int) -> float:
         first, last = self._settings.learning_rate, self._settings.final_learning_rate
@@ -30,19 +38,31 @@ class Optimizer:
         for parameter in self._parameters:
             parameter.grad = None
 
+    @torch.no_grad()
     def descend(self, step: int) -> None:
-        if self._settings.clip_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_norm, foreach=True)
-        self._inner.param_groups[0]["lr"] = self.learning_rate(step)
-        self._inner.step()
+        settings, rate = self._settings, self.learning_rate(step)
+        used = [
+            (p, p.grad, state) for p, state in zip(self._parameters, self._states, strict=True) if p.grad is not None
+        ]
+        parameters, gradients, states = map(list, zip(*used, strict=True))
+        first, second, steps = ([state[name] for state in states] for name in (*_MOMENTS[settings.name], "step"))
+        average(gradients)
+        if settings.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=True)
+        shared: dict[str, Any] = {"lr": rate, "eps": settings.epsilon, "weight_decay": 0, "maximize": False}
+        if settings.name == "adam":
+            adam(parameters, gradients, first, second, [], steps, **shared | _ADAM)
+        else:
+            rmsprop(parameters, gradients, first, second, [], steps, alpha=settings.rmsprop_decay, **shared | _RMSPROP)
 
     def state(self) -> Tensors:
-        moments = self._inner.state_dict()["state"]
-        return {f"{index}.{name}": to_array(tensor) for index in moments for name, tensor in moments[index].items()}
+        return {
+            f"{index}.{name}": to_array(tensor)
+            for index, state in enumerate(self._states)
+            for name, tensor in state.items()
+        }
 
     def restore(self, state: Tensors) -> None:
-        moments: dict[int, dict[str, Tensor]] = {}
         for path, array in state.items():
             index, name = path.split(".")
-            moments.setdefault(int(index), {})[name] = torch.tensor(array)
-        self._inner.load_state_dict({**self._inner.state_dict(), "state": moments})
+            self._states[int(index)][name].copy_(torch.tensor(array).reshape_as(self._states[int(index)][name]))

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from apex.agents.distributed import average
 from apex.agents.feed import LateUpdate, to_device
 from apex.agents.network import Network
 from apex.agents.optimizer import Optimizer
@@ -38,6 +39,7 @@ class GradientTrainer(Generic[N]):
     ) -> None:
         self.online = network
         self.target = copy.deepcopy(network).eval().requires_grad_(False)
+        self._saved_names = set(network.state_dict())
         self._objective = objective
         self._settings = agent
         self._optimizer = Optimizer(network.parameters(), optimizer)
@@ -109,5 +111,8 @@ class GradientTrainer(Generic[N]):
         self._copy_buffers()
 
     def _copy_buffers(self) -> None:
+        """Buffers that follow the data, such as a background, differ between ranks until they are averaged."""
+        buffers = self.online.named_buffers()
+        average([buffer for name, buffer in buffers if name in self._saved_names and buffer.is_floating_point()])
         for ours, theirs in zip(self.target.buffers(), self.online.buffers(), strict=True):
             ours.copy_(theirs)

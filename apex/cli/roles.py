@@ -71,37 +71,56 @@ def train(
 def learner(
     load_request: Callable[[], "Request"], out: Path | None, url: str | None, name: str | None, wait: float
 ) -> None:
-    """Create a run, or resume it, and train."""
+    """Create a run, or resume it, and train. Under torchrun, several processes train together."""
     with until_signalled("learner") as stop:
         from apex.launch.joining import Place
 
         place, request = Place.find(url, name, None, wait), load_request()
         from apex.launch.learner import run_learner
+        from apex.launch.ranks import open_team, run_rank
 
-        folder = RunFolder(out or Path("runs", place.name))
-        run_learner(request, place, folder, stop)
-        if not stop.is_supervised:
-            _name_results(folder)
+        with open_team(stop) as team:
+            if team.rank:
+                return run_rank(team, place, stop)
+            folder = RunFolder(out or Path("runs", place.name))
+            run_learner(request, place, folder, stop, team)
+        return None if stop.is_supervised else _name_results(folder)
 
 
 @click.command()
-@click.option("--id", "actor_id", type=click.IntRange(0, 10**9), required=True, help="Unique among the run's actors.")
+@click.option(
+    "--id", "actor_id", type=click.IntRange(0, 10**9), help="Unique among the run's actors. [default: a free one]"
+)
+@click.option("--count", type=click.IntRange(1, 1024), help="Run and supervise this many, with ids from --id up.")
 @click.option("--device", default="cpu", show_default=True, help="For the policy.")
 @options.import_option
 @options.redis_option()
 @options.run_option()
 @options.wait_option
-def actor(actor_id: int, device: str, imports: list[str], url: str | None, name: str | None, wait: float) -> None:
+def actor(
+    actor_id: int | None,
+    count: int | None,
+    device: str,
+    imports: list[str],
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
     """Join a run, and act in it. The settings come from the run."""
-    with until_signalled(f"actor {actor_id}", deadline=8) as stop:
+    role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
+    with until_signalled(role, deadline=8) as stop:
+        from apex.launch.fleet import role_arguments, run_fleet
         from apex.launch.joining import Place
         from apex.launch.user_code import import_user_code
 
         place = Place.find(url, name, None, wait)
+        if count:
+            arguments = [f"--device={device}", *role_arguments(place, imports)]
+            return run_fleet(place.url, arguments, stop, first_id=actor_id, count=count)
         import_user_code(imports)
         from apex.launch.actor import run_actor
 
-        run_actor(place, actor_id, device, stop)
+        return run_actor(place, actor_id, device, stop)
 
 
 @click.command()

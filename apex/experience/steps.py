@@ -1,6 +1,6 @@
 """What passes between environments, a policy and an adder in one step of an actor."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from apex.replay.fields import Array
@@ -20,6 +20,10 @@ class Spaces:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"shape": list(self.shape)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
+        return replace(cls(**stored), shape=tuple(stored["shape"]))
 
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""

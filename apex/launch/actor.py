@@ -17,6 +17,7 @@ from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
 from apex.launch.children import ERROR_PREFIX
+from apex.launch.fleet import SHARED_WEIGHTS
 from apex.launch.joining import Place, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
 from apex.launch.signals import LIFELINE, Stop
@@ -29,8 +30,9 @@ from apex.roles.watchdog import Watchdog, watched_start
 from apex.roles.writer import Writer
 from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
+from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
-from apex.store.errors import ApexError
+from apex.store.errors import ApexError, ReplacedError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,8 @@ _HANGS = "APEX_HANGS"
 _MAX_HANGS_IN_A_ROW = 4
 
 
-def run_actor(place: Place, actor_id: int, device: str, stop: Stop) -> None:
+def run_actor(place: Place, actor_id: int | None, device: str, stop: Stop) -> None:
+    """Without an id it takes a free one, and another if that is taken while it is cut off."""
     choose_device(device)
 
     def act(run: Run) -> None:
@@ -52,7 +55,7 @@ def run_actor(place: Place, actor_id: int, device: str, stop: Stop) -> None:
         if actor.ending:
             log.info("the run has ended: %s", actor.ending)
 
-    follow(place, stop, act)
+    follow(place, stop, act, rejoin_after=(ReplacedError,) if actor_id is None else ())
 
 
 def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count: int) -> list[int]:
@@ -62,16 +65,24 @@ def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count
 
 
 @contextmanager
-def open_actor(run: Run, actor_id: int, stop: Stop, *, device: str = "cpu", serial: bool = False) -> Iterator[Actor]:
+def open_actor(
+    run: Run, actor_id: int | None, stop: Stop, *, device: str = "cpu", serial: bool = False
+) -> Iterator[Actor]:
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process."""
     settings = Settings.from_sections(run.manifest.settings)
     find_spec(settings.env.id)
-    lease = Lease.claim(run, f"{ACTOR}{actor_id}", stop)
+    if actor_id is None:
+        lease = Lease.claim_any_actor(run)
+        actor_id = int(lease.member.removeprefix(ACTOR))
+        log.info("took id %d", actor_id)
+    else:
+        lease = Lease.claim(run, f"{ACTOR}{actor_id}", stop)
     with ExitStack() as stack:
         sink: Sink = Writer(lease) if serial else WriterProcess(lease, stop)
         stack.callback(sink.close)
         executor = InTurnExecutor() if serial else ThreadPoolExecutor(2)
-        follower = Follower(run, patience=run.store.patience, executor=executor)
+        shared = SharedWeights(run, int(os.environ[SHARED_WEIGHTS])) if SHARED_WEIGHTS in os.environ else None
+        follower = Follower(run, patience=run.store.patience, executor=executor, shared=shared)
         torch_seed, *seeds = actor_seeds(
             settings.run.seed, actor_id, lease.starts, follower.progress.env_steps, 2 + settings.actor.envs
         )

@@ -1,4 +1,4 @@
-"""The processes that `apex train` starts."""
+"""The processes that `apex train` and `apex actor --count` start."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from apex.launch.signals import LIFELINE
 from apex.store.errors import ApexError, UsageError
@@ -24,11 +24,24 @@ _HEALTHY_SECONDS = 30.0
 class Child:
     """An apex command that ends when this process does, however that happens. Its output passes through ours."""
 
-    def __init__(self, name: str, arguments: Sequence[str], url: str, *, pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        url: str,
+        *,
+        pass_fds: Sequence[int] = (),
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         self.name = name
         self._pass_fds = pass_fds
         self._command = [sys.executable, "-P", "-m", "apex", *arguments]
-        self._environment = os.environ | {"APEX_REDIS_URL": url, LIFELINE: "1", "PYTHONUNBUFFERED": "1"}
+        self._environment = os.environ | {
+            "APEX_REDIS_URL": url,
+            LIFELINE: "1",
+            "PYTHONUNBUFFERED": "1",
+            **(variables or {}),
+        }
         self._failures = 0
         self._restart_at: float | None = None
         self._start()

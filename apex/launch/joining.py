@@ -81,7 +81,14 @@ def readable(place: Place) -> Iterator[Place]:
         )
 
 
-def follow(place: Place, stop: threading.Event, role: Callable[[Run], None], *, finished_too: bool = False) -> None:
+def follow(
+    place: Place,
+    stop: threading.Event,
+    role: Callable[[Run], None],
+    *,
+    finished_too: bool = False,
+    rejoin_after: tuple[type[ApexError], ...] = (),
+) -> None:
     """Play `role` in the run once it exists, and again whenever the run is restored or its settings change."""
     joined = None
     with closing(place.connect(stop)) as store:
@@ -89,7 +96,9 @@ def follow(place: Place, stop: threading.Event, role: Callable[[Run], None], *, 
             joined = run.manifest.id
             try:
                 return role(run)
-            except (NotFoundError, SettingsChangedError) as error:
+            except ApexError as error:
+                if not isinstance(error, (NotFoundError, SettingsChangedError, *rejoin_after)):
+                    raise
                 log.warning("%s; joining again", error)
     return None
 

@@ -12,6 +12,7 @@ from apex.config.settings import Settings
 from apex.launch.joining import Place
 from apex.launch.monitor import FolderKeeper
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
+from apex.launch.ranks import leading
 from apex.launch.resuming import Start, plan_with_server, take_up
 from apex.launch.training import build_prefetcher, build_trainer
 from apex.roles.background import Chores
@@ -21,14 +22,18 @@ from apex.roles.referee import Referee
 from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
 from apex.roles.stopwatch import Stopwatch
+from apex.roles.team import Alone, Team
+from apex.roles.updater import Updater
 from apex.roles.waiting import Waiting
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.tensors import DivergedError
 from apex.store.connection import Store
-from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError
+from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError, UsageError
 
 log = logging.getLogger(__name__)
+
+_ALONE = Alone()
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,13 @@ class Session:
     run: Run
 
 
-def run_learner(request: Request, place: Place, folder: RunFolder, stop: threading.Event) -> None:
+def run_learner(request: Request, place: Place, folder: RunFolder, stop: threading.Event, team: Team) -> None:
     plan = make_plan(request, saved_settings(folder))
     with closing(place.connect(stop)) as store:
         while not stop.is_set():
             plan = plan_with_server(request, plan, store, place.name, folder)
             try:
-                with open_learner(plan, store, place.name, folder, stop) as session:
+                with open_learner(plan, store, place.name, folder, stop, team=team) as session:
                     while not (stop.is_set() or session.learner.ending):
                         session.learner.step()
                 return
@@ -53,10 +58,21 @@ def run_learner(request: Request, place: Place, folder: RunFolder, stop: threadi
 
 @contextmanager
 def open_learner(
-    plan: Plan, store: Store, name: str, folder: RunFolder, stop: threading.Event, *, serial: bool = False
+    plan: Plan,
+    store: Store,
+    name: str,
+    folder: RunFolder,
+    stop: threading.Event,
+    *,
+    serial: bool = False,
+    team: Team = _ALONE,
 ) -> Iterator[Session]:
     """On leaving, the checkpoints and the folder's files are up to date. A `serial` learner talks to Redis in turn."""
     settings = plan.settings
+    if settings.learner.batch_size % team.size:
+        raise UsageError(
+            f"learner.batch_size = {settings.learner.batch_size} cannot be split evenly over {team.size} ranks"
+        )
     trainer, feed = build_trainer(settings, plan.spaces, seed=settings.run.seed)
     start = take_up(plan, trainer, store, name, folder, stop)
     log.info(
@@ -68,12 +84,13 @@ def open_learner(
         stack.callback(folder.unlock, "learner")
         run, chores = start.lease.run, Chores()
         files = FolderKeeper(run, folder, plot_every=30)
-        learner = _assemble(settings, trainer, feed, start, folder, chores, serial=serial)
+        learner = _assemble(settings, trainer, feed, start, folder, chores, team, serial=serial)
         try:
             with closing(chores):
                 chores.add(files.step, every=1)
                 learner.start_chores(in_turn=serial)
-                yield Session(learner, run)
+                with leading(team, start.lease, trainer, learner.steps):
+                    yield Session(learner, run)
         except (ApexError, OSError) as error:
             if not isinstance(error, DivergedError | ReplacedError):  # The server or a file failed, not the training.
                 learner.save()
@@ -84,23 +101,33 @@ def open_learner(
 
 
 def _assemble(
-    settings: Settings, trainer: Trainer, feed: Feed, start: Start, folder: RunFolder, chores: Chores, *, serial: bool
+    settings: Settings,
+    trainer: Trainer,
+    feed: Feed,
+    start: Start,
+    folder: RunFolder,
+    chores: Chores,
+    team: Team,
+    *,
+    serial: bool,
 ) -> Learner:
     run, throttle = start.lease.run, settings.throttle()
     publisher = Publisher(start.lease, throttle, half=settings.learner.publish_half)
     steps, stopwatch = publisher.learner_steps, Stopwatch(*STAGES)
+    seed = settings.run.seed + steps
+    reporter = Reporter(start.lease, throttle, stopwatch, every=settings.learner.report_every)
+    batches = build_prefetcher(run.storage, settings.learner, feed, seed=seed, ranks=team.size, serial=serial)
     return Learner(
         trainer=trainer,
-        batches=build_prefetcher(run.storage, settings.learner, feed, seed=settings.run.seed + steps, serial=serial),
+        updater=Updater(trainer, batches, team, settings.replay, stopwatch=stopwatch, on_metrics=reporter.count),
         publisher=publisher,
         referee=Referee(run, throttle, settings.run),
         saver=Saver(trainer, folder, run.manifest, settings.checkpoint, best=start.best, saved_steps=steps),
-        reporter=Reporter(start.lease, throttle, stopwatch, every=settings.learner.report_every),
+        reporter=reporter,
         throttle=throttle,
         waiting=Waiting(sleeps=not serial),
         chores=chores,
         stopwatch=stopwatch,
-        replay=settings.replay,
         publish_every=settings.learner.publish_every,
     )
 

@@ -1,6 +1,7 @@
 """What this machine offers, and how a process takes no more than its share."""
 
 import ctypes
+import os
 import platform
 from typing import TYPE_CHECKING
 
@@ -22,15 +23,15 @@ def choose_device(name: str) -> "torch.device":
     import torch
 
     if name == "auto":
-        return torch.device(
-            "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        )
+        has_mps = torch.backends.mps.is_available() and "RANK" not in os.environ  # Gloo cannot reach it.
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     try:
         torch.zeros(1, device=name).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0].partition(". ")[0]
         raise UsageError(f"device {name!r} cannot be used ({cause}): try --device auto") from None
-    return torch.device(name)
+    # Other threads have no current GPU, so it is named.
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
 
 
 def choose_precision(name: str, device: "torch.device", *, is_convolutional: bool) -> "torch.dtype":

@@ -56,7 +56,7 @@ def _kind(spaces: Spaces) -> str:
 
 def _growth(store: Store, name: str) -> int:
     """The bytes that a run will yet add. A finished one adds none, and of a bare replay nothing is known."""
-    with suppress(NotFoundError, FormatError):
+    with suppress(NotFoundError, FormatError, StoreError):  # An ACL may hide the runs of others.
         run = Run.open(store, name)
         progress = run.progress()
         if not progress.finished:

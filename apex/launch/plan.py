@@ -17,6 +17,7 @@ from apex.experience.steps import Spaces
 from apex.launch.machine import choose_device
 from apex.launch.memory import estimate_item_bytes
 from apex.launch.user_code import import_user_code
+from apex.replay.ids import MAX_SHARDS
 from apex.replay.manifest import Manifest
 from apex.run.folder import RunFolder
 from apex.store.errors import UsageError
@@ -57,10 +58,11 @@ class Plan:
     spaces: Spaces
     item_bytes: int
 
-    def replay_manifest(self, name: str) -> Manifest:
+    def replay_manifest(self, name: str, primaries: int = 1) -> Manifest:
         replay = self.settings.replay
         fields = transition_fields(self.spaces)
-        manifest = Manifest.new(name, fields, capacity=replay.capacity, alpha=replay.alpha, shards=replay.shards)
+        shards = replay.shards or min(primaries, MAX_SHARDS, replay.capacity)
+        manifest = Manifest.new(name, fields, capacity=replay.capacity, alpha=replay.alpha, shards=shards)
         if replay.min_size > manifest.assured_size:
             raise UsageError(
                 f"replay.min_size = {replay.min_size:,} might never be reached: whole blocks are evicted, so with "

@@ -67,7 +67,7 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         raise UsageError(f"another learner is using {folder.path}: stop it, or choose another --out")
     manifest = RunManifest(
         id=known.id if known else secrets.token_hex(8),
-        created=known.created if known else server_time(store),
+        created=known.created if known else server_time(store, name),
         folder=str(folder.path.resolve()),
         settings=plan.settings.sections(),
         spaces=plan.spaces.to_dict(),
@@ -77,9 +77,10 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
     if found:
         _check_same_run(found, manifest, plan)
         run = Run.open(store, name)
+        run.storage.complete()
     else:
         _own_checkpoint(folder, manifest, plan)  # A refusal must not leave a run behind.
-        run = Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
+        run = Run.create(Storage.create(store, name, plan.replay_manifest(name, len(store.primaries()))), manifest)
         _check_same_run(run.manifest, manifest, plan)
     lease = Lease.claim(run, LEARNER, stop)
     try:

@@ -44,7 +44,7 @@ def run_server(
         url = f"redis://{':PASSWORD@' if password_file else ''}{host}:{port}"
         log.info("ready; %s", f"saving to {folder}" if folder else "nothing is saved to disk without --dir")
         where = "on this machine" if _is_loopback(bind) else "on any host"
-        log.info("to add an actor %s: APEX_REDIS_URL=%s apex actor --id N", where, url)
+        log.info("to add an actor %s: APEX_REDIS_URL=%s apex actor", where, url)
         while not stop.wait(0.25):
             server.check_alive()
         if folder:

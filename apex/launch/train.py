@@ -11,6 +11,7 @@ from pathlib import Path
 
 from apex.config.writing import to_toml
 from apex.launch.children import Child, stop_children
+from apex.launch.fleet import role_arguments, running_actors
 from apex.launch.joining import Place
 from apex.launch.machine import half_the_cores
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
@@ -72,50 +73,52 @@ def train(
 
             run_serially(plan, store, name, folder, actors or 1, stop, show)
         else:
-            config = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8"))
-            config.write(to_toml(plan.settings))
-            config.seek(0)
-            crew = _Crew(request, plan, place, folder, half_the_cores() if actors is None else actors, config.fileno())
-            _supervise(crew, place, server, stop, show)
+            with _crew(request, plan, place, folder, half_the_cores() if actors is None else actors) as (
+                learner,
+                helpers,
+            ):
+                _supervise(learner, helpers, place, server, stop, show)
+            if learner.exit_code and not (stop.is_set() and learner.was_interrupted):
+                raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
             show(read_status(Run.open(store, name)))
 
 
-class _Crew:
-    def __init__(self, request: Request, plan: Plan, place: Place, folder: RunFolder, actors: int, config: int) -> None:
-        common = [f"--run={place.name}", *(f"--import={module}" for module in request.imports)]
-        if place.wait < float("inf"):
-            common.append(f"--wait={place.wait}")
-        arguments = ["learner", f"--config=/dev/fd/{config}", f"--out={folder.path}", *common]
+@contextmanager
+def _crew(
+    request: Request, plan: Plan, place: Place, folder: RunFolder, actors: int
+) -> Iterator[tuple[Child, list[Child]]]:
+    """The learner and its helpers. Those are stopped first, so that the learner's files have their last episodes."""
+    common = role_arguments(place, request.imports)
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as config:
+        config.write(to_toml(plan.settings))
+        config.seek(0)
+        arguments = ["learner", f"--config=/dev/fd/{config.fileno()}", f"--out={folder.path}", *common]
         arguments += [f"--allow-change={name}" for name in request.allowed_changes]
-        self.learner = Child("learner", arguments, place.url, pass_fds=[config])
-        self.helpers = [Child(f"actor {n}", ["actor", f"--id={n}", *common], place.url) for n in range(actors)]
-        if plan.settings.eval.every:
-            self.helpers.append(Child("evaluator", ["eval", "--follow", *common], place.url))
-
-    def stop(self) -> None:
-        """Actors first, so that the learner's files have their last episodes."""
-        stop_children(self.helpers, patience=6)
-        stop_children([self.learner], patience=_SAVING_SECONDS)
-
-
-def _supervise(crew: _Crew, place: Place, server: LocalServer | None, stop: Stop, show: View) -> None:
+        learner = Child("learner", arguments, place.url, pass_fds=[config.fileno()])
     try:
-        with closing(Store(place.url)) as store:
-            while crew.learner.exit_code is None and not stop.wait(0.25):
-                if server:
-                    server.check_alive()
-                for helper in crew.helpers:
-                    helper.keep_running()
-                # The learner is the one to wait for a missing server, or to restore a missing run.
-                with suppress(NotFoundError, UnreachableError):
-                    status = read_status(Run.open(store, place.name))
-                    if status["learner"] and (status["actors"] or not crew.helpers):
-                        show(status)
+        with running_actors(place.url, common, first_id=0, count=actors) as helpers:
+            if plan.settings.eval.every:
+                helpers.append(Child("evaluator", ["eval", "--follow", *common], place.url))
+            yield learner, helpers
     finally:
-        crew.stop()
-    if crew.learner.exit_code and not (stop.is_set() and crew.learner.was_interrupted):
-        raise crew.learner.failure()
+        stop_children([learner], patience=_SAVING_SECONDS)
+
+
+def _supervise(
+    learner: Child, helpers: list[Child], place: Place, server: LocalServer | None, stop: Stop, show: View
+) -> None:
+    with closing(Store(place.url)) as store:
+        while learner.exit_code is None and not stop.wait(0.25):
+            if server:
+                server.check_alive()
+            for helper in helpers:
+                helper.keep_running()
+            # The learner is the one to wait for a missing server, or to restore a missing run.
+            with suppress(NotFoundError, UnreachableError):
+                status = read_status(Run.open(store, place.name))
+                if status["learner"] and (status["actors"] or not helpers):
+                    show(status)
 
 
 @contextmanager

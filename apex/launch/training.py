@@ -1,5 +1,6 @@
 """Builds the two parts that take updates: a trainer, and the prefetcher that feeds it."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from apex.agents.feed import Feed
@@ -9,6 +10,7 @@ from apex.config.settings import Settings
 from apex.experience.steps import Spaces
 from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
 from apex.replay.reader import Reader
+from apex.replay.resident import fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
 from apex.roles.background import InTurnExecutor
@@ -19,7 +21,7 @@ from apex.roles.settings import LearnerSettings
 def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, Feed]:
     learner = settings.learner
     device = choose_device(learner.device)
-    set_up_torch(threads=learner.threads or half_the_cores(), seed=seed, trains=True)
+    set_up_torch(threads=learner.threads or max(1, half_the_cores() // _local_ranks()), seed=seed, trains=True)
     precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
     trainer = QAgent(spaces, settings.agent, settings.network, device).trainer(settings.optimizer, precision)
     if device.type == "cuda" if learner.compile is None else learner.compile:
@@ -28,10 +30,18 @@ def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Tra
 
 
 def build_prefetcher(
-    storage: Storage, settings: LearnerSettings, feed: Feed, *, seed: int, serial: bool = False
+    storage: Storage, settings: LearnerSettings, feed: Feed, *, seed: int, ranks: int = 1, serial: bool = False
 ) -> Prefetcher:
     threads = 1 if feed.device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
     reader = Reader(storage.layout, threads=threads, stacks=not feed.stacks_frames, allocate=feed.allocate)
-    sampler = Sampler(storage, seed=seed, resident=settings.resident, reader=reader)
+    fits = fits_in_memory(storage.layout, storage.manifest.capacity * _local_ranks())
+    sampler = Sampler(
+        storage, seed=seed, resident=fits if settings.resident is None else settings.resident, reader=reader
+    )
     executor = InTurnExecutor() if serial else ThreadPoolExecutor(1)
-    return Prefetcher(storage, sampler, executor, batch_size=settings.batch_size, send=feed.send)
+    return Prefetcher(storage, sampler, executor, batch_size=settings.batch_size // ranks, send=feed.send)
+
+
+def _local_ranks() -> int:
+    """The learner's processes on this machine, which share its cores and memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

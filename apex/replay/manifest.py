@@ -2,13 +2,16 @@
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from numbers import Integral, Real
 
 from apex.replay.blocks import Layout
 from apex.replay.fields import Field
 from apex.replay.ids import MAX_SHARDS
 from apex.store.errors import FormatError, UsageError, check_format
+from apex.store.keys import key
+from apex.store.topology import Topology
 
 FORMAT = 1
 MAX_SHARD_CAPACITY = 80_000_000  # A shard's table is one Redis string, and those end at 512 MB.
@@ -29,6 +32,20 @@ class Manifest:
         _check_sizes(capacity, alpha, shards)
         tags = tuple(f"{name}.{index}" for index in range(shards))
         return cls(Layout(fields).fields, int(capacity), float(alpha), tags)
+
+    def spread(self, name: str, topology: Topology) -> "Manifest":
+        """With tags that put the shards on a cluster's primaries in turn.
+
+        They hold the uid, so that the shards of a replay whose manifest was lost are not taken for these.
+        """
+        if not topology.is_cluster:
+            return self
+        primaries, tags = topology.primaries, []
+        for index, plain in enumerate(self.tags):
+            candidates = (f"{plain}.{self.uid[:6]}.{attempt}" for attempt in count())
+            wanted = primaries[index % len(primaries)]
+            tags.append(next(tag for tag in candidates if topology.owner(key(name, "state", tag)) is wanted))
+        return replace(self, tags=tuple(tags))
 
     @property
     def shard_capacities(self) -> list[int]:

@@ -65,9 +65,10 @@ class Shard:
         self.store = store
         self._uid = uid
 
-    def setup_commands(self) -> list[Command]:
+    def setup_commands(self, counter: int) -> list[Command]:
         """Commands that make the shard exist, and change nothing if it does."""
-        state: dict[str, int | str] = dict.fromkeys(("epoch", "oldest", "next", "position", "dropped", "top"), 0)
+        state: dict[str, int | str] = dict.fromkeys(("epoch", "position", "dropped", "top"), 0)
+        state |= {"oldest": counter, "next": counter}
         state |= {"capacity": self.capacity, "uid": self._uid}  # The scripts refuse to run until `uid` is set.
         return [("HSETNX", self.state_key, name, value) for name, value in state.items()]
 

@@ -46,15 +46,13 @@ class Storage:
     def create(cls, store: Store, name: str, wanted: Manifest) -> "Storage":
         """Create the replay, or attach to an equal one. A creation that was cut short is completed."""
         store.check_server()
-        home = key(name, "replay")
+        home, wanted = key(name, "replay"), wanted.spread(name, store.topology)
         _, stored = store.pipeline([("HSETNX", home, "manifest", wanted.to_json()), ("HGET", home, "manifest")])
         storage = cls(store, name, Manifest.from_json(stored))
         if differences := storage.manifest.differences(wanted):
             raise UsageError(f"replay {name!r} already exists with {'; '.join(differences)}: use another name")
-        setup = [command for shard in storage.shards for command in shard.setup_commands()]
-        store.pipeline([*setup, ("HSET", home, "ready", 1)])
-        for shard in storage.shards:
-            shard.look()  # Starts the first epoch.
+        storage.complete()
+        store.call("HSET", home, "ready", 1)
         return storage
 
     @classmethod
@@ -64,6 +62,14 @@ class Storage:
             raise NotFoundError(f"there is no replay named {name!r} at {store.address}: create it first")
         store.check_server()
         return cls(store, name, Manifest.from_json(stored))
+
+    def complete(self) -> None:
+        """Make the shards that do not exist: at first, or after a primary of a cluster has lost its data."""
+        counters = self.store.pipeline([("HGET", shard.state_key, "next") for shard in self.shards])
+        # Writers favour the shard that has counted least, so one that is made again starts level with the others.
+        start = max(int(counter or 0) for counter in counters)
+        self.store.pipeline([command for shard in self.shards for command in shard.setup_commands(start)])
+        self.store.start([shard.looking() for shard in self.shards])()  # Starts their first epochs.
 
     def raise_fence(self) -> None:
         """Shut out the earlier generations of the holder that this storage writes as."""

@@ -1,24 +1,19 @@
 """The learner's loop."""
 
 import logging
-import math
 import threading
-from collections import deque
 
-from apex.agents.protocols import Trainer, Update
-from apex.replay.fields import Array
-from apex.replay.sampler import importance_weights
+from apex.agents.protocols import Trainer
 from apex.roles.background import Chores
-from apex.roles.prefetcher import Prefetcher
 from apex.roles.publisher import Publisher
 from apex.roles.referee import Referee
 from apex.roles.reporter import Reporter
 from apex.roles.saver import Saver
-from apex.roles.settings import ReplaySettings
 from apex.roles.stopwatch import Stopwatch
+from apex.roles.team import Vote
+from apex.roles.updater import Updater
 from apex.roles.waiting import Waiting
 from apex.run.lease import RENEW_SECONDS
-from apex.run.tensors import DivergedError
 from apex.run.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -33,7 +28,7 @@ class Learner:
         self,
         *,
         trainer: Trainer,
-        batches: Prefetcher,
+        updater: Updater,
         publisher: Publisher,
         referee: Referee,
         saver: Saver,
@@ -42,13 +37,12 @@ class Learner:
         waiting: Waiting,
         chores: Chores,
         stopwatch: Stopwatch,
-        replay: ReplaySettings,
         publish_every: int,
     ) -> None:
         self.ending = ""
         """Why the run ended, or empty."""
         self._trainer = trainer
-        self._batches = batches
+        self._updater = updater
         self._publisher = publisher
         self._referee = referee
         self._saver = saver
@@ -57,9 +51,11 @@ class Learner:
         self._waiting = waiting
         self._chores = chores
         self._stopwatch = stopwatch
-        self._unread: deque[tuple[int, Array, Update]] = deque()
-        self._replay = replay
         self._publish_every = publish_every
+
+    @property
+    def steps(self) -> int:
+        return self._publisher.learner_steps
 
     def start_chores(self, *, in_turn: bool) -> None:
         """With `in_turn`, what can change the course of the run happens within `step`, and not on threads."""
@@ -80,6 +76,7 @@ class Learner:
             return
         if reason := self._throttle.learner_waits_for(progress):
             self._stopwatch.enter("throttle")
+            self._updater.sit_out()
             self._waiting.on(reason)
         else:
             self._waiting.over()
@@ -91,8 +88,7 @@ class Learner:
 
     def wind_down(self, stop: threading.Event) -> None:
         """Once the chores have stopped: send what is left, and if the run has ended, say so to everyone."""
-        self._read_updates(leave=0)
-        self._batches.close()
+        self._updater.close()
         if self._publisher.learner_steps:
             self._publisher.offer_weights(self._trainer.weights())
         if self.ending:
@@ -109,28 +105,8 @@ class Learner:
         self._reporter.report(self._publisher.progress, self._referee.score, self._waiting.recent, is_last=is_last)
 
     def _update(self, step: int) -> None:
-        self._stopwatch.enter("sample")
-        if (batch := self._batches.next()) is None:
-            return
-        self._stopwatch.enter("update")
-        weights = importance_weights(batch.probabilities, annealed_beta(self._replay, step))
-        self._unread.append((step, batch.ids, self._trainer.update(batch.data, weights, step)))
-        self._read_updates(leave=1)
-        self._publisher.learner_steps = step + 1
-        if (step + 1) % self._publish_every == 0:
-            self._stopwatch.enter("publish")
-            self._publisher.offer_weights(self._trainer.weights())
-
-    def _read_updates(self, *, leave: int) -> None:
-        """An update that a GPU is still at work on is left for later, so that the next one is queued behind it."""
-        while self._unread and (len(self._unread) > leave or self._unread[0][2].is_ready):
-            step, ids, update = self._unread.popleft()
-            metrics = update.metrics
-            if not math.isfinite(update.priorities.sum(dtype=float) + sum(metrics.values())):
-                raise DivergedError(f"the loss of update {step + 1:,}")
-            self._batches.update_priorities(ids, update.priorities)
-            self._reporter.count(metrics | {"beta": annealed_beta(self._replay, step)})
-
-
-def annealed_beta(settings: ReplaySettings, step: int) -> float:
-    return settings.beta + (settings.final_beta - settings.beta) * min(1, step / settings.beta_updates)
+        if self._updater.update(step) is Vote.GO:
+            self._publisher.learner_steps = step + 1
+            if (step + 1) % self._publish_every == 0:
+                self._stopwatch.enter("publish")
+                self._publisher.offer_weights(self._trainer.weights())

@@ -77,6 +77,7 @@ class _Copy:
         self._log = None if stream == "evaluations" else CsvLog(self._path, _COLUMNS[stream])
 
     def catch_up(self) -> None:
+        self._find_place()
         while events := self._run.events(self._stream, after=self._position, limit=_PAGE):
             if (missed := events[0].number - self._number - 1) > 0:
                 log.warning("%s lacks %d rows that the server had trimmed or lost", self._path, missed)
@@ -88,6 +89,16 @@ class _Copy:
             if len(events) < _PAGE:
                 return
 
+    def _find_place(self) -> None:
+        """A server whose clock is behind its predecessor's gives new events earlier ids than the file's last."""
+        for newest in self._run.latest_events(self._stream, 1):
+            if _moment(newest.id) < _moment(self._position):
+                self._position = "0-0"
+                while page := self._run.events(self._stream, after=self._position, limit=_PAGE):
+                    if not (written := [event for event in page if event.number <= self._number]):
+                        return
+                    self._position = written[-1].id
+
     def _row(self, event: Event) -> Row:
         elapsed = round(event.time - self._run.manifest.created, 3)
         counters = {"time": elapsed, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
@@ -98,3 +109,7 @@ class _Copy:
             raise ValueError(f"{row['event']!r} is not an event's id")
         self._position, self._number = row["event"], int(row["number"])
         self._on_row(row)
+
+
+def _moment(event_id: str) -> tuple[int, ...]:
+    return tuple(map(int, event_id.split("-")))

@@ -40,14 +40,14 @@ class ReplaySettings:
     """That exponent after beta_updates, reached in a straight line."""
     beta_updates: Count = 100_000
     """The horizon of that schedule."""
-    shards: Count = 1
-    """The parts that the replay is split into."""
+    shards: Count | None = None
+    """The parts that the replay is split into. Unset, one per primary of the server."""
 
 
 @dataclass(frozen=True)
 class LearnerSettings:
     batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 128
-    """Items per update."""
+    """Items per update, over all learner processes."""
     device: str = "auto"
     """A torch device. auto takes CUDA, else MPS, else the CPU."""
     threads: Count | None = None

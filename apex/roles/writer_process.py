@@ -44,6 +44,7 @@ class WriterProcess:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
         run = lease.run
         address = {"url": run.store.url, "patience": run.store.patience, "name": run.name, "uid": run.uid}
+        address["nodes"] = run.store.topology.addresses
         self._send(json.dumps({**address, "member": lease.member, "generation": lease.generation}).encode())
 
     def submit(self, flush: Flush) -> None:
@@ -111,7 +112,9 @@ def _serve(line: Connection) -> None:
     setup = json.loads(line.recv_bytes())
     logging.basicConfig(format=f"{setup['member']}'s writer: %(message)s", level=logging.INFO)
     inbox = _Inbox(line)
-    run = Run.open(Store(setup["url"], patience=setup["patience"], give_up=inbox.is_overdue), setup["name"])
+    store = Store(setup["url"], patience=setup["patience"], give_up=inbox.is_overdue)
+    store.topology.join(setup["nodes"])
+    run = Run.open(store, setup["name"])
     if run.uid != setup["uid"]:
         raise NotFoundError(f"run {run.name!r} was replaced by another of that name")
     writer = Writer(Lease(run, setup["member"], setup["generation"]))

@@ -3,24 +3,24 @@
 import json
 import logging
 import os
+import random
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Any
 
 from apex.replay.shard import Fence
 from apex.run.events import STREAM_LENGTHS, Stream
-from apex.run.state import Run
+from apex.run.state import ACTOR, LEASE_SECONDS, Run
 from apex.store.errors import ApexError, StoppedError
 from apex.store.lua import Script
 from apex.store.node import Argument
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 8
 RENEW_SECONDS = 1.0
 
 _CLAIM, _RELEASE, _REPORT, _PUBLISH = (
@@ -44,13 +44,8 @@ class Lease:
     @classmethod
     def claim(cls, run: Run, member: str, stop: threading.Event) -> "Lease":
         """Take the lease, waiting for a dead holder's to lapse. A holder that keeps renewing it is an error."""
-        token, claimant = secrets.token_hex(8), f"process {os.getpid()} on {socket.gethostname()}"
         deadline = None
-        while True:
-            held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, member, 1000 * LEASE_SECONDS, token, claimant))
-            if held.get("token") == token:
-                break
-            holder = held.get("holder", "another process")
+        while isinstance(holder := cls._try_claim(run, member), str):
             if deadline is None:
                 log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, member, holder)
                 deadline = time.monotonic() + LEASE_SECONDS + 1
@@ -58,6 +53,26 @@ class Lease:
                 raise StoppedError(f"stopped while waiting for the lease of {member}")
             if time.monotonic() > deadline:
                 raise ApexError(f"run {run.name!r} already has a live {member}: {holder}. Stop that one first")
+        return holder
+
+    @classmethod
+    def claim_any_actor(cls, run: Run) -> "Lease":
+        """Take the lowest free id. Actors that start together and collide choose among more ids each time."""
+        choices = 1
+        while True:
+            live = run.members()
+            free = (member for number in count() if (member := f"{ACTOR}{number}") not in live)
+            if isinstance(lease := cls._try_claim(run, random.choice(list(islice(free, choices)))), Lease):
+                return lease
+            choices *= 2
+
+    @classmethod
+    def _try_claim(cls, run: Run, member: str) -> "Lease | str":
+        """The lease, or who holds it."""
+        token, claimant = secrets.token_hex(8), f"process {os.getpid()} on {socket.gethostname()}"
+        held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, member, 1000 * LEASE_SECONDS, token, claimant))
+        if held.get("token") != token:
+            return str(held.get("holder", "another process"))
         lease = cls(run, member, held["generation"], starts=held["starts"])
         run.storage.raise_fence()
         return lease

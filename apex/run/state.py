@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from apex.replay.storage import Storage
 from apex.run.events import RETURN_WINDOW, Event, Stream
@@ -17,6 +17,8 @@ from apex.store.lua import Script
 
 LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
 """The names of a run's members. An actor's has its id after it."""
+
+LEASE_SECONDS = 8
 
 _CREATE = Script("apex.run", "create")
 _COUNTS = ("env_steps", "learner_steps", "sampled", "episodes", "weights_version")
@@ -32,6 +34,17 @@ class Weights:
     tensors: Tensors
 
 
+class Published(NamedTuple):
+    """`Weights`, as they are stored."""
+
+    version: int
+    learner_steps: int
+    data: bytes
+
+    def decoded(self) -> Weights:
+        return Weights(self.version, self.learner_steps, decode(self.data, "the published weights"))
+
+
 @dataclass(frozen=True)
 class Member:
     """A process whose lease is current."""
@@ -40,8 +53,9 @@ class Member:
     note: dict[str, Any]
 
 
-def server_time(store: Store) -> float:
-    return _seconds(store.call("TIME"))
+def server_time(store: Store, name: str) -> float:
+    """By the clock of the server that holds this run's state."""
+    return _seconds(store.pipeline([("HGET", key(name, "state"), "uid"), ("TIME",)])[1])
 
 
 def read_manifest(store: Store, name: str) -> RunManifest | None:
@@ -101,7 +115,7 @@ class Run:
             weights_version=int(state["weights_version"]),
             revision=state["revision"].decode(),
             finished=state["finished"].decode(),
-            learner_is_alive=lease is not None and json.loads(lease)["expires"] > 1000 * now,
+            learner_is_alive=lease is not None and _is_current(json.loads(lease), now),
             replay=replay,
             now=now,
         )
@@ -113,12 +127,16 @@ class Run:
         return {
             name: Member(lease.get("holder", "an unknown process"), json.loads(notes.get(name, "{}")))
             for name, stored in as_dict(leases).items()
-            if (lease := json.loads(stored))["expires"] > 1000 * _seconds(time)
+            if _is_current(lease := json.loads(stored), _seconds(time))
         }
 
     def weights(self) -> Weights | None:
+        published = self.published()
+        return published.decoded() if published else None
+
+    def published(self) -> Published | None:
         version, steps, tensors = self.store.call("HMGET", self._weights_key, "version", "learner_steps", "tensors")
-        return Weights(int(version), int(steps), decode(tensors, "the published weights")) if version else None
+        return Published(int(version), int(steps), tensors) if version else None
 
     def events(self, stream: Stream, *, after: str, limit: int) -> list[Event]:
         entries = self.store.call("XRANGE", self.stream_key(stream), f"({after}", "+", "COUNT", limit)
@@ -131,6 +149,11 @@ class Run:
 
     def recent_returns(self) -> list[float]:
         return [event.data["return"] for event in self.latest_events("episodes", RETURN_WINDOW)]
+
+
+def _is_current(lease: dict[str, Any], now: float) -> bool:
+    """One that ends further ahead than a lease lasts was renewed by another clock, before a failover."""
+    return bool(0 < lease["expires"] / 1000 - now <= LEASE_SECONDS + 1)
 
 
 def _seconds(time_reply: list[bytes]) -> float:

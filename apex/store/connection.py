@@ -129,7 +129,7 @@ class Store:
                 raise explain(error, self.address) from None
             failing_since = failing_since or time.monotonic()
             waited = time.monotonic() - failing_since
-            if self.topology.is_cluster or is_moving(error):
+            if self.topology.addresses or is_moving(error):
                 self.topology.discover(avoid=None if is_moving(error) else node)
             if not (is_moving(error) and waited < _SECONDS_FOR_A_MOVE):
                 self._check_patience(error, waited)

@@ -31,6 +31,16 @@ class Topology:
     def is_cluster(self) -> bool:
         return bool(self._owners)
 
+    @property
+    def addresses(self) -> list[tuple[str, int]]:
+        """The nodes of the cluster, replicas included."""
+        return list(self._nodes)
+
+    def join(self, addresses: Sequence[tuple[str, int]]) -> None:
+        """Start from another process's `addresses`, since the node that the URL names may be gone by now."""
+        if [self._node(*address) for address in addresses]:
+            self.discover()
+
     def owner(self, key: str) -> Node:
         return self._owners[_slot(key)] if self._owners else self._seed
 

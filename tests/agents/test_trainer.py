@@ -1,7 +1,10 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
+from apex.agents.optimizer import Optimizer
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import preset_names, read_preset
@@ -114,3 +117,16 @@ def test_bfloat16_gives_nearly_the_priorities_of_float32():
         for precision in (torch.float32, torch.bfloat16)
     )
     assert 0 < np.abs(exact - reduced).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "twin"), [("adam", torch.optim.Adam), ("rmsprop", partial(torch.optim.RMSprop, alpha=0.95, centered=True))]
+)
+def test_the_optimizer_steps_as_torchs_own_class_does(name, twin):
+    ours, theirs = (torch.nn.Parameter(torch.arange(3.0)) for _ in range(2))
+    optimizer, twin = Optimizer([ours], OptimizerSettings(name=name, epsilon=0.1)), twin([theirs], lr=1e-3, eps=0.1)
+    for step in range(3):
+        ours.grad, theirs.grad = (torch.tensor([1.0, -2.0, step]) for _ in range(2))
+        optimizer.descend(step)
+        twin.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from apex.roles.recorder import Recorder
@@ -66,3 +68,12 @@ def test_a_file_that_someone_changed_is_refused_and_left_alone(lease, tmp_path, 
     with pytest.raises(FormatError, match=r"episodes\.csv is not as apex wrote it"):
         record(lease, tmp_path)
     assert path.read_text() == changed
+
+
+def test_the_file_goes_on_after_a_server_whose_clock_is_behind_took_over(lease, tmp_path):
+    report_episodes(lease, [1, 2])
+    record(lease, tmp_path)
+    path = tmp_path / "episodes.csv"
+    path.write_text(re.sub(r",\d(\d+-\d+)\n", r",9\1\n", path.read_text()))
+    report_episodes(lease, [3])
+    assert record(lease, tmp_path) == [1, 2, 3]

@@ -1,5 +1,10 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from apex.run.lease import Lease
+from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.errors import ReplacedError
 from tests.support.runs import claim, create_run, report_episodes
@@ -31,3 +36,21 @@ def test_a_report_whose_reply_is_lost_counts_once(own_server, name):
     assert (run.progress().env_steps, run.recent_returns()[::-1]) == (100, list(range(10)))
     assert proxy.lost >= 5
     proxy.close()
+
+
+def test_actors_that_start_together_get_different_ids_and_freed_ones_are_used_again(store, name):
+    create_run(store, name)
+    with ThreadPoolExecutor(16) as pool:
+        leases = list(pool.map(lambda _: Lease.claim_any_actor(Run.open(store, name)), range(32)))
+    assert len({lease.member for lease in leases}) == 32
+    next(lease for lease in leases if lease.member == "actor 0").release()
+    assert Lease.claim_any_actor(Run.open(store, name)).member == "actor 0"
+
+
+def test_a_lease_from_a_clock_that_was_ahead_does_not_shut_its_successor_out(store, name):
+    run = create_run(store, name)
+    old = claim(run, "learner")
+    stored = json.loads(store.call("HGET", run.keys[1], "learner"))
+    store.call("HSET", run.keys[1], "learner", json.dumps(stored | {"expires": stored["expires"] + 3_600_000}))
+    assert not run.progress().learner_is_alive
+    assert claim(run, "learner").generation > old.generation

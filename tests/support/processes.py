@@ -50,11 +50,11 @@ def is_gone(process):
 
 
 class Process:
-    def __init__(self, arguments, folder, environment, log):
+    def __init__(self, command, folder, environment, log):
         self._log = log
         with log.open("w") as output:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "apex", *map(str, arguments)],
+                list(map(str, command)),
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -101,13 +101,13 @@ class Commands:
         self.out = folder / "runs" / name
         self.started = []
 
-    def start(self, *arguments, private=False, **variables):
+    def start(self, *arguments, private=False, program=(sys.executable, "-m", "apex"), **variables):
         """With `private`, no server or run is named, so `apex train` starts its own."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith("APEX_")}
         if not private:
             environment |= {"APEX_REDIS_URL": self.url, "APEX_RUN": self.name}
-        log = self.folder / f"{len(self.started)}-{arguments[0]}.log"
-        self.started.append(Process(arguments, self.folder, environment | variables, log))
+        log = self.folder / f"{len(self.started)}-{Path(arguments[0]).name}.log"
+        self.started.append(Process([*program, *arguments], self.folder, environment | variables, log))
         return self.started[-1]
 
     def run(self, *arguments, code=0, **options):

@@ -11,7 +11,7 @@ def create_run(store, name, *assignments):
     """A CartPole run that no process has joined."""
     plan = make_plan(Request.load(assignments=assignments))
     manifest = RunManifest(
-        name, server_time(store), "", plan.settings.sections(), plan.spaces.to_dict(), plan.item_bytes
+        name, server_time(store, name), "", plan.settings.sections(), plan.spaces.to_dict(), plan.item_bytes
     )
     return Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
 

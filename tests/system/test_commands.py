@@ -25,7 +25,7 @@ def test_five_terminals_start_in_any_order_and_a_password_shows_nowhere(apex):
     for process in early:
         process.says("waiting for Redis")
     server = apex.start("server", f"--port={port}", "--password-file=password")
-    server.says("apex actor --id N")
+    server.says("apex actor")
     apex.trains()
     late = apex.actor(1)
     apex.until(lambda s: [a["weight_age_updates"] is not None for a in s["actors"]] == [True, True], "weights")

@@ -6,7 +6,8 @@
 -- ARGV[5]  the claimant, as it is named to people
 -- Returns the lease, which is the claimant's if it has the token.
 
-if lease.token ~= ARGV[4] and lease.expires <= now then
+-- A lease that ends further ahead than one lasts was renewed by another clock, before a failover.
+if lease.token ~= ARGV[4] and (lease.expires <= now or lease.expires > now + lease_ms + 1000) then
   lease = {
     generation = math.max(lease.generation + 1, now),
     starts = lease.starts + 1,

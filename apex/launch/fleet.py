@@ -1,0 +1,43 @@
+"""Several actors on this machine, under one supervisor."""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from apex.launch.children import Child, stop_children
+from apex.launch.joining import Place
+
+SHARED_WEIGHTS = "APEX_SHARED_WEIGHTS"
+"""Tells an actor the descriptor of the file through which it shares weights."""
+
+
+def role_arguments(place: Place, imports: Sequence[str]) -> list[str]:
+    """How a child finds the run. The URL may hold a password, so it goes by a variable."""
+    waits = [f"--wait={place.wait}"] if place.wait < float("inf") else []
+    return [f"--run={place.name}", *(f"--import={module}" for module in imports), *waits]
+
+
+@contextmanager
+def running_actors(url: str, arguments: Sequence[str], *, first_id: int | None, count: int) -> Iterator[list[Child]]:
+    """Without a `first_id`, each takes a free one. Whatever the caller adds to the list is stopped with them."""
+    actors: list[Child] = []
+    with tempfile.TemporaryFile() as shared:
+        variables = {SHARED_WEIGHTS: str(shared.fileno())} if count > 1 else {}
+        try:
+            for index in range(count):
+                ids = [] if first_id is None else [f"--id={first_id + index}"]
+                name = "an actor" if first_id is None else f"actor {first_id + index}"
+                actors.append(
+                    Child(name, ["actor", *ids, *arguments], url, pass_fds=[shared.fileno()], variables=variables)
+                )
+            yield actors
+        finally:
+            stop_children(actors, patience=6)
+
+
+def run_fleet(url: str, arguments: Sequence[str], stop: threading.Event, *, first_id: int | None, count: int) -> None:
+    with running_actors(url, arguments, first_id=first_id, count=count) as actors:
+        while any(actor.exit_code != 0 for actor in actors) and not stop.wait(0.25):
+            for actor in actors:
+                actor.keep_running()

@@ -1,0 +1,116 @@
+"""A learner of several processes, as torchrun starts them: their team, and the life of every rank but 0."""
+
+import json
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from apex.agents.distributed import broadcast, lowest
+from apex.agents.protocols import Trainer
+from apex.config.settings import Settings
+from apex.experience.steps import Spaces
+from apex.launch.joining import Place
+from apex.launch.signals import Stop
+from apex.launch.training import build_prefetcher, build_trainer
+from apex.replay.shard import Fence
+from apex.roles.team import Alone, Team, Vote
+from apex.roles.updater import Updater
+from apex.run.lease import Lease
+from apex.run.state import Run
+from apex.run.tensors import decode, encode
+from apex.store.connection import Store
+from apex.store.errors import ApexError, NotFoundError
+
+_NO_TIMEOUT = timedelta(days=30)  # Rank 0 may wait for Redis for any time. A rank that dies closes its connections.
+
+
+class _Ranks:
+    def __init__(self, stop: Stop) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._stop = stop
+        self._is_voting = False
+
+    def begin(self, message: bytes = b"") -> bytes:
+        message = broadcast(message)
+        self._is_voting = bool(message)
+        return message
+
+    def agree(self, vote: Vote, least_probability: float = 1.0) -> tuple[Vote, float]:
+        if not self._is_voting:
+            return Vote.STOP, least_probability
+        self._is_voting = False  # Stays so if a rank has failed.
+        carried, least = lowest(vote, least_probability)
+        self._is_voting = carried != Vote.STOP
+        if self.rank == 0 and carried == Vote.STOP != vote:  # Another rank was signalled, which stops them all.
+            self._stop.exit_code = self._stop.exit_code or 128 + signal.SIGTERM
+            self._stop.set()
+        return Vote(int(carried)), least
+
+
+@contextmanager
+def open_team(stop: Stop) -> Iterator[Team]:
+    if stop.is_supervised or "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        yield Alone()
+        return
+    has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+    if has_gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    try:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_NO_TIMEOUT)
+    except (ValueError, RuntimeError) as error:
+        raise ApexError(f"RANK and WORLD_SIZE are set, but the ranks cannot meet ({error}): use torchrun") from None
+    team = _Ranks(stop)
+    try:
+        yield team
+    finally:
+        if team.rank == 0:
+            with suppress(ApexError):
+                team.begin(b"")
+        distributed.destroy_process_group()
+
+
+@contextmanager
+def leading(team: Team, lease: Lease, trainer: Trainer, steps: int) -> Iterator[None]:
+    """For rank 0: the other ranks take up its trainer's state, and update with it until the block is left."""
+    if team.size > 1:
+        header = {"uid": lease.run.uid, "fence": [lease.member, lease.generation], "steps": steps}
+        header |= {"settings": lease.run.manifest.settings, "spaces": lease.run.manifest.spaces}
+        team.begin(json.dumps(header).encode() + b"\n" + encode(trainer.state()))
+    try:
+        yield
+    finally:
+        with suppress(ApexError):
+            team.agree(Vote.STOP)
+
+
+def run_rank(team: Team, place: Place, stop: Stop) -> None:
+    """Rank 0 begins again whenever it restores the run."""
+    with closing(place.connect(stop)) as store:
+        while message := team.begin():
+            with suppress(NotFoundError):  # Rank 0 is about to find that out too.
+                _follow(team, store, place.name, message, stop)
+            while team.agree(Vote.STOP if stop.is_set() else Vote.WAIT)[0] is not Vote.STOP:
+                stop.wait(0.01)
+
+
+def _follow(team: Team, store: Store, name: str, message: bytes, stop: Stop) -> None:
+    line, _, state = message.partition(b"\n")
+    header = json.loads(line)
+    settings, step = Settings.from_sections(header["settings"]), header["steps"]
+    storage = Run.open(store, name).storage
+    if storage.manifest.uid != header["uid"]:
+        raise ApexError(f"rank {team.rank} finds another run named {name!r} than rank 0: give all the same --redis")
+    storage.fence = Fence(*header["fence"])
+    seed = settings.run.seed + (team.rank << 40)
+    trainer, feed = build_trainer(settings, Spaces.from_dict(header["spaces"]), seed=seed)
+    trainer.restore(decode(state, "the state from rank 0"))
+    batches = build_prefetcher(storage, settings.learner, feed, seed=seed + step, ranks=team.size)
+    updater = Updater(trainer, batches, team, settings.replay)
+    while (vote := team.agree(Vote.STOP)[0] if stop.is_set() else updater.update(step)) is not Vote.STOP:
+        step += vote is Vote.GO
+    updater.close()

@@ -1,0 +1,11 @@
+# docker compose -f docker/compose.yaml -f docker/compose.gpu.yaml up
+
+services:
+  learner:
+    image: apex:cuda
+    build: {target: cuda}
+    shm_size: 1gb
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]

@@ -1,0 +1,158 @@
+"""Loads a cluster of three primaries with 512 writers and a sampler, at twice the rates of the Ape-X paper.
+
+    python -m scripts.load [--seconds 20]
+
+A writer here is the real one, with its own lease, token and connections, fed with recorded Space Invaders blocks.
+It looks at the run's progress before each flush, as an actor does. Each item carries a serial number, and the audit
+finds every one once. Everything stays on loopback. It exits with 0 only if the rates, audit and shares hold.
+"""
+
+import argparse
+import math
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import cycle
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+import numpy as np
+
+from apex.experience.adder import Items
+from apex.launch.plan import Request, make_plan
+from apex.replay.inserter import Block
+from apex.replay.reader import Reader
+from apex.replay.sampler import Sampler
+from apex.replay.storage import Storage
+from apex.roles.prefetcher import Prefetcher
+from apex.roles.writer import Flush, Writer
+from apex.run.folder import RunFolder
+from apex.run.lease import Lease
+from apex.run.state import Run
+from apex.store.connection import Store
+from scripts.benchmark.play import Recording
+from scripts.benchmark.runs import Bench
+from tests.support.cluster import Cluster
+
+ENV, WRITERS, PROCESSES, BATCH = "ALE/SpaceInvaders-v5", 512, 4, 512
+INSERTS_PER_SECOND, SAMPLES_PER_SECOND = 2 * 12_500, 2 * 9_700
+FLUSH_BLOCKS, BLOCK_ITEMS = 8, 8
+FLUSH = FLUSH_BLOCKS * BLOCK_ITEMS
+_COUNTERS = ("used_cpu_sys", "used_cpu_user", "total_net_input_bytes", "total_net_output_bytes")
+
+
+def wait_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))
+
+
+def write(url: str, index: int, recorded: list[Items], flushes: int, start: Barrier) -> None:
+    runs = [Run.open(Store(url, patience=30), "bench") for _ in range(WRITERS // PROCESSES)]
+    leases = [Lease(run, f"actor {index * len(runs) + number}", 1) for number, run in enumerate(runs)]
+    writers, blocks = cycle([(lease.run, Writer(lease)) for lease in leases]), cycle(recorded)
+    start.wait()
+    began = time.monotonic()
+    for number in range(index, flushes, PROCESSES):
+        wait_until(began + number * FLUSH / INSERTS_PER_SECOND)
+        run, writer = next(writers)
+        run.progress()
+        serials = np.arange(number * FLUSH, (number + 1) * FLUSH).reshape(FLUSH_BLOCKS, -1)
+        packed = [
+            Block(run.storage.layout.pack(items.columns | {"action": actions}, items.pools), BLOCK_ITEMS)
+            for actions, items in zip(serials, blocks, strict=False)
+        ]
+        writer.submit(Flush(packed, [1.0] * FLUSH, FLUSH, [], {}))
+
+
+def sample(storage: Storage, count: int) -> float:
+    """Returns the items per second."""
+    sampler, rng = Sampler(storage, resident=False, reader=Reader(storage.layout, threads=1)), np.random.default_rng(0)
+    sampler.sample(1, beta=0, timeout=60)
+    with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=BATCH)) as batches:
+        began = time.monotonic()
+        for done in range(0, count, BATCH):
+            wait_until(began + done / SAMPLES_PER_SECOND)
+            batches.update_priorities(batches.next().ids, rng.random(BATCH))
+        return (done + BATCH) / (time.monotonic() - began)
+
+
+def counters(cluster: Cluster) -> np.ndarray:
+    infos = [member.call("INFO").decode().split() for member in cluster.members]
+    values = [dict(line.split(":", 1) for line in info if ":" in line) for info in infos]
+    return np.array([[float(info[name]) for name in _COUNTERS] for info in values])
+
+
+def stored_serials(storage: Storage) -> np.ndarray:
+    serials, layout = [], storage.layout
+    for shard in storage.shards:
+        look = shard.look()
+        for start in range(look.oldest, look.next, 4096):
+            blocks = storage.store.ask(
+                shard.fetching(look.epoch, np.arange(start, min(start + 4096, look.next), BLOCK_ITEMS))
+            )
+            for block, size in zip(blocks, layout.check(blocks.tolist())[1].tolist(), strict=True):
+                serials.append(np.frombuffer(layout.body(block, size), layout.record, BLOCK_ITEMS)["action"].copy())
+    return np.sort(np.concatenate(serials))
+
+
+def load(cluster: Cluster, run: Run, seconds: float) -> list[str]:
+    """Returns what fell short."""
+    storage, flushes = run.storage, math.ceil(seconds * INSERTS_PER_SECOND / FLUSH)
+    (recorded,) = Recording(ENV, 2400).flushes(storage, steps=2400)
+    recorded = [items for items in recorded if len(items.priorities) == BLOCK_ITEMS]
+    context = multiprocessing.get_context("spawn")
+    start = context.Barrier(PROCESSES + 1)
+    arguments = [(cluster.url, index, recorded, flushes, start) for index in range(PROCESSES)]
+    processes = [context.Process(target=write, args=each, daemon=True) for each in arguments]
+    for process in processes:
+        process.start()
+    start.wait(timeout=300)
+    before, began = counters(cluster), time.monotonic()
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(sample, storage, round(seconds * SAMPLES_PER_SECOND))
+        for process in processes:
+            process.join(10 * seconds)
+        inserted, sampled = flushes * FLUSH / (time.monotonic() - began), sampling.result()
+    system, user, received, sent = ((counters(cluster) - before) / (time.monotonic() - began)).T
+    counts = dict(
+        zip((cluster.owner(s.state_key) for s in storage.shards), storage.stats().shard_inserted, strict=True)
+    )
+    items = np.array([counts[member] for member in cluster.members])
+
+    print(f"{WRITERS} writers inserted {inserted:,.0f} items a second, and {sampled:,.0f} were sampled")
+    print("| Primary | Items | CPU, share of a core | Received, MB/s | Sent, MB/s |\n|---|---|---|---|---|")
+    for row in zip(range(len(items)), items, system + user, received / 1e6, sent / 1e6, strict=True):
+        print("| {} | {:,} | {:.1%} | {:.1f} | {:.1f} |".format(*row))
+    checks = {
+        "the insert rate": inserted > 0.98 * INSERTS_PER_SECOND,
+        "the sample rate": sampled > 0.98 * SAMPLES_PER_SECOND,
+        "the audit": np.array_equal(stored_serials(storage), np.arange(flushes * FLUSH)),
+        "the count of steps": run.progress().env_steps == flushes * FLUSH,
+        "the primaries' shares": all((abs(each / each.mean() - 1) < 0.1).all() for each in (items, received, sent)),
+    }
+    return [name for name, holds in checks.items() if not holds]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=20)
+    seconds = parser.parse_args().seconds
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(8192, most_files), most_files))
+    capacity = round(1.5 * seconds * INSERTS_PER_SECOND)
+    plan = make_plan(Request.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
+    with closing(Cluster()) as cluster, tempfile.TemporaryDirectory() as folder:
+        setup = Bench(plan, Store(cluster.url, patience=30), RunFolder(Path(folder)))
+        with setup.learner(serial=True):  # It only creates the run.
+            pass
+        failed = load(cluster, setup.run(), seconds)
+    if failed:
+        sys.exit(f"these fell short: {', '.join(failed)}")
+    print("every item is stored once")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""A learner of two processes, over Gloo."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from apex.roles.team import Alone
+from tests.support.processes import QUICK, TOY_ENVS
+from tests.support.rank_probe import train
+from tests.support.servers import free_port
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def meeting(rank, port):
+    return {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), **LOOPBACK}
+
+
+def test_two_ranks_stay_identical_and_match_one_rank_on_the_same_data(apex):
+    port, root = free_port(), str(Path(__file__).parents[2])
+    probe = [sys.executable, "-m", "tests.support.rank_probe"]
+    ranks = [apex.start(str(apex.folder), program=probe, PYTHONPATH=root, **meeting(rank, port)) for rank in (0, 1)]
+    alone = train(Alone(), subtract_background=False)
+    for rank in ranks:
+        rank.ends()
+    for kind in ("calibrated", "plain"):
+        first, second = (dict(np.load(apex.folder / f"{kind}-{rank}.npz")) for rank in (0, 1))
+        np.testing.assert_equal(first, second)
+    for name, tensor in alone.items():
+        np.testing.assert_allclose(first[name], tensor, atol=1e-5)
+
+
+def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(apex):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000", "--stop-at-return=0.95"]
+    learner, actor = apex.start("learner", *arguments, program=[*torchrun, "-m", "apex"], **LOOPBACK), apex.actor()
+    assert "the mean return of the last 100 episodes reached" in learner.ends()
+    actor.ends()
+    status = apex.status()
+    assert status["replay"]["sampled"] == 128 * status["learner_steps"]
+    assert status["replay"]["sampled"] / 8 == pytest.approx(status["replay"]["inserted"] - 1000, abs=700)
+
+
+def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, own_server):
+    apex.url, port = own_server.url, free_port()
+    arguments = ["learner", *QUICK, "--steps=1e9"]
+    (first, second), _ = [apex.start(*arguments, **meeting(rank, port)) for rank in (0, 1)], apex.actor()
+    apex.trains()
+    own_server.restart(empty=True)
+    first.says("with an empty replay")
+    apex.trains()
+    os.kill(second.popen.pid, signal.SIGKILL)
+    assert "another rank of the learner has failed" in first.ends(1)
+
+
+def test_a_signal_to_any_rank_stops_all_with_a_checkpoint(apex):
+    port = free_port()
+    ranks = [apex.start("learner", *QUICK, **meeting(rank, port)) for rank in (0, 1)]
+    apex.until(lambda status: status["learner"], "the learner")
+    ranks[1].signal(signal.SIGTERM)
+    for rank in ranks:
+        rank.ends(143)
+    assert (apex.out / "checkpoints" / "last.safetensors").exists()
