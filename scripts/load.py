@@ -24,7 +24,7 @@ import numpy as np
 
 from apex.experience.adder import Items
 from apex.launch.plan import Request, make_plan
-from apex.replay.inserter import Block
+from apex.replay.blocks import Block
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage

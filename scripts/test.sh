@@ -2,7 +2,7 @@
 # Installs everything into .venv, and runs every check. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh atari,minatar,box2d,video,dev
+scripts/setup.sh atari,minatar,box2d,video,onnx,minari,tensorboard,dev
 export PATH=$PWD/.venv/bin:$PATH
 # The tests of secured servers and clusters run on each of these that is there.
 if conda=$(command -v micromamba || command -v conda); then

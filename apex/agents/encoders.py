@@ -3,121 +3,125 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import spectral_norm
 
-from apex.agents.images import channels_are_last, image_shape
+from apex.agents.bodies import BODIES
+from apex.agents.images import channels_are_last, convolved
+from apex.agents.registry import find_encoder
 from apex.agents.settings import NetworkSettings
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Part, Spaces
+from apex.store.errors import UsageError
+
+Observations = Any
+"""A tensor, or nested dicts of them."""
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Encoder(nn.Module):
     """With a `precision` below float32, it computes in that. Its parameters and its features stay float32."""
 
-    background: Tensor
-
     def __init__(self, spaces: Spaces, settings: NetworkSettings) -> None:
         super().__init__()
-        image = None if settings.encoder == "mlp" else image_shape(spaces.shape, settings)
-        self._shape = image or (math.prod(spaces.shape),)
-        self._move_channels = image is not None and channels_are_last(spaces.shape, settings)
-        self._scale = 1 / 255 if spaces.dtype == "uint8" and len(spaces.shape) > 1 else 1.0
+        images = convolved(spaces, settings)
         self.precision = torch.float32
-        self._subtracts = settings.subtract_background
-        if self._subtracts:
-            self.register_buffer("background", torch.zeros(self._shape))
-        self.body = _BODIES[settings.encoder](self._shape, settings)
-        self.features = _output_size(self.body, self._shape)
+        self._paths = list(spaces.inputs)
+        self.inputs = nn.ModuleList(_Input(part, images.get(path), settings) for path, part in spaces.inputs.items())
+        shapes: Shapes = {path: each.shape for path, each in zip(self._paths, self._each_input(), strict=True)}
+        subtracting = [path for path in shapes if settings.subtract_background and (path in images or not path)]
+        self._backgrounds = {
+            path: f"background_{index}" if path else "background" for index, path in enumerate(subtracting)
+        }
+        for path, name in self._backgrounds.items():
+            self.register_buffer(name, torch.zeros(shapes[path]))
+        if custom := find_encoder(settings.encoder):
+            self.body, self.features = _custom_body(custom, shapes, settings)
+        else:
+            self.body = BODIES[settings.encoder](shapes[""], settings) if "" in shapes else _Branches(shapes, settings)
+            self.features = _features(self.body, shapes)
 
-    def forward(self, observations: Tensor) -> Tensor:
-        inputs = self._arrange(observations).to(self.precision, copy=True, memory_format=torch.contiguous_format)
-        if self._subtracts:
-            inputs.sub_(self.background.to(self.precision))
-        if self._scale != 1:
-            inputs.mul_(self._scale)
-        reduced = self.precision != torch.float32
-        with torch.autocast(inputs.device.type, self.precision) if reduced else nullcontext():
-            features: Tensor = self.body(inputs)
+    def forward(self, observations: Observations) -> Tensor:
+        inputs = {}
+        for path, each in zip(self._paths, self._each_input(), strict=True):
+            values = each(observations).to(self.precision, copy=True, memory_format=torch.contiguous_format)
+            if path in self._backgrounds:
+                values.sub_(getattr(self, self._backgrounds[path]).to(self.precision))
+            inputs[path] = values if each.scale == 1 else values.mul_(each.scale)
+        with torch.autocast(values.device.type, self.precision) if self.precision != torch.float32 else nullcontext():
+            features: Tensor = self.body(inputs.get("", inputs))
         return features.float()
 
-    def calibrate(self, observations: Tensor) -> None:
-        """Take the background from the first batch. As a buffer, it then travels with the weights."""
-        if self._subtracts:
-            self.background.copy_(self._arrange(observations).float().cpu().median(0).values)
+    def calibrate(self, observations: Observations) -> None:
+        """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
+        for path, each in zip(self._paths, self._each_input(), strict=True):
+            if path in self._backgrounds and not (background := self.get_buffer(self._backgrounds[path])).any():
+                background.copy_(each(observations).float().cpu().median(0).values)
 
-    def _arrange(self, observations: Tensor) -> Tensor:
-        """Flat, or with the channels first."""
-        return observations.movedim(-1, 1) if self._move_channels else observations.reshape(-1, *self._shape)
-
-
-def _mlp(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
-    sizes = [shape[0]] + [settings.width] * (settings.layers - 1)
-    return nn.Sequential(*(_dense(inputs, settings.width) for inputs in sizes))
+    def _each_input(self) -> list["_Input"]:
+        return [module for module in self.inputs if isinstance(module, _Input)]
 
 
-def _minatar(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
-    """The network of Young and Tian (2019), with LayerNorm."""
-    convolutions = _convolutions(shape[0], (16, 3, 1))
-    return nn.Sequential(convolutions, _dense(_output_size(convolutions, shape), settings.width))
+class _Input(nn.Module):
+    """Picks one part, and arranges it: an image with its channels first, classes one-hot, and anything else flat."""
 
+    elements: Tensor
+    values: Tensor
 
-def _small(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
-    """The network of Mnih et al. (2013), with LayerNorm: small enough to train on a CPU."""
-    convolutions = _convolutions(shape[0], (16, 8, 4), (32, 4, 2))
-    return nn.Sequential(convolutions, _dense(_output_size(convolutions, shape), settings.width))
-
-
-def _nature(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
-    """The convolutions of Mnih et al. (2015)."""
-    return _convolutions(shape[0], (32, 8, 4), (64, 4, 2), (64, 3, 1))
-
-
-def _impala(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
-    """The residual network of Espeholt et al. (2018), normalised and pooled as by Clark et al. (2024)."""
-    layers: list[nn.Module] = []
-    inputs = shape[0]
-    for channels in (16 * settings.impala_scale, 32 * settings.impala_scale, 32 * settings.impala_scale):
-        layers += [nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
-        layers += [_Residual(channels), _Residual(channels)]
-        inputs = channels
-    return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveMaxPool2d(6), nn.Flatten())
-
-
-class _Residual(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, part: Part, image: tuple[int, int, int] | None, settings: NetworkSettings) -> None:
         super().__init__()
-        self.first = spectral_norm(nn.Conv2d(channels, channels, 3, padding=1))
-        self.second = spectral_norm(nn.Conv2d(channels, channels, 3, padding=1))
+        self._keys = part.name.split("/") if part.name else []
+        self._moves_channels = image is not None and channels_are_last(part, settings)
+        self._is_one_hot = bool(part.classes)
+        self.scale = 1 / 255 if part.dtype == "uint8" and len(part.frame_shape) > 1 else 1.0
+        self.shape: tuple[int, ...] = image or (sum(count for _, count in part.classes) or math.prod(part.shape),)
+        if part.classes:
+            columns = [(at, first + value) for at, (first, count) in enumerate(part.classes) for value in range(count)]
+            for name, column in zip(("elements", "values"), zip(*columns, strict=True), strict=True):
+                self.register_buffer(name, torch.tensor(column), persistent=False)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        change: Tensor = self.second(self.first(inputs.relu()).relu())
-        return inputs + change
-
-
-def _dense(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU(inplace=True))
-
-
-def _convolutions(inputs: int, *stages: tuple[int, int, int]) -> nn.Module:
-    """Each stage is channels, kernel size and stride."""
-    layers: list[nn.Module] = []
-    for channels, kernel, stride in stages:
-        layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU(inplace=True)]
-        inputs = channels
-    return nn.Sequential(*layers, nn.Flatten())
+    def forward(self, observations: Observations) -> Tensor:
+        for key in self._keys:
+            observations = observations[key]
+        part: Tensor = observations
+        if self._is_one_hot:
+            return part.reshape(part.shape[0], -1).index_select(1, self.elements) == self.values
+        return (part.movedim(-1, -3) if self._moves_channels else part).reshape(-1, *self.shape)
 
 
-def _output_size(module: nn.Module, shape: tuple[int, ...]) -> int:
+class _Branches(nn.Module):
+    """A network for each image, and one for all else together. Their features lie side by side."""
+
+    def __init__(self, shapes: Shapes, settings: NetworkSettings) -> None:
+        super().__init__()
+        self._images = [path for path, shape in shapes.items() if len(shape) > 1]
+        self._vectors = [path for path in shapes if path not in self._images]
+        self.images = nn.ModuleList(BODIES[settings.encoder](shapes[path], settings) for path in self._images)
+        width = sum(shapes[path][0] for path in self._vectors)
+        self.vectors = BODIES["mlp"]((width,), settings) if width else None
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        features = [body(inputs[path]) for path, body in zip(self._images, self.images, strict=True)]
+        if self.vectors is not None:
+            features.append(self.vectors(torch.cat([inputs[path] for path in self._vectors], 1)))
+        return torch.cat(features, 1)
+
+
+def _custom_body(make: Callable[..., nn.Module], shapes: Shapes, settings: NetworkSettings) -> tuple[nn.Module, int]:
+    try:
+        body = make(shapes.get("", shapes), **settings.options)
+        return body, _features(body, shapes)
+    except Exception as error:
+        given = shapes.get("", shapes)
+        raise UsageError(f"encoder {settings.encoder!r} fails on {given}: {type(error).__name__}: {error}") from error
+
+
+def _features(body: nn.Module, shapes: Shapes) -> int:
+    inputs = {path: torch.zeros(2, *shape) for path, shape in shapes.items()}
     with torch.no_grad():
-        return int(module(torch.zeros(1, *shape)).shape[1])
-
-
-_BODIES: dict[str, Callable[[tuple[int, ...], NetworkSettings], nn.Module]] = {
-    "mlp": _mlp,
-    "minatar": _minatar,
-    "small": _small,
-    "nature": _nature,
-    "impala": _impala,
-}
+        features = body.eval()(inputs.get("", inputs))
+    body.train()
+    if features.ndim != 2 or len(features) != 2:
+        raise ValueError(f"for a batch of 2 it returns the shape {tuple(features.shape)}, and not (2, features)")
+    return int(features.shape[1])

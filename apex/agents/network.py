@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from apex.agents.encoders import Encoder
+from apex.agents.encoders import Encoder, Observations
 from apex.agents.noisy import NoisyLinear
-from apex.replay.fields import Array
+from apex.replay.fields import Array, nest
 from apex.run.tensors import Tensors
 from apex.store.errors import FormatError
 
@@ -22,7 +22,7 @@ class Network(nn.Module):
     def encoders(self) -> list[Encoder]:
         return [module for module in self.modules() if isinstance(module, Encoder)]
 
-    def calibrate(self, observations: Tensor) -> None:
+    def calibrate(self, observations: Observations) -> None:
         for encoder in self.encoders():
             encoder.calibrate(observations)
 
@@ -47,3 +47,9 @@ class Network(nn.Module):
 def to_array(tensor: Tensor) -> Array:
     """A contiguous copy."""
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).numpy()
+
+
+def to_tensors(observations: Array, device: torch.device) -> Observations:
+    if names := observations.dtype.names:
+        return nest({name: torch.from_numpy(observations[name].copy()).to(device) for name in names})
+    return torch.from_numpy(observations).to(device)

@@ -14,8 +14,8 @@ from apex.agents.settings import OptimizerSettings
 from apex.run.tensors import Tensors
 
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg", "grad_avg")}
-_ADAM = {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
-_RMSPROP = {"foreach": True, "centered": True, "momentum": 0}
+_ADAM: dict[str, Any] = {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
+_RMSPROP: dict[str, Any] = {"foreach": True, "centered": True, "momentum": 0}
 
 
 class Optimizer:

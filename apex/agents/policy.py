@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from apex.agents.heads import Head
+from apex.agents.network import to_tensors
 from apex.agents.q_network import QNetwork
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
@@ -34,7 +35,10 @@ class QPolicy:
         values = self._action_values(observations)
         count, choices = values.shape
         explore = self._rng.random(count) < (self._epsilons if self._has_weights else 1)
-        actions = np.where(explore, self._rng.integers(choices, size=count), values.argmax(axis=1))
+        actions = values.argmax(axis=1)
+        if np.count_nonzero(explore):
+            at_random = np.where(values == -np.inf, -1, self._rng.random((count, choices))).argmax(axis=1)
+            actions = np.where(explore, at_random, actions)
         extras = {"action_values": values[np.arange(count), actions], "state_values": values.max(axis=1)}
         return Decision(actions, extras)
 
@@ -54,8 +58,9 @@ class QPolicy:
 
     def _action_values(self, observations: Array) -> Array:
         with torch.inference_mode():
-            prediction = self._network(torch.from_numpy(observations).to(self._device), self._samples)
-            return self._head.values(prediction.outputs).cpu().numpy()
+            inputs = to_tensors(observations, self._device)
+            values = self._head.values(self._network(inputs, self._samples).outputs)
+            return self._network.legal(values, inputs).cpu().numpy()
 
     def _redraw_noise(self) -> None:
         if self._noise_every:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from apex.agents.deployed import Greedy
 from apex.agents.exploration import epsilons
 from apex.agents.heads import make_head
 from apex.agents.policy import QPolicy
@@ -13,8 +14,9 @@ from apex.agents.q_objective import QObjective
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.trainer import GradientTrainer
 from apex.experience.nstep import NStepAdder
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.replay.fields import Array
+from apex.run.tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class QAgent:
     def trainer(
         self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32
     ) -> GradientTrainer[QNetwork]:
-        network = self._network()
+        network = self.build_network()
         network.encoder.precision = precision
         objective = QObjective(make_head(self.settings, self.device), self.settings)
         return GradientTrainer(network, objective, self.settings, optimizer)
@@ -38,22 +40,30 @@ class QAgent:
     def greedy_policy(self, *, epsilon: float, seed: int) -> QPolicy:
         return self._policy(np.array(epsilon), None, seed)
 
+    def deployed(self, weights: Tensors) -> Greedy:
+        network = self.build_network()
+        network.load(weights)
+        return Greedy(
+            network, make_head(self.settings, self.device), self.spaces, samples=self.settings.acting_quantiles
+        )
+
     def adder(self, policy: QPolicy, *, block_items: int) -> NStepAdder:
         settings, head = self.settings, make_head(self.settings, self.device)
-        clip = settings.reward_clip or np.inf
         return NStepAdder(
             self.spaces,
             n=settings.n_step,
             gamma=settings.gamma,
             block_items=block_items,
             evaluate=policy.state_values,
-            shape_rewards=lambda rewards: settings.reward_scale * rewards.clip(-clip, clip),
+            shape_rewards=settings.shape_rewards,
             squash=(lambda x: head.squash(torch.from_numpy(x)).numpy()) if settings.rescale_values else np.asarray,
         )
 
-    def _network(self) -> QNetwork:
+    def build_network(self) -> QNetwork:
         return QNetwork(self.spaces, self.settings, self.network).to(self.device)
 
     def _policy(self, chances: Array, noise_every: int | None, seed: int) -> QPolicy:
         head, samples = make_head(self.settings, self.device), self.settings.acting_quantiles
-        return QPolicy(self._network(), head, samples=samples, epsilons=chances, noise_every=noise_every, seed=seed)
+        return QPolicy(
+            self.build_network(), head, samples=samples, epsilons=chances, noise_every=noise_every, seed=seed
+        )

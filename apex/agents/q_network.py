@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apex.agents.encoders import Encoder
+from apex.agents.encoders import Encoder, Observations
 from apex.agents.network import Network
 from apex.agents.noisy import NoisyLinear
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.steps import Spaces
+from apex.experience.spaces import MASK, Spaces
 
 
 class Prediction(NamedTuple):
@@ -25,6 +25,9 @@ class QNetwork(Network):
         super().__init__()
         self._outputs = {"scalar": 1, "c51": agent.atoms, "qr": agent.quantiles, "iqn": 1}[agent.head]
         self._dueling = agent.dueling
+        self._has_masks = bool(spaces.mask)
+        self.draws_quantiles = True
+        """Otherwise an implicit quantile network takes evenly spaced ones, and its values repeat."""
 
         def linear(inputs: int, outputs: int) -> nn.Module:
             return NoisyLinear(inputs, outputs, agent.noise_sigma) if agent.noisy else nn.Linear(inputs, outputs)
@@ -46,17 +49,24 @@ class QNetwork(Network):
         self.streams = nn.ModuleList(stream(count) for count in rows)
         self.find_noisy_layers()
 
-    def forward(self, observations: Tensor, samples: int) -> Prediction:
+    def forward(self, observations: Observations, samples: int) -> Prediction:
         """`samples` is how many quantiles an implicit quantile network draws. Other networks ignore it."""
         features, taus = self.encoder(observations), None
         if self.embedding is not None:
-            taus = torch.rand(len(features), samples, device=features.device)
+            if self.draws_quantiles:
+                taus = torch.rand(features.shape[0], samples, device=features.device)
+            else:
+                taus = ((torch.arange(samples, device=features.device) + 0.5) / samples).expand(features.shape[0], -1)
             frequencies = math.pi * torch.arange(self.embedding.in_features, device=features.device)
             features = features.unsqueeze(1) * self.embedding(torch.cos(taus.unsqueeze(2) * frequencies)).relu_()
         parts = [stream(features) for stream in self.streams]
         flat = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-        outputs = flat.view(len(flat), -1, self._outputs) if taus is None else flat.transpose(1, 2)
+        outputs = flat.unflatten(1, (-1, self._outputs)) if taus is None else flat.transpose(1, 2)
         if self._dueling:
             value, advantages = outputs.split([1, outputs.shape[1] - 1], 1)
             outputs = advantages + (value - advantages.mean(1, keepdim=True))
         return Prediction(outputs, taus)
+
+    def legal(self, values: Tensor, observations: Observations) -> Tensor:
+        """The actions' values, with minus infinity for those that the mask forbids."""
+        return torch.where(observations[MASK], values, -math.inf) if self._has_masks else values

@@ -33,7 +33,7 @@ class QObjective:
         judged = outputs
         if self._settings.double:
             judged = online(batch["next_obs"], self._settings.acting_quantiles).outputs
-        outputs = _for_actions(outputs, self._head.values(judged).argmax(1))
+        outputs = _for_actions(outputs, online.legal(self._head.values(judged), batch["next_obs"]).argmax(1))
         atoms = _back_up(batch["n_step_return"], batch["discount"], self._head.atoms(outputs))
         return Target(atoms, outputs, policy=atoms.new_ones(len(atoms), 1))
 
@@ -41,14 +41,14 @@ class QObjective:
         """Munchausen's target (Vieillard et al., 2020). Of the n steps, only the first gets its bonus."""
         settings, tau = self._settings, self._settings.munchausen_tau
 
-        def log_policy(outputs: Tensor) -> Tensor:
-            return (self._head.values(outputs) / tau).log_softmax(1)
+        def log_policy(outputs: Tensor, role: str) -> Tensor:
+            return (target.legal(self._head.values(outputs), batch[role]) / tau).log_softmax(1)
 
-        now = log_policy(target(batch["obs"], settings.quantiles).outputs)
+        now = log_policy(target(batch["obs"], settings.quantiles).outputs, "obs")
         bonus = (tau * now.gather(1, batch["action"].unsqueeze(1)).squeeze(1)).clamp(min=settings.munchausen_clip)
         outputs = target(batch["next_obs"], settings.quantiles).outputs
-        following = log_policy(outputs)
-        soft_atoms = self._head.atoms(outputs) - tau * following.unsqueeze(2)
+        following = log_policy(outputs, "next_obs")
+        soft_atoms = self._head.atoms(outputs) - tau * following.nan_to_num(neginf=0).unsqueeze(2)
         atoms = _back_up(batch["n_step_return"] + settings.munchausen_alpha * bonus, batch["discount"], soft_atoms)
         return Target(atoms, outputs, policy=following.exp())
 

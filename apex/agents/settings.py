@@ -1,9 +1,11 @@
 """The settings of agents. This module does not import torch, so settings can be checked without it."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
+
+from apex.replay.fields import Array
 
 Count = Annotated[int, Ge(1)]
 Positive = Annotated[float, Gt(0)]
@@ -67,11 +69,17 @@ class AgentSettings:
     v_max: float = 10.0
     """c51: the highest atom."""
 
+    def shape_rewards(self, rewards: Array) -> Array:
+        clipped: Array = rewards.clip(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards
+        return self.reward_scale * clipped
+
 
 @dataclass(frozen=True)
 class NetworkSettings:
-    encoder: Literal["mlp", "minatar", "small", "nature", "impala"] = "mlp"
-    """What turns an observation into features."""
+    encoder: str = "mlp"
+    """What turns an observation into features: mlp, minatar, small, nature, impala, or one that you register."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for an encoder that you register."""
     width: Count = 128
     """mlp, minatar and small: the number of features."""
     layers: Count = 2

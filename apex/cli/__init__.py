@@ -3,6 +3,7 @@
 import click
 
 from apex.cli.inspect import config, evaluate, monitor, status
+from apex.cli.results import check, plot, policy
 from apex.cli.roles import actor, learner, server, train
 from apex.cli.stored import replay, rm, runs
 
@@ -13,5 +14,20 @@ def main() -> None:
     """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
 
 
-for command in (train, server, learner, actor, monitor, status, evaluate, replay, runs, rm, config):
+for command in (
+    train,
+    server,
+    learner,
+    actor,
+    monitor,
+    status,
+    evaluate,
+    replay,
+    runs,
+    rm,
+    config,
+    check,
+    policy,
+    plot,
+):
     main.add_command(command)

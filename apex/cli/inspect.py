@@ -21,17 +21,38 @@ if TYPE_CHECKING:
 @options.run_dir_argument
 @click.option("--out", type=options.FOLDER, help="For the CSV files and the plot. Without it, progress is only shown.")
 @click.option("--once", is_flag=True, help="Catch up, and exit.")
+@click.option("--serve", is_flag=True, help="Also show a live page, on this machine only.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8380, show_default=True, help="For --serve.")
+@click.option("--tensorboard", is_flag=True, help="Also write TensorBoard events into --out.")
 @options.redis_option()
 @options.run_option()
 @options.wait_option
-def monitor(run_dir: Path | None, out: Path | None, once: bool, url: str | None, name: str | None, wait: float) -> None:
-    """Show a run's progress, and write its CSV files and plot."""
+def monitor(
+    run_dir: Path | None,
+    out: Path | None,
+    once: bool,
+    serve: bool,
+    port: int,
+    tensorboard: bool,
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Show a run's progress, and write its CSV files, plot and report."""
+    if serve and once:
+        raise click.UsageError("--serve goes on until it is stopped: leave out --once")
+    if tensorboard and not out:
+        raise click.UsageError("--tensorboard needs --out, the folder to write to")
     with until_signalled("monitor") as stop:
         from apex.launch.joining import Place
-        from apex.launch.monitor import run_monitor
+        from apex.launch.monitor import run_monitor, serve_monitor
 
         place = Place.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
-        run_monitor(place, RunFolder(out) if out else None, stop, once=once)
+        folder = RunFolder(out) if out else None
+        if serve:
+            serve_monitor(place, folder, stop, port=port, tensorboard=tensorboard)
+        else:
+            run_monitor(place, folder, stop, once=once, tensorboard=tensorboard)
 
 
 @click.command()
@@ -59,6 +80,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
 @click.option("--every", type=options.count, help="Steps between those scores. [default: eval.every, or 50000]")
 @click.option("--device", default="cpu", show_default=True, help="For the policy.")
+@click.option("--id", "actor", type=click.IntRange(0), default=0, show_default=True, help='What "$actor" stands for.')
 @options.json_option
 @options.import_option
 @options.redis_option()

@@ -53,7 +53,11 @@ wait_option = click.option(
     "--wait", type=duration, default=math.inf, help="How long to wait for a server or learner. [default: for ever]"
 )
 import_option = click.option(
-    "--import", "imports", metavar="MODULE", multiple=True, help="Your code that registers environments."
+    "--import",
+    "imports",
+    metavar="MODULE",
+    multiple=True,
+    help="Your code that registers environments, wrappers or encoders.",
 )
 allow_change_option = click.option(
     "--allow-change", "allowed_changes", metavar="KEY", multiple=True, help="Resume, though this setting differs."
@@ -69,6 +73,7 @@ _FLAGS = {
     "time_limit": "run.time_limit",
     "seed": "run.seed",
     "device": "learner.device",
+    "start_from": "run.start_from",
 }
 _SETTINGS_OPTIONS = (
     click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id. [default: CartPole-v1]"),
@@ -80,6 +85,7 @@ _SETTINGS_OPTIONS = (
     click.option("--time-limit", type=duration, help="End after this long, such as 48h."),
     click.option("--seed", type=int, help="[default: 0]"),
     click.option("--device", help="The learner's. [default: CUDA, else MPS, else the CPU]"),
+    click.option("--start-from", metavar="PATH", help="Begin with the weights of this run's folder or checkpoint."),
     import_option,
 )
 

@@ -160,6 +160,7 @@ def _name_results(folder: RunFolder) -> None:
         "episodes": folder.csv("episodes"),
         "metrics": folder.csv("metrics"),
         "plot": folder.plot,
+        "report": folder.report,
         "checkpoint": folder.checkpoints.path("last"),
     }
     for what, path in results.items():

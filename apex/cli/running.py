@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from apex.launch.children import ERROR_PREFIX
 from apex.launch.signals import Stop, stop_on_signals
+from apex.report.status_text import printable
 from apex.store.errors import ApexError, StoppedError, UnreachableError, UsageError
 
 
@@ -16,7 +17,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # The reader is gone, which must not keep this process from saving.
-            print(self.format(record), file=sys.stderr, flush=True)
+            print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def errors_as_exit_codes(role: str) -> Iterator[None]:
     except (ApexError, OSError) as error:
         if os.environ.get("APEX_TRACEBACK"):
             raise
-        print(ERROR_PREFIX + " ".join(str(error).split()), file=sys.stderr)
+        print(ERROR_PREFIX + printable(" ".join(str(error).split())), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
 
 

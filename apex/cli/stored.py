@@ -62,3 +62,21 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
             store.patience = 30  # Only now, so that a wrong address fails at once.
             file.parent.mkdir(parents=True, exist_ok=True)
             click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
+
+
+@replay.command("import")
+@click.argument("source")
+@options.run_dir_argument
+@options.redis_option()
+@options.run_option()
+def import_(source: str, run_dir: Path | None, url: str | None, name: str | None) -> None:
+    """Add SOURCE to a run's replay: a .npz of steps or of transitions, or the id of a Minari dataset."""
+    with errors_as_exit_codes("import"):
+        from apex.launch.importing import import_into
+        from apex.launch.joining import Place, writable
+
+        with writable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
+            run = place.open(store)
+            store.patience = 30
+            count = import_into(run, source)
+        click.echo(f"imported {count:,} items into run {run.name!r}")

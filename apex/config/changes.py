@@ -9,7 +9,8 @@ from apex.store.errors import UsageError
 _OPERATING = (
     *("run.steps", "run.stop_at_return", "run.time_limit", "env.step_timeout", "replay.slack"),
     *("learner.device", "learner.precision", "learner.threads", "learner.resident", "learner.*_every"),
-    *("learner.compile", "learner.publish_half", "actor.overlap"),
+    *("learner.compile", "learner.publish_half", "actor.overlap", "actor.throttle_between_episodes"),
+    *("run.updates", "run.tensorboard", "env.workers", "env.info_*"),
     *("actor.envs", "actor.threads", "actor.pull_every", "actor.flush", "actor.max_block_age"),
     *("checkpoint.*", "eval.*"),
 )

@@ -23,6 +23,8 @@ from apex.store.errors import UsageError, suggest
 Values = dict[str, Any]
 """Some or all settings, unchecked, by their full names such as "replay.capacity"."""
 
+_TABLES = ("env.kwargs.", "network.options.")
+
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True))
 @dataclass(frozen=True)
@@ -46,11 +48,18 @@ class Settings:
         sections: dict[str, Values] = {section.name: {} for section in fields(cls)}
         for name, value in values.items():
             section, _, option = name.partition(".")
+            if name.count(".") > 1:
+                continue
             if isinstance(value, bool) and "boolean" not in str(
                 _schemas()[name].get("anyOf") or _schemas()[name]["type"]
             ):
                 raise UsageError(f"{name} = {value!r} is not valid: it is not a switch")
-            sections[section][option] = value
+            sections[section][option] = _plain(name, value)
+        for name, value in values.items():
+            if name.count(".") > 1:  # One entry of a table.
+                section, option, entry = name.split(".", 2)
+                if isinstance(table := sections[section].get(option, {}), dict):
+                    sections[section][option] = table | {entry: _plain(name, value)}
         try:
             settings = _adapter().validate_python(sections)
         except ValidationError as error:
@@ -63,6 +72,12 @@ class Settings:
             ) from None
         if settings.agent.v_min >= settings.agent.v_max:
             raise UsageError("agent.v_min must be below agent.v_max")
+        if settings.actor.throttle_between_episodes and settings.actor.envs > 1:
+            raise UsageError(
+                "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"
+            )
+        if both := set(settings.env.info_last) & set(settings.env.info_sum):
+            raise UsageError(f"{both.pop()!r} is in both env.info_last and env.info_sum, but it has one column")
         settings.throttle()
         return settings
 
@@ -98,9 +113,20 @@ def dotted(sections: Mapping[str, Any]) -> Values:
 
 def check_names(values: Values) -> None:
     for name in values:
-        if name not in _schemas():
+        if name not in _schemas() and not name.startswith(_TABLES):
             same_option = [known for known in _schemas() if known.partition(".")[2] == name.rpartition(".")[2]]
             raise UsageError(f"unknown setting {name!r}: {suggest(name, same_option or _schemas())}")
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Settings are stored as JSON and as TOML, so they hold only what both can."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(f"{name}.{key}", inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(f"{name}.{index}", inner) for index, inner in enumerate(value)]
+    if not isinstance(value, str | int | float) and (value is not None or name.count(".") > 1):
+        raise UsageError(f"{name} = {value!r} is not valid: settings are numbers, text, switches, lists and tables")
+    return value
 
 
 def help_text(name: str) -> str:

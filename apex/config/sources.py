@@ -2,12 +2,15 @@
 
 import codecs
 import math
+import os
 import re
 import tomllib
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from apex.config.settings import Values, check_names, dotted
 from apex.store.errors import UsageError, check_format, suggest
@@ -51,7 +54,7 @@ def read_assignments(assignments: list[str]) -> Values:
         values[name] = text
         with suppress(tomllib.TOMLDecodeError):
             values[name] = tomllib.loads(f"value = {text}")["value"]
-    return _normalised(values)
+    return normalised(values)
 
 
 def parse_duration(text: str) -> float:
@@ -73,17 +76,21 @@ def _parse(text: str, what: str) -> Values:
     check_format(what, sections.pop("format", FORMAT), FORMAT)
     sections.pop("versions", None)  # A saved config records them for people. They set nothing.
     try:
-        return _normalised(dotted(sections))
+        return normalised(dotted(sections))
     except UsageError as error:
         raise UsageError(f"{what}: {error}") from None
 
 
-def _normalised(values: Values) -> Values:
+def normalised(values: Values) -> Values:
     check_names(values)
     return {name: _value(name, value) for name, value in values.items()}
 
 
 def _value(name: str, value: Any) -> Any:
-    if isinstance(value, str) and value.lower() == UNSET:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str) and value.lower() == UNSET and name.count(".") == 1:
         return None
     return parse_duration(value) if name == "run.time_limit" and isinstance(value, str) else value

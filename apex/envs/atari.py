@@ -11,7 +11,8 @@ from ale_py.vector_env import AtariVectorEnv
 
 from apex.envs.atari_scores import score_shares
 from apex.envs.settings import AtariSettings
-from apex.experience.steps import Ending, Episode, Outcome, Spaces
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Ending, Episode, Outcome
 from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
@@ -134,6 +135,9 @@ class AtariEnvs:
                 self._screens = self._twin.reset()[0]
         self.observations, self._lives = observations, lives
         return Outcome(observations, rewards, endings, episodes)
+
+    def restart(self) -> None:
+        """An emulator stands still between steps."""
 
     def render(self) -> Array:
         screen: Array = self._screens[0, -1]

@@ -1,44 +1,55 @@
 """Gymnasium environments, stepped one after another, with nothing that they return taken on trust."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from apex.experience.steps import Ending, Episode, Outcome, Spaces
+from apex.envs.describing import describe
+from apex.envs.observer import look_up, observe
+from apex.envs.settings import EnvSettings
+from apex.experience.spaces import Spaces
+from apex.experience.steps import MAX_REWARD, Ending, Episode, Outcome
 from apex.replay.fields import Array
 from apex.store.errors import ApexError, UsageError
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 5
-_MAX_REWARD = 1e30  # Sums of rewards must still fit float32.
 
 
 class GymEnvs:
     """An environment that raises, or returns something unusable, loses its episode and is built again."""
 
-    def __init__(self, name: str, build: Callable[[], gymnasium.Env[Any, Any]], *, seeds: list[int]) -> None:
+    spaces: Spaces
+
+    def __init__(
+        self, settings: EnvSettings, build: Callable[[int], gymnasium.Env[Any, Any]], *, seeds: list[int]
+    ) -> None:
+        """`build` takes the environment's index."""
         self.step_began = 0.0
-        self._name = name
+        self._name = settings.id
+        self._settings = settings
         self._build = build
-        self._envs = [build() for _ in seeds]
-        self.spaces, self._first_action = _describe(name, self._envs[0])
         self._seeds = list(seeds)
         self._scores = [0.0] * len(seeds)
         self._lengths = [0] * len(seeds)
+        self._sums: list[dict[str, float]] = [{} for _ in seeds]
         self._failures_in_a_row = [0] * len(seeds)
-        self.observations = np.empty((len(seeds), *self.spaces.shape), self.spaces.dtype)
-        for index, seed in enumerate(seeds):
-            try:
-                self.observations[index] = self._reset(index, seed)
-            except Exception as error:
-                log.warning("the first reset of %s failed, so it is built again: %r", name, error)
-                self.observations[index] = self._rebuild(index, error)
+        self._envs: list[gymnasium.Env[Any, Any]] = []
+        try:
+            for index in range(len(seeds)):
+                self._envs.append(build(index))
+            self.observations = np.array([self._start(index) for index in range(len(seeds))])
+        except BaseException:
+            with suppress(Exception):
+                self.close()
+            raise
 
     def step(self, actions: Array) -> Outcome:
         outcome = Outcome(np.empty_like(self.observations), np.zeros(len(self._envs)), {}, [])
@@ -52,6 +63,9 @@ class GymEnvs:
                 outcome.observations[index] = self._rebuild(index, error)
         self.observations = outcome.observations
         return outcome
+
+    def restart(self) -> None:
+        self.observations = np.array([self._start(index, is_first=False) for index in range(len(self._envs))])
 
     def render(self) -> Array:
         try:
@@ -67,23 +81,44 @@ class GymEnvs:
             env.close()
 
     def _step_one(self, index: int, action: int, outcome: Outcome) -> None:
-        raw, reward, terminated, truncated, _ = self._envs[index].step(action + self._first_action)
-        observation, reward = self._checked(raw), float(np.asarray(reward).item())
-        if not abs(reward) <= _MAX_REWARD:
+        raw, reward, terminated, truncated, info = self._envs[index].step(action + self.spaces.first_action)
+        observation = observe(self.spaces, raw, info, self.observations[index], is_last=terminated or truncated)
+        reward = float(np.asarray(reward).item())
+        if not abs(reward) <= MAX_REWARD:
             raise ValueError(f"the reward is {reward}")
         self._failures_in_a_row[index] = 0
         self._scores[index] += reward
         self._lengths[index] += 1
         outcome.rewards[index] = reward
+        for column, value in _numbers(info, self._settings.info_sum).items():
+            self._sums[index][column] = self._sums[index].get(column, 0) + value
         if terminated or truncated:
             outcome.endings[index] = Ending(observation.copy(), terminal=bool(terminated))
-            outcome.episodes.append(Episode(index, self._scores[index], self._lengths[index]))
+            outcome.episodes.append(
+                Episode(index, self._scores[index], self._lengths[index], self._extras(index, info))
+            )
             observation = self._reset(index)
         outcome.observations[index] = observation
 
+    def _start(self, index: int, *, is_first: bool = True) -> Array:
+        try:
+            return self._reset(index, self._seeds[index] if is_first else None).copy()
+        except UsageError:
+            raise
+        except Exception as error:
+            log.warning("a reset of %s failed, so it is built again: %r", self._name, error)
+            return self._rebuild(index, error).copy()
+
     def _reset(self, index: int, seed: int | None = None) -> Array:
-        self._scores[index], self._lengths[index] = 0.0, 0
-        return self._checked(self._envs[index].reset(seed=seed)[0])
+        self._scores[index], self._lengths[index], self._sums[index] = 0.0, 0, {}
+        env = self._envs[index]
+        raw, info = env.reset(seed=seed)
+        if not hasattr(self, "spaces"):  # Only a reset shows whether there are masks.
+            stack, masks = self._settings.frame_stack, self._settings.action_masks
+            self.spaces = describe(
+                self._name, env.observation_space, env.action_space, frame_stack=stack, masks=masks, info=info
+            )
+        return observe(self.spaces, raw, info, None)
 
     def _rebuild(self, index: int, cause: Exception) -> Array:
         while (failures := self._failures_in_a_row[index] + 1) < _MAX_FAILURES_IN_A_ROW:
@@ -93,33 +128,25 @@ class GymEnvs:
             # A new seed, or a deterministic environment would run into the same failure.
             self._seeds[index] = int(np.random.default_rng(self._seeds[index]).integers(2**31))
             try:
-                self._envs[index] = self._build()
+                self._envs[index] = self._build(index)
                 return self._reset(index, self._seeds[index])
+            except UsageError:
+                raise
             except Exception as error:
                 cause = error
         raise ApexError(
             f"{self._name} failed {_MAX_FAILURES_IN_A_ROW} times in a row: {type(cause).__name__}: {cause}"
         ) from cause
 
-    def _checked(self, raw: Any) -> Array:
-        observation = np.asarray(raw)
-        if observation.shape != self.spaces.shape:
-            raise ValueError(f"the observation has shape {observation.shape}, not {self.spaces.shape}")
-        cast = observation.astype(self.spaces.dtype, copy=False)
-        floats = cast if cast.dtype.kind == "f" else observation
-        if floats.dtype.kind == "f" and not np.isfinite(floats).all():
-            raise ValueError("the observation holds a NaN or an infinity")
-        return cast
+    def _extras(self, index: int, info: dict[str, Any]) -> dict[str, float]:
+        return _numbers(info, self._settings.info_last) | self._sums[index]
 
 
-def _describe(name: str, env: gymnasium.Env[Any, Any]) -> tuple[Spaces, int]:
-    """The environment's spaces, and the number of its first action."""
-    observations, actions = env.observation_space, env.action_space
-    if not isinstance(actions, gymnasium.spaces.Discrete):
-        raise UsageError(f"{name} has an unsupported action space, {actions}: apex takes Discrete actions")
-    if not isinstance(observations, gymnasium.spaces.Box):
-        raise UsageError(
-            f"{name} has an unsupported observation space, {observations}: apex takes Box observations, "
-            "which gymnasium.wrappers.FlattenObservation makes of most others"
-        )
-    return Spaces(observations.shape, np.dtype(observations.dtype).name, int(actions.n)), int(actions.start)
+def _numbers(info: dict[str, Any], paths: Sequence[str]) -> dict[str, float]:
+    """By their columns. What is missing, or no finite number, is left out."""
+    found = {}
+    for path in paths:
+        with suppress(ValueError, TypeError):
+            if math.isfinite(value := float(np.asarray(info[path] if path in info else look_up(info, path)).item())):
+                found[f"info_{path}"] = value
+    return found

@@ -2,19 +2,23 @@
 
 import importlib
 from contextlib import suppress
+from dataclasses import replace
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import gymnasium
 
 from apex.envs.gym import GymEnvs
+from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.vector import Envs
+from apex.envs.wrappers import find_wrapper
 from apex.store.errors import ApexError, UsageError, suggest
 
 Family = Literal["atari", "minatar", "other"]
 
 _FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
+_NOT_FOR_ATARI = ("kwargs", "wrappers", "frame_stack", "info_last", "info_sum", "workers")
 
 
 def family(env_id: str) -> Family:
@@ -48,27 +52,56 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
 
 
 def make_envs(
-    env: EnvSettings, atari: AtariSettings, *, seeds: list[int], threads: int = 1, render: bool = False
+    env: EnvSettings,
+    atari: AtariSettings,
+    *,
+    seeds: list[int],
+    threads: int = 1,
+    render: bool = False,
+    actor: int = 0,
+    first_env: int = 0,
 ) -> Envs:
-    """One environment per seed."""
+    """One environment per seed. They are those from `first_env` on of this `actor`."""
     spec = find_spec(env.id)
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
 
+        if unused := [name for name in _NOT_FOR_ATARI if getattr(env, name) != getattr(EnvSettings(), name)]:
+            raise UsageError(
+                f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
+            )
         limit = env.max_episode_steps
         return AtariEnvs(spec.kwargs["game"], atari, seeds=seeds, max_steps=limit, threads=threads, render=render)
 
-    def build() -> gymnasium.Env[object, object]:
-        options = {"render_mode": "rgb_array"} if render else {}
+    wrappers = [find_wrapper(entry) for entry in env.wrappers]
+
+    def build(index: int) -> gymnasium.Env[Any, Any]:
+        known = {"$actor": actor, "$env": first_env + index}
+        options = _filled_in(env.kwargs, known) | ({"render_mode": "rgb_array"} if render else {})
         try:
-            return gymnasium.make(spec, env.max_episode_steps, disable_env_checker=True, **options)
+            # Through the spec, since `make` would take some names for itself.
+            built = gymnasium.make(replace(spec, kwargs=spec.kwargs | options), env.max_episode_steps, True)
+            for wrapper, arguments in wrappers:
+                built = wrapper(built, **_filled_in(arguments, known))
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             hint = 'run `pip install ".[box2d]"` in a clone of apex' if "box2d" in str(spec.entry_point) else error
             raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
         except Exception as error:
-            raise ApexError(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
+            kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
+            raise kind(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
+        return built
 
-    return GymEnvs(env.id, build, seeds=seeds)
+    if env.workers and not render:
+        return ParallelEnvs(env, build, seeds=seeds)
+    return GymEnvs(env, build, seeds=seeds)
+
+
+def _filled_in(value: Any, known: dict[str, int]) -> Any:
+    if isinstance(value, dict):
+        return {key: _filled_in(inner, known) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_filled_in(inner, known) for inner in value)
+    return known.get(value, value) if isinstance(value, str) else value
 
 
 def _is_usable(env_id: str, spec: gymnasium.envs.registration.EnvSpec) -> bool:

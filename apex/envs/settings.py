@@ -1,7 +1,7 @@
 """The settings of environments."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Interval
 
@@ -10,10 +10,24 @@ from annotated_types import Ge, Gt, Interval
 class EnvSettings:
     id: str = "CartPole-v1"
     """A Gymnasium id."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """For its constructor. A value of "$actor" becomes the actor's id, and "$env" the environment's index in it."""
+    wrappers: list[dict[str, Any]] = field(default_factory=list)
+    """From the innermost, each a registered name and its arguments, as in {name = "ActionRepeat", times = 4}."""
+    frame_stack: Annotated[int, Interval(ge=1, le=64)] = 1
+    """The frames in a stack. Images are stacked, or if there are none, the other Boxes."""
+    action_masks: bool = True
+    """Obey an action_mask in the observation or in info."""
+    info_last: list[str] = field(default_factory=list)
+    """Keys of info whose value at an episode's end becomes a column of episodes.csv."""
+    info_sum: list[str] = field(default_factory=list)
+    """Keys of info whose sum over an episode does."""
+    workers: Annotated[int, Interval(ge=0, le=1024)] = 0
+    """Processes in which an actor's environments step in parallel. With 0 they take turns in its own."""
     max_episode_steps: Annotated[int, Ge(1)] | None = None
     """Cut an episode after this many steps. Unset, the environment's own limit holds."""
     step_timeout: Annotated[float, Gt(0)] | None = None
-    """Seconds after which a step counts as hung, and the actor restarts. Unset, a step may take any time."""
+    """Seconds after which a step counts as hung, and its worker or actor restarts. Unset, a step may take any time."""
 
 
 @dataclass(frozen=True)

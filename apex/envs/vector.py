@@ -2,8 +2,12 @@
 
 from typing import Protocol
 
-from apex.experience.steps import Outcome, Spaces
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Outcome
 from apex.replay.fields import Array
+
+SECONDS_TO_BUILD = 120.0
+"""What building an environment may take, if steps have a time limit."""
 
 
 class Envs(Protocol):
@@ -16,6 +20,9 @@ class Envs(Protocol):
     """When, by `time.monotonic`, the latest single environment began its step."""
 
     def step(self, actions: Array) -> Outcome: ...
+
+    def restart(self) -> None:
+        """Between episodes: reset again, for a simulator that has run on while its actor waited."""
 
     def render(self) -> Array:
         """The first environment as an RGB image. Only for environments that were made to render."""

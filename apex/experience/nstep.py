@@ -8,28 +8,34 @@ from typing import NamedTuple
 import numpy as np
 
 from apex.experience.adder import Items
-from apex.experience.steps import Decision, Outcome, Spaces
+from apex.experience.spaces import Part, Spaces
+from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array, Field
 
 
 def transition_fields(spaces: Spaces) -> dict[str, Field]:
     """The target of a transition is `n_step_return + discount * value(next_obs)`, so it needs no done flag."""
-    observation = Field(spaces.shape, spaces.dtype, pool="frames", stack_axes=int(spaces.stacked))
-    return {
-        "obs": observation,
-        "action": Field((), "int64"),
-        "n_step_return": Field((), "float32"),
-        "discount": Field((), "float32"),
-        "next_obs": observation,
-    }
+    fields = {"action": Field((), "int64"), "n_step_return": Field((), "float32"), "discount": Field((), "float32")}
+    for part in spaces.leaves:
+        stored = Field(part.shape, part.dtype, pool=_pool_name(part), stack_axes=int(part.stacked))
+        fields |= {field_name(role, part): stored for role in ("obs", "next_obs")}
+    return fields
+
+
+def field_name(role: str, part: Part) -> str:
+    return f"{role}/{part.name}" if part.name else role
+
+
+def _pool_name(part: Part) -> str:
+    return part.name or "frames"
 
 
 @dataclass
 class _Trail:
     """The steps of one environment that are not yet in a block."""
 
-    frames: list[Array]
-    """The first observation's frames, then one more per step."""
+    observations: list[Array]
+    """The first one, then one more per step."""
     actions: list[int] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     action_values: list[float] = field(default_factory=list)
@@ -42,8 +48,8 @@ class _Windows(NamedTuple):
     steps: Array
     ends: Array
     discounts: Array
-    obs: Array
-    next_obs: Array
+    indices: dict[str, Array]
+    """The columns of the observations."""
 
 
 class NStepAdder:
@@ -64,8 +70,7 @@ class NStepAdder:
         shape_rewards: Callable[[Array], Array] = np.asarray,
         squash: Callable[[Array], Array] = np.asarray,
     ) -> None:
-        self._stacked = spaces.stacked
-        self._depth = spaces.shape[0] if spaces.stacked else 1
+        self._parts = spaces.leaves
         self._n = n
         self._powers = gamma ** np.arange(n + 1)
         self._block_items = block_items
@@ -86,14 +91,13 @@ class NStepAdder:
         )
         for env, (action, reward, action_value, state_value) in enumerate(steps):
             if env not in self._trails:
-                self._trails[env] = _Trail(list(observations[env]) if self._stacked else [observations[env]])
+                self._trails[env] = _Trail([observations[env]])
             trail = self._trails[env]
             if env in outcome.failures:
                 blocks += self._end(env, last_value=state_value, terminal=False)
                 continue
             ending = outcome.endings.get(env)
-            following = ending.observation if ending else outcome.observations[env]
-            trail.frames.append(following[-1] if self._stacked else following)
+            trail.observations.append(ending.observation if ending else outcome.observations[env])
             trail.actions.append(action)
             trail.rewards.append(reward)
             trail.action_values.append(action_value)
@@ -120,8 +124,7 @@ class NStepAdder:
         return len(trail.state_values) - self._n
 
     def _last_value(self, trail: _Trail) -> float:
-        last = np.array(trail.frames[-self._depth :])
-        return float(self._evaluate(last[None] if self._stacked else last)[0])
+        return float(self._evaluate(np.array(trail.observations[-1])[None])[0])
 
     def _end(self, env: int, *, last_value: float, terminal: bool) -> list[Items]:
         trail = self._trails.pop(env)
@@ -138,24 +141,34 @@ class NStepAdder:
         rewards = np.array(trail.rewards[:available] + [0.0] * self._n)
         returns = np.add.reduce(rewards.take(windows.steps) * self._powers[:-1], axis=1)
         targets = returns + windows.discounts * np.array(trail.state_values).take(windows.ends)
+        seen = trail.observations[: int(windows.ends[-1]) + 1]
         items = Items(
             columns={
-                "obs": windows.obs,
+                **windows.indices,
                 "action": np.array(trail.actions[:count]),
                 "n_step_return": returns,
                 "discount": windows.discounts,
-                "next_obs": windows.next_obs,
             },
-            pools={"frames": np.array(trail.frames[: int(windows.ends[-1]) + self._depth])},
+            pools={_pool_name(part): _frames(part, seen) for part in self._parts},
             priorities=np.abs(self._squash(targets) - self._squash(np.array(trail.action_values[:count]))),
         )
-        for steps in (trail.frames, trail.actions, trail.rewards, trail.action_values, trail.state_values):
+        for steps in (trail.observations, trail.actions, trail.rewards, trail.action_values, trail.state_values):
             del steps[:count]
         return items
 
     def _make_windows(self, count: int, available: int, terminal: bool) -> _Windows:
-        starts, stack = np.arange(count), np.arange(self._depth)
+        starts = np.arange(count)
         ends = np.minimum(starts + self._n, available)
         discounts = np.where(terminal & (ends == available), 0, self._powers[ends - starts])
-        obs, next_obs = (at[:, None] + stack if self._stacked else at for at in (starts, ends))
-        return _Windows(starts[:, None] + np.arange(self._n), ends, discounts, obs, next_obs)
+        indices = {
+            field_name(role, part): at[:, None] + np.arange(part.shape[0]) if part.stacked else at
+            for part in self._parts
+            for role, at in (("obs", starts), ("next_obs", ends))
+        }
+        return _Windows(starts[:, None] + np.arange(self._n), ends, discounts, indices)
+
+
+def _frames(part: Part, observations: list[Array]) -> Array:
+    """Of a stack, the first observation's frames, and then the newest of each other."""
+    values = [observation[part.name] for observation in observations] if part.name else observations
+    return np.array([*values[0][:-1], *(value[-1] for value in values)] if part.stacked else values)

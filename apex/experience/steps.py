@@ -1,34 +1,10 @@
 """What passes between environments, a policy and an adder in one step of an actor."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from apex.replay.fields import Array
 
-
-@dataclass(frozen=True)
-class Spaces:
-    """What an environment gives and takes."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    actions: int
-    """Actions are numbered from 0, whatever the environment's own first number is."""
-    stacked: bool = False
-    """Within an episode, each observation is the one before, less its first slice, plus a new last one."""
-    frames_per_step: int = 1
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"shape": list(self.shape)}
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
-        return replace(cls(**stored), shape=tuple(stored["shape"]))
-
-    def differences(self, stored: dict[str, Any]) -> str:
-        """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
-        ours = self.to_dict().items()
-        return ", ".join(f"{name} {value}, not {stored.get(name)}" for name, value in ours if value != stored.get(name))
+MAX_REWARD = 1e30  # Sums of rewards must still fit float32.
 
 
 @dataclass(frozen=True)

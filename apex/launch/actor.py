@@ -14,6 +14,7 @@ import psutil
 
 from apex.agents.exploration import rungs
 from apex.agents.q_agent import QAgent
+from apex.agents.registry import find_encoder
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
 from apex.launch.children import ERROR_PREFIX
@@ -71,6 +72,7 @@ def open_actor(
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process."""
     settings = Settings.from_sections(run.manifest.settings)
     find_spec(settings.env.id)
+    find_encoder(settings.network.encoder)
     if actor_id is None:
         lease = Lease.claim_any_actor(run)
         actor_id = int(lease.member.removeprefix(ACTOR))
@@ -125,7 +127,9 @@ def _open_lanes(
     overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
     lanes = []
     for first, last in pairwise([0, count // 2, count] if overlaps and count > 1 else [0, count]):
-        envs = stack.enter_context(closing(envs_of(run.manifest, settings, env_seeds[first:last])))
+        envs = stack.enter_context(
+            closing(envs_of(run.manifest, settings, env_seeds[first:last], actor=actor_id, first_env=first))
+        )
         agent = QAgent(envs.spaces, settings.agent, settings.network, device)
         ladder, every = rungs(actor=actor_id, envs=count)[first:last], settings.actor.noise_every
         policy = agent.exploring_policy(rungs=ladder, noise_every=every, seed=policy_seed + first)

@@ -14,7 +14,7 @@ from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
 from apex.envs.vector import Envs
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.launch.joining import Place, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
 from apex.report.screen import Screen, Video, Window
@@ -40,6 +40,7 @@ def evaluate_checkpoint(
     episodes: int | None,
     seed: int,
     device: str,
+    actor: int,
     video: Path | None,
     render: bool,
 ) -> dict[str, Any] | None:
@@ -48,7 +49,9 @@ def evaluate_checkpoint(
     settings = Settings.from_sections(checkpoint.manifest.settings)
     episodes = episodes or settings.eval.episodes
     with ExitStack() as stack:
-        envs = envs_of(checkpoint.manifest, settings, _seeds(seed, episodes), render=bool(video or render))
+        envs = envs_of(
+            checkpoint.manifest, settings, _seeds(seed, episodes, settings), render=bool(video or render), actor=actor
+        )
         stack.callback(envs.close)
         fps = 15 if envs.spaces.frames_per_step > 1 else 30
         screens: list[Screen] = []
@@ -80,11 +83,14 @@ def follow_weights(
     every: int | None,
     seed: int,
     device: str,
+    actor: int,
 ) -> None:
     set_up_torch(threads=1, seed=seed)
 
     def evaluate(run: Run) -> None:
-        with open_evaluator(run, stop, episodes=episodes, every=every, seed=seed, device=device) as evaluator:
+        with open_evaluator(
+            run, stop, episodes=episodes, every=every, seed=seed, device=device, actor=actor
+        ) as evaluator:
             while not (stop.is_set() or evaluator.ending):
                 if row := evaluator.step():
                     report(row)
@@ -101,6 +107,7 @@ def open_evaluator(
     every: int | None = None,
     seed: int = 0,
     device: str = "cpu",
+    actor: int = 0,
     serial: bool = False,
 ) -> Iterator[Evaluator]:
     """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
@@ -108,7 +115,7 @@ def open_evaluator(
     count = episodes or settings.eval.episodes
 
     def make_envs() -> Envs:
-        return envs_of(run.manifest, settings, _seeds(seed, count))
+        return envs_of(run.manifest, settings, _seeds(seed, count, settings), actor=actor)
 
     with closing(make_envs()) as envs:
         policy = _greedy_policy(envs.spaces, settings, device, seed)
@@ -140,5 +147,8 @@ def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -
     return agent.greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
 
 
-def _seeds(seed: int, episodes: int) -> list[int]:
-    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(min(episodes, _MAX_ENVS))]
+def _seeds(seed: int, episodes: int, settings: Settings) -> list[int]:
+    """Environments that are told their place have a simulator each, so there are no more than an actor has."""
+    is_placed = any(word in str((settings.env.kwargs, settings.env.wrappers)) for word in ("$actor", "$env"))
+    count = min(episodes, settings.actor.envs if is_placed else _MAX_ENVS)
+    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(count)]

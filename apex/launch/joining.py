@@ -66,6 +66,21 @@ class Place:
 
 
 @contextmanager
+def writable(place: Place) -> Iterator[Place]:
+    """Like `readable`, and the snapshot is saved again."""
+    folder = place.folder
+    if not (folder and place.has_ended() and folder.snapshot.exists()):
+        with readable(place) as live:
+            yield live
+        return
+    if not folder.try_lock("train"):
+        raise UsageError(f"an `apex train` is starting in {folder.path}: try again once it runs")
+    with local_server(loading_config(folder.snapshot)) as server:
+        yield replace(place, url=server.url)
+        server.shut_down(save=True)
+
+
+@contextmanager
 def readable(place: Place) -> Iterator[Place]:
     """For readers: if the place is the folder of an `apex train` that has ended, serve its snapshot."""
     folder = place.folder
@@ -128,9 +143,25 @@ def _wait_for_run(
     return None
 
 
-def envs_of(manifest: RunManifest, settings: Settings, seeds: list[int], *, render: bool = False) -> Envs:
+def envs_of(
+    manifest: RunManifest,
+    settings: Settings,
+    seeds: list[int],
+    *,
+    render: bool = False,
+    actor: int = 0,
+    first_env: int = 0,
+) -> Envs:
     """Make the run's environments here, and check that they are what the run was made for."""
-    envs = make_envs(settings.env, settings.atari, seeds=seeds, threads=settings.actor.threads, render=render)
+    envs = make_envs(
+        settings.env,
+        settings.atari,
+        seeds=seeds,
+        threads=settings.actor.threads,
+        render=render,
+        actor=actor,
+        first_env=first_env,
+    )
     if differences := envs.spaces.differences(manifest.spaces):
         envs.close()
         raise UsageError(f"{settings.env.id} differs from the run's here: it has {differences}")

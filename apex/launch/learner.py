@@ -11,7 +11,7 @@ from apex.agents.protocols import Trainer
 from apex.config.settings import Settings
 from apex.launch.joining import Place
 from apex.launch.monitor import FolderKeeper
-from apex.launch.plan import Plan, Request, make_plan, saved_settings
+from apex.launch.plan import Plan, Request, plan_in_folder
 from apex.launch.ranks import leading
 from apex.launch.resuming import Start, plan_with_server, take_up
 from apex.launch.training import build_prefetcher, build_trainer
@@ -43,7 +43,7 @@ class Session:
 
 
 def run_learner(request: Request, place: Place, folder: RunFolder, stop: threading.Event, team: Team) -> None:
-    plan = make_plan(request, saved_settings(folder))
+    plan = plan_in_folder(request, folder)
     with closing(place.connect(stop)) as store:
         while not stop.is_set():
             plan = plan_with_server(request, plan, store, place.name, folder)
@@ -83,7 +83,7 @@ def open_learner(
         stack.callback(folder.unlock, "files")
         stack.callback(folder.unlock, "learner")
         run, chores = start.lease.run, Chores()
-        files = FolderKeeper(run, folder, plot_every=30)
+        files = FolderKeeper(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
         learner = _assemble(settings, trainer, feed, start, folder, chores, team, serial=serial)
         try:
             with closing(chores):

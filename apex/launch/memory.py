@@ -4,8 +4,9 @@ import logging
 from contextlib import suppress
 
 import lz4.block
+import numpy as np
 
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Part, Spaces
 from apex.replay.fields import Array
 from apex.report.status_text import size_text
 from apex.run.catalog import stored_names
@@ -23,11 +24,15 @@ _MARGIN = {"raw": 1.25, "compressed": 4.0}  # How far an estimate may be too hig
 
 def estimate_item_bytes(spaces: Spaces, observation: Array) -> int:
     """From one observation, since stepping a slow simulator just to measure would cost too much."""
-    frame = (observation[-1] if spaces.stacked else observation).tobytes()
-    if _kind(spaces) == "raw":
-        return round(_RECORD_BYTES + _REPEATED_FRAMES * len(frame))
-    share = _STACKED_SHARE if spaces.stacked else 1
-    return round(_RECORD_BYTES + _REPEATED_FRAMES * share * min(len(frame), len(lz4.block.compress(frame))))
+    total = 0.0
+    for part in spaces.leaves:
+        value = np.asarray(part.of(observation))
+        frame = (value[-1] if part.stacked else value).tobytes()
+        if _compresses(part):
+            total += (_STACKED_SHARE if part.stacked else 1) * min(len(frame), len(lz4.block.compress(frame)))
+        else:
+            total += len(frame)
+    return round(_RECORD_BYTES + _REPEATED_FRAMES * total)
 
 
 def check_memory(store: Store, name: str, spaces: Spaces, *, item_bytes: int, capacity: int) -> None:
@@ -45,13 +50,14 @@ def check_memory(store: Store, name: str, spaces: Spaces, *, item_bytes: int, ca
         f"the replay will need about {size_text(needed)} more, but {store.address} has {size_text(limit)}, of which "
         f"{size_text(used)} are in use{others}: lower replay.capacity, give the server more, or `apex rm` a run"
     )
-    if max_memory and used + (promised + needed) / _MARGIN[_kind(spaces)] > max_memory:
+    margin = _MARGIN["compressed" if any(map(_compresses, spaces.leaves)) else "raw"]
+    if max_memory and used + (promised + needed) / margin > max_memory:
         raise StoreError(message)
     log.warning("%s", message)
 
 
-def _kind(spaces: Spaces) -> str:
-    return "compressed" if spaces.dtype in ("uint8", "bool") and len(spaces.shape) > 1 else "raw"
+def _compresses(part: Part) -> bool:
+    return part.dtype in ("uint8", "bool") and len(part.frame_shape) > 1
 
 
 def _growth(store: Store, name: str) -> int:

@@ -1,10 +1,16 @@
 """Watches a run: shows its progress, and keeps a folder's CSV files and plot."""
 
 import logging
+import tempfile
 import threading
 from contextlib import closing
+from pathlib import Path
 
+from apex.envs.registry import import_extra
 from apex.launch.joining import Place, follow, readable
+from apex.report.history import History
+from apex.report.page import render_page
+from apex.report.serving import PageServer
 from apex.report.view import open_view
 from apex.roles.recorder import Recorder
 from apex.run.folder import Label, RunFolder
@@ -18,7 +24,8 @@ log = logging.getLogger(__name__)
 class FolderKeeper:
     """Records a run into a folder, from the moment that no other process does."""
 
-    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float) -> None:
+    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float, tensorboard: bool) -> None:
+        self._tensorboard = tensorboard
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
@@ -26,17 +33,48 @@ class FolderKeeper:
         if not self._take_over():
             log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
 
+    @property
+    def history(self) -> History:
+        return self._recorder.history if self._recorder else History()
+
     def step(self, *, is_last: bool = False) -> None:
         if recorder := self._take_over():
             recorder.step(is_last=is_last)
 
     def _take_over(self) -> Recorder | None:
         if self._recorder is None and self._folder.try_lock("files"):
-            self._recorder = Recorder(self._run, self._folder, plot_every=self._plot_every)
+            self._recorder = Recorder(
+                self._run, self._folder, plot_every=self._plot_every, tensorboard=self._tensorboard
+            )
         return self._recorder
 
 
-def run_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, once: bool) -> None:
+def serve_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, port: int, tensorboard: bool) -> None:
+    """The page stays up after the run has ended, until this is stopped."""
+    with PageServer(port) as server, tempfile.TemporaryDirectory(prefix="apex-") as scratch:
+        log.info("serving %s", server.url)
+        try:
+            run_monitor(
+                place, out or RunFolder(Path(scratch)), stop, once=False, tensorboard=tensorboard, server=server
+            )
+            if not stop.is_set():
+                log.info("the run is over; serving its last page until Ctrl-C")
+                stop.wait()
+        finally:
+            server.shutdown()
+
+
+def run_monitor(
+    place: Place,
+    out: RunFolder | None,
+    stop: threading.Event,
+    *,
+    once: bool,
+    tensorboard: bool,
+    server: PageServer | None = None,
+) -> None:
+    if tensorboard:
+        import_extra("tensorboard", "tensorboard")
     if out and not out.try_lock("files"):
         raise UsageError(f"another process is writing into {out.path}: choose another --out, or leave it out to watch")
 
@@ -44,18 +82,23 @@ def run_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, o
         files = None
         if out:
             out.adopt(Label(run.manifest.id, run.manifest.created, run.name, run.store.address))
-            files = FolderKeeper(run, out, plot_every=5)
+            files = FolderKeeper(run, out, plot_every=5, tensorboard=tensorboard)
+
+        def record(status: Status, *, is_last: bool = False) -> None:
+            if files:
+                files.step(is_last=is_last)
+                if server:
+                    server.page = render_page(status, files.history)
+
         with open_view() as show:
             while not (once or stop.is_set()):
                 show(status := read_status(run))
-                if files:
-                    files.step()
+                record(status)
                 if status["state"] == "finished" and not status["learner"]:
                     break
                 stop.wait(0.5)
-            show(read_status(run))
-        if files:
-            files.step(is_last=True)
+            show(status := read_status(run))
+        record(status, is_last=True)
 
     if not place.has_ended():
         try:

@@ -6,20 +6,23 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from apex.agents.images import encoder_fits, image_shape
+from apex.agents.images import SMALLEST_SIDES, convolved, image_shape
+from apex.agents.registry import find_encoder
 from apex.agents.settings import NetworkSettings
 from apex.config.changes import check_changes
 from apex.config.settings import Settings, Values
 from apex.config.sources import read_assignments, read_file, read_preset
-from apex.envs.registry import family, make_envs
+from apex.envs.registry import family, find_spec, import_extra, make_envs
 from apex.experience.nstep import transition_fields
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.launch.machine import choose_device
 from apex.launch.memory import estimate_item_bytes
 from apex.launch.user_code import import_user_code
 from apex.replay.ids import MAX_SHARDS
 from apex.replay.manifest import Manifest
+from apex.run.checkpoints import load_checkpoint
 from apex.run.folder import RunFolder
+from apex.run.manifest import RunManifest
 from apex.store.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,8 @@ class Request:
         if isinstance(env_id := values.get("env.id"), str) and ":" in env_id:
             module, _, values["env.id"] = env_id.rpartition(":")
             imports = [*imports, module]
+        if isinstance(source := values.get("run.start_from"), str):
+            values["run.start_from"] = str(Path(source).expanduser().resolve())
         import_user_code(imports)
         return cls(values, tuple(imports), tuple(allowed_changes))
 
@@ -75,8 +80,17 @@ def saved_settings(folder: RunFolder) -> Settings | None:
     return Settings.from_values(read_file(folder.config)) if folder.label() and folder.config.exists() else None
 
 
-def make_plan(request: Request, stored: Settings | None = None) -> Plan:
-    """Plan a new run, or the resumption of one with `stored` settings."""
+def plan_in_folder(request: Request, folder: RunFolder | None) -> Plan:
+    if folder is None or (stored := saved_settings(folder)) is None:
+        return make_plan(request)
+    return make_plan(request, stored, folder.checkpoints.manifest())
+
+
+def make_plan(request: Request, stored: Settings | None = None, manifest: RunManifest | None = None) -> Plan:
+    """Plan a new run, or the resumption of one with `stored` settings.
+
+    Its `manifest` saves building an environment, whose simulator a live actor may be using.
+    """
     values = request.values
     preset = read_preset(values["run.preset"]) if "run.preset" in values else {}
     if stored:
@@ -84,18 +98,31 @@ def make_plan(request: Request, stored: Settings | None = None) -> Plan:
             stored.values() | ({} if preset.get("run.preset") == stored.run.preset else preset) | values
         )
         check_changes(stored, settings, request.allowed_changes)
-        spaces, item_bytes = _probe(settings)
+        if manifest and _shaping(Settings.from_sections(manifest.settings)) == _shaping(settings):
+            find_spec(settings.env.id)
+            spaces, item_bytes = Spaces.from_dict(manifest.spaces), manifest.item_bytes
+        else:
+            spaces, item_bytes = _probe(settings)
     else:
         early = {name: value for name, value in values.items() if name.startswith(("env.", "atari.", "learner.device"))}
         asked = Settings.from_values(early)
         spaces, item_bytes = _probe(asked)
         settings = Settings.from_values((preset or _default_preset(asked, spaces)) | values)
+        if settings.run.start_from:
+            load_checkpoint(Path(settings.run.start_from))
+    if settings.run.tensorboard:
+        import_extra("tensorboard", "tensorboard")
     if settings.learner.device not in ("auto", "cpu"):
         choose_device(settings.learner.device)
     network = _fitting_network(settings.network, spaces, is_chosen="network.encoder" in values)
     plan = Plan(replace(settings, network=network), spaces, item_bytes)
     plan.replay_manifest("check")
     return plan
+
+
+def _shaping(settings: Settings) -> tuple[object, ...]:
+    env = settings.env
+    return env.id, env.kwargs, env.wrappers, env.frame_stack, env.action_masks, settings.atari
 
 
 def _probe(settings: Settings) -> tuple[Spaces, int]:
@@ -116,17 +143,20 @@ def _default_preset(settings: Settings, spaces: Spaces) -> Values:
 
 
 def _natural_network(spaces: Spaces, network: NetworkSettings) -> NetworkSettings:
-    image = image_shape(spaces.shape, network)
-    side = min(image[1:]) if image and (len(spaces.shape) == 3 or spaces.dtype in ("uint8", "bool")) else 0
+    images = [image_shape(part, network) for part in spaces.inputs.values() if part.is_image]
+    side = max((min(image[1:]) for image in images if image), default=0)
     return replace(network, encoder="small" if side > 32 else "minatar" if side >= 3 else "mlp")
 
 
 def _fitting_network(network: NetworkSettings, spaces: Spaces, *, is_chosen: bool) -> NetworkSettings:
     """A preset's encoder gives way to one that fits, so that any agent runs on any environment."""
-    if encoder_fits(spaces.shape, network):
+    if find_encoder(network.encoder) is None and network.options:
+        raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")
+    if network.encoder not in SMALLEST_SIDES or convolved(spaces, network):
         return network
     natural = _natural_network(spaces, network)
-    problem = f"the {network.encoder} encoder cannot take observations of shape {spaces.shape}"
+    shapes = ", ".join(str(part.shape) for part in spaces.leaves)
+    problem = f"the {network.encoder} encoder cannot take observations of shape {shapes}"
     if is_chosen:
         raise UsageError(f"{problem}: try --set network.encoder={natural.encoder}")
     log.warning("%s, so this run uses %s", problem, natural.encoder)

@@ -13,7 +13,7 @@ from torch import distributed
 from apex.agents.distributed import broadcast, lowest
 from apex.agents.protocols import Trainer
 from apex.config.settings import Settings
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.launch.joining import Place
 from apex.launch.signals import Stop
 from apex.launch.training import build_prefetcher, build_trainer

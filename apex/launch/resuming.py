@@ -5,8 +5,9 @@ import secrets
 import threading
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 
-from apex.agents.protocols import Trainer
+from apex.agents.protocols import WEIGHTS_PREFIX, Trainer, with_prefix
 from apex.config.changes import check_changes, describe_changes
 from apex.config.settings import Settings
 from apex.config.writing import library_versions, to_toml
@@ -15,7 +16,7 @@ from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.replay.storage import Storage
 from apex.report.csv_log import read_rows
 from apex.roles.referee import Score
-from apex.run.checkpoints import Checkpoint
+from apex.run.checkpoints import Checkpoint, load_checkpoint
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
@@ -23,7 +24,7 @@ from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
 from apex.run.tensors import encode
 from apex.store.connection import Store
-from apex.store.errors import UsageError
+from apex.store.errors import FormatError, UsageError
 from apex.store.files import replace_file
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def plan_with_server(request: Request, plan: Plan, store: Store, name: str, fold
     if saved_settings(folder):
         check_changes(Settings.from_sections(found.settings), plan.settings, request.allowed_changes)
         return plan
-    return make_plan(request, Settings.from_sections(found.settings))
+    return make_plan(request, Settings.from_sections(found.settings), found)
 
 
 def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFolder, stop: threading.Event) -> Start:
@@ -74,6 +75,7 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         item_bytes=plan.item_bytes,
     )
     check_memory(store, name, plan.spaces, item_bytes=plan.item_bytes, capacity=plan.settings.replay.capacity)
+    is_seeded = _seed(trainer, plan.settings.run.start_from, folder)
     if found:
         _check_same_run(found, manifest, plan)
         run = Run.open(store, name)
@@ -94,7 +96,7 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         replace_file(folder.config, to_toml(plan.settings, library_versions()).encode())
         run.manifest = manifest
         counts = {"learner_steps": steps, "sampled": sampled, **_lost_counts(run.progress(), folder, checkpoint)}
-        weights = encode(trainer.weights()) if steps else b""
+        weights = encode(trainer.weights()) if steps or is_seeded else b""
         lease.publish(
             {**manifest.state(), **counts, "anchor": "", "finished": ""}, weights=weights, weights_steps=steps
         )
@@ -102,6 +104,18 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         lease.release()
         raise
     return Start(lease, Score(*checkpoint.best) if checkpoint else Score(0, 0.0))
+
+
+def _seed(trainer: Trainer, source: str | None, folder: RunFolder) -> bool:
+    """Load another run's weights, unless this one has trained already."""
+    if source is None or ((own := folder.checkpoints.newest()) and own.counters.learner_steps):
+        return False
+    try:
+        trainer.start_from(with_prefix(load_checkpoint(Path(source)).tensors, WEIGHTS_PREFIX))
+    except FormatError as error:
+        raise UsageError(f"cannot start from {source}: {error}") from None
+    log.info("starting from the weights in %s", source)
+    return True
 
 
 def _check_same_run(stored: RunManifest, manifest: RunManifest, plan: Plan) -> None:

@@ -24,7 +24,7 @@ def run_serially(plan: Plan, store: Store, name: str, folder: RunFolder, actors:
             steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, serial=True)).step)
         evaluator = None
         if plan.settings.eval.every:
-            evaluator = stack.enter_context(open_evaluator(Run.open(store, name), stop, serial=True))
+            evaluator = stack.enter_context(open_evaluator(Run.open(store, name), stop, actor=actors, serial=True))
         display = Chores()
         stack.callback(display.close)
         display.add(lambda: show(read_status(session.run)), every=0.5)

@@ -14,13 +14,13 @@ from apex.launch.children import Child, stop_children
 from apex.launch.fleet import role_arguments, running_actors
 from apex.launch.joining import Place
 from apex.launch.machine import half_the_cores
-from apex.launch.plan import Plan, Request, make_plan, saved_settings
+from apex.launch.plan import Plan, Request, plan_in_folder
 from apex.launch.resuming import plan_with_server
 from apex.launch.signals import Stop
 from apex.report.view import View, open_view
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.run.status import read_status
+from apex.run.status import Status, read_status
 from apex.store.address import connection_options
 from apex.store.connection import Store
 from apex.store.errors import NotFoundError, StoreError, UnreachableError, UsageError
@@ -40,7 +40,7 @@ def prepare(request: Request, url: str | None, name: str | None, out: Path | Non
         find_server()
     if name is not None:
         check_name(name)
-    plan = make_plan(request, saved_settings(RunFolder(out)) if out else None)
+    plan = plan_in_folder(request, RunFolder(out) if out else None)
     folder = RunFolder(out or _new_folder(plan.settings.env.id))
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
@@ -58,8 +58,9 @@ def train(
     wait: float,
     actors: int | None,
     serial: bool,
-    save_every: float | None,
-) -> None:
+    save_every: float | None = None,
+) -> Status | None:
+    """Returns the run's last status, if the server can still tell it."""
     label = folder.label()
     name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
     with ExitStack() as stack:
@@ -81,7 +82,9 @@ def train(
             if learner.exit_code and not (stop.is_set() and learner.was_interrupted):
                 raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
-            show(read_status(Run.open(store, name)))
+            show(status := read_status(Run.open(store, name)))
+            return status
+    return None
 
 
 @contextmanager
@@ -99,7 +102,7 @@ def _crew(
     try:
         with running_actors(place.url, common, first_id=0, count=actors) as helpers:
             if plan.settings.eval.every:
-                helpers.append(Child("evaluator", ["eval", "--follow", *common], place.url))
+                helpers.append(Child("evaluator", ["eval", "--follow", f"--id={actors}", *common], place.url))
             yield learner, helpers
     finally:
         stop_children([learner], patience=_SAVING_SECONDS)

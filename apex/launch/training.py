@@ -7,7 +7,7 @@ from apex.agents.feed import Feed
 from apex.agents.protocols import Trainer
 from apex.agents.q_agent import QAgent
 from apex.config.settings import Settings
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
 from apex.replay.reader import Reader
 from apex.replay.resident import fits_in_memory

@@ -8,6 +8,7 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import lz4.block
 import numpy as np
@@ -23,6 +24,12 @@ RAW, LZ4 = 0, 1
 CRC_BYTES = 4
 _CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes followed by their own CRC-32.
 _TARGET_BYTES = 64 << 10
+
+
+class Block(NamedTuple):
+    data: bytes
+    """Unsealed, as `Layout.pack` returns it."""
+    items: int
 
 
 class Layout:
@@ -93,6 +100,14 @@ class Layout:
             for name, field in self.pools.items()
         }
         return self.pack({**columns, **indices}, pools)
+
+    def pack_all(self, columns: Mapping[str, Array], block_items: int) -> list[Block]:
+        count = len(next(iter(columns.values())))
+        pieces = [slice(start, min(start + block_items, count)) for start in range(0, count, block_items)]
+        return [
+            Block(self.pack_values({name: column[piece] for name, column in columns.items()}), piece.stop - piece.start)
+            for piece in pieces
+        ]
 
     def seal(self, block: bytes) -> bytes:
         """Compress an unsealed block if that saves a quarter, and append its checksum."""

@@ -4,10 +4,10 @@ import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from apex.replay.blocks import Block
 from apex.replay.fields import Array
 from apex.replay.ids import make_ids
 from apex.replay.priorities import check_priorities
@@ -17,16 +17,11 @@ from apex.replay.storage import Storage
 _MAX_CALL_BYTES = 8 << 20
 
 
-class Block(NamedTuple):
-    data: bytes
-    """Unsealed, as `Layout.pack` returns it."""
-    items: int
-
-
 class Inserter:
     """Has one insert in flight at a time, so the shard needs to remember only its latest. Thread-safe."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, *, imports: bool = False) -> None:
+        self._imports = imports
         self._storage = storage
         self._lock = threading.Lock()
         self._secret = secrets.token_hex(8)
@@ -72,6 +67,8 @@ class Inserter:
             self._sequence += 1
             # With the process id in the token, a forked copy's inserts are not taken for resends.
             token = f"{self._secret}.{os.getpid()}"
-            receipt = shard.insert(blocks, entries, token=token, sequence=self._sequence, fence=self._storage.fence)
+            receipt = shard.insert(
+                blocks, entries, token=token, sequence=self._sequence, fence=self._storage.fence, imported=self._imports
+            )
             self._inserted[shard.index] = receipt.next
         return make_ids(receipt.epoch, shard.index, np.arange(receipt.first, receipt.first + len(entries)))

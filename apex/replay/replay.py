@@ -7,7 +7,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from apex.replay.fields import Array, conform, flatten, nest
-from apex.replay.inserter import Block, Inserter
+from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest
 from apex.replay.priorities import check_priorities
 from apex.replay.sampler import Batch, Sampler
@@ -78,12 +78,7 @@ class Replay:
         columns = conform(layout.fields, data)
         count = len(next(iter(columns.values())))
         checked = None if priorities is None else check_priorities(priorities, count)
-        blocks = []
-        for start in range(0, count, self._block_items):
-            stop = min(start + self._block_items, count)
-            packed = layout.pack_values({name: column[start:stop] for name, column in columns.items()})
-            blocks.append(Block(packed, stop - start))
-        return self._inserter.insert(blocks, checked)
+        return self._inserter.insert(layout.pack_all(columns, self._block_items), checked)
 
     def sample(self, batch_size: int, *, beta: float = 0.4, timeout: float | None = None) -> Batch:
         """Draw items with probability `priority ** alpha / sum`, as the replay stands when this is called.

@@ -75,9 +75,18 @@ class Shard:
     def raise_fence(self, fence: Fence) -> None:
         self.store.run(_FENCE, self.keys, self._uid, *fence)
 
-    def insert(self, blocks: Sequence[bytes], entries: Array, *, token: str, sequence: int, fence: Fence) -> Receipt:
+    def insert(
+        self,
+        blocks: Sequence[bytes],
+        entries: Array,
+        *,
+        token: str,
+        sequence: int,
+        fence: Fence,
+        imported: bool = False,
+    ) -> Receipt:
         top = float(entries["priority"].max())
-        arguments: Command = (*fence, token, sequence, top, entries.tobytes(), *blocks)
+        arguments: Command = (*fence, token, sequence, top, entries.tobytes(), int(imported), *blocks)
         return Receipt(*self.store.run(_INSERT, self.keys, self._uid, *arguments))
 
     def updating(self, epoch: int, counters: Array, priorities: Array, fence: Fence) -> Request[int]:

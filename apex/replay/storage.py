@@ -21,11 +21,18 @@ from apex.store.node import Command
 class Stats:
     size: int
     inserted: int
+    imported: int
+    """Those of the inserted that came from an import."""
     dropped: int
     """Priority updates that came too late."""
     top_priority: float
     shard_inserted: tuple[int, ...]
     epochs: tuple[int, ...]
+
+    @property
+    def received(self) -> int:
+        """The items from writers."""
+        return self.inserted - self.imported
 
 
 class Storage:
@@ -102,17 +109,18 @@ class Storage:
 
     def stats_commands(self) -> list[Command]:
         """For a caller that reads the stats in a round trip of its own."""
-        wanted = ("uid", "oldest", "next", "dropped", "top", "epoch")
+        wanted = ("uid", "oldest", "next", "dropped", "top", "epoch", "imported")
         return [("HMGET", shard.state_key, *wanted) for shard in self.shards]
 
     def parse_stats(self, replies: Sequence[Sequence[bytes]]) -> Stats:
-        uids, oldest, nexts, dropped, tops, epochs = zip(*replies, strict=True)
+        uids, oldest, nexts, dropped, tops, epochs, imported = zip(*replies, strict=True)
         if set(uids) != {self.manifest.uid.encode()}:
             raise NotFoundError(f"replay {self.name!r} is gone: it was deleted, or the server restarted without it")
         inserted = tuple(map(int, nexts))
         return Stats(
             size=sum(inserted) - sum(map(int, oldest)),
             inserted=sum(inserted),
+            imported=sum(int(count or 0) for count in imported),
             dropped=sum(map(int, dropped)),
             top_priority=max(map(float, tops)),
             shard_inserted=inserted,

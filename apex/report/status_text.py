@@ -10,7 +10,7 @@ def progress_line(status: Status) -> str:
     facts = [f"{name} {value}" for name, value in _training_facts(status).items()]
     if status["state"] != "running":
         facts.append(f"{status['state']}: {status['reason']}")
-    return " | ".join(facts)
+    return printable(" | ".join(facts))
 
 
 def status_facts(status: Status) -> dict[str, str]:
@@ -33,17 +33,30 @@ def status_facts(status: Status) -> dict[str, str]:
             "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
         )
         facts[f"actor {actor['id']}"] = _member([f"{actor['steps_per_second']:,.1f} steps/s", weights], actor)
-    return facts
+    return {name: printable(value) for name, value in facts.items()}
 
 
 def status_text(status: Status) -> str:
-    return "\n".join(f"{name:<10} {value}" for name, value in status_facts(status).items())
+    return facts_text(status_facts(status))
+
+
+def facts_text(facts: dict[str, str]) -> str:
+    width = max(10, *map(len, facts))
+    return "\n".join(printable(f"{name:<{width}} {value}") for name, value in facts.items())
+
+
+def printable(text: str) -> str:
+    """Names and errors come from users and other hosts. A control character in one must not steer the terminal."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def runs_text(lines: list[dict[str, Any]], address: str) -> str:
     if not lines:
         return f"there are no runs at {address}"
-    cells = [[f"{value:,}" if isinstance(value, int) else value or "-" for value in line.values()] for line in lines]
+    cells = [
+        [f"{value:,}" if isinstance(value, int) else printable(value or "-") for value in line.values()]
+        for line in lines
+    ]
     rows = [list(lines[0]), *cells]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

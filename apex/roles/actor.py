@@ -67,7 +67,7 @@ class Actor:
         self._clock = clock
         self._stopwatch = Stopwatch("throttle", "weights", "inference", "environment", "experience", "queue")
         self._decided: Decision | None = None
-        self._is_cleared = False
+        self._is_cleared = self._is_in_episode = self._is_stale = False
         self._pulled_at = 0
         self._flushed_at = self._blocks_closed_at = clock()
 
@@ -106,20 +106,30 @@ class Actor:
         self._outbox.add_outcome(outcome, lane.first_env)
         self.episodes += len(outcome.episodes)
         self.steps += outcome.steps
+        if self._settings.throttle_between_episodes:
+            self._is_in_episode = not (outcome.endings or outcome.failures)
+            if not self._is_in_episode:
+                self._flush()
 
     def _ask_throttle(self) -> bool:
         self._stopwatch.enter("throttle")
         progress = self._follower.look()
         if progress.finished:
             return False
-        if reason := self._throttle.actors_wait_for(progress):
+        is_real_time = self._settings.throttle_between_episodes
+        if not (is_real_time and self._is_in_episode) and (reason := self._throttle.actors_wait_for(progress)):
+            self._is_stale = is_real_time
             self._waiting.on(reason if progress.learner_is_alive else "the learner, which has stopped")
             return False
         if self._waiting.over() or not self._follower.weights_version:
             self._stopwatch.enter("weights")
             self._follower.refresh(self._policies)
             self._pulled_at = self.steps
-        self._is_cleared = True
+        if self._is_stale:
+            self._stopwatch.enter("environment")
+            with self._watchdog:
+                self._lanes[0].envs.restart()
+        self._is_cleared, self._is_stale = True, False
         return True
 
     def _keep_weights_fresh(self) -> None:

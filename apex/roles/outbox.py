@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from apex.experience.adder import Items
 from apex.experience.steps import Outcome
-from apex.replay.blocks import Layout
-from apex.replay.inserter import Block
+from apex.replay.blocks import Block, Layout
 from apex.roles.stopwatch import Rates
 from apex.roles.writer import Flush
 

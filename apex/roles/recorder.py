@@ -1,18 +1,22 @@
-"""Copies a run's events into a folder's CSV files, and draws its plot. It only reads from Redis."""
+"""Copies a run's events into a folder's CSV files, and draws its plot and its report. It only reads from Redis."""
 
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from apex.report.csv_log import CsvLog, read_rows
-from apex.report.curve import Curve
-from apex.report.plot import Evaluation, draw_rewards
+from apex.report.history import History, Row
+from apex.report.page import render_page
+from apex.report.plot import draw_rewards
+from apex.report.tensorboard import TensorBoard
 from apex.run.events import Event, Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
+from apex.run.status import read_status
 from apex.store.errors import FormatError
+from apex.store.files import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -24,37 +28,38 @@ _COLUMNS: dict[Stream, tuple[str, ...]] = {
 }
 _PAGE = 2000
 
-Row = Mapping[str, Any]
-
 
 class Recorder:
     """Goes on from the last row of each file, so no event is written twice. The caller holds the folder's lock."""
 
-    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float) -> None:
+    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float, tensorboard: bool = False) -> None:
+        self.history = History()
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
         self._plotted_at = time.monotonic()
-        self._curve = Curve()
-        self._evaluations: list[Evaluation] = []
-        self._copies = [
-            _Copy(run, folder, "episodes", lambda row: self._curve.add(int(row["env_steps"]), float(row["return"]))),
-            _Copy(run, folder, "metrics", lambda row: None),
-            _Copy(run, folder, "evaluations", self._add_evaluation),
-        ]
+        board = TensorBoard(folder.tensorboard, run.manifest.created) if tensorboard else None
+        self._board = board if board and board.is_new else None  # Only a new one needs the rows in the files.
+        self._copies = [_Copy(run, folder, stream, partial(self._add, stream)) for stream in _COLUMNS]
+        self._board = board
 
     def step(self, *, is_last: bool = False) -> None:
         for copy in self._copies:
             copy.catch_up()
+        if self._board:
+            self._board.flush()
         if is_last or time.monotonic() - self._plotted_at >= self._plot_every:
-            manifest = self._run.manifest
+            manifest, history = self._run.manifest, self.history
             title, frames_per_step = manifest.settings["env"]["id"], manifest.spaces["frames_per_step"]
-            draw_rewards(self._folder.plot, title, self._curve, self._evaluations, frames_per_step)
+            draw_rewards(self._folder.plot, title, history.episodes["return"], history.evaluations, frames_per_step)
+            page = render_page(read_status(Run(self._run.storage, manifest)), history)
+            replace_file(self._folder.report, page.encode(errors="replace"))
             self._plotted_at = time.monotonic()
 
-    def _add_evaluation(self, row: Row) -> None:
-        scores = (float(row[name]) for name in ("mean_return", "ci_low", "ci_high"))
-        self._evaluations.append(Evaluation(int(row["env_steps"]), *scores))
+    def _add(self, stream: Stream, row: Row) -> None:
+        self.history.add(stream, row)
+        if self._board:
+            self._board.add(stream, row)
 
 
 class _Copy:

@@ -40,6 +40,8 @@ class Referee:
         # Actors stop at the budget. The learner first takes the updates that it still owes for their items.
         if self._throttle.budget_is_spent(progress) and self._throttle.lead(progress) <= 0:
             return f"the budget of {settings.steps:,} environment steps is spent"
+        if settings.updates and progress.learner_steps >= settings.updates:
+            return f"the budget of {settings.updates:,} updates is spent"
         if settings.time_limit and time.monotonic() - self._started >= settings.time_limit:
             return f"the time limit of {settings.time_limit:,g} s is reached"
         return ""

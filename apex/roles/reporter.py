@@ -53,7 +53,7 @@ class Reporter:
 def _counts(progress: Progress) -> dict[str, float]:
     return {
         "produced_per_second": progress.env_steps,
-        "received_per_second": progress.replay.inserted,
+        "received_per_second": progress.replay.received,
         "consumed_per_second": progress.sampled,
         "updates_per_second": progress.learner_steps,
     }

@@ -16,10 +16,16 @@ class RunSettings:
     """Seeds the learner, and together with its id, each actor."""
     steps: Count | None = None
     """End after this many environment steps, counted over all actors."""
+    updates: Count | None = None
+    """End after this many updates."""
     stop_at_return: float | None = None
     """End once the mean return of the last 100 episodes is this high."""
     time_limit: Positive | None = None
     """End after the learner process has run this long: seconds, or a duration such as "48h"."""
+    start_from: str | None = None
+    """Another run's folder, or a checkpoint, whose weights this run begins with."""
+    tensorboard: bool = False
+    """Also write TensorBoard events into the run's folder."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,8 @@ class ActorSettings:
     """Forward passes between draws of new noise."""
     flush: Count = 64
     """An actor's environment steps between handing full blocks to its writer, and checking the throttle."""
+    throttle_between_episodes: bool = False
+    """For a simulator that runs in real time: never wait within an episode. It needs actor.envs = 1."""
     max_block_age: Positive = 30.0
     """Seconds after which a slow environment's block is sent, though it is not full."""
 

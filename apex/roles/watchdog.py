@@ -6,18 +6,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from apex.envs.vector import Envs
+from apex.envs.vector import SECONDS_TO_BUILD, Envs
 
 _SECONDS_TO_STOP = 3.0
 _STARVED_MARGIN = 5.0
-_SECONDS_TO_BUILD = 120.0
 
 
 @contextmanager
 def watched_start(timeout: float | None, *, envs: int) -> Iterator[None]:
     """Exit, and show where, if building the environments and resetting each once hangs."""
     if timeout:
-        faulthandler.dump_traceback_later(envs * (_SECONDS_TO_BUILD + timeout), exit=True)
+        faulthandler.dump_traceback_later(envs * (SECONDS_TO_BUILD + timeout), exit=True)
     try:
         yield
     finally:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from apex.replay.inserter import Block, Inserter
+from apex.replay.blocks import Block
+from apex.replay.inserter import Inserter
 from apex.roles.stopwatch import Stopwatch
 from apex.run.lease import Lease
 from apex.store.errors import ApexError, UsageError

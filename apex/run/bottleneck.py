@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 ACTOR_REMEDIES = {
-    "environment": "add actors, or raise actor.threads for Atari",
+    "environment": "add actors, or raise env.workers, or for Atari actor.threads",
     "inference": "add actors, raise actor.envs, or give actors --device cuda",
     "experience": "add actors",
     "queue": "raise actor.flush, so that each trip to Redis carries more",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -98,7 +99,20 @@ class Checkpoints:
             log.warning("%s; using an earlier checkpoint", problem)
         return max(whole, key=lambda checkpoint: checkpoint.counters.learner_steps, default=None)
 
+    def manifest(self) -> RunManifest | None:
+        """That of `last`, if it is there and whole."""
+        with suppress(FormatError, OSError):
+            return Checkpoint.read(self.path("last")).manifest
+        return None
+
     def _names(self) -> list[str | int]:
         """Those that exist: last, best, then the periodic ones from the newest."""
         names: list[str | int] = ["last", "best", *reversed(self.steps())]
         return [name for name in names if self.path(name).is_file()]
+
+
+def load_checkpoint(path: Path, name: str = "last") -> Checkpoint:
+    """`path` is a checkpoint's file, or a run's folder."""
+    if not path.exists():
+        raise UsageError(f"there is no run's folder or checkpoint at {path}")
+    return Checkpoint.read(path) if path.is_file() else Checkpoints(path / "checkpoints").load(name)

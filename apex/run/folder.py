@@ -32,6 +32,8 @@ class RunFolder:
         self.path = path
         self.config = path / "config.toml"
         self.plot = path / "reward.png"
+        self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.snapshot = path / "replay.rdb"
         self._label = path / "run.json"
@@ -62,7 +64,7 @@ class RunFolder:
         label = self.label()
         if label is not None and label.id != run_id:
             raise UsageError(f"{self.path} holds another run than the server's {name!r}: choose another --out or --run")
-        ours = (self.config, self.plot, self.checkpoints.folder, self.csv("episodes"), self.csv("metrics"))
+        ours = (self.config, self.plot, self.report, self.checkpoints.folder, self.csv("episodes"), self.csv("metrics"))
         if label is None and (found := next((path for path in ours if path.exists()), None)):
             raise UsageError(f"{found} exists, but {self.path} is not a run's folder: choose another --out")
 

@@ -42,6 +42,7 @@ def read_status(run: Run) -> Status:
             "size": progress.replay.size,
             "capacity": run.storage.manifest.capacity,
             "inserted": progress.replay.inserted,
+            "imported": progress.replay.imported,
             "sampled": progress.sampled,
             "dropped_updates": progress.replay.dropped,
         },
@@ -62,7 +63,7 @@ def _idle_status(store: Store, name: str) -> Status:
         **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
-        "replay": dict.fromkeys(("size", "capacity", "inserted", "sampled", "dropped_updates"), 0),
+        "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates"), 0),
         "actors": [],
         "server": {
             "address": store.address,

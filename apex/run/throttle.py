@@ -39,14 +39,14 @@ class Throttle:
         if progress.anchor is None or not self.samples_per_insert:
             return 0
         updates = progress.learner_steps - progress.anchor.learner_steps
-        inserted = progress.replay.inserted - progress.anchor.inserted
+        inserted = progress.replay.received - progress.anchor.inserted
         return inserted - updates * self.batch_size / self.samples_per_insert
 
     def achieved_ratio(self, progress: Progress) -> float | None:
-        if progress.anchor is None or progress.replay.inserted <= progress.anchor.inserted:
+        if progress.anchor is None or progress.replay.received <= progress.anchor.inserted:
             return None
         sampled = (progress.learner_steps - progress.anchor.learner_steps) * self.batch_size
-        return sampled / (progress.replay.inserted - progress.anchor.inserted)
+        return sampled / (progress.replay.received - progress.anchor.inserted)
 
     def budget_is_spent(self, progress: Progress) -> bool:
         return self.step_budget is not None and progress.env_steps >= self.step_budget
@@ -70,9 +70,10 @@ class Throttle:
 
         A learner that starts, or meets a restarted server, anchors afresh: it neither bursts nor stalls.
         """
-        size, inserted = progress.replay.size, progress.replay.inserted
+        size, inserted = progress.replay.size, progress.replay.received
         if size < self.min_size:
             return None
         if previous is None or previous.replay.epochs != progress.replay.epochs:
             return Anchor(inserted, progress.learner_steps)
-        return previous.anchor or Anchor(inserted - (size - self.min_size), progress.learner_steps)
+        excess = 0 if progress.replay.imported else size - self.min_size  # No updates are owed for imports.
+        return previous.anchor or Anchor(inserted - excess, progress.learner_steps)

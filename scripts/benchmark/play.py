@@ -11,7 +11,8 @@ from apex.envs.settings import AtariSettings, EnvSettings
 from apex.experience.adder import Items
 from apex.experience.nstep import NStepAdder, transition_fields
 from apex.experience.steps import Decision
-from apex.replay.inserter import Block, Inserter
+from apex.replay.blocks import Block
+from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest
 from apex.replay.storage import Storage
 from apex.store.connection import Store

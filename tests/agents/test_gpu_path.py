@@ -11,7 +11,7 @@ from apex.agents.q_agent import QAgent
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.replay.reader import Stacks
 from tests.support.agents import VECTORS, make_agent, random_batch, update
 

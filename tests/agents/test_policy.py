@@ -36,7 +36,7 @@ def test_noise_is_redrawn_as_often_as_set_and_differs_between_actors():
 
 def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
     agent = make_agent()
-    network = agent._network()
+    network = agent.build_network()
     network.encoder.body.extend([torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.5)])
     policy = type(trained_policy(agent))(
         network, trained_policy(agent)._head, samples=1, epsilons=np.zeros(200), noise_every=1, seed=0

@@ -8,7 +8,7 @@ from apex.agents.optimizer import Optimizer
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import preset_names, read_preset
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 from apex.run.tensors import decode, encode
 from tests.support.agents import VECTORS, make_agent, random_batch, update
 

@@ -31,7 +31,7 @@ class Scripted(gymnasium.Env):
 
 
 def test_the_final_observation_survives_the_reset_and_the_reused_buffer():
-    envs = GymEnvs("scripted", Scripted, seeds=[0])
+    envs = GymEnvs(EnvSettings(), lambda _: Scripted(), seeds=[0])
     outcomes = [envs.step(np.array([0])) for _ in range(4)]
     assert [outcome.observations[0, 0] for outcome in outcomes] == [1, 2, 100, 101]
     assert outcomes[0].observations.dtype == np.float32
@@ -50,7 +50,7 @@ def test_the_final_observation_survives_the_reset_and_the_reused_buffer():
 )
 def test_a_broken_step_cuts_its_own_episode_only_and_is_not_scored(fault, cause):
     faults = [None, None, fault]
-    envs = GymEnvs("scripted", lambda: Scripted(faults), seeds=[0, 1])
+    envs = GymEnvs(EnvSettings(), lambda _: Scripted(faults), seeds=[0, 1])
     _, broken, following = (envs.step(np.array([1, 1])) for _ in range(3))
     assert cause in broken.failures[0]
     assert (broken.steps, broken.endings, broken.episodes) == (1, {}, [])
@@ -64,14 +64,14 @@ def test_a_reset_that_fails_is_reported_and_costs_no_step():
             assert self.episode < 0, "it cannot reset"
             return super().reset(**options)
 
-    envs = GymEnvs("once", Once, seeds=[0])
+    envs = GymEnvs(EnvSettings(), lambda _: Once(), seeds=[0])
     *_, last = (envs.step(np.array([1])) for _ in range(3))
     assert (last.steps, len(last.episodes), last.observations[0, 0]) == (1, 1, 0)
     assert "it cannot reset" in last.reset_failures[0]
 
 
 def test_an_environment_that_never_works_is_an_error_with_its_cause():
-    envs = GymEnvs("scripted", lambda: Scripted([lambda: 1 / 0]), seeds=[0])
+    envs = GymEnvs(EnvSettings(), lambda _: Scripted([lambda: 1 / 0]), seeds=[0])
     with pytest.raises(ApexError, match="5 times in a row: ZeroDivisionError"):
         for _ in range(5):
             envs.step(np.array([0]))

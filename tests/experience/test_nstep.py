@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from apex.experience.nstep import NStepAdder, transition_fields
-from apex.experience.steps import Decision, Ending, Outcome, Spaces
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Decision, Ending, Outcome
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 

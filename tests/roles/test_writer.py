@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from apex.replay.inserter import Block
+from apex.replay.blocks import Block
 from apex.roles.writer import Flush, Writer
 from apex.store.errors import ApexError
 from tests.support.runs import claim, create_run

@@ -3,7 +3,7 @@ import torch
 
 from apex.agents.q_agent import QAgent
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.steps import Spaces
+from apex.experience.spaces import Spaces
 
 VECTORS = Spaces((3,), "float32", 2)
 

@@ -106,7 +106,7 @@ class Commands:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("APEX_")}
         if not private:
             environment |= {"APEX_REDIS_URL": self.url, "APEX_RUN": self.name}
-        log = self.folder / f"{len(self.started)}-{Path(arguments[0]).name}.log"
+        log = self.folder / f"{len(self.started)}-{Path(arguments[0]).name[:20]}.log"
         self.started.append(Process([*program, *arguments], self.folder, environment | variables, log))
         return self.started[-1]
 

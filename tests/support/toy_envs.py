@@ -1,13 +1,14 @@
 """Environments whose right answers are known. Processes load this file with --import."""
 
 import ctypes
+import os
 import secrets
 import time
 from pathlib import Path
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 EPISODE_IDS = 1 << 50
 
@@ -65,6 +66,8 @@ class Troubled(Counting):
                 time.sleep(600)
             case "hang with the lock":
                 ctypes.PyDLL(None).sleep(600)
+            case "die":
+                os._exit(139)
             case "slow":
                 ctypes.PyDLL(None).sleep(20)
         return super().step(action)
@@ -91,6 +94,32 @@ class Corridor(gymnasium.Env):
         return np.array([*np.eye(3)[self._door], self._t / 6], np.float32)
 
 
-for env in (Counting, Troubled, Corridor):
+class Gated(gymnasium.Env):
+    """Every kind of observation. One action of three is illegal at each step, and taking it raises."""
+
+    observation_space = Dict(
+        camera=Box(0, 255, (6, 6, 3), np.uint8),
+        sensors=Tuple((Discrete(3, start=2), MultiDiscrete([2, 4]), Dict(lamps=MultiBinary(2), speed=Box(0, 9, ())))),
+    )
+    action_space = Discrete(3, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._t = 0
+        return self._show()
+
+    def step(self, action):
+        assert self._mask[action - 1], "an illegal action"
+        self._t += 1
+        observation, info = self._show()
+        return observation, float(action), False, self._t == 5, info | {"parts": {"t": self._t}, "won": True}
+
+    def _show(self):
+        self._mask = np.arange(3) != self.np_random.integers(3)
+        sensors = 2 + self._t % 3, [self._t % 2, 3], {"lamps": [0, 1], "speed": self._t}
+        return {"camera": np.full((6, 6, 3), self._t), "sensors": sensors}, {"action_mask": self._mask.astype(np.int8)}
+
+
+for env in (Counting, Troubled, Corridor, Gated):
     if f"{env.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{env.__name__}-v0", env)

@@ -5,7 +5,8 @@
 -- ARGV[4], ARGV[5]  the writer's token, and the number of this insert among the writer's
 -- ARGV[6]           the largest of the priorities
 -- ARGV[7]           the items' table entries; no more than the shard's capacity
--- ARGV[8...]        the blocks
+-- ARGV[8]           1 if they are imported, and 0 if a writer has made them
+-- ARGV[9...]        the blocks
 -- Returns the epoch and first counter of the items, and the shard's next counter.
 
 local token, sequence, entries = ARGV[4], tonumber(ARGV[5]), ARGV[7]
@@ -33,7 +34,7 @@ end
 
 for _, counter in ipairs(evicted) do redis.call('HDEL', BLOCKS, counter) end
 local first = next_counter
-for i = 8, #ARGV do
+for i = 9, #ARGV do
   redis.call('HSET', BLOCKS, next_counter, ARGV[i])
   next_counter = next_counter + string.byte(entries, (next_counter - first + 1) * ENTRY_BYTES)
 end
@@ -45,6 +46,7 @@ if #entries > before_wrap then redis.call('SETRANGE', TABLE, 0, string.sub(entri
 
 note_priority(ARGV[6])
 redis.call('HSET', STATE, 'oldest', oldest, 'next', next_counter)
+if ARGV[8] == '1' then redis.call('HINCRBY', STATE, 'imported', count) end
 journal(count, 'insert', first, entries)
 
 local now = tonumber(redis.call('TIME')[1])

@@ -1,0 +1,72 @@
+"""The commands for before and after a run."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from apex.cli import options
+from apex.cli.running import errors_as_exit_codes
+from apex.report.status_text import facts_text
+from apex.store.errors import ApexError
+
+if TYPE_CHECKING:
+    from apex.launch.plan import Request
+
+
+@click.command()
+@options.settings_options
+@click.option("--seconds", type=options.duration, default=3.0, help="How long to play. [default: 3]")
+def check(load_request: Callable[[], "Request"], seconds: float) -> None:
+    """Try an environment: its spaces, speed, preset and memory."""
+    with errors_as_exit_codes("check"):
+        from apex.launch.plan import make_plan
+
+        plan = make_plan(load_request())
+        from apex.launch import checking
+
+        facts, failures = checking.check(plan, seconds)
+        click.echo(facts_text(facts))
+        if failures:
+            raise ApexError(f"{len(failures):,} steps or resets failed, the first with {failures[0]}")
+
+
+@click.group()
+def policy() -> None:
+    """Work with a trained policy."""
+
+
+@policy.command()
+@click.argument("run_dir", type=click.Path(path_type=Path))
+@click.argument("file", type=options.FILE)
+@click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
+@options.import_option
+def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> None:
+    """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
+    with errors_as_exit_codes("export"):
+        from apex.launch.deploying import export_policy
+        from apex.launch.user_code import import_user_code
+
+        import_user_code(imports)
+        click.echo(f"wrote {file}, which takes {export_policy(run_dir, checkpoint, file)}")
+
+
+@click.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=options.FILE, default="plot.png", show_default=True, help="A .png, .pdf, .svg or .csv.")
+@click.option(
+    "--label", "labels", multiple=True, help="One per group, in order. [default: what their settings differ in]"
+)
+@click.option("--x", default="env_steps", show_default=True, help="Such as time or learner_steps.")
+@click.option(
+    "--y", default="return", show_default=True, help="A column of episodes.csv, metrics.csv or evaluations.csv."
+)
+@click.option("--smooth", type=options.count, help="Rows in a running mean. [default: 100 for episodes, else 1]")
+def plot(folders: list[Path], out: Path, labels: list[str], x: str, y: str, smooth: int | None) -> None:
+    """Compare runs. Those that differ only in seed form a group, drawn as its interquartile mean."""
+    with errors_as_exit_codes("plot"):
+        from apex.launch.comparing import compare
+
+        for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth):
+            click.echo(line)

@@ -1,0 +1,88 @@
+"""From what an environment returns to what an agent sees. Acting, importing and a loaded policy all go through it."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from apex.experience.spaces import MASK, Part, Spaces
+from apex.replay.fields import Array
+
+_ATARI_SCREEN = (210, 160)
+_LUMINANCE = (0.2989, 0.5870, 0.1140)
+
+
+def observe(
+    spaces: Spaces, raw: Any, info: Mapping[str, Any], previous: Array | None, *, is_last: bool = False
+) -> Array:
+    """Raises `ValueError` for what does not fit. The result may share its memory with `raw`.
+
+    `previous` is None at an episode's start. An episode's last observation needs no legal action.
+    """
+    if not spaces.parts:
+        return _value(spaces, spaces.leaves[0], raw, previous)
+    observation = spaces.empty()
+    for path, part in spaces.inputs.items():
+        observation[part.name] = _value(
+            spaces, part, look_up(raw, path), None if previous is None else part.of(previous)
+        )
+    if spaces.mask:
+        observation[MASK] = _mask(spaces, (info if spaces.mask == "info" else raw).get(MASK), is_last)
+    return observation
+
+
+def look_up(tree: Any, path: str) -> Any:
+    try:
+        for key in path.split("/") if path else ():
+            tree = tree[int(key)] if isinstance(tree, tuple | list) else tree[key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"the observation has no part {path!r}") from None
+    return tree
+
+
+def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Array:
+    given, is_atari = np.asarray(raw), spaces.frames_per_step > 1
+    what = f"the observation's {part.name!r}" if part.name else "the observation"
+    if is_atari and given.shape[:2] == _ATARI_SCREEN:
+        given = _atari_frame(given, part.frame_shape)
+    if given.shape != part.frame_shape and not (is_atari and given.shape == part.shape):
+        raise ValueError(f"{what} has shape {given.shape}, not {part.frame_shape}")
+    if given.dtype.kind == "f" and not np.isfinite(given).all():
+        raise ValueError(f"{what} holds a NaN or an infinity")
+    value = given.astype(part.dtype, copy=False)
+    if value is not given and value.dtype.kind == "f" and not np.isfinite(value).all():
+        raise ValueError(f"{what} holds a NaN or an infinity as {part.dtype}")
+    if part.classes and not all(0 <= v - first < n for v, (first, n) in zip(value.flat, part.classes, strict=True)):
+        raise ValueError(f"{what} is {value}, which is outside its space")
+    if value.shape == part.shape:
+        return value
+    if previous is None:  # ALE begins its stacks with black.
+        previous = np.zeros(part.shape, part.dtype) if is_atari else np.broadcast_to(value, part.shape)
+    return np.concatenate([previous[1:], value[None]])
+
+
+def _mask(spaces: Spaces, raw: Any, is_last: bool) -> Array:
+    if is_last and (raw is None or not np.any(raw)):
+        return np.ones(spaces.actions, bool)
+    if np.shape(raw) != (spaces.actions,):
+        found = "is missing" if raw is None else f"has shape {np.shape(raw)}"
+        raise ValueError(f"{spaces.mask}[{MASK!r}] {found}, and there are {spaces.actions} actions")
+    if not np.any(raw):
+        raise ValueError(f"{spaces.mask}[{MASK!r}] allows no action")
+    return np.asarray(raw, bool)
+
+
+def _atari_frame(screen: Array, shape: tuple[int, ...]) -> Array:
+    grey = screen @ _LUMINANCE if screen.ndim == 3 else screen
+    frame: Array = _area_weights(grey.shape[0], shape[0]) @ grey @ _area_weights(grey.shape[1], shape[1]).T
+    return frame.round().astype(np.uint8)
+
+
+@cache
+def _area_weights(before: int, after: int) -> Array:
+    """How much of each old pixel lies under each new one."""
+    edges = np.arange(after + 1) * before / after
+    covered = np.clip(edges[:, None] - np.arange(before), 0, 1)
+    weights: Array = np.diff(covered, axis=0) * after / before
+    return weights

@@ -1,0 +1,191 @@
+"""Slow environments in worker processes, which step at the same time. A worker that hangs or dies is replaced."""
+
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from apex.envs.gym import GymEnvs
+from apex.envs.settings import EnvSettings
+from apex.envs.vector import SECONDS_TO_BUILD
+from apex.experience.steps import Outcome
+from apex.replay.fields import Array
+from apex.store.errors import ApexError
+
+_MAX_LOSSES_IN_A_ROW = 4
+_SECONDS_TO_CLOSE = 3.0
+
+
+class _LostError(ApexError):
+    """A worker has died or hung."""
+
+
+class _Worker:
+    """The line is private to these two processes, which is why they may pickle."""
+
+    def __init__(self, make: Callable[..., GymEnvs], seeds: list[int]) -> None:
+        self.make, self.seeds = make, seeds
+        self._line, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            # In a session of its own, Ctrl-C misses it, and its simulators can be ended with it.
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+            )
+        self.send(sys.path)
+        self.send(cloudpickle.dumps(partial(make, seeds=seeds)))
+
+    def send(self, message: object) -> None:
+        self._sent_at = time.monotonic()
+        with suppress(OSError):  # `receive` will tell.
+            self._line.send(message)
+
+    def receive(self, seconds_per_env: float) -> Any:
+        with suppress(EOFError, OSError):
+            while not self._line.poll(0.1) and self._process.poll() is None:
+                if time.monotonic() - self._sent_at > seconds_per_env * len(self.seeds):
+                    raise _LostError(f"it hung for more than {seconds_per_env:g} s")
+            if self._line.poll():
+                if isinstance(answer := self._line.recv(), ApexError):
+                    raise answer
+                return answer
+        raise _LostError(f"its process died with status {self._process.wait()}")
+
+    def end(self, deadline: float = 0) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        with suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._line.close()
+
+
+class ParallelEnvs:
+    step_began = math.inf  # Hangs are dealt with here, so an actor's watchdog never has to.
+
+    def __init__(
+        self, settings: EnvSettings, build: Callable[[int], gymnasium.Env[Any, Any]], *, seeds: list[int]
+    ) -> None:
+        count = min(settings.workers, len(seeds))
+        self._name = settings.id
+        self._timeout = settings.step_timeout or math.inf
+        self._shares = [slice(*ends) for ends in pairwise(len(seeds) * part // count for part in range(count + 1))]
+        self._losses = [0] * count
+        self._workers = [
+            _Worker(partial(GymEnvs, settings, partial(_build_from, build, share.start)), seeds[share])
+            for share in self._shares
+        ]
+        try:
+            spaces, observations = zip(*map(self._started, range(count)), strict=True)
+        except BaseException:
+            self.close()
+            raise
+        self.spaces = spaces[0]
+        self.observations: Array = self._joined(observations)
+
+    def step(self, actions: Array) -> Outcome:
+        for worker, share in zip(self._workers, self._shares, strict=True):
+            worker.send(actions[share])
+        parts = [self._outcome(number) for number in range(len(self._workers))]
+        self.observations = self._joined([part.observations for part in parts])
+        outcome = Outcome(self.observations, np.concatenate([part.rewards for part in parts]), {}, [])
+        for part, share in zip(parts, self._shares, strict=True):
+            outcome.episodes.extend(replace(episode, env=share.start + episode.env) for episode in part.episodes)
+            for name in ("endings", "failures", "reset_failures"):
+                getattr(outcome, name).update({share.start + env: value for env, value in getattr(part, name).items()})
+        return outcome
+
+    def restart(self) -> None:
+        for worker in self._workers:
+            worker.send("restart")
+        self.observations = self._joined([self._started(number)[1] for number in range(len(self._workers))])
+
+    def render(self) -> Array:
+        raise NotImplementedError("environments that render are made in this process")
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for worker in self._workers:
+            worker.send(None)
+        for worker in self._workers:
+            worker.end(deadline)
+
+    def _joined(self, batches: Sequence[Array]) -> Array:
+        joined: Array = self.spaces.empty(self._shares[-1].stop)
+        np.concatenate(batches, out=joined)
+        return joined
+
+    def _outcome(self, number: int) -> Outcome:
+        try:
+            outcome: Outcome = self._workers[number].receive(self._timeout)
+        except _LostError as loss:
+            self._replace(number, loss)
+            _, observations = self._started(number)
+            failures = dict.fromkeys(range(len(observations)), str(loss))
+            return Outcome(observations, np.zeros(len(observations)), {}, [], failures)
+        self._losses[number] = 0
+        return outcome
+
+    def _started(self, number: int) -> Any:
+        """A worker's spaces and first observations."""
+        while True:
+            try:
+                return self._workers[number].receive(SECONDS_TO_BUILD + self._timeout)
+            except _LostError as loss:
+                self._replace(number, loss)
+
+    def _replace(self, number: int, loss: _LostError) -> None:
+        (old := self._workers[number]).end()
+        self._losses[number] += 1
+        if self._losses[number] == _MAX_LOSSES_IN_A_ROW:
+            raise ApexError(f"{self._name} failed {_MAX_LOSSES_IN_A_ROW} times in a row: {loss}")
+        seeds = np.random.default_rng(old.seeds).integers(2**31, size=len(old.seeds)).tolist()
+        self._workers[number] = _Worker(old.make, seeds)
+
+
+def _build_from(build: Callable[[int], gymnasium.Env[Any, Any]], first: int, index: int) -> gymnasium.Env[Any, Any]:
+    return build(first + index)
+
+
+def _serve(line: Connection) -> None:
+    sys.path[:] = line.recv()
+    try:
+        with closing(cloudpickle.loads(line.recv())()) as envs:
+            line.send((envs.spaces, envs.observations))
+            while (request := line.recv()) is not None:
+                if isinstance(request, str):
+                    envs.restart()
+                line.send((envs.spaces, envs.observations) if isinstance(request, str) else envs.step(request))
+    except ApexError as error:
+        line.send(error)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(_SECONDS_TO_CLOSE)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="environment worker: %(message)s")
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except (EOFError, OSError):  # The actor is gone, and cannot end what the environments have left running.
+        os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,64 @@
+"""Steps that were recorded elsewhere: in a .npz file, or in a Minari dataset."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex.envs.registry import import_extra
+from apex.experience.spaces import MASK, Spaces
+from apex.replay.fields import nest
+from apex.replay.npz import array_names, read_pages
+from apex.store.errors import UsageError
+
+
+class RecordedStep(NamedTuple):
+    """As the environment gave and took them."""
+
+    observation: Any
+    info: Mapping[str, Any]
+    action: Any
+    reward: Any
+    next_observation: Any
+    next_info: Mapping[str, Any]
+    terminated: Any
+    truncated: Any
+
+
+def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
+    paths = [*spaces.inputs, *([MASK] if spaces.mask == "observation" else [])]
+    names = [f"{role}/{path}".rstrip("/") for role in ("obs", "next_obs") for path in paths]
+    names += ["action", "reward", "terminated", "truncated", *([MASK, f"next_{MASK}"] if spaces.mask == "info" else [])]
+    if missing := [name for name in names if name not in array_names(path)]:
+        raise UsageError(f"{path} lacks the array {missing[0]!r}: steps for this run need {', '.join(names)}")
+    for page in read_pages(path, names):
+        for index in range(len(page["action"])):
+            row = nest({name: column[index] for name, column in page.items()})
+            before, after = {MASK: row.get(MASK)}, {MASK: row.get(f"next_{MASK}")}
+            ends = row["terminated"], row["truncated"]
+            yield RecordedStep(row["obs"], before, row["action"], row["reward"], row["next_obs"], after, *ends)
+
+
+def steps_in_minari(dataset_id: str) -> Iterator[RecordedStep]:
+    minari = import_extra("minari", "minari")
+    try:
+        dataset = minari.load_dataset(dataset_id)
+    except (FileNotFoundError, ValueError, TypeError):
+        raise UsageError(
+            f"{dataset_id!r} is neither a file nor a Minari dataset on this machine: `minari list local` names those"
+        ) from None
+    for episode in dataset.iterate_episodes():
+        masks = (episode.infos or {}).get(MASK)
+        seen = [(_at(episode.observations, t), {MASK: _at(masks, t)}) for t in range(len(episode.rewards) + 1)]
+        for t, reward in enumerate(episode.rewards):
+            is_cut = episode.truncations[t] or t + 1 == len(episode.rewards)
+            yield RecordedStep(*seen[t], episode.actions[t], reward, *seen[t + 1], episode.terminations[t], is_cut)
+
+
+def _at(tree: Any, t: int) -> Any:
+    if isinstance(tree, dict):
+        return {key: _at(inner, t) for key, inner in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(_at(inner, t) for inner in tree)
+    return None if tree is None or t >= len(tree) else np.asarray(tree[t])

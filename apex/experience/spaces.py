@@ -1,0 +1,96 @@
+"""What an environment gives and takes.
+
+A Dict or Tuple observation is a NumPy record with a field per part, so a batch of any kind is one array.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from apex.replay.fields import Array
+
+MASK, UNMASKED = "action_mask", "observation"
+"""The names of the mask, and of the environment's own observation when `info` has given a mask to put beside it."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of an observation."""
+
+    name: str
+    """Its path, such as "sensors/0". Empty if it is the whole observation."""
+    shape: tuple[int, ...]
+    dtype: str
+    stacked: bool = False
+    """Within an episode, each value is the one before, less its first slice, plus a new last one."""
+    classes: tuple[tuple[int, int], ...] = ()
+    """For a Discrete or MultiDiscrete space: the first value and the number of values, of each element."""
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.shape[self.stacked :]
+
+    @property
+    def is_image(self) -> bool:
+        axes = len(self.frame_shape)
+        return not self.classes and (axes in (3, 4) or (axes == 2 and self.dtype in ("uint8", "bool")))
+
+    def of(self, observations: Array) -> Array:
+        return observations[self.name] if self.name else observations
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """An observation of one array is described as a `Part` would be. Any other has `parts`, and no shape or dtype."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    actions: int
+    """Actions are numbered from 0, whatever the environment's own first number is."""
+    stacked: bool = False
+    frames_per_step: int = 1
+    classes: tuple[tuple[int, int], ...] = ()
+    parts: tuple[Part, ...] = ()
+    mask: Literal["", "info", "observation"] = ""
+    """Where the environment says which actions are legal. If anywhere, a part is named `MASK`."""
+    first_action: int = 0
+
+    @cached_property
+    def leaves(self) -> tuple[Part, ...]:
+        return self.parts or (Part("", self.shape, self.dtype, self.stacked, self.classes),)
+
+    @cached_property
+    def inputs(self) -> dict[str, Part]:
+        """The parts that a network sees, by their paths in the environment's own observation."""
+        seen = [part for part in self.leaves if not (self.mask and part.name == MASK)]
+        prefix = UNMASKED if self.mask == "info" else ""
+        return {part.name.removeprefix(prefix).removeprefix("/"): part for part in seen}
+
+    def empty(self, *batch: int) -> Array:
+        return np.empty((*batch, *self.shape), self._dtype)
+
+    @cached_property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype([(part.name, part.dtype, part.shape) for part in self.parts] or self.dtype, align=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return stored
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
+        parts = tuple(Part(**_with_tuples(part)) for part in stored.get("parts", ()))
+        return cls(**{**_with_tuples(stored), "parts": parts})
+
+    def differences(self, stored: dict[str, Any]) -> str:
+        """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
+        ours = self.to_dict()
+        theirs = Spaces((), "", 0, first_action=self.first_action).to_dict() | stored
+        return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"shape": tuple(stored["shape"]), "classes": tuple(map(tuple, stored.get("classes", ())))}

@@ -1,0 +1,101 @@
+"""`apex check`: plays an environment at random, and says what a run on it would be like."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from apex.agents.exploration import rungs
+from apex.agents.q_agent import QAgent
+from apex.envs.registry import make_envs
+from apex.experience.adder import Items
+from apex.experience.spaces import Part
+from apex.experience.steps import Episode
+from apex.launch.machine import choose_device, set_up_torch
+from apex.launch.plan import Plan
+from apex.replay.blocks import Layout
+from apex.report.status_text import size_text
+
+_SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
+_SLOW_STEP = 0.005
+
+
+@dataclass
+class _Trial:
+    steps: int = 0
+    seconds: float = 0.0
+    items: int = 0
+    stored_bytes: int = 0
+    episodes: list[Episode] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def check(plan: Plan, seconds: float) -> tuple[dict[str, str], list[str]]:
+    """What there is to say, and the environment's failures."""
+    settings, spaces = plan.settings, plan.spaces
+    trial, parameters = _try(plan, seconds)
+    per_step = trial.seconds / max(1, trial.steps)
+    item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else plan.item_bytes
+    item_bytes += _SERVER_BYTES_PER_ITEM
+    masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""
+    facts = {
+        "env": settings.env.id,
+        **{f"obs {path}".strip(): _part_text(part) for path, part in spaces.inputs.items()},
+        "actions": f"{spaces.actions}, from {spaces.first_action}{masks}",
+        "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
+        "episodes": _episodes_text(trial.episodes),
+        "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
+        "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
+        f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
+    }
+    if per_step > _SLOW_STEP and settings.actor.envs > 1 and not settings.env.workers:
+        facts["advice"] = (
+            f"an actor's {settings.actor.envs} environments would take turns: set env.workers, or actor.envs=1"
+        )
+    for key in (*settings.env.info_last, *settings.env.info_sum):
+        if trial.episodes and not any(f"info_{key}" in episode.extras for episode in trial.episodes):
+            facts[f"info {key}"] = "no episode gave a number for it"
+    return facts, trial.failures
+
+
+def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
+    """With the real policy and adder, so that a faulty encoder shows too. Without weights, it acts at random."""
+    settings, manifest, trial = plan.settings, plan.replay_manifest("check"), _Trial()
+    set_up_torch(threads=1, seed=0)
+    agent = QAgent(plan.spaces, settings.agent, settings.network, choose_device("cpu"))
+    policy = agent.exploring_policy(rungs=rungs(actor=0, envs=1), noise_every=1000, seed=0)
+    adder, layout = agent.adder(policy, block_items=manifest.block_items), Layout(manifest.fields)
+
+    def count(blocks: list[Items]) -> None:
+        for items in blocks:
+            trial.items += len(items.priorities)
+            trial.stored_bytes += len(layout.seal(layout.pack(items.columns, items.pools))) + _SERVER_BYTES_PER_BLOCK
+
+    with closing(make_envs(settings.env, settings.atari, seeds=[settings.run.seed])) as envs:
+        deadline = time.monotonic() + seconds
+        while not trial.steps or time.monotonic() < deadline:
+            observations, decision = envs.observations, policy.act(envs.observations)
+            began = time.perf_counter()
+            outcome = envs.step(decision.actions)
+            trial.seconds += 0 if outcome.failures else time.perf_counter() - began
+            trial.steps += outcome.steps
+            trial.episodes += outcome.episodes
+            trial.failures += [*outcome.failures.values(), *outcome.reset_failures.values()]
+            count(adder.add(observations, decision, outcome))
+        count(adder.finish())
+    return trial, sum(parameter.numel() for parameter in agent.build_network().parameters())
+
+
+def _part_text(part: Part) -> str:
+    if part.classes:
+        return f"one-hot, {' + '.join(str(count) for _, count in part.classes)} values"
+    stack = f", stacked by {part.shape[0]}" if part.stacked else ""
+    return f"{part.dtype} {'image ' if part.is_image else ''}of shape {part.frame_shape}{stack}"
+
+
+def _episodes_text(episodes: list[Episode]) -> str:
+    if not episodes:
+        return "none ended; if none ever does, set env.max_episode_steps"
+    length, score = np.mean([(episode.length, episode.score) for episode in episodes], axis=0)
+    return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {score:,.2f}"

@@ -1,0 +1,76 @@
+"""Reads a NumPy .npz file some rows at a time, so that it may be larger than memory."""
+
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from apex.replay.blocks import MAX_ITEM_BYTES
+from apex.replay.export import FORMAT
+from apex.replay.fields import Array
+from apex.store.errors import UsageError, check_format
+
+_PAGE_BYTES = 16 << 20
+
+
+class _Column(NamedTuple):
+    file: IO[bytes]
+    length: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def array_names(path: Path) -> set[str]:
+    with _opened(path) as archive:
+        return {name.removesuffix(".npy") for name in archive.namelist()}
+
+
+def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
+    with _opened(path) as archive, ExitStack() as stack:
+        columns = {name: _column(name, stack.enter_context(archive.open(f"{name}.npy"))) for name in names}
+        lengths = {name: column.length for name, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"its arrays differ in length: {lengths}")
+        rows = min(4096, max(1, _PAGE_BYTES // max(1, sum(column.row_bytes for column in columns.values()))))
+        for start in range(0, total := lengths[names[0]], rows):
+            count = min(rows, total - start)
+            yield {
+                name: np.frombuffer(column.file.read(count * column.row_bytes), column.dtype).reshape(
+                    count, *column.shape
+                )
+                for name, column in columns.items()
+            }
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            with suppress(ValueError, KeyError, TypeError):  # Only an export has a comment of ours.
+                check_format(str(path), json.loads(archive.comment)["format"], FORMAT)
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read as a .npz file: {error}") from None
+
+
+def _column(name: str, file: IO[bytes]) -> _Column:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.kind not in "biuf" or not shape:
+        raise ValueError(f"{name!r} must be an array of numbers with a row per item, not {dtype} of shape {shape}")
+    if is_fortran:
+        raise ValueError(f"{name!r} is in Fortran order: save numpy.ascontiguousarray of it")
+    if (column := _Column(file, shape[0], shape[1:], dtype)).row_bytes > MAX_ITEM_BYTES:
+        raise ValueError(f"a row of {name!r} has {column.row_bytes:,} bytes, above the limit of {MAX_ITEM_BYTES:,}")
+    return column

@@ -1,0 +1,78 @@
+"""Reads the numbers of a CSV file, also after a spreadsheet has saved it again."""
+
+import codecs
+import csv
+import io
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from apex.replay.fields import Array
+from apex.store.errors import UsageError
+
+_TEXT_COLUMNS = ("event",)
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> dict[str, Array]:
+    """Those of `columns` that it has, or all that hold numbers. An empty cell is NaN."""
+    text, delimiter = _text(path)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    try:
+        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {reader.line_num}: {error}") from None
+    if not rows:
+        return {}
+    header = [name.strip() for name in rows.pop(0)[1]]
+    if rows and len(rows[-1][1]) < len(header) and not text.endswith(("\n", "\r")):
+        rows.pop()  # A run is writing this line.
+    for line, row in rows:
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise UsageError(f"{path}, line {line}: it has {len(row)} cells under {len(header)} columns")
+    table = {}
+    for index, name in enumerate(header):
+        if name in columns if columns else name and name not in _TEXT_COLUMNS:
+            if name in table:
+                raise UsageError(f"{path} has two columns named {name!r}")
+            cells = [(line, row[index].strip() if index < len(row) else "") for line, row in rows]
+            table[name] = _numbers(cells, f"{path}, column {name!r}", may_group=delimiter == ",")
+    return table
+
+
+def column_names(path: Path) -> list[str]:
+    text, delimiter = _text(path)
+    first = next(csv.reader(text.splitlines()[:1], delimiter=delimiter), [])
+    return [name.strip() for name in first if name.strip() and name not in _TEXT_COLUMNS]
+
+
+def _text(path: Path) -> tuple[str, str]:
+    content = path.read_bytes()
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").lstrip("\r\n")
+    if content.startswith(b"PK\x03\x04") or "\0" in text:
+        raise UsageError(f"{path} is not text: save it as CSV")
+    if hint := re.match(r'"?sep=(.)"?[\r\n]+', text):
+        return text[hint.end() :], hint[1]
+    return text, max(",;\t", key=re.split(r"[\r\n]", text, maxsplit=1)[0].count)
+
+
+def _numbers(cells: list[tuple[int, str]], where: str, *, may_group: bool) -> Array:
+    """A comma is a decimal comma, unless it might as well be separating thousands."""
+    with_commas = [(line, cell) for line, cell in cells if "," in cell]
+    if with_commas and any("." in cell for _, cell in cells):
+        raise _grouped(where, *with_commas[0])
+    if may_group and with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for _, cell in with_commas):
+        raise _grouped(where, *with_commas[0])
+    values = np.empty(len(cells))
+    for index, (line, cell) in enumerate(cells):
+        try:
+            values[index] = float(cell.replace(",", ".")) if cell else math.nan
+        except ValueError:
+            raise UsageError(f"{where}, line {line}: {cell!r} is not a number") from None
+    return values
+
+
+def _grouped(where: str, line: int, cell: str) -> UsageError:
+    return UsageError(f"{where}, line {line}: {cell!r} may have a thousands separator; save the numbers without any")

@@ -1,0 +1,133 @@
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, Text
+
+import apex
+from apex.config.settings import Settings
+from apex.config.sources import read_file
+from apex.config.writing import to_toml
+from apex.envs.describing import describe
+from apex.envs.observer import observe
+from apex.envs.registry import make_envs
+from apex.envs.settings import AtariSettings, EnvSettings
+from apex.experience.spaces import Spaces
+from apex.launch.plan import Request, make_plan
+from apex.store.errors import UsageError
+from tests.support import toy_envs  # noqa: F401 (it registers them)
+from tests.support.processes import is_gone
+
+
+def make(env_id, count=1, where=None, **settings):
+    return make_envs(EnvSettings(env_id, **settings), AtariSettings(), seeds=list(range(count)), **where or {})
+
+
+def legal(envs):
+    return envs.observations["action_mask"].argmax(axis=1)
+
+
+class Placed(gymnasium.Env):
+    observation_space, action_space = Box(0, 99, (3,)), Discrete(2)
+
+    def __init__(self, place, scale):
+        self.shown = np.array([*place, scale])
+
+    def reset(self, **_):
+        return self.shown, {}
+
+    def step(self, action):
+        return self.shown, 1.0, False, False, {}
+
+
+gymnasium.register("Placed-v0", Placed)
+
+
+def test_arguments_and_wrappers_come_from_settings_that_survive_being_saved(tmp_path):
+    apex.register_wrapper("Bonus", lambda env, by: gymnasium.wrappers.TransformReward(env, lambda reward: reward + by))
+    wrappers = '[{name = "ActionRepeat", times = 4}, {name = "Bonus", by = "$env"}]'
+    assignments = ["env.id=Placed-v0", 'env.kwargs={place = ["$actor", "$env"]}', "env.kwargs.scale=9"]
+    settings = make_plan(Request.load(assignments=[*assignments, f"env.wrappers={wrappers}"])).settings
+    (tmp_path / "saved.toml").write_text(to_toml(settings))
+    assert Settings.from_values(read_file(tmp_path / "saved.toml")) == settings
+    outcome = make_envs(settings.env, settings.atari, seeds=[0, 1], actor=7, first_env=2).step(np.zeros(2, int))
+    assert outcome.observations.tolist() == [[7, 2, 9], [7, 3, 9]]
+    assert outcome.rewards.tolist() == [6, 7]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ('env.wrappers=[{name = "os.system"}]', "unknown wrapper.*--import"),
+        ('env.wrappers=[{name = "ActionRepeat", time = 4}]', "argument 'time'"),
+        ("env.wrappers=[{times = 4}]", "needs a name"),
+        ("env.kwargs.gravty=1", "argument 'gravty'"),
+        ("env.kwargs.day=2026-01-01", "env.kwargs.day"),
+        ("network.encoder=mine", "unknown network.encoder.*--import"),
+        ("actor.throttle_between_episodes=true", "actor.envs = 1"),
+        ("run.start_from=nowhere", "no run's folder or checkpoint"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(assignment, message):
+    with pytest.raises(UsageError, match=message):
+        make_plan(Request.load(assignments=[assignment]))
+
+
+def test_nested_observations_are_stacked_per_image_and_info_is_collected():
+    envs = make("Gated-v0", frame_stack=3, info_last=["won", "absent"], info_sum=["parts/t"])
+    assert Spaces.from_dict(envs.spaces.to_dict()) == envs.spaces
+    outcomes = [envs.step(legal(envs)) for _ in range(5)]
+    stacks = [outcome.observations["observation/camera"][0, :, 0, 0, 0].tolist() for outcome in outcomes]
+    assert stacks == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [0, 0, 0]]
+    last = outcomes[-1].endings[0].observation
+    assert (last["observation/sensors/0"], last["observation/sensors/2/speed"]) == (4, 5)
+    assert outcomes[-1].episodes[0].extras == {"info_won": 1, "info_parts/t": 15}
+
+
+def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
+    space = Dict(x=Discrete(4), action_mask=Box(0, 1, (2,), np.int8))
+    spaces = describe("it", space, Discrete(2), frame_stack=1, masks=True, info={})
+    assert (spaces.mask, list(spaces.inputs)) == ("observation", ["x"])
+    assert observe(spaces, {"x": 1, "action_mask": [0, 0]}, {}, None, is_last=True)["action_mask"].all()
+    for raw, message in [
+        ({"x": 1, "action_mask": [0, 0]}, "allows no action"),
+        ({"x": 1}, "is missing"),
+        ({"x": 4, "action_mask": [0, 1]}, "outside its space"),
+        ({"action_mask": [0, 1]}, "no part 'x'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            observe(spaces, raw, {}, None)
+    with pytest.raises(UsageError, match="unsupported observation space, Text"):
+        describe("it", Dict(x=Text(3)), Discrete(2), frame_stack=1, masks=True, info={})
+
+
+def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():
+    envs = make_envs(EnvSettings("ALE/Pong-v5"), AtariSettings(), seeds=[0], render=True)
+    for _ in range(30):
+        envs.step(np.zeros(1, int))
+    stack = observe(envs.spaces, envs.render(), {}, None)
+    assert not stack[:3].any()
+    assert np.abs(stack[3] - envs.observations[0, 3].astype(int)).mean() < 1
+
+
+def test_workers_give_what_one_process_gives():
+    alone, parallel = make("Gated-v0", 3, frame_stack=2), make("Gated-v0", 3, frame_stack=2, workers=2)
+    for _ in range(6):
+        ours, theirs = (envs.step(legal(envs)) for envs in (alone, parallel))
+        assert (ours.observations == theirs.observations).all()
+        assert (ours.episodes, ours.endings.keys()) == (theirs.episodes, theirs.endings.keys())
+    parallel.close()
+
+
+def test_a_worker_that_hangs_or_dies_is_replaced_and_the_others_go_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    envs = make("Troubled-v0", 2, workers=2, step_timeout=3)
+    workers = [psutil.Process(worker._process.pid) for worker in envs._workers]
+    for trouble, cause in (("hang with the lock", "hung for more than 3 s"), ("die", "died with status 139")):
+        (tmp_path / "trouble").write_text(trouble)
+        outcome = envs.step(np.zeros(2, int))
+        assert outcome.steps == 1
+        assert [cause in failure for failure in outcome.failures.values()] == [True]
+        assert envs.step(np.zeros(2, int)).steps == 2
+    envs.close()
+    assert all(map(is_gone, workers))

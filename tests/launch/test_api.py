@@ -1,0 +1,101 @@
+"""`apex.train` and `apex.load_policy`, with code that only this process has registered."""
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import apex
+from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.experience.spaces import Spaces
+from apex.launch.actor import open_actor
+from apex.launch.deploying import export_policy
+from apex.launch.learner import open_learner
+from apex.launch.plan import Request, make_plan
+from apex.launch.signals import Stop
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from tests.support import toy_envs  # noqa: F401 (it registers them)
+from tests.support.agents import make_agent, random_batch
+from tests.support.processes import QUICK
+
+SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "replay.samples_per_insert": 2, "actor.envs": 4}
+
+
+def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tmp_path):
+    settings = SMALL | {"env.frame_stack": 2, "agent.head": "iqn", "env.info_last": ["won"], "agent.gamma": 0}
+    results = apex.train("Gated-v0", steps=2500, settings=settings, out=tmp_path / "run")
+    assert "budget" in results.reason
+    assert set(results.episodes["length"]) == {5} and results.episodes["info_won"].all()
+    assert results.metrics["learner_steps"][-1] == results.learner_steps > 200
+
+    export_policy(results.folder, "last", tmp_path / "it.onnx")
+    session, policy = onnxruntime.InferenceSession(tmp_path / "it.onnx"), apex.load_policy(results.folder)
+    env = gymnasium.make("Gated-v0", disable_env_checker=True)
+    for seed in range(4):
+        policy.reset()
+        observation, info = env.reset(seed=seed)
+        for t in range(5):
+            first, second, third = observation["sensors"]
+            inputs = {
+                "camera": np.full((1, 6, 6, 3, 2), [max(0, t - 1), t], np.uint8).transpose(0, 4, 1, 2, 3),
+                "sensors/0": np.int64([first]),
+                "sensors/1": np.int64([second]),
+                "sensors/2/lamps": np.int8([third["lamps"]]),
+                "sensors/2/speed": np.float32([third["speed"]]),
+                "action_mask": np.bool([info["action_mask"]]),
+            }
+            action = policy.act(observation, info)
+            assert action == session.run(["action"], inputs)[0][0] == 1 + np.flatnonzero(info["action_mask"])[-1]
+            observation, *_, info = env.step(action)
+    with pytest.raises(ValueError, match="action_mask.*is missing"):
+        policy.act(observation)
+
+
+def test_the_deployed_impala_has_the_values_of_the_trained_one():
+    spaces = Spaces((4, 84, 84), "uint8", 3, stacked=True)
+    agent = make_agent(spaces, NetworkSettings(encoder="impala", impala_scale=1))
+    weights, images = agent.trainer(OptimizerSettings()).weights(), 200 * random_batch(spaces, 2)["obs"]
+    (policy := agent.greedy_policy(epsilon=0, seed=0)).load(weights)
+    values = agent.deployed(weights)(torch.from_numpy(images))[1]
+    np.testing.assert_allclose(values.amax(1), policy.state_values(images), rtol=1e-5)
+
+
+def test_a_run_starts_from_the_weights_of_another_with_an_encoder_of_the_users(tmp_path):
+    apex.register_encoder("wide", lambda shape, features: torch.nn.Linear(shape[0], features))
+    settings = SMALL | {"network.encoder": "wide", "network.options": {"features": 7}}
+    first = apex.train(steps=300, settings=settings, out=tmp_path / "first")
+    settings |= {"run.start_from": first.folder, "replay.min_size": 5000}
+    second = apex.train(steps=100, seed=1, settings=settings, out=tmp_path / "second")
+    ours, theirs = (RunFolder(run.folder).checkpoints.newest().tensors for run in (first, second))
+    assert second.learner_steps == 0 < first.learner_steps
+    assert ours["online.encoder.body.weight"].shape == (7, 4)
+    np.testing.assert_array_equal(ours["online.encoder.body.weight"], theirs["target.encoder.body.weight"])
+    with pytest.raises(ValueError, match="cannot start from.*size mismatch"):
+        apex.train(settings=settings | {"network.options.features": 8}, out=tmp_path / "third")
+
+
+def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):
+    assignments = [
+        *(option.removeprefix("--set=") for option in QUICK),
+        "actor.envs=1",
+        "actor.flush=1",
+        "env.id=Gated-v0",
+    ]
+    plan = make_plan(
+        Request.load(assignments=[*assignments, "actor.throttle_between_episodes=true", "replay.min_size=13"])
+    )
+    with (
+        open_learner(plan, store, name, RunFolder(tmp_path), Stop(), serial=True) as session,
+        open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+    ):
+        pauses = set()
+        for _ in range(3):
+            for _ in range(400):
+                actor.step()
+            pauses.add(actor.steps)
+            for _ in range(3):
+                session.learner.step()
+    assert len(pauses) == 3
+    assert all(steps % 5 == 0 for steps in pauses)
