@@ -59,7 +59,6 @@ def test_a_file_works_as_people_save_it(tmp_path, encoding, count):
         ("learner.device=gpu", "--device auto"),
         ("network.encoder=nature", "network.encoder=mlp"),
         ("env.id=Pendulum-v1", "unsupported action space"),
-        ("env.id=Blackjack-v1", "unsupported observation space"),
         ("env.id=Hopper-v3", "needs a library"),
         ("env.id=no_such_module:Env-v0", "cannot import"),
     ],

@@ -12,6 +12,7 @@ from apex.envs.settings import AtariSettings, EnvSettings
 from apex.experience.nstep import NStepAdder, transition_fields
 from apex.experience.steps import Decision
 from apex.replay.blocks import Layout
+from apex.replay.reader import Reader
 
 
 def make(game, *, count=1, max_steps=None, render=False, **settings):
@@ -55,7 +56,9 @@ def test_the_learner_gets_the_very_bytes_that_the_policy_saw(settings):
     layout, stored = Layout(transition_fields(envs.spaces)), []
     for items in blocks + adder.finish():
         count = len(items.priorities)
-        columns = layout.gather([layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count))
+        columns = Reader(layout).gather(
+            [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
+        )
         stored += zip(columns["obs"], columns["next_obs"], strict=True)
     assert endings > 0
     assert np.array_equal(stored, seen)

@@ -49,7 +49,7 @@ def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tm
             action = policy.act(observation, info)
             assert action == session.run(["action"], inputs)[0][0] == 1 + np.flatnonzero(info["action_mask"])[-1]
             observation, *_, info = env.step(action)
-    with pytest.raises(ValueError, match="action_mask.*is missing"):
+    with pytest.raises(ValueError, match=r"action_mask.*is missing"):
         policy.act(observation)
 
 
@@ -72,7 +72,7 @@ def test_a_run_starts_from_the_weights_of_another_with_an_encoder_of_the_users(t
     assert second.learner_steps == 0 < first.learner_steps
     assert ours["online.encoder.body.weight"].shape == (7, 4)
     np.testing.assert_array_equal(ours["online.encoder.body.weight"], theirs["target.encoder.body.weight"])
-    with pytest.raises(ValueError, match="cannot start from.*size mismatch"):
+    with pytest.raises(ValueError, match=r"cannot start from.*size mismatch"):
         apex.train(settings=settings | {"network.options.features": 8}, out=tmp_path / "third")
 
 
