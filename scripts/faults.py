@@ -24,6 +24,7 @@ from tests.support.servers import Proxy, free_port
 
 N_STEP, GAMMA = 3, 0.99
 ACTORS = ("actor 0", "actor 1")
+WRITER = "apex.roles.writer_process"
 
 
 class Storm:
@@ -59,6 +60,8 @@ class Storm:
             holders = {member["process"].partition(" on ")[0] for member in members}
             if holders != {f"process {self.processes[name].popen.pid}" for name in ("learner", *ACTORS)}:
                 return False
+            if not all(self.processes[name].is_running and self.processes[name].descendant(WRITER) for name in ACTORS):
+                return False
             first.append(status["learner_steps"])
             return status["learner_steps"] > first[0] + 50
 
@@ -69,7 +72,7 @@ class Storm:
         victims = {
             "learner": psutil.Process(self.processes["learner"].popen.pid),
             "actor": psutil.Process(actor.popen.pid),
-            "writer": actor.descendant("apex.roles.writer_process"),
+            "writer": actor.descendant(WRITER),
             "server": next(p for p in self.processes["server"].descendants() if "server" in p.name()),
         }
         faults: dict[str, tuple[int, Callable[[], object]]] = {

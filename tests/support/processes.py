@@ -77,10 +77,11 @@ class Process:
 
     def descendant(self, word):
         """The running descendant with `word` among its arguments, if there is one."""
-        for process in self.descendants():
-            with suppress(psutil.Error):
-                if word in process.cmdline():
-                    return process
+        with suppress(psutil.NoSuchProcess):
+            for process in self.descendants():
+                with suppress(psutil.Error):
+                    if word in process.cmdline():
+                        return process
         return None
 
     def says(self, text):

@@ -46,7 +46,7 @@ def test_the_driving_example_learns_through_its_simulators_crashes(apex):
     assert "the mean return of the last 100 episodes reached" in output.splitlines()[-1]
     assert "the simulator has crashed" in output
     rows = read_csv(apex.folder / "run" / "episodes.csv")
-    assert np.mean([float(row["return"]) for row in rows[:30]]) < 5
+    assert np.mean([float(row["return"]) for row in rows[:30]]) < 10  # Random play earns about 5.
     scalars = EventAccumulator(str(apex.folder / "run" / "tensorboard")).Reload().Scalars("episodes/info_off_centre")
     assert [event.value for event in scalars] == pytest.approx([float(row["info_off_centre"]) for row in rows])
 
