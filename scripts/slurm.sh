@@ -29,13 +29,16 @@ srun --exclude "$first_node" --nodes "$other_nodes" --ntasks "$other_nodes" \
     apex actor --count "${ACTORS_PER_NODE:-$SLURM_CPUS_ON_NODE}" --wait 10m &
 actors=$!
 
-# In this order, so that the server saves all that the others have to say.
+# In this order, so that the server saves all that the others have to say. A signal to srun would kill its tasks.
 stop() {
-    for process in "$actors" "$learner" "$server"; do
+    scancel --signal=TERM "$SLURM_JOB_ID" || true
+    wait "$actors" || true
+    for process in "$learner" "$server"; do
         kill "$process" 2>/dev/null || true
         wait "$process" || true
     done
 }
 trap stop EXIT
 trap 'exit 143' TERM
+wait -n # Whichever fails first ends the job.
 wait "$learner"

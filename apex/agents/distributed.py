@@ -36,13 +36,13 @@ def lowest(*values: float) -> list[float]:
     return packed.tolist()
 
 
-def broadcast(message: bytes) -> bytes:
+def broadcast(message: bytes, group: distributed.ProcessGroup) -> bytes:
     """The message of rank 0. torch's own function for objects would pickle."""
     size = torch.tensor(len(message))
     with _collective():
-        distributed.broadcast(size, 0)
+        distributed.broadcast(size, 0, group)
         if not size:
             return b""
         content = bytearray(message.ljust(int(size)))
-        distributed.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0)
+        distributed.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0, group)
     return bytes(content)

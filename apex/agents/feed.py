@@ -19,20 +19,25 @@ class Feed:
         self._stream = torch.Stream(device) if device.type == "cuda" else None
         self.stacks_frames = self._stream is not None
 
+    def enter_thread(self) -> None:
+        """A new thread would otherwise take memory on the first GPU."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+
     def allocate(self, size: int) -> Array:
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._stream is not None).numpy()
 
     def send(self, columns: Columns) -> dict[str, Tensor]:
         """For the prefetching thread. Once it returns, the tensors are whole and the arrays free."""
         arrays = [part for column in columns.values() for part in (column if isinstance(column, Stacks) else [column])]
-        with self._stream or nullcontext():
+        with nullcontext() if self._stream is None else self._stream:
             distinct = {id(array): array for array in arrays}
             sent = {key: self._cross(array) for key, array in distinct.items()}
             tensors = {
                 name: _stack(*(sent[id(part)] for part in column)) if isinstance(column, Stacks) else sent[id(column)]
                 for name, column in columns.items()
             }
-        if self._stream:
+        if self._stream is not None:
             self._stream.synchronize()
             for tensor in tensors.values():  # Its memory must not be handed out again while an update reads it.
                 tensor.record_stream(torch.cuda.default_stream(self.device))

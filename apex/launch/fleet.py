@@ -37,7 +37,8 @@ def running_actors(url: str, arguments: Sequence[str], *, first_id: int | None, 
 
 
 def run_fleet(url: str, arguments: Sequence[str], stop: threading.Event, *, first_id: int | None, count: int) -> None:
+    """Once one actor has seen the run end, all are stopped: one that was still starting would wait for the next."""
     with running_actors(url, arguments, first_id=first_id, count=count) as actors:
-        while any(actor.exit_code != 0 for actor in actors) and not stop.wait(0.25):
+        while all(actor.exit_code != 0 for actor in actors) and not stop.wait(0.25):
             for actor in actors:
                 actor.keep_running()

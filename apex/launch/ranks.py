@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
@@ -24,19 +25,26 @@ from apex.run.lease import Lease
 from apex.run.state import Run
 from apex.run.tensors import decode, encode
 from apex.store.connection import Store
-from apex.store.errors import ApexError, NotFoundError
+from apex.store.errors import ApexError, NotFoundError, UnreachableError
 
-_NO_TIMEOUT = timedelta(days=30)  # Rank 0 may wait for Redis for any time. A rank that dies closes its connections.
+# A rank that dies closes its connections, but one whose host is lost does not.
+_TIMEOUT = timedelta(minutes=10)
+_NO_TIMEOUT = timedelta(days=30)  # Before it begins, rank 0 may wait for Redis for any time.
+_SECONDS_TO_NOTICE = 30.0
 
 
 class _Ranks:
     def __init__(self, stop: Stop) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._stop = stop
-        self._is_voting = False
+        self._patient = distributed.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        self._is_voting = self.is_abandoned = False
+
+    def abandon(self) -> None:
+        self._is_voting, self.is_abandoned = False, True
 
     def begin(self, message: bytes = b"") -> bytes:
-        message = broadcast(message)
+        message = broadcast(message, self._patient)
         self._is_voting = bool(message)
         return message
 
@@ -61,17 +69,17 @@ def open_team(stop: Stop) -> Iterator[Team]:
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     try:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_NO_TIMEOUT)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_TIMEOUT)
     except (ValueError, RuntimeError) as error:
         raise ApexError(f"RANK and WORLD_SIZE are set, but the ranks cannot meet ({error}): use torchrun") from None
     team = _Ranks(stop)
     try:
         yield team
     finally:
-        if team.rank == 0:
+        if team.rank == 0 and not team.is_abandoned:
             with suppress(ApexError):
                 team.begin(b"")
-        distributed.destroy_process_group()
+    distributed.destroy_process_group()
 
 
 @contextmanager
@@ -83,6 +91,10 @@ def leading(team: Team, lease: Lease, trainer: Trainer, steps: int) -> Iterator[
         team.begin(json.dumps(header).encode() + b"\n" + encode(trainer.state()))
     try:
         yield
+    except Exception as error:
+        if not isinstance(error, NotFoundError | UnreachableError):  # Those come between updates.
+            team.abandon()
+        raise
     finally:
         with suppress(ApexError):
             team.agree(Vote.STOP)
@@ -92,10 +104,13 @@ def run_rank(team: Team, place: Place, stop: Stop) -> None:
     """Rank 0 begins again whenever it restores the run."""
     with closing(place.connect(stop)) as store:
         while message := team.begin():
-            with suppress(NotFoundError):  # Rank 0 is about to find that out too.
+            try:
                 _follow(team, store, place.name, message, stop)
-            while team.agree(Vote.STOP if stop.is_set() else Vote.WAIT)[0] is not Vote.STOP:
-                stop.wait(0.01)
+            except NotFoundError as error:  # Rank 0 is about to find that out too, if it has the same server.
+                deadline = time.monotonic() + _SECONDS_TO_NOTICE
+                while team.agree(Vote.STOP if stop.wait(0.01) else Vote.WAIT)[0] is not Vote.STOP:
+                    if time.monotonic() > deadline:
+                        raise ApexError(f"rank {team.rank}: {error}. Give all ranks the same --redis") from None
 
 
 def _follow(team: Team, store: Store, name: str, message: bytes, stop: Stop) -> None:
@@ -111,6 +126,8 @@ def _follow(team: Team, store: Store, name: str, message: bytes, stop: Stop) -> 
     trainer.restore(decode(state, "the state from rank 0"))
     batches = build_prefetcher(storage, settings.learner, feed, seed=seed + step, ranks=team.size)
     updater = Updater(trainer, batches, team, settings.replay)
+    while team.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
+        pass
     while (vote := team.agree(Vote.STOP)[0] if stop.is_set() else updater.update(step)) is not Vote.STOP:
         step += vote is Vote.GO
     updater.close()

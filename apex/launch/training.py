@@ -3,6 +3,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from apex.agents.feed import Feed
 from apex.agents.protocols import Trainer
 from apex.agents.q_agent import QAgent
@@ -16,11 +18,21 @@ from apex.replay.storage import Storage
 from apex.roles.background import InTurnExecutor
 from apex.roles.prefetcher import Prefetcher
 from apex.roles.settings import LearnerSettings
+from apex.store.errors import UsageError
 
 
 def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, Feed]:
     learner = settings.learner
     device = choose_device(learner.device)
+    if (
+        device.type == "cuda"
+        and _local_ranks() > 1
+        and (":" in learner.device or _local_ranks() > torch.cuda.device_count())
+    ):
+        raise UsageError(
+            f"each of {_local_ranks()} ranks needs a GPU of its own, of {torch.cuda.device_count()} here: "
+            "lower --nproc-per-node, and give --device no number"
+        )
     set_up_torch(threads=learner.threads or max(1, half_the_cores() // _local_ranks()), seed=seed, trains=True)
     precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
     trainer = QAgent(spaces, settings.agent, settings.network, device).trainer(settings.optimizer, precision)
@@ -38,7 +50,7 @@ def build_prefetcher(
     sampler = Sampler(
         storage, seed=seed, resident=fits if settings.resident is None else settings.resident, reader=reader
     )
-    executor = InTurnExecutor() if serial else ThreadPoolExecutor(1)
+    executor = InTurnExecutor() if serial else ThreadPoolExecutor(1, initializer=feed.enter_thread)
     return Prefetcher(storage, sampler, executor, batch_size=settings.batch_size // ranks, send=feed.send)
 
 

@@ -9,7 +9,9 @@ class Vote(IntEnum):
 
     STOP = 0
     WAIT = 1
-    GO = 2
+    READY = 2
+    """From a rank that has drawn nothing yet. It carries once rank 0 wants to go, and so the replay is filled."""
+    GO = 3
 
 
 class Team(Protocol):
@@ -24,6 +26,9 @@ class Team(Protocol):
     def agree(self, vote: Vote, least_probability: float = 1.0) -> tuple[Vote, float]:
         """The lowest of each over all ranks. STOP ends the stretch, and then every call returns it at once."""
 
+    def abandon(self) -> None:
+        """Make no more calls, since the others may be in the middle of an update. They fail when this process ends."""
+
 
 class Alone:
     rank, size = 0, 1
@@ -33,3 +38,6 @@ class Alone:
 
     def agree(self, vote: Vote, least_probability: float = 1.0) -> tuple[Vote, float]:
         return vote, least_probability
+
+    def abandon(self) -> None:
+        pass

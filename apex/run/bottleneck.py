@@ -21,14 +21,15 @@ Shares = Mapping[str, float]
 
 def mean_shares(members: Iterable[Shares | None]) -> dict[str, float]:
     known = [shares for shares in members if shares]
-    return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in (known[0] if known else ())}
+    stages = dict.fromkeys(stage for shares in known for stage in shares)
+    return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in stages}
 
 
 def find_bottleneck(learner: Shares | None, actors: Shares) -> dict[str, str | float] | None:
     """The longest stage of the side that waits less. Without a throttle neither waits, and it is the learner's."""
     if not learner or not actors:
         return None
-    is_learner = learner["throttle"] <= actors["throttle"]
+    is_learner = learner.get("throttle", 0) <= actors.get("throttle", 0)
     role, shares, remedies = (
         ("learner", learner, LEARNER_REMEDIES) if is_learner else ("actors", actors, ACTOR_REMEDIES)
     )

@@ -25,6 +25,8 @@ def explain(error: exceptions.RedisError, address: str) -> ApexError:
         return _SCRIPT_ERRORS[code](f"{message} ({address})")
     if isinstance(error, exceptions.AuthenticationError):
         cause = "refused the login: put the right password in the URL, as redis://:password@host"
+    elif "CERTIFICATE_VERIFY_FAILED" in str(error) and "mismatch" in str(error):
+        cause = f"has a certificate for another name ({error}): use that name, and let a cluster announce it"
     elif "CERTIFICATE_VERIFY_FAILED" in str(error):
         cause = f"has a certificate that is not trusted ({error}): name its authority with ?ssl_ca_certs=FILE"
     elif (

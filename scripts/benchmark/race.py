@@ -23,6 +23,8 @@ from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 
 EPISODES, SEEDS = 10, (0, 1, 2)
+PATIENCE = 4
+"""SB3 is stopped after this many times what apex took."""
 RACES = {"CartPole-v1": (475, 2.0), "LunarLander-v3": (150, 5.0)}
 """The goal, and the seconds between evaluations. RL Zoo's DQN ends at about 150 on LunarLander."""
 
@@ -32,16 +34,17 @@ def race(results: Results) -> None:
         finishes = {"apex": [], "SB3": []}
         for seed in SEEDS:
             finishes["apex"].append(_race_apex(env, seed, goal, every))
+            limit = PATIENCE * finishes["apex"][-1]["seconds"]
             with closing(Worker("sb3")) as worker:
                 results.versions["Stable-Baselines3"] = worker.version
-                finishes["SB3"].append(worker.ask("race", env, seed, goal, EPISODES, every))
+                finishes["SB3"].append(worker.ask("race", env, seed, goal, EPISODES, every, limit))
         seconds = {name: [finish["seconds"] for finish in runs] for name, runs in finishes.items()}
         results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], "SB3", seconds["SB3"])
         results.rows[-1]["finishes"] = finishes
         for name, runs in finishes.items():
             for seed, finish in zip(SEEDS, runs, strict=True):
                 if finish["score"] < goal:
-                    print(f"| {name} with seed {seed} spent its budget, with {finish['score']:.0f} at best | | | |")
+                    print(f"| {name} with seed {seed} stopped short, at {finish['score']:.0f} | | | |")
 
 
 def _race_apex(env: str, seed: int, goal: float, every: float) -> dict[str, float]:
@@ -58,6 +61,8 @@ def _race_apex(env: str, seed: int, goal: float, every: float) -> dict[str, floa
                 finally:
                     _signal(processes, "resume")
                 started += time.monotonic() - paused_at
+            if best < goal and "the run has ended" not in (output := Path(log.name).read_text()):
+                sys.exit(f"apex train failed:\n{output[-2000:]}")
             return {"seconds": time.monotonic() - started, "score": best}
         finally:
             _signal([train], "terminate")

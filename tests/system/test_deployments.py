@@ -69,9 +69,13 @@ def test_the_containers_commands_make_a_run(apex, read):
 
 
 def test_the_slurm_script_makes_a_run_and_saves_it_when_its_time_is_up(apex):
-    srun = apex.folder / "srun"
-    srun.write_text('#!/bin/sh\nwhile [ "$1" != apex ]; do shift; done\nexec "$@"\n')
-    srun.chmod(0o755)
+    stand_ins = {
+        "srun": 'echo $$ >step; while [ "$1" != apex ]; do shift; done; exec "$@"',
+        "scancel": "kill $(cat step)",
+    }
+    for name, text in stand_ins.items():
+        (apex.folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (apex.folder / name).chmod(0o755)
     job = {"SLURMD_NODENAME": "127.0.0.1", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "1", "SLURM_JOB_ID": "1"}
     job |= {"APEX_BIND": "127.0.0.1", "APEX_PORT": str(free_port()), "PATH": f"{apex.folder}{os.pathsep}{PATH}"}
     script = apex.start("job", *QUICK, program=[ROOT / "scripts" / "slurm.sh"], private=True, **job)

@@ -57,6 +57,22 @@ def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, ow
     assert "another rank of the learner has failed" in first.ends(1)
 
 
+def test_an_error_in_the_middle_of_an_update_is_shown_and_ends_every_rank(apex):
+    (apex.folder / "faulty.py").write_text(
+        "import os, apex, torch\n"
+        "class Faulty(torch.nn.Linear):\n"
+        "    def forward(self, inputs):\n"
+        "        assert not (self.training and os.environ.get('RANK') == '0'), 'out of luck'\n"
+        "        return super().forward(inputs)\n"
+        "apex.register_encoder('faulty', lambda shape: Faulty(shape[0], 4))\n"
+    )
+    port, arguments = free_port(), ["learner", *QUICK, "--import=faulty.py", "--set=network.encoder=faulty"]
+    first, second = (apex.start(*arguments, **meeting(rank, port)) for rank in (0, 1))
+    apex.actor(0, "--import=faulty.py")
+    assert "AssertionError: out of luck" in first.ends(1)
+    assert "another rank of the learner has failed" in second.ends(1)
+
+
 def test_a_signal_to_any_rank_stops_all_with_a_checkpoint(apex):
     port = free_port()
     ranks = [apex.start("learner", *QUICK, **meeting(rank, port)) for rank in (0, 1)]

@@ -17,7 +17,7 @@ _ZOO = {
 }
 
 
-def race(env: str, seed: int, goal: float, episodes: int, every: float) -> dict[str, Any]:
+def race(env: str, seed: int, goal: float, episodes: int, every: float, limit: float) -> dict[str, Any]:
     started = time.monotonic()
     from stable_baselines3 import DQN  # Importing is part of the time, as it is for apex.
     from stable_baselines3.common.env_util import make_vec_env
@@ -33,7 +33,7 @@ def race(env: str, seed: int, goal: float, episodes: int, every: float) -> dict[
         if (now := time.monotonic()) >= due:
             scores.append(evaluate_policy(model, make_vec_env(env, episodes, seed=1000), episodes)[0])
             started, due = started + time.monotonic() - now, time.monotonic() + every
-        return not scores or scores[-1] < goal
+        return not scores or (scores[-1] < goal and time.monotonic() - started < limit)
 
     model.learn(budget, callback=goes_on)
     return {"seconds": time.monotonic() - started, "score": float(max(scores))}
