@@ -15,4 +15,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest --numprocesses 3 --dist worksteal "$@"
+python -m compileall -q apex tests/support # The tests start hundreds of processes.
+pytest --numprocesses 4 --dist worksteal "$@"

@@ -1,5 +1,8 @@
 """The `apex` command. Each command imports what it needs when it runs, so `--help` is quick and needs no torch."""
 
+import atexit
+import gc
+
 import click
 
 from apex.cli.inspect import config, evaluate, monitor, status
@@ -12,6 +15,9 @@ from apex.cli.stored import replay, rm, runs
 @click.version_option(package_name="apex-replay")
 def main() -> None:
     """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
+    # Torch makes so many objects that collecting among them takes a fifth of its import, and as long at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 for command in (

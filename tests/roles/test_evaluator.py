@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from apex.envs.gym import GymEnvs
+from apex.envs.settings import EnvSettings
 from apex.experience.steps import Episode
 from apex.roles.evaluator import play, student_t_975, summarise
 from tests.support.agents import make_agent
@@ -26,7 +27,10 @@ class ShortOrLong(gymnasium.Env):
 
 
 def test_short_episodes_are_not_favoured():
-    envs, policy = GymEnvs("mixed", ShortOrLong, seeds=[0, 1]), make_agent().greedy_policy(epsilon=0, seed=0)
+    envs, policy = (
+        GymEnvs(EnvSettings(), lambda _: ShortOrLong(), seeds=[0, 1]),
+        make_agent().greedy_policy(epsilon=0, seed=0),
+    )
     assert [episode.score for episode in play(envs, policy, 5, on_step=lambda _: True)] == [1, 50, 1, 50, 1]
 
 

@@ -12,7 +12,7 @@ THROTTLE = Throttle(samples_per_insert=4, batch_size=32, min_size=100, flush=8, 
 
 
 def progress(inserted, learner_steps=0, anchor=None, *, size=None, epoch=0):
-    replay = Stats(inserted if size is None else size, inserted, 0, 1.0, (inserted,), (epoch,))
+    replay = Stats(inserted if size is None else size, inserted, 0, 0, 1.0, (inserted,), (epoch,))
     counts = {"env_steps": inserted, "learner_steps": learner_steps, "sampled": 0, "episodes": 0, "weights_version": 0}
     return Progress(**counts, anchor=anchor, revision="", finished="", learner_is_alive=True, replay=replay, now=0)
 

@@ -27,6 +27,7 @@ QUICK = [
     "--set=actor.envs=4",
 ]
 """Settings for tests of the plumbing, in which nothing has to be learned."""
+PACED = "--set=env.kwargs.pause=5e-4"
 
 
 def wait_for(condition, what, timeout=90):
@@ -115,6 +116,9 @@ class Commands:
         return self.start(*arguments, **options).ends(code)
 
     def learner(self, *arguments, env="Counting-v0"):
+        """Its run is endless, and so is paced: while a test waits for a lease, the cores are free for others."""
+        if env in ("Counting-v0", "Troubled-v0") and not any(word.startswith("--steps") for word in arguments):
+            arguments = (*arguments, PACED)
         return self.start("learner", f"--env={env}", f"--import={TOY_ENVS}", *QUICK, "--steps=1e9", *arguments)
 
     def actor(self, actor_id=0, *arguments, **variables):

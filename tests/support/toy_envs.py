@@ -22,8 +22,8 @@ class Counting(gymnasium.Env):
     observation_space = Box(0, np.inf, (3,), np.float64)
     action_space = Discrete(2, start=5)
 
-    def __init__(self):
-        self._buffer = np.zeros(3)
+    def __init__(self, pause=0.0):
+        self._buffer, self._pause = np.zeros(3), pause
 
     def reset(self, *, seed=None, options=None):
         self._episode, self._t = secrets.randbelow(EPISODE_IDS), 0
@@ -31,6 +31,8 @@ class Counting(gymnasium.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
+        if self._pause and self._t % 4 == 0:
+            time.sleep(4 * self._pause)
         self._t += 1
         over = self._t == episode_length(self._episode)
         terminal = is_terminal(self._episode)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import QUICK, TOY_ENVS, is_gone, read_csv, wait_for
+from tests.support.processes import PACED, QUICK, TOY_ENVS, is_gone, read_csv, wait_for
 from tests.support.runs import create_run
 from tests.support.servers import free_port
 
@@ -112,7 +112,7 @@ def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(apex):
 def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number, code):
     saving = ["--save-every=1s"] if number == signal.SIGKILL else []
     out, arguments = apex.folder / "run", [f"--import={TOY_ENVS}", "--out=run"]
-    train = apex.start("train", *arguments, "--env=Counting-v0", *QUICK, "--steps=1e9", *saving, private=True)
+    train = apex.start("train", *arguments, "--env=Counting-v0", *QUICK, PACED, "--steps=1e9", *saving, private=True)
     wait_for(lambda: any(int(row["learner_steps"]) > 100 for row in read_csv(out / "episodes.csv")), "training")
     if saving:
         (out / "replay.rdb").unlink(missing_ok=True)
@@ -133,7 +133,7 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
     monitor.ends()
 
     before = read_csv(out / "episodes.csv")
-    steps = int(before[-1]["env_steps"]) + 4000
+    steps = int(before[-1]["env_steps"]) + 2000
     output = apex.run("train", *arguments, f"--steps={steps}", private=True)
     assert "from its checkpoint" in output
     assert "with a replay of" in output

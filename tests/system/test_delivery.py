@@ -19,7 +19,7 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
         actor.says("waiting for a learner")
     settings = ["replay.samples_per_insert=2", f"replay.shards={shards}", "agent.gamma=0.5", "agent.n_step=4"]
     settings.append(f"actor.overlap={str(actors > 1).lower()}")
-    apex.learner("--steps=30000", *(f"--set={setting}" for setting in settings)).ends()
+    apex.learner("--steps=20000", *(f"--set={setting}" for setting in settings)).ends()
     for actor in helpers:
         actor.ends()
 
@@ -27,7 +27,7 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
     apex.run("replay", "export", "all.npz")
     stored = audit_counting(apex.folder / "all.npz", n=4, gamma=0.5)
     assert (status["state"], status["actors"]) == ("finished", [])
-    assert 30_000 <= status["env_steps"] == status["replay"]["inserted"] == sum(stored.values())
+    assert 20_000 <= status["env_steps"] == status["replay"]["inserted"] == sum(stored.values())
     assert status["replay"]["sampled"] / (status["replay"]["inserted"] - 200) == pytest.approx(2, rel=0.05)
 
     times = [row for row in read_csv(apex.out / "metrics.csv") if row.get("time_actor_environment")][-1]

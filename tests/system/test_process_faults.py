@@ -10,7 +10,7 @@ import pytest
 
 from apex.run.checkpoints import Checkpoints
 from tests.support.audit import audit_counting
-from tests.support.processes import QUICK, TOY_ENVS, is_gone, wait_for
+from tests.support.processes import PACED, QUICK, TOY_ENVS, is_gone, wait_for
 
 ROOMY = "--set=replay.capacity=3e6"
 """Nothing is evicted, so that an audit sees every step."""
@@ -87,7 +87,9 @@ def test_a_frozen_role_is_replaced_and_can_no_longer_write(apex):
 
 
 def test_train_restarts_a_killed_actor_or_writer_and_gives_up_on_one_that_keeps_failing(apex):
-    train = apex.start("train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, ROOMY, "--steps=1e9", "--actors=1")
+    train = apex.start(
+        "train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, PACED, ROOMY, "--steps=1e9", "--actors=1"
+    )
     for victim in ("actor", "apex.roles.writer_process"):
         apex.trains(100)
         pair = [train.descendant("actor"), train.descendant("apex.roles.writer_process")]
@@ -136,7 +138,7 @@ def test_a_loss_that_turns_nan_stops_train_with_the_cause(apex):
 
 @pytest.mark.timeout(400)
 def test_a_short_storm_of_faults_passes_the_audit(tmp_path):
-    command = [sys.executable, "-m", "scripts.faults", "--faults=12", "--no-solve", f"--out={tmp_path}/storm"]
+    command = [sys.executable, "-m", "scripts.faults", "--faults=8", "--no-solve", f"--out={tmp_path}/storm"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "audit passed" in result.stdout

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from apex.replay.fields import flatten
 from tests.support.processes import read_csv
 
 FIXTURE = Path(__file__).parents[1] / "data" / "format-1"
@@ -16,7 +17,7 @@ def test_a_run_of_format_1_is_read_scored_and_resumed(apex):
     expected = json.loads((FIXTURE / "expected.json").read_text())
 
     status = json.loads(apex.run("status", "run", "--json", private=True))
-    assert {name: status[name] for name in expected["status"]} == expected["status"]
+    assert flatten(expected["status"]).items() <= flatten(status).items()
     apex.run("replay", "export", "all.npz", "run", private=True)
     exported = np.load(apex.folder / "all.npz")
     for name, column in np.load(FIXTURE / "export.npz").items():
