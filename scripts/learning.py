@@ -43,7 +43,7 @@ TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_target=True),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
     "lunarlander": Task("LunarLander-v3", 200, 400_000),
-    "taxi": Task("Taxi-v4", 7, 400_000, options=("--set=agent.reward_scale=0.1",)),
+    "taxi": Task("Taxi-v4", 7, 60_000, options=("--set=agent.reward_scale=0.1",)),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
     "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000),
     "spaceinvaders": Task("MinAtar/SpaceInvaders-v0", 50, 1_000_000),

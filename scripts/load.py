@@ -64,7 +64,7 @@ def write(url: str, index: int, recorded: list[Items], flushes: int, start: Barr
             Block(run.storage.layout.pack(items.columns | {"action": actions}, items.pools), BLOCK_ITEMS)
             for actions, items in zip(serials, blocks, strict=False)
         ]
-        writer.submit(Flush(packed, [1.0] * FLUSH, FLUSH, [], {}))
+        writer.submit(Flush(packed, np.ones(FLUSH), FLUSH, [], {}))
 
 
 def sample(storage: Storage, count: int) -> float:

@@ -28,6 +28,8 @@ def describe(
         raise UsageError(f"{name} has nothing to observe in {observations}")
     if frame_stack > 1:
         chosen = [part for part in parts if part.is_image] or [part for part in parts if not part.classes]
+        if not chosen:
+            raise UsageError(f"env.frame_stack has no Box to stack in {observations}")
         parts = [replace(p, shape=(frame_stack, *p.shape), stacked=True) if p in chosen else p for p in parts]
     described = Spaces((), "", count, first_action=int(actions.start))
     if mask:

@@ -1,19 +1,20 @@
 """Gymnasium environments, stepped one after another, with nothing that they return taken on trust."""
 
 import logging
-import math
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from apex.envs.describing import describe
-from apex.envs.observer import look_up, observe
+from apex.envs.observer import numbers_in, observe
 from apex.envs.settings import EnvSettings
-from apex.experience.spaces import Spaces
+from apex.experience.spaces import MASK, Spaces
 from apex.experience.steps import MAX_REWARD, Ending, Episode, Outcome
 from apex.replay.fields import Array
 from apex.store.errors import ApexError, UsageError
@@ -21,6 +22,9 @@ from apex.store.errors import ApexError, UsageError
 log = logging.getLogger(__name__)
 
 _MAX_FAILURES_IN_A_ROW = 5
+_FAILURES = (Exception, SystemExit)
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
+_APEX = Path(__file__).parents[1]
 
 
 class GymEnvs:
@@ -57,9 +61,9 @@ class GymEnvs:
             self.step_began = time.monotonic()
             try:
                 self._step_one(index, action, outcome)
-            except Exception as error:
+            except _FAILURES as error:
                 failures = outcome.reset_failures if index in outcome.endings else outcome.failures
-                failures[index] = f"{type(error).__name__}: {error}"
+                failures[index] = _cause(error)
                 outcome.observations[index] = self._rebuild(index, error)
         self.observations = outcome.observations
         return outcome
@@ -81,7 +85,12 @@ class GymEnvs:
             env.close()
 
     def _step_one(self, index: int, action: int, outcome: Outcome) -> None:
-        raw, reward, terminated, truncated, info = self._envs[index].step(action + self.spaces.first_action)
+        returned = self._envs[index].step(action + self.spaces.first_action)
+        raw, reward, terminated, truncated, info = _checked(returned, "step", _STEP)
+        if MASK in info and not self.spaces.mask and self._settings.action_masks:
+            raise ValueError(
+                f"step gives an {MASK} in info, but reset did not: add it there, or set env.action_masks=false"
+            )
         observation = observe(self.spaces, raw, info, self.observations[index], is_last=terminated or truncated)
         reward = float(np.asarray(reward).item())
         if not abs(reward) <= MAX_REWARD:
@@ -90,8 +99,8 @@ class GymEnvs:
         self._scores[index] += reward
         self._lengths[index] += 1
         outcome.rewards[index] = reward
-        for column, value in _numbers(info, self._settings.info_sum).items():
-            self._sums[index][column] = self._sums[index].get(column, 0) + value
+        for path, value in numbers_in(info, self._settings.info_sum).items():
+            self._sums[index][path] = self._sums[index].get(path, 0) + value
         if terminated or truncated:
             outcome.endings[index] = Ending(observation.copy(), terminal=bool(terminated))
             outcome.episodes.append(
@@ -105,14 +114,14 @@ class GymEnvs:
             return self._reset(index, self._seeds[index] if is_first else None).copy()
         except UsageError:
             raise
-        except Exception as error:
+        except _FAILURES as error:
             log.warning("a reset of %s failed, so it is built again: %r", self._name, error)
             return self._rebuild(index, error).copy()
 
     def _reset(self, index: int, seed: int | None = None) -> Array:
         self._scores[index], self._lengths[index], self._sums[index] = 0.0, 0, {}
         env = self._envs[index]
-        raw, info = env.reset(seed=seed)
+        raw, info = _checked(env.reset(seed=seed), "reset", ("observation", "info"))
         if not hasattr(self, "spaces"):  # Only a reset shows whether there are masks.
             stack, masks = self._settings.frame_stack, self._settings.action_masks
             self.spaces = describe(
@@ -120,7 +129,7 @@ class GymEnvs:
             )
         return observe(self.spaces, raw, info, None)
 
-    def _rebuild(self, index: int, cause: Exception) -> Array:
+    def _rebuild(self, index: int, cause: BaseException) -> Array:
         while (failures := self._failures_in_a_row[index] + 1) < _MAX_FAILURES_IN_A_ROW:
             self._failures_in_a_row[index] = failures
             with suppress(Exception):
@@ -132,21 +141,23 @@ class GymEnvs:
                 return self._reset(index, self._seeds[index])
             except UsageError:
                 raise
-            except Exception as error:
+            except _FAILURES as error:
                 cause = error
-        raise ApexError(
-            f"{self._name} failed {_MAX_FAILURES_IN_A_ROW} times in a row: {type(cause).__name__}: {cause}"
-        ) from cause
+        raise ApexError(f"{self._name} failed {_MAX_FAILURES_IN_A_ROW} times in a row: {_cause(cause)}") from cause
 
     def _extras(self, index: int, info: dict[str, Any]) -> dict[str, float]:
-        return _numbers(info, self._settings.info_last) | self._sums[index]
+        values = numbers_in(info, self._settings.info_last) | self._sums[index]
+        return {f"info_{path}": value for path, value in values.items()}
 
 
-def _numbers(info: dict[str, Any], paths: Sequence[str]) -> dict[str, float]:
-    """By their columns. What is missing, or no finite number, is left out."""
-    found = {}
-    for path in paths:
-        with suppress(ValueError, TypeError):
-            if math.isfinite(value := float(np.asarray(info[path] if path in info else look_up(info, path)).item())):
-                found[f"info_{path}"] = value
-    return found
+def _checked(returned: Any, call: str, names: tuple[str, ...]) -> Any:
+    if not (isinstance(returned, tuple | list) and len(returned) == len(names) and isinstance(returned[-1], dict)):
+        raise TypeError(f"{call} must return ({', '.join(names)}), with a dict as info")
+    return returned
+
+
+def _cause(error: BaseException) -> str:
+    """With the place, if it is in the environment's own code."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if Path(last.filename).is_relative_to(_APEX) else f" ({Path(last.filename).name}, line {last.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

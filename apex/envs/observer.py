@@ -1,6 +1,8 @@
 """From what an environment returns to what an agent sees. Acting, importing and a loaded policy all go through it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -41,6 +43,16 @@ def look_up(tree: Any, path: str) -> Any:
     return tree
 
 
+def numbers_in(info: Mapping[str, Any], paths: Sequence[str]) -> dict[str, float]:
+    """What is missing, or no finite number, is left out."""
+    found = {}
+    for path in paths:
+        with suppress(ValueError, TypeError):
+            if math.isfinite(value := float(np.asarray(info[path] if path in info else look_up(info, path)).item())):
+                found[path] = value
+    return found
+
+
 def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Array:
     given, is_atari = np.asarray(raw), spaces.frames_per_step > 1
     what = f"the observation's {part.name!r}" if part.name else "the observation"
@@ -51,8 +63,9 @@ def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Arra
     if given.dtype.kind == "f" and not np.isfinite(given).all():
         raise ValueError(f"{what} holds a NaN or an infinity")
     value = given.astype(part.dtype, copy=False)
-    if value is not given and value.dtype.kind == "f" and not np.isfinite(value).all():
-        raise ValueError(f"{what} holds a NaN or an infinity as {part.dtype}")
+    # Floats may round. Any other change, as from 0.5 to a uint8, would silently lose the observation.
+    if value is not given and not (np.isfinite(value) if value.dtype.kind == "f" else value == given).all():
+        raise ValueError(f"{what} has {given.dtype} values that its space's {part.dtype} cannot hold")
     if part.classes and not all(0 <= v - first < n for v, (first, n) in zip(value.flat, part.classes, strict=True)):
         raise ValueError(f"{what} is {value}, which is outside its space")
     if value.shape == part.shape:
@@ -68,6 +81,8 @@ def _mask(spaces: Spaces, raw: Any, is_last: bool) -> Array:
     if np.shape(raw) != (spaces.actions,):
         found = "is missing" if raw is None else f"has shape {np.shape(raw)}"
         raise ValueError(f"{spaces.mask}[{MASK!r}] {found}, and there are {spaces.actions} actions")
+    if not np.array_equal(raw, np.asarray(raw, bool)):
+        raise ValueError(f"{spaces.mask}[{MASK!r}] must hold 1 for a legal action, and 0 for any other")
     if not np.any(raw):
         raise ValueError(f"{spaces.mask}[{MASK!r}] allows no action")
     return np.asarray(raw, bool)

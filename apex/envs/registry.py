@@ -13,6 +13,7 @@ from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.vector import Envs
 from apex.envs.wrappers import find_wrapper
+from apex.experience.spaces import MASK
 from apex.store.errors import ApexError, UsageError, suggest
 
 Family = Literal["atari", "minatar", "other"]
@@ -73,7 +74,7 @@ def make_envs(
         limit = env.max_episode_steps
         return AtariEnvs(spec.kwargs["game"], atari, seeds=seeds, max_steps=limit, threads=threads, render=render)
 
-    wrappers = [find_wrapper(entry) for entry in env.wrappers]
+    wrappers = [find_wrapper(entry, env.info_sum) for entry in env.wrappers]
 
     def build(index: int) -> gymnasium.Env[Any, Any]:
         known = {"$actor": actor, "$env": first_env + index}
@@ -81,6 +82,7 @@ def make_envs(
         try:
             # Through the spec, since `make` would take some names for itself.
             built = gymnasium.make(replace(spec, kwargs=spec.kwargs | options), env.max_episode_steps, True)
+            has_mask = _observes_mask(built)
             for wrapper, arguments in wrappers:
                 built = wrapper(built, **_filled_in(arguments, known))
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -89,11 +91,20 @@ def make_envs(
         except Exception as error:
             kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
             raise kind(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
+        if env.action_masks and has_mask and not _observes_mask(built):
+            built.close()
+            raise UsageError(
+                f"env.wrappers take the {MASK} out of the observation: leave it, or set env.action_masks=false"
+            )
         return built
 
     if env.workers and not render:
         return ParallelEnvs(env, build, seeds=seeds)
     return GymEnvs(env, build, seeds=seeds)
+
+
+def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
+    return isinstance(env.observation_space, gymnasium.spaces.Dict) and MASK in env.observation_space.spaces
 
 
 def _filled_in(value: Any, known: dict[str, int]) -> Any:

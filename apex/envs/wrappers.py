@@ -1,32 +1,45 @@
 """The wrappers that settings can name. Settings may come from Redis, so a name is looked up and never imported."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium
 
+from apex.envs.observer import numbers_in
+from apex.experience.spaces import MASK
 from apex.store.errors import UsageError, suggest
 
 Env = gymnasium.Env[Any, Any]
 
 
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Takes each action `times` times, or until the episode ends, and sums the rewards."""
+    """Takes each action `times` times, or until the episode ends or a mask forbids it.
 
-    def __init__(self, env: Env, times: int) -> None:
+    The rewards are summed, and so are the values of info that `summed` names.
+    """
+
+    def __init__(self, env: Env, times: int, summed: Sequence[str] = ()) -> None:
         if not isinstance(times, int) or times < 1:
-            raise ValueError(f"times must be a whole number of at least 1, not {times!r}")
+            raise TypeError(f"the argument times must be a whole number of at least 1, not {times!r}")
         super().__init__(env)
         self._times = times
+        self._summed = summed
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total, sums = 0.0, Counter[str]()
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
-            if terminated or truncated:
+            sums.update(numbers_in(info, self._summed))
+            mask = (observation if isinstance(observation, dict) and MASK in observation else info).get(MASK)
+            if (
+                terminated
+                or truncated
+                or (mask is not None and not mask[action - getattr(self.action_space, "start", 0)])
+            ):
                 break
-        return observation, total, terminated, truncated, info
+        return observation, total, terminated, truncated, info | sums
 
 
 # Those of Gymnasium that take plain data, write no files, and keep no statistics that actors would not share.
@@ -49,7 +62,7 @@ def register_wrapper(name: str, wrapper: Callable[..., Env]) -> None:
     _WRAPPERS[name] = wrapper
 
 
-def find_wrapper(entry: dict[str, Any]) -> tuple[Callable[..., Env], dict[str, Any]]:
+def find_wrapper(entry: dict[str, Any], summed: Sequence[str]) -> tuple[Callable[..., Env], dict[str, Any]]:
     """The wrapper that an entry of `env.wrappers` names, and its arguments. TOML's arrays become tuples."""
     if not isinstance(name := entry.get("name"), str):
         raise UsageError(
@@ -62,4 +75,4 @@ def find_wrapper(entry: dict[str, Any]) -> tuple[Callable[..., Env], dict[str, A
         )
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
     del arguments["name"]
-    return _WRAPPERS[name], arguments
+    return _WRAPPERS[name], arguments | ({"summed": summed} if name == "ActionRepeat" else {})

@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def train(
     actors: int | None = None,
     serial: bool = False,
     imports: Sequence[str] = (),
+    allow_change: Sequence[str] = (),
     redis: str | None = None,
     run: str | None = None,
 ) -> Results:
@@ -76,7 +78,10 @@ def train(
     flags |= {"run.time_limit": time_limit, "run.seed": seed, "learner.device": device}
     values = normalised(dotted(settings or {}) | {name: value for name, value in flags.items() if value is not None})
     modules = [imports] if isinstance(imports, str) else list(map(str, imports))
-    request = Request.load(config=Path(config) if config else None, flags=values, imports=modules)
+    request = Request.load(
+        config=Path(config) if config else None, flags=values, imports=modules, allowed_changes=allow_change
+    )
+    request = replace(request, imports=tuple(map(_for_other_processes, request.imports)))
     plan, folder = launch.prepare(request, redis, run, Path(out) if out else None)
     if not serial and not request.imports and _needs_user_code(plan.settings):
         log.warning(
@@ -101,6 +106,14 @@ def train(
     if status is None:
         raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")
     return Results(folder.path, *(status[name] for name in ("reason", "env_steps", "learner_steps", "mean_return")))
+
+
+def _for_other_processes(module: str) -> str:
+    """They lack what a script or notebook has added to `sys.path`, so they are told where the module was found."""
+    top = sys.modules.get(module.partition(".")[0])
+    if module.endswith(".py") or not (file := getattr(top, "__file__", None)):
+        return module
+    return f"{Path(file).parents[Path(file).name == '__init__.py']}{os.sep}{module}"
 
 
 def _needs_user_code(settings: Settings) -> bool:

@@ -2,13 +2,14 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from apex.agents.exploration import rungs
+from apex.agents.images import convolved
 from apex.agents.q_agent import QAgent
-from apex.envs.registry import make_envs
+from apex.envs.registry import family, make_envs
 from apex.experience.adder import Items
 from apex.experience.spaces import Part
 from apex.experience.steps import Episode
@@ -38,13 +39,14 @@ def check(plan: Plan, seconds: float) -> tuple[dict[str, str], list[str]]:
     per_step = trial.seconds / max(1, trial.steps)
     item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else plan.item_bytes
     item_bytes += _SERVER_BYTES_PER_ITEM
+    images = convolved(spaces, settings.network)
     masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""
     facts = {
         "env": settings.env.id,
-        **{f"obs {path}".strip(): _part_text(part) for path, part in spaces.inputs.items()},
+        **{f"obs {path}".strip(): _part_text(part, path in images) for path, part in spaces.inputs.items()},
         "actions": f"{spaces.actions}, from {spaces.first_action}{masks}",
         "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
-        "episodes": _episodes_text(trial.episodes),
+        "episodes": _episodes_text(trial),
         "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
         "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
         f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
@@ -72,7 +74,9 @@ def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
             trial.items += len(items.priorities)
             trial.stored_bytes += len(layout.seal(layout.pack(items.columns, items.pools))) + _SERVER_BYTES_PER_BLOCK
 
-    with closing(make_envs(settings.env, settings.atari, seeds=[settings.run.seed])) as envs:
+    can_hang = settings.env.step_timeout and family(settings.env.id) != "atari"
+    env = replace(settings.env, workers=1) if can_hang else settings.env  # Only a worker can be cut short.
+    with closing(make_envs(env, settings.atari, seeds=[settings.run.seed])) as envs:
         deadline = time.monotonic() + seconds
         while not trial.steps or time.monotonic() < deadline:
             observations, decision = envs.observations, policy.act(envs.observations)
@@ -87,15 +91,15 @@ def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
     return trial, sum(parameter.numel() for parameter in agent.build_network().parameters())
 
 
-def _part_text(part: Part) -> str:
+def _part_text(part: Part, is_convolved: bool) -> str:
     if part.classes:
         return f"one-hot, {' + '.join(str(count) for _, count in part.classes)} values"
     stack = f", stacked by {part.shape[0]}" if part.stacked else ""
-    return f"{part.dtype} {'image ' if part.is_image else ''}of shape {part.frame_shape}{stack}"
+    return f"{part.dtype} {'image ' if is_convolved else ''}of shape {part.frame_shape}{stack}"
 
 
-def _episodes_text(episodes: list[Episode]) -> str:
-    if not episodes:
-        return "none ended; if none ever does, set env.max_episode_steps"
+def _episodes_text(trial: _Trial) -> str:
+    if not (episodes := trial.episodes):
+        return "none ended" + ("" if trial.failures else "; if none ever does, set env.max_episode_steps")
     length, score = np.mean([(episode.length, episode.score) for episode in episodes], axis=0)
     return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {score:,.2f}"

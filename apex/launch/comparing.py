@@ -1,6 +1,7 @@
 """`apex plot`: from runs' folders to groups, and their curves."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from apex.store.errors import UsageError, suggest
 
 log = logging.getLogger(__name__)
 
+_NO_DIFFERENCE = ("run.seed", "run.steps", "run.updates", "run.stop_at_return", "run.time_limit", "run.tensorboard")
 _STREAMS = ("episodes", "evaluations", "metrics")
 
 
@@ -28,7 +30,8 @@ def compare(
     if out.suffix.lower() not in FORMATS:
         raise UsageError(f"--out must end in one of {', '.join(FORMATS)}, unlike {out}")
     runs = list(dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path)))
-    if out.resolve() in (path for run in runs for path in _files(run)):
+    target = out.resolve()
+    if target in runs or target in _files(target.parent):
         raise UsageError(f"{out} holds a run's results: choose another --out")
     groups: dict[str, tuple[Values, list[Path]]] = {}
     for run in runs:
@@ -38,12 +41,16 @@ def compare(
     if labels and len(labels) != len(groups):
         raise UsageError(f"there are {len(labels)} labels for {len(groups)} groups, which are: {'; '.join(names)}")
     bands = [
-        band(label, [_curve(run, x, y, smooth) for run in members])
+        band(label, curves)
         for label, (_, members) in zip(labels or names, groups.values(), strict=True)
+        if (curves := [curve for run in members if (curve := _curve(run, x, y, smooth))])
     ]
+    if not bands:
+        raise UsageError(f"no run has a row with {y!r} yet")
     write_bands(out, bands, x, y)
     ends = [
-        f"{each.label}: {each.middle[-1]:,.4g} at {x} {each.x[-1]:,.0f}, from {each.runs} of the runs" for each in bands
+        f"{each.label}: {each.middle[-1]:,.4g} at {x} {each.x[-1]:,.0f}, over {each.runs} run{'s' * (each.runs > 1)}"
+        for each in bands
     ]
     return [*map(printable, ends), f"wrote {out}"]
 
@@ -64,7 +71,9 @@ def _settings(run: Path) -> Values:
     if not (config := RunFolder(run).config).exists():
         return {}
     return {
-        name: value for name, value in Settings.from_values(read_file(config)).values().items() if name != "run.seed"
+        name: value
+        for name, value in Settings.from_values(read_file(config)).values().items()
+        if name not in _NO_DIFFERENCE
     }
 
 
@@ -78,12 +87,12 @@ def _names(groups: list[tuple[Values, list[Path]]]) -> list[str]:
     return [
         ", ".join(f"{name} = {settings[name]}" for name in differing) or settings["env.id"]
         if settings
-        else runs[0].name
+        else os.path.relpath(runs[0])
         for settings, runs in groups
     ]
 
 
-def _curve(run: Path, x: str, y: str, smooth: int | None) -> tuple[Array, Array]:
+def _curve(run: Path, x: str, y: str, smooth: int | None) -> tuple[Array, Array] | None:
     columns = {path: column_names(path) for path in _files(run)}
     path = next((path for path, names in columns.items() if x in names and y in names), None)
     if path is None:
@@ -94,6 +103,7 @@ def _curve(run: Path, x: str, y: str, smooth: int | None) -> tuple[Array, Array]
     table = read_table(path, [x, y])
     rows = np.flatnonzero(np.isfinite(table[x]) & np.isfinite(table[y]))
     if not len(rows):
-        raise UsageError(f"{path} has no row with {y!r} yet")
+        log.warning("%s has no row with %r yet, and is left out", path, y)
+        return None
     rows = rows[table[x][rows].argsort(kind="stable")]
     return table[x][rows], smoothed(table[y][rows], smooth or (RETURN_WINDOW if "length" in columns[path] else 1))

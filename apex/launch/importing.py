@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 Page = tuple[list[Block], Array | None]
 
 _BLOCKS_PER_PAGE = 64
+_NO_STEP = RecordedStep(None, {}, 0, 0, None, {}, True, False)
 _NO_VALUES = {"action_values": np.zeros(1), "state_values": np.zeros(1)}
 
 
@@ -91,10 +93,13 @@ def _from_steps(
 
     waiting: list[Items] = []
     current: Array | None = None
-    for number, step in enumerate(steps):
+    for number, (before, step) in enumerate(pairwise(chain([_NO_STEP], steps))):
         try:
+            alone = observe(spaces, step.observation, step.info, None)
             if current is None:
-                current = observe(spaces, step.observation, step.info, None)
+                current = alone
+            elif (alone != observe(spaces, before.next_observation, before.next_info, None)).any():
+                raise ValueError("obs is not the next_obs of the step before: mark where play breaks off as truncated")
             decision, outcome = _replayed(step, current, spaces)
         except ValueError as error:
             raise ValueError(f"in step {number:,}, {error}") from None
@@ -107,9 +112,13 @@ def _from_steps(
 
 
 def _replayed(step: RecordedStep, current: Array, spaces: Spaces) -> tuple[Decision, Outcome]:
+    if np.size(step.action) != 1 or np.size(step.reward) != 1:
+        raise ValueError("the action and the reward must be one number each")
     action, reward = (np.asarray(value).item() for value in (step.action, step.reward))
     if action - spaces.first_action not in range(spaces.actions):
         raise ValueError(f"the action is {action}, which the environment does not have")
+    if spaces.mask and not current[MASK][int(action) - spaces.first_action]:
+        raise ValueError(f"the action is {action}, which its {MASK} forbids")
     if not abs(reward) <= MAX_REWARD:
         raise ValueError(f"the reward is {reward}")
     is_last = bool(step.terminated or step.truncated)

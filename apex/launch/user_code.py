@@ -9,12 +9,17 @@ from apex.store.errors import UsageError
 
 
 def import_user_code(modules: Iterable[str]) -> None:
-    """Each is a module's name, which is also looked for in the current folder, or the path of a .py file."""
+    """Each is a .py file, or a module's name. That is also looked for here, or in a folder put before it."""
     for module in modules:
-        folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
-        if str(folder.resolve()) not in sys.path:
-            sys.path.append(str(folder.resolve()))
+        file = Path(module).resolve() if module.endswith(".py") else None
+        if file and not file.is_file():
+            raise UsageError(f"cannot import {module!r}: there is no such file")
+        folder, name = (file.parent, file.stem) if file else (Path(module).parent.resolve(), Path(module).name)
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
         try:
-            importlib.import_module(name)
+            found = getattr(importlib.import_module(name), "__file__", None)
         except Exception as error:
             raise UsageError(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
+        if file and (found is None or Path(found).resolve() != file):
+            raise UsageError(f"cannot import {module!r}: another module is named {name!r}, so rename the file")

@@ -27,7 +27,7 @@ _TARGET_BYTES = 64 << 10
 
 
 class Block(NamedTuple):
-    data: bytes
+    data: bytes | memoryview
     """Unsealed, as `Layout.pack` returns it."""
     items: int
 
@@ -109,14 +109,14 @@ class Layout:
             for piece in pieces
         ]
 
-    def seal(self, block: bytes) -> bytes:
+    def seal(self, block: bytes | memoryview) -> bytes:
         """Compress an unsealed block if that saves a quarter, and append its checksum."""
         body = memoryview(block)[self.header.itemsize :]
         if len(body) > 1024:
             packed = lz4.block.compress(body, store_size=False)
             if len(packed) < 0.75 * len(body):
                 block = b"".join([bytes([FORMAT, LZ4]), block[2 : self.header.itemsize], packed])
-        return block + zlib.crc32(block).to_bytes(CRC_BYTES, "little")
+        return b"".join([block, zlib.crc32(block).to_bytes(CRC_BYTES, "little")])
 
     def check(self, blocks: Sequence[bytes]) -> tuple[Array, Array]:
         """The header of each sealed block, and the size of its body once decompressed."""

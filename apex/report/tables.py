@@ -31,13 +31,13 @@ def read_table(path: Path, columns: list[str] | None = None) -> dict[str, Array]
     for line, row in rows:
         if any(cell.strip() for cell in row[len(header) :]):
             raise UsageError(f"{path}, line {line}: it has {len(row)} cells under {len(header)} columns")
-    table = {}
+    table, mark = {}, _decimal_mark([cell for _, row in rows for cell in row], delimiter)
     for index, name in enumerate(header):
         if name in columns if columns else name and name not in _TEXT_COLUMNS:
             if name in table:
                 raise UsageError(f"{path} has two columns named {name!r}")
             cells = [(line, row[index].strip() if index < len(row) else "") for line, row in rows]
-            table[name] = _numbers(cells, f"{path}, column {name!r}", may_group=delimiter == ",")
+            table[name] = _numbers(cells, f"{path}, column {name!r}", mark)
     return table
 
 
@@ -58,21 +58,22 @@ def _text(path: Path) -> tuple[str, str]:
     return text, max(",;\t", key=re.split(r"[\r\n]", text, maxsplit=1)[0].count)
 
 
-def _numbers(cells: list[tuple[int, str]], where: str, *, may_group: bool) -> Array:
-    """A comma is a decimal comma, unless it might as well be separating thousands."""
-    with_commas = [(line, cell) for line, cell in cells if "," in cell]
-    if with_commas and any("." in cell for _, cell in cells):
-        raise _grouped(where, *with_commas[0])
-    if may_group and with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for _, cell in with_commas):
-        raise _grouped(where, *with_commas[0])
-    values = np.empty(len(cells))
+def _decimal_mark(cells: list[str], delimiter: str) -> str:
+    """The mark of a number that cannot be read as thousands. If there is none, the one that suits the delimiter."""
+    numbers = (match for cell in cells if (match := re.fullmatch(r"\s*-?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell)))
+    for whole, mark, fraction, exponent in map(re.Match.groups, numbers):
+        if len(fraction) != 3 or exponent or not 1 <= len(whole) <= 3 or whole.startswith("0"):
+            return str(mark)
+    return "," if delimiter == ";" else "."
+
+
+def _numbers(cells: list[tuple[int, str]], where: str, mark: str) -> Array:
+    values, other_mark = np.empty(len(cells)), "," if mark == "." else "."
     for index, (line, cell) in enumerate(cells):
+        if other_mark in cell and re.fullmatch(r"[-\d.,]+", cell):
+            raise UsageError(f"{where}, line {line}: {cell!r} seems to have a thousands separator; save without those")
         try:
-            values[index] = float(cell.replace(",", ".")) if cell else math.nan
+            values[index] = float(cell.replace(mark, ".")) if cell else math.nan
         except ValueError:
             raise UsageError(f"{where}, line {line}: {cell!r} is not a number") from None
     return values
-
-
-def _grouped(where: str, line: int, cell: str) -> UsageError:
-    return UsageError(f"{where}, line {line}: {cell!r} may have a thousands separator; save the numbers without any")

@@ -5,6 +5,8 @@ import math
 import time
 from typing import Any, Protocol
 
+import numpy as np
+
 from apex.experience.adder import Items
 from apex.experience.steps import Outcome
 from apex.replay.blocks import Block, Layout
@@ -58,9 +60,11 @@ class Outbox:
     def flush(self, note: dict[str, Any]) -> None:
         """`note` is what the actor has to add for `apex status`."""
         blocks = [Block(self._layout.pack(items.columns, items.pools), len(items.priorities)) for items in self._items]
-        priorities = [priority for items in self._items for priority in items.priorities.tolist()]
+        priorities = (
+            np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
+        )
         self._total_steps += self.steps
         note = note | self._rates.of({"steps_per_second": self._total_steps}) | {"error": self._error}
-        flush = Flush(blocks, priorities if self._with_priorities else None, self.steps, self._episodes, note)
+        flush = Flush(blocks, priorities, self.steps, self._episodes, note)
         self.steps, self._items, self._episodes = 0, [], []
         self._sink.submit(flush)

@@ -1,17 +1,22 @@
 """The writer: compresses and inserts what an actor hands over, and keeps the actor's lease alive."""
 
 import json
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from apex.replay.blocks import Block
+from apex.replay.fields import Array
 from apex.replay.inserter import Inserter
 from apex.roles.stopwatch import Stopwatch
 from apex.run.lease import Lease
 from apex.store.errors import ApexError, UsageError
+
+_LENGTHS = struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
@@ -19,33 +24,34 @@ class Flush:
     """All that an actor has to tell since its last flush."""
 
     blocks: list[Block]
-    priorities: list[float] | None
+    priorities: Array | None
     """One per item, or None for the highest seen."""
     env_steps: int
     episodes: list[dict[str, Any]]
     note: dict[str, Any]
 
-    def to_bytes(self) -> bytes:
+    def to_parts(self) -> list[bytes | memoryview]:
         sizes = [(len(block.data), block.items) for block in self.blocks]
-        header = json.dumps([sizes, self.priorities, self.env_steps, self.episodes, self.note])
-        return b"".join([header.encode(), b"\n", *(block.data for block in self.blocks)])
+        header = json.dumps([sizes, self.env_steps, self.episodes, self.note]).encode()
+        priorities = b"" if self.priorities is None else self.priorities.astype(np.float64).tobytes()
+        return [_LENGTHS.pack(len(header), len(priorities)), header, priorities, *(block.data for block in self.blocks)]
 
     @classmethod
-    def from_bytes(cls, message: bytes) -> "Flush":
-        start = message.index(b"\n") + 1
-        sizes, *rest = json.loads(message[:start])
-        blocks = []
+    def from_message(cls, message: memoryview) -> "Flush":
+        header_end, start = (_LENGTHS.size + end for end in accumulate(_LENGTHS.unpack_from(message)))
+        sizes, *rest = json.loads(bytes(message[_LENGTHS.size : header_end]))
+        priorities, blocks = np.frombuffer(message[header_end:start]) if start > header_end else None, []
         for size, items in sizes:
             blocks.append(Block(message[start : start + size], items))
             start += size
-        return cls(blocks, *rest)
+        return cls(blocks, priorities, *rest)
 
     @classmethod
     def merged(cls, flushes: Sequence["Flush"]) -> "Flush":
-        has_priorities = flushes[0].priorities is not None
+        priorities = [flush.priorities for flush in flushes if flush.priorities is not None]
         return cls(
             [block for flush in flushes for block in flush.blocks],
-            [priority for flush in flushes for priority in flush.priorities or ()] if has_priorities else None,
+            np.concatenate(priorities) if priorities else None,
             sum(flush.env_steps for flush in flushes),
             [episode for flush in flushes for episode in flush.episodes],
             flushes[-1].note,
@@ -63,7 +69,7 @@ class Writer:
         """Items go in before their steps are counted, so a step that is counted and complete is stored."""
         self._stopwatch.enter("writing")
         try:
-            self._inserter.insert(flush.blocks, None if flush.priorities is None else np.array(flush.priorities))
+            self._inserter.insert(flush.blocks, flush.priorities)
         except UsageError as error:
             raise ApexError(f"a flush of {self._lease.member} was refused, since its {error}") from None
         shares = flush.note.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}

@@ -10,15 +10,16 @@ import math
 import os
 import queue
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 
 import psutil
 
+from apex.roles.line import Line
 from apex.roles.writer import Flush, Writer
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import Run
@@ -35,7 +36,8 @@ class WriterProcess:
     """`submit` returns at once, unless several flushes are still unanswered. It raises what the writer raised."""
 
     def __init__(self, lease: Lease, stop: threading.Event) -> None:
-        self._line, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        self._line = Line(ours)
         self._stop = stop
         self._in_flight = 0
         self._failure: ApexError | None = None
@@ -51,27 +53,27 @@ class WriterProcess:
         self._read_answers(timeout=0)
         while self._in_flight >= _MAX_IN_FLIGHT and not self._stop.is_set():
             self._read_answers(timeout=0.1)
-        self._send(flush.to_bytes())
+        self._send(*flush.to_parts())
         self._in_flight += 1
 
     def close(self) -> None:
         """Returns once everything is stored and the lease is released."""
         try:
-            self._send(b"")
+            self._send()
             while self._in_flight:
                 self._read_answers(timeout=0.1)
         finally:
             self._line.close()
             self._process.wait()
 
-    def _send(self, message: bytes) -> None:
+    def _send(self, *parts: bytes | memoryview) -> None:
         with suppress(OSError):  # The writer has exited. Reading will tell why.
-            self._line.send_bytes(message)
+            self._line.send(parts)
 
     def _read_answers(self, timeout: float) -> None:
         while not self._failure and self._in_flight and self._line.poll(timeout):
             try:
-                if answer := self._line.recv_bytes():
+                if answer := bytes(self._line.receive()):
                     kind, message = json.loads(answer)
                     self._failure = _ERRORS.get(kind, ApexError)(message)
             except (EOFError, OSError):
@@ -85,8 +87,8 @@ class WriterProcess:
 class _Inbox:
     """Reads the line on a thread, so that the actor's sends never wait for Redis."""
 
-    def __init__(self, line: Connection) -> None:
-        self.messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    def __init__(self, line: Line) -> None:
+        self.messages: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self.actor = psutil.Process(os.getppid())
         self._line = line
         self._closed_at = math.inf
@@ -101,15 +103,15 @@ class _Inbox:
         with suppress(EOFError, OSError):
             while self._line.poll(0.5) or os.getppid() == self.actor.pid:
                 if self._line.poll():
-                    if not (message := self._line.recv_bytes()):
+                    if not (message := self._line.receive()):
                         break
                     self.messages.put(message)
         self._closed_at = time.monotonic()
-        self.messages.put(b"")
+        self.messages.put(memoryview(b""))
 
 
-def _serve(line: Connection) -> None:
-    setup = json.loads(line.recv_bytes())
+def _serve(line: Line) -> None:
+    setup = json.loads(bytes(line.receive()))
     logging.basicConfig(format=f"{setup['member']}'s writer: %(message)s", level=logging.INFO)
     inbox = _Inbox(line)
     store = Store(setup["url"], patience=setup["patience"], give_up=inbox.is_overdue)
@@ -129,11 +131,11 @@ def _serve(line: Connection) -> None:
             continue
         # A writer that has fallen behind, as on a slow network, stores all that waits in one trip.
         messages += [inbox.messages.get() for _ in range(inbox.messages.qsize())]
-        if flushes := [Flush.from_bytes(message) for message in messages if message]:
+        if flushes := [Flush.from_message(message) for message in messages if message]:
             writer.submit(Flush.merged(flushes))
         with suppress(OSError):  # What a killed actor had handed over is still stored.
             for _ in flushes:
-                line.send_bytes(b"")
+                line.send([])
         if not messages[-1]:
             return writer.close()
 
@@ -142,12 +144,12 @@ def _main() -> None:
     # A signal to the whole group must leave the writer running, to store the actor's last flush.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    line = Connection(int(sys.argv[1]))
+    line = Line(socket.socket(fileno=int(sys.argv[1])))
     try:
         _serve(line)
     except ApexError as error:
         with suppress(OSError):
-            line.send_bytes(json.dumps([type(error).__name__, str(error)]).encode())
+            line.send([json.dumps([type(error).__name__, str(error)]).encode()])
         sys.exit(1)
 
 

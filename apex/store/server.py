@@ -86,6 +86,7 @@ class LocalServer:
         while True:
             self.check_alive()
             try:
+                store.call("PING")  # Unlike INFO, it is refused while a snapshot loads.
                 store.check_server()
                 return store.close()
             except UnreachableError:

@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -42,7 +44,10 @@ def test_the_final_observation_survives_the_reset_and_the_reused_buffer():
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: 1 / 0, "ZeroDivisionError: division by zero (test_gym.py, line"),
+        (sys.exit, "SystemExit"),
+        (lambda: (np.zeros(2), 0, False, {}), "step must return (observation, reward, terminated"),
+        (lambda: (np.zeros(2), 0, False, False, {"action_mask": [1, 1]}), "but reset did not"),
         (lambda: (np.array([np.nan, 0]), 0, False, False, {}), "NaN"),
         (lambda: (np.zeros(1), 0, False, False, {}), "shape (1,)"),
         (lambda: (np.zeros(2), np.nan, True, False, {}), "reward is nan"),

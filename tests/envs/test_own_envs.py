@@ -92,6 +92,8 @@ def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
     for raw, message in [
         ({"x": 1, "action_mask": [0, 0]}, "allows no action"),
         ({"x": 1}, "is missing"),
+        ({"x": 1, "action_mask": [0, -np.inf]}, "must hold 1 for a legal action"),
+        ({"x": 1.5, "action_mask": [0, 1]}, "int64 cannot hold"),
         ({"x": 4, "action_mask": [0, 1]}, "outside its space"),
         ({"action_mask": [0, 1]}, "no part 'x'"),
     ]:
@@ -99,6 +101,22 @@ def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
             observe(spaces, raw, {}, None)
     with pytest.raises(UsageError, match="unsupported observation space, Text"):
         describe("it", Dict(x=Text(3)), Discrete(2), frame_stack=1, masks=True, info={})
+
+
+def test_a_repeated_action_stays_legal_and_its_info_is_summed():
+    envs = make("Gated-v0", wrappers=[{"name": "ActionRepeat", "times": 3}], info_sum=["parts/t"])
+    outcomes = [envs.step(legal(envs)) for _ in range(30)]
+    episodes = [episode for outcome in outcomes for episode in outcome.episodes]
+    assert not any(outcome.failures for outcome in outcomes)
+    assert {episode.extras["info_parts/t"] for episode in episodes} == {15}
+    assert min(episode.length for episode in episodes) < 5
+
+
+@pytest.mark.parametrize(("name", "message"), [("json.py", "rename the file"), ("absent.py", "no such file")])
+def test_a_file_that_would_not_be_the_one_imported_is_refused(tmp_path, name, message):
+    (tmp_path / "json.py").touch()
+    with pytest.raises(UsageError, match=message):
+        Request.load(imports=[str(tmp_path / name)])
 
 
 def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():

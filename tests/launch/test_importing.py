@@ -87,6 +87,7 @@ def test_a_minari_dataset_is_read(run, tmp_path, monkeypatch):
         ({"reward": np.array([1, 1, 1, 1, np.nan])}, "in step 4, the reward is nan"),
         ({"action": np.array([0, 0, 0, 0, 2])}, "in step 4, the action is 2"),
         ({"next_obs": OBS[:5, :3]}, r"shape \(3,\), not \(4,\)"),
+        ({"terminated": np.zeros(5, bool)}, "in step 3, obs is not the next_obs of the step before"),
         ({"action": np.zeros(4)}, "differ in length"),
         ({"action": np.array([None] * 5)}, "array of numbers"),
         ({"truncated": None}, "lacks the array 'truncated'"),

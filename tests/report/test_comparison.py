@@ -26,7 +26,7 @@ def plot(paths, out, **options):
 
 def test_runs_that_differ_only_in_seed_form_a_group_whose_outliers_do_not_count(tmp_path):
     for seed, score in enumerate([-100, 2, 4, 1000]):
-        write_run(tmp_path / "runs" / f"a{seed}", score, run__seed=seed)
+        write_run(tmp_path / "runs" / f"a{seed}", score, run__seed=seed, run__steps=20 + seed)
     write_run(tmp_path / "runs" / "b", 7, agent__n_step=5)
     plot([tmp_path / "runs"], tmp_path / "out.csv")
     ends = {row["label"]: row for row in read_csv(tmp_path / "out.csv")}
@@ -43,7 +43,7 @@ def test_runs_that_differ_only_in_seed_form_a_group_whose_outliers_do_not_count(
         with pytest.raises(UsageError, match=message):
             plot([tmp_path / "runs"], tmp_path / "out.png", **options)
     with pytest.raises(UsageError, match="holds a run's results"):
-        plot([tmp_path / "runs"], tmp_path / "runs" / "b" / "episodes.csv")
+        plot([tmp_path / "runs" / "a0"], tmp_path / "runs" / "b" / "episodes.csv")
 
 
 def test_the_band_covers_the_true_value_about_as_often_as_it_claims():
@@ -78,6 +78,7 @@ def test_a_file_that_a_spreadsheet_saved_again_has_the_same_numbers(tmp_path, co
         (PLAIN.replace("1000", '"1,000"'), "'env_steps', line 2.*thousands"),
         (GERMAN.replace("-1,25", "1.001,25"), "'return', line 2.*thousands"),
         (GERMAN.replace("1,5", "1. Mai").replace("0,5", "0"), "'time', line 3: '1. Mai' is not a number"),
+        (GERMAN.replace("1000", "1.000"), "'env_steps', line 2.*thousands"),
         (PLAIN.replace("-1.25", "-1,25"), "line 2: it has 6 cells"),
         ("PK\x03\x04", "save it as CSV"),
     ],

@@ -58,3 +58,12 @@ def test_a_server_that_cannot_save_says_so_and_still_stops(tmp_path):
             server.shut_down(save=True)
     with pytest.raises(UnreachableError):
         Store(server.url).call("PING")
+
+
+def test_a_server_is_ready_only_once_it_has_loaded_its_snapshot(tmp_path):
+    with local_server(saving_config(tmp_path / "dump.rdb", None)) as server:
+        Store(server.url).pipeline([("SET", number, bytes(range(256)) * 8) for number in range(50)])
+        server.shut_down(save=True)
+    slow = {"key-load-delay": "10000", "loading-process-events-interval-bytes": "1024"}
+    with local_server(saving_config(tmp_path / "dump.rdb", None) | slow) as server:
+        assert Store(server.url).call("DBSIZE") == 50

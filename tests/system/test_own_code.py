@@ -38,10 +38,11 @@ def test_the_driving_example_learns_through_its_simulators_crashes(apex):
     settings["env.kwargs.first_port"] = free_port()
     arguments = {
         "config": f"{ROOT}/examples/driving.toml",
-        "imports": [f"{ROOT}/examples/driving.py"],
+        "imports": ["driving"],
         "settings": settings,
     }
-    script = f"import apex; print(apex.train(**{arguments}, actors=1, out='run').reason)"
+    script = f"import apex, sys; sys.path.append('{ROOT}/examples')\n"
+    script += f"print(apex.train(**{arguments}, actors=1, out='run').reason)"
     output = apex.run("-c", script, program=[sys.executable], private=True)
     assert "the mean return of the last 100 episodes reached" in output.splitlines()[-1]
     assert "the simulator has crashed" in output
