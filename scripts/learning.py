@@ -38,12 +38,22 @@ class Task:
     options: tuple[str, ...] = ()
 
 
+TAXI = tuple(
+    f"--set={setting}"
+    for setting in (
+        "agent.gamma=0.9",
+        "agent.n_step=1",
+        "agent.target_every=25",
+        "optimizer.final_learning_rate=1e-4",
+        "optimizer.decay_updates=4000",
+    )
+)
 DRIVING = ("--import=examples/driving.py", "--config=examples/driving.toml", "--actors=2")
 TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_target=True),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
     "lunarlander": Task("LunarLander-v3", 200, 400_000),
-    "taxi": Task("Taxi-v4", 7, 60_000, options=("--set=agent.reward_scale=0.1",)),
+    "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
     "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000),
     "spaceinvaders": Task("MinAtar/SpaceInvaders-v0", 50, 1_000_000),
