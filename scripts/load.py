@@ -2,9 +2,10 @@
 
     python -m scripts.load [--seconds 20]
 
-A writer here is the real one, with its own lease, token and connections, fed with recorded Space Invaders blocks.
-It looks at the run's progress before each flush, as an actor does. Each item carries a serial number, and the audit
-finds every one once. Everything stays on loopback. It exits with 0 only if the rates, audit and shares hold.
+Each writer has its own lease, token and connections, and makes the three trips per flush that an actor and its writer
+make. Its blocks are recorded ones of Space Invaders, compressed beforehand, since that is the work of other hosts.
+The audit finds every block once, unchanged, under the id that its writer was given. Everything stays on loopback.
+It exits with 0 only if the rates, the audit and the primaries' shares hold.
 """
 
 import argparse
@@ -22,14 +23,14 @@ from pathlib import Path
 
 import numpy as np
 
-from apex.experience.adder import Items
 from apex.launch.plan import Request, make_plan
 from apex.replay.blocks import Block
+from apex.replay.ids import split_ids
+from apex.replay.inserter import Inserter
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
 from apex.roles.prefetcher import Prefetcher
-from apex.roles.writer import Flush, Writer
 from apex.run.folder import RunFolder
 from apex.run.lease import Lease
 from apex.run.state import Run
@@ -40,7 +41,7 @@ from tests.support.cluster import Cluster
 
 ENV, WRITERS, PROCESSES, BATCH = "ALE/SpaceInvaders-v5", 512, 4, 512
 INSERTS_PER_SECOND, SAMPLES_PER_SECOND = 2 * 12_500, 2 * 9_700
-FLUSH_BLOCKS, BLOCK_ITEMS = 8, 8
+FLUSH_BLOCKS, BLOCK_ITEMS = 16, 8
 FLUSH = FLUSH_BLOCKS * BLOCK_ITEMS
 _COUNTERS = ("used_cpu_sys", "used_cpu_user", "total_net_input_bytes", "total_net_output_bytes")
 
@@ -49,22 +50,25 @@ def wait_until(moment: float) -> None:
     time.sleep(max(0, moment - time.monotonic()))
 
 
-def write(url: str, index: int, recorded: list[Items], flushes: int, start: Barrier) -> None:
+def write(url: str, index: int, recorded: list[Block], flushes: int, start: Barrier, receipts: Path) -> None:
+    """Saves the first id of each block, with the block's place in `recorded`."""
     runs = [Run.open(Store(url, patience=30), "bench") for _ in range(WRITERS // PROCESSES)]
+    for run in runs:
+        run.storage.layout.seal = bytes
     leases = [Lease(run, f"actor {index * len(runs) + number}", 1) for number, run in enumerate(runs)]
-    writers, blocks = cycle([(lease.run, Writer(lease)) for lease in leases]), cycle(recorded)
+    writers, sent = cycle([(lease, Inserter(lease.run.storage)) for lease in leases]), []
     start.wait()
     began = time.monotonic()
     for number in range(index, flushes, PROCESSES):
         wait_until(began + number * FLUSH / INSERTS_PER_SECOND)
-        run, writer = next(writers)
-        run.progress()
-        serials = np.arange(number * FLUSH, (number + 1) * FLUSH).reshape(FLUSH_BLOCKS, -1)
-        packed = [
-            Block(run.storage.layout.pack(items.columns | {"action": actions}, items.pools), BLOCK_ITEMS)
-            for actions, items in zip(serials, blocks, strict=False)
-        ]
-        writer.submit(Flush(packed, np.ones(FLUSH), FLUSH, [], {}))
+        lease, inserter = next(writers)
+        places = (number * FLUSH_BLOCKS + np.arange(FLUSH_BLOCKS)) % len(recorded)
+        lease.run.progress()
+        ids = inserter.insert([recorded[place] for place in places], np.ones(FLUSH))
+        lease.report({}, env_steps=FLUSH)
+        sent.append([ids[::BLOCK_ITEMS], places])
+    np.save(receipts / f"{index}.npy", np.concatenate(sent, axis=1))
+    start.wait()
 
 
 def sample(storage: Storage, count: int) -> float:
@@ -85,27 +89,24 @@ def counters(cluster: Cluster) -> np.ndarray:
     return np.array([[float(info[name]) for name in _COUNTERS] for info in values])
 
 
-def stored_serials(storage: Storage) -> np.ndarray:
-    serials, layout = [], storage.layout
-    for shard in storage.shards:
-        look = shard.look()
-        for start in range(look.oldest, look.next, 4096):
-            blocks = storage.store.ask(
-                shard.fetching(look.epoch, np.arange(start, min(start + 4096, look.next), BLOCK_ITEMS))
-            )
-            for block, size in zip(blocks, layout.check(blocks.tolist())[1].tolist(), strict=True):
-                serials.append(np.frombuffer(layout.body(block, size), layout.record, BLOCK_ITEMS)["action"].copy())
-    return np.sort(np.concatenate(serials))
+def passes_audit(storage: Storage, recorded: list[Block], receipts: Path, count: int) -> bool:
+    ids, places = np.concatenate([np.load(path) for path in receipts.glob("*.npy")], axis=1)
+    for epoch, shard, positions, firsts in split_ids(ids):
+        stored = storage.store.ask(storage.shards[shard].fetching(epoch, firsts))
+        if stored.tolist() != [recorded[place].data for place in places[positions]]:
+            return False
+    return len(set(ids.tolist())) * BLOCK_ITEMS == count == storage.stats().inserted == storage.stats().size
 
 
-def load(cluster: Cluster, run: Run, seconds: float) -> list[str]:
+def load(cluster: Cluster, run: Run, seconds: float, receipts: Path) -> list[str]:
     """Returns what fell short."""
     storage, flushes = run.storage, math.ceil(seconds * INSERTS_PER_SECOND / FLUSH)
-    (recorded,) = Recording(ENV, 2400).flushes(storage, steps=2400)
-    recorded = [items for items in recorded if len(items.priorities) == BLOCK_ITEMS]
+    (played,) = Recording(ENV, 2400).flushes(storage, steps=2400)
+    whole = [items for items in played if len(items.priorities) == BLOCK_ITEMS]
+    recorded = [Block(storage.layout.seal(storage.layout.pack(i.columns, i.pools)), BLOCK_ITEMS) for i in whole]
     context = multiprocessing.get_context("spawn")
     start = context.Barrier(PROCESSES + 1)
-    arguments = [(cluster.url, index, recorded, flushes, start) for index in range(PROCESSES)]
+    arguments = [(cluster.url, index, recorded, flushes, start, receipts) for index in range(PROCESSES)]
     processes = [context.Process(target=write, args=each, daemon=True) for each in arguments]
     for process in processes:
         process.start()
@@ -113,8 +114,7 @@ def load(cluster: Cluster, run: Run, seconds: float) -> list[str]:
     before, began = counters(cluster), time.monotonic()
     with ThreadPoolExecutor(1) as pool:
         sampling = pool.submit(sample, storage, round(seconds * SAMPLES_PER_SECOND))
-        for process in processes:
-            process.join(10 * seconds)
+        start.wait(timeout=10 * seconds)
         inserted, sampled = flushes * FLUSH / (time.monotonic() - began), sampling.result()
     system, user, received, sent = ((counters(cluster) - before) / (time.monotonic() - began)).T
     counts = dict(
@@ -129,7 +129,7 @@ def load(cluster: Cluster, run: Run, seconds: float) -> list[str]:
     checks = {
         "the insert rate": inserted > 0.98 * INSERTS_PER_SECOND,
         "the sample rate": sampled > 0.98 * SAMPLES_PER_SECOND,
-        "the audit": np.array_equal(stored_serials(storage), np.arange(flushes * FLUSH)),
+        "the audit": passes_audit(storage, recorded, receipts, flushes * FLUSH),
         "the count of steps": run.progress().env_steps == flushes * FLUSH,
         "the primaries' shares": all((abs(each / each.mean() - 1) < 0.1).all() for each in (items, received, sent)),
     }
@@ -148,7 +148,7 @@ def main() -> None:
         setup = Bench(plan, Store(cluster.url, patience=30), RunFolder(Path(folder)))
         with setup.learner(serial=True):  # It only creates the run.
             pass
-        failed = load(cluster, setup.run(), seconds)
+        failed = load(cluster, setup.run(), seconds, Path(folder))
     if failed:
         sys.exit(f"these fell short: {', '.join(failed)}")
     print("every item is stored once")

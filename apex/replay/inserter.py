@@ -15,6 +15,7 @@ from apex.replay.shard import ENTRY, MAX_CALL_ITEMS
 from apex.replay.storage import Storage
 
 _MAX_CALL_BYTES = 8 << 20
+_MAX_BLUR = 64
 
 
 class Inserter:
@@ -26,9 +27,11 @@ class Inserter:
         self._lock = threading.Lock()
         self._secret = secrets.token_hex(8)
         self._sequence = 0
-        self._inserted = list(storage.stats().shard_inserted)
         # Sending at most a sixteenth of a shard at a time keeps the shards level within one large insert.
         self._call_items = min(MAX_CALL_ITEMS, min(shard.capacity for shard in storage.shards) // 16)
+        # Blurred, so that writers that start together do not all begin with the same shard.
+        blur = 1 + min(_MAX_BLUR, self._call_items)
+        self._inserted = [count + secrets.randbelow(blur) for count in storage.stats().shard_inserted]
 
     def insert(self, blocks: Sequence[Block], priorities: Array | None) -> Array:
         """Store the blocks and return their items' ids. Without priorities, items get the highest seen so far."""

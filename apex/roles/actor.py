@@ -19,7 +19,7 @@ from apex.roles.watchdog import Watchdog
 from apex.run.throttle import Throttle
 
 _LONGEST_SILENCE = 0.25  # Seconds. Slow environments and long waits still show in `apex status`.
-_UNTHROTTLED_PAUSE = 0.02  # Seconds between talks with Redis, if there is no ratio to keep.
+_UNTHROTTLED_PAUSE = 0.05  # Seconds between talks with Redis, if there is no ratio to keep.
 
 
 @dataclass(frozen=True)
