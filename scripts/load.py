@@ -41,6 +41,7 @@ from tests.support.cluster import Cluster
 
 ENV, WRITERS, PROCESSES, BATCH = "ALE/SpaceInvaders-v5", 512, 4, 512
 INSERTS_PER_SECOND, SAMPLES_PER_SECOND = 2 * 12_500, 2 * 9_700
+PACE = 1.04  # The load is offered a little faster than the rates that it must reach.
 FLUSH_BLOCKS, BLOCK_ITEMS = 16, 8
 FLUSH = FLUSH_BLOCKS * BLOCK_ITEMS
 _COUNTERS = ("used_cpu_sys", "used_cpu_user", "total_net_input_bytes", "total_net_output_bytes")
@@ -60,7 +61,7 @@ def write(url: str, index: int, recorded: list[Block], flushes: int, start: Barr
     start.wait()
     began = time.monotonic()
     for number in range(index, flushes, PROCESSES):
-        wait_until(began + number * FLUSH / INSERTS_PER_SECOND)
+        wait_until(began + number * FLUSH / INSERTS_PER_SECOND / PACE)
         lease, inserter = next(writers)
         places = (number * FLUSH_BLOCKS + np.arange(FLUSH_BLOCKS)) % len(recorded)
         lease.run.progress()
@@ -78,7 +79,7 @@ def sample(storage: Storage, count: int) -> float:
     with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=BATCH)) as batches:
         began = time.monotonic()
         for done in range(0, count, BATCH):
-            wait_until(began + done / SAMPLES_PER_SECOND)
+            wait_until(began + done / SAMPLES_PER_SECOND / PACE)
             batches.update_priorities(batches.next().ids, rng.random(BATCH))
         return (done + BATCH) / (time.monotonic() - began)
 
@@ -127,8 +128,8 @@ def load(cluster: Cluster, run: Run, seconds: float, receipts: Path) -> list[str
     for row in zip(range(len(items)), items, system + user, received / 1e6, sent / 1e6, strict=True):
         print("| {} | {:,} | {:.1%} | {:.1f} | {:.1f} |".format(*row))
     checks = {
-        "the insert rate": inserted > 0.98 * INSERTS_PER_SECOND,
-        "the sample rate": sampled > 0.98 * SAMPLES_PER_SECOND,
+        "the insert rate": inserted >= INSERTS_PER_SECOND,
+        "the sample rate": sampled >= SAMPLES_PER_SECOND,
         "the audit": passes_audit(storage, recorded, receipts, flushes * FLUSH),
         "the count of steps": run.progress().env_steps == flushes * FLUSH,
         "the primaries' shares": all((abs(each / each.mean() - 1) < 0.1).all() for each in (items, received, sent)),

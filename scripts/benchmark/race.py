@@ -23,7 +23,7 @@ from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 
 EPISODES, SEEDS = 10, (0, 1, 2)
-PATIENCE = 4
+PATIENCE = 2.2
 """SB3 is stopped after this many times what apex took."""
 RACES = {"CartPole-v1": (475, 2.0), "LunarLander-v3": (150, 5.0)}
 """The goal, and the seconds between evaluations. RL Zoo's DQN ends at about 150 on LunarLander."""
