@@ -1,6 +1,6 @@
 """Trains each task through the real processes, and reports every seed against the task's target.
 
-    python -m scripts.learning                      # everything: about two hours on two cores
+    python -m scripts.learning                      # everything: up to three hours on two cores
     python -m scripts.learning cartpole acrobot     # some tasks
 
 Finished runs in --out are not repeated. The table goes to standard output, and the curves to curves.png.

@@ -1,6 +1,6 @@
 """Measures apex and its peers in one run, prints medians, ranges and ratios, and writes them as JSON.
 
-    python -m scripts.benchmark                  # all but gpu: about half an hour on two cores
+    python -m scripts.benchmark                  # all but gpu: about 45 minutes on two cores
     python -m scripts.benchmark replay memory    # some parts
     python -m scripts.benchmark gpu              # needs no peer, and so no network
 
