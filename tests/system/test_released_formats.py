@@ -1,31 +1,34 @@
-"""A run that format 1 stored. Every later version must open it, whole. Never regenerate it."""
+"""Runs that format 1 stored. Every later version must open them, whole. Never regenerate them."""
 
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from apex.replay.fields import flatten
-from tests.support.processes import read_csv
+from tests.support.processes import TOY_ENVS, read_csv
 
-FIXTURE = Path(__file__).parents[1] / "data" / "format-1"
+DATA = Path(__file__).parents[1] / "data"
 
 
-def test_a_run_of_format_1_is_read_scored_and_resumed(apex):
-    run = shutil.copytree(FIXTURE / "run", apex.folder / "run")
-    expected = json.loads((FIXTURE / "expected.json").read_text())
+@pytest.mark.parametrize("stored", ["format-1", "format-1-nested"])
+def test_a_run_of_format_1_is_read_scored_and_resumed(apex, stored):
+    fixture, code = DATA / stored, f"--import={TOY_ENVS}"
+    run = shutil.copytree(fixture / "run", apex.folder / "run")
+    expected = json.loads((fixture / "expected.json").read_text())
 
     status = json.loads(apex.run("status", "run", "--json", private=True))
     assert flatten(expected["status"]).items() <= flatten(status).items()
     apex.run("replay", "export", "all.npz", "run", private=True)
     exported = np.load(apex.folder / "all.npz")
-    for name, column in np.load(FIXTURE / "export.npz").items():
+    for name, column in np.load(fixture / "export.npz").items():
         np.testing.assert_array_equal(exported[name], column)
-    assert json.loads(apex.run("eval", "run", "--episodes=3", "--json"))["returns"] == expected["returns"]
+    assert json.loads(apex.run("eval", "run", code, "--episodes=3", "--json"))["returns"] == expected["returns"]
 
-    before = {name: read_csv(run / name) for name in ("episodes.csv", "metrics.csv", "evaluations.csv")}
-    output = apex.run("train", "--out=run", "--serial", "--steps=2000", private=True)
+    before = {path.name: read_csv(path) for path in run.glob("*.csv")}
+    output = apex.run("train", code, "--out=run", "--serial", "--steps=2000", private=True)
     assert f"at update {status['learner_steps']:,}, with a replay of {status['replay']['size']:,} items" in output
     for name, rows in before.items():
         after = read_csv(run / name)
