@@ -1,6 +1,5 @@
 """Where settings come from: presets, files and `--set`."""
 
-import codecs
 import math
 import os
 import re
@@ -14,6 +13,7 @@ import numpy as np
 
 from apex.config.settings import Values, check_names, dotted
 from apex.store.errors import UsageError, check_format, suggest
+from apex.store.files import encoding_of
 
 FORMAT = 1
 UNSET = "none"
@@ -36,8 +36,7 @@ def read_preset(name: object) -> Values:
 def read_file(path: Path) -> Values:
     try:
         content = path.read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell saves text.
-        return _parse(content.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
+        return _parse(content.decode(encoding_of(content)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

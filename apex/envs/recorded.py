@@ -30,7 +30,8 @@ def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
     paths = [*spaces.inputs, *([MASK] if spaces.mask == "observation" else [])]
     names = [f"{role}/{path}".rstrip("/") for role in ("obs", "next_obs") for path in paths]
     names += ["action", "reward", "terminated", "truncated", *([MASK, f"next_{MASK}"] if spaces.mask == "info" else [])]
-    if missing := [name for name in names if name not in array_names(path)]:
+    present = array_names(path)
+    if missing := [name for name in names if name not in present]:
         raise UsageError(f"{path} lacks the array {missing[0]!r}: steps for this run need {', '.join(names)}")
     for page in read_pages(path, names):
         for index in range(len(page["action"])):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from apex.experience.steps import Decision, Outcome
+from apex.replay.blocks import Block, Layout
 from apex.replay.fields import Array
 
 
@@ -14,6 +15,9 @@ class Items:
     columns: dict[str, Array]
     pools: dict[str, Array]
     priorities: Array
+
+    def pack(self, layout: Layout) -> Block:
+        return Block(layout.pack(self.columns, self.pools), len(self.priorities))
 
 
 class Adder(Protocol):

@@ -72,7 +72,7 @@ def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
     def count(blocks: list[Items]) -> None:
         for items in blocks:
             trial.items += len(items.priorities)
-            trial.stored_bytes += len(layout.seal(layout.pack(items.columns, items.pools))) + _SERVER_BYTES_PER_BLOCK
+            trial.stored_bytes += len(layout.seal(items.pack(layout).data)) + _SERVER_BYTES_PER_BLOCK
 
     can_hang = settings.env.step_timeout and family(settings.env.id) != "atari"
     env = replace(settings.env, workers=1) if can_hang else settings.env  # Only a worker can be cut short.

@@ -87,9 +87,7 @@ def _from_steps(
     )
 
     def page(waiting: list[Items]) -> Page:
-        return [
-            Block(storage.layout.pack(items.columns, items.pools), len(items.priorities)) for items in waiting
-        ], None
+        return [items.pack(storage.layout) for items in waiting], None
 
     waiting: list[Items] = []
     current: Array | None = None

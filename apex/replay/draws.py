@@ -12,4 +12,4 @@ class Draws:
         self.slots = np.empty(size, np.int64)
         """Counted over all shards."""
         self.blocks = np.empty(size, object)
-        """The sealed blocks that were fetched, and None for the others."""
+        """The sealed block of each place that was fetched, or None if it was gone."""

@@ -14,11 +14,6 @@ def make_ids(epoch: int, shard: int, counters: Array) -> Array:
     return counters + ((epoch * MAX_SHARDS + shard) << _COUNTER_BITS)
 
 
-def counters_of(ids: Array) -> Array:
-    counters: Array = ids & ((1 << _COUNTER_BITS) - 1)
-    return counters
-
-
 def split_ids(ids: Array) -> Iterator[tuple[int, int, Array, Array]]:
     """For each epoch and shard among `ids`: those two, the positions of its ids, and their counters."""
     origins = ids >> _COUNTER_BITS
@@ -26,4 +21,4 @@ def split_ids(ids: Array) -> Iterator[tuple[int, int, Array, Array]]:
     for origin in distinct.tolist():
         positions = np.flatnonzero(origins == origin)
         epoch, shard = divmod(origin, MAX_SHARDS)
-        yield epoch, shard, positions, counters_of(ids[positions])
+        yield epoch, shard, positions, ids[positions] & ((1 << _COUNTER_BITS) - 1)

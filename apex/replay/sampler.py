@@ -132,7 +132,6 @@ class Sampler:
         total = self._tree.total
         draws.slots[places] = slots = self._tree.find(self._rng.random(len(places)) * total)
         draws.probabilities[places] = self._tree.leaves[slots] / total
-        draws.blocks[places] = None
         shard_of = self._starts.searchsorted(slots, side="right") - 1
         for index, (mirror, start) in enumerate(zip(self._mirrors, self._starts, strict=False)):
             assert mirror.epoch is not None

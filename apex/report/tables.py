@@ -1,6 +1,5 @@
 """Reads the numbers of a CSV file, also after a spreadsheet has saved it again."""
 
-import codecs
 import csv
 import io
 import math
@@ -11,6 +10,7 @@ import numpy as np
 
 from apex.replay.fields import Array
 from apex.store.errors import UsageError
+from apex.store.files import encoding_of
 
 _TEXT_COLUMNS = ("event",)
 
@@ -49,8 +49,7 @@ def column_names(path: Path) -> list[str]:
 
 def _text(path: Path) -> tuple[str, str]:
     content = path.read_bytes()
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").lstrip("\r\n")
+    text = content.decode(encoding_of(content), errors="replace").lstrip("\r\n")
     if content.startswith(b"PK\x03\x04") or "\0" in text:
         raise UsageError(f"{path} is not text: save it as CSV")
     if hint := re.match(r'"?sep=(.)"?[\r\n]+', text):

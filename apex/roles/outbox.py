@@ -9,7 +9,7 @@ import numpy as np
 
 from apex.experience.adder import Items
 from apex.experience.steps import Outcome
-from apex.replay.blocks import Block, Layout
+from apex.replay.blocks import Layout
 from apex.roles.stopwatch import Rates
 from apex.roles.writer import Flush
 
@@ -59,7 +59,7 @@ class Outbox:
 
     def flush(self, note: dict[str, Any]) -> None:
         """`note` is what the actor has to add for `apex status`."""
-        blocks = [Block(self._layout.pack(items.columns, items.pools), len(items.priorities)) for items in self._items]
+        blocks = [items.pack(self._layout) for items in self._items]
         priorities = (
             np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
         )

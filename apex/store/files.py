@@ -1,5 +1,6 @@
-"""Writing files so that a crash or a full disk leaves the previous version in place."""
+"""Writing files so that a crash or a full disk leaves the previous version in place, and reading text."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,3 +25,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def replace_file(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def encoding_of(content: bytes) -> str:
+    """PowerShell and spreadsheets save UTF-16, with a byte order mark. Anything else is taken for UTF-8."""
+    return "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -15,8 +15,9 @@ from apex.launch.machine import choose_device
 from apex.launch.signals import Stop
 from apex.launch.training import build_trainer
 from apex.replay.sampler import Sampler
-from scripts.benchmark.measure import Results, rate
+from scripts.benchmark.measure import Results
 from scripts.benchmark.runs import bench
+from scripts.benchmark.workers.timing import rate
 
 GAMES = ("Pong", "Breakout", "SpaceInvaders", "Seaquest", "MsPacman", "BattleZone")
 

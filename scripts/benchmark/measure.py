@@ -1,18 +1,9 @@
 """Timing in turns, and the results."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-
-def rate(one_round: Callable[[], object], seconds: float) -> float:
-    started, rounds = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < seconds:
-        one_round()
-        rounds += 1
-    return rounds / elapsed
 
 
 @dataclass

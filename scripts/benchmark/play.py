@@ -11,7 +11,6 @@ from apex.envs.settings import AtariSettings, EnvSettings
 from apex.experience.adder import Items
 from apex.experience.nstep import NStepAdder, transition_fields
 from apex.experience.steps import Decision
-from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest
 from apex.replay.storage import Storage
@@ -53,7 +52,7 @@ class Recording:
         manifest = Manifest.new(name, transition_fields(self.spaces), capacity=capacity, alpha=0.6, shards=1)
         storage = Storage.create(store, name, manifest)
         (everything,) = self.flushes(storage, steps=ENVS * len(self.steps))
-        blocks = [Block(storage.layout.pack(items.columns, items.pools), len(items.priorities)) for items in everything]
+        blocks = [items.pack(storage.layout) for items in everything]
         while storage.stats().inserted < capacity:
             Inserter(storage).insert(blocks, np.concatenate([items.priorities for items in everything]))
         return storage

@@ -19,10 +19,11 @@ from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
 from apex.store.connection import Store
 from apex.store.server import local_server
-from scripts.benchmark.measure import Results, rate
+from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.play import Recording
 from scripts.benchmark.runs import bench
+from scripts.benchmark.workers.timing import rate
 
 KINDS = {"vectors": ("LunarLander-v3", 100_000), "Atari": ("ALE/SpaceInvaders-v5", 32_000)}
 INSERT_FLUSH = 256

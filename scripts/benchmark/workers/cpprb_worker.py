@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 import cpprb
 import numpy as np
-from line import rate, serve
+from line import serve
+from timing import rate
 
 steps, rng = dict(np.load(sys.argv[1])), np.random.default_rng(0)
 frames, depth, n = steps["frames"], int(steps["depth"]), 3

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
 
 _ANSWERS = os.fdopen(os.dup(1), "w")
@@ -15,11 +14,3 @@ def serve(version: str, **handlers: Callable[..., object]) -> None:
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         print(json.dumps(handlers[name](*arguments)), file=_ANSWERS, flush=True)
-
-
-def rate(one_round: Callable[[], object], seconds: float) -> float:
-    started, rounds = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < seconds:
-        one_round()
-        rounds += 1
-    return rounds / elapsed

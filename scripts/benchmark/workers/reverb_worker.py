@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import reverb
 import tensorflow as tf
-from line import rate, serve
+from line import serve
 from reverb import structured_writer
+from timing import rate
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 with socket.socket() as handle:  # This process has a network of its own, whose loopback is still down.
