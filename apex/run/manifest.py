@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,10 +23,16 @@ class RunManifest:
     spaces: dict[str, Any]
     item_bytes: int
     """An estimate of what an item costs the server."""
+    imports: tuple[str, ...] = ()
+    """What its learner was given as `--import`. It is only ever shown, in the commands that apex advises."""
 
     @property
     def revision(self) -> str:
         return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:16]
+
+    def command(self, *words: str) -> str:
+        """An apex command for this run, with the user's code that it needs, quoted for a shell."""
+        return shlex.join(["apex", *words, *(word for module in self.imports for word in ("--import", module))])
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -40,6 +47,7 @@ class RunManifest:
             stored = json.loads(text)
             check_format("the run", stored["format"], FORMAT)
             identity = str(stored["id"]), float(stored["created"]), str(stored["folder"])
-            return cls(*identity, dict(stored["settings"]), dict(stored["spaces"]), int(stored["item_bytes"]))
+            shape = dict(stored["settings"]), dict(stored["spaces"]), int(stored["item_bytes"])
+            return cls(*identity, *shape, tuple(map(str, stored.get("imports", ()))))
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"the run's manifest is damaged: {error!r}") from None
