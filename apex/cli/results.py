@@ -63,10 +63,11 @@ def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> No
     "--y", default="return", show_default=True, help="A column of episodes.csv, metrics.csv or evaluations.csv."
 )
 @click.option("--smooth", type=options.count, help="Rows in a running mean. [default: 100 for episodes, else 1]")
-def plot(folders: list[Path], out: Path, labels: list[str], x: str, y: str, smooth: int | None) -> None:
-    """Compare runs. Those that differ only in seed form a group, drawn as its interquartile mean."""
+@click.option("--by", multiple=True, metavar="SETTING", help="Also tell groups apart by this, such as learner.device.")
+def plot(folders: list[Path], out: Path, labels: list[str], x: str, y: str, smooth: int | None, by: list[str]) -> None:
+    """Compare runs. The seeds of one experiment form a group, drawn as its interquartile mean."""
     with errors_as_exit_codes("plot"):
         from apex.launch.comparing import compare
 
-        for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth):
+        for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth, by=by):
             click.echo(line)

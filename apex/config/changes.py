@@ -23,6 +23,11 @@ _STRUCTURAL = (
 """They shape what is stored: the checkpoints, or the replay."""
 
 
+def is_operating(name: str) -> bool:
+    """Whether a setting says how a run is operated, and not what the experiment is."""
+    return _matches(name, _OPERATING)
+
+
 def describe_changes(stored: Settings, wanted: Settings) -> dict[str, str]:
     before, after = stored.values(), wanted.values()
     return {name: f"{name} from {before[name]!r} to {after[name]!r}" for name in before if before[name] != after[name]}

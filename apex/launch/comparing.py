@@ -3,47 +3,78 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from apex.config.settings import Settings, Values
+from apex.config.changes import is_operating
+from apex.config.settings import Settings, Values, check_names
 from apex.config.sources import read_file
 from apex.replay.fields import Array
-from apex.report.comparison import FORMATS, band, smoothed, write_bands
+from apex.report.comparison import FORMATS, Band, band, smoothed, write_bands
+from apex.report.setting_changes import Change, read_changes
+from apex.report.sources import Source, find_source, result_files
 from apex.report.status_text import printable
-from apex.report.tables import column_names, read_table
 from apex.run.events import RETURN_WINDOW
 from apex.run.folder import RunFolder
-from apex.store.errors import UsageError, suggest
+from apex.store.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _NO_DIFFERENCE = ("run.seed", "run.steps", "run.updates", "run.stop_at_return", "run.time_limit", "run.tensorboard")
-_STREAMS = ("episodes", "evaluations", "metrics")
+_ALWAYS_COMPARED = ("actor.envs",)
+"""A resume may change it freely, but it decides the rates of exploration, so users sweep it."""
+_NOTABLE_SHARE = 0.1
+"""How much of a group's stretch may be cut off without a word. Seeds never end at quite the same step."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    path: Path
+    settings: Values
+    """All of them, as they were last. Empty for results from elsewhere."""
+    compared: dict[str, str]
+    """Those that tell groups apart, each with all the values that it has had."""
+    changes: list[Change]
+
+    @property
+    def name(self) -> str:
+        return os.path.relpath(self.path)
+
+
+class _Curve(NamedTuple):
+    run: _Run
+    x: Array
+    y: Array
+    marks: list[float]
 
 
 def compare(
-    paths: Sequence[Path], out: Path, *, labels: Sequence[str], x: str, y: str, smooth: int | None
+    paths: Sequence[Path],
+    out: Path,
+    *,
+    labels: Sequence[str],
+    x: str,
+    y: str,
+    smooth: int | None,
+    by: Sequence[str] = (),
 ) -> list[str]:
     """Returns what there is to say."""
-    if out.suffix.lower() not in FORMATS:
-        raise UsageError(f"--out must end in one of {', '.join(FORMATS)}, unlike {out}")
-    runs = list(dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path)))
-    target = out.resolve()
-    if target in runs or target in _files(target.parent):
-        raise UsageError(f"{out} holds a run's results: choose another --out")
-    groups: dict[str, tuple[Values, list[Path]]] = {}
+    check_names(dict.fromkeys(by))
+    runs = [_load(run, by) for run in dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path))]
+    _check_out(out, runs)
+    groups: dict[str, list[_Run]] = {}
     for run in runs:
-        settings = _settings(run)
-        groups.setdefault(repr(settings or run), (settings, []))[1].append(run)
-    names = _names(list(groups.values()))
+        groups.setdefault(repr(run.compared or run.path), []).append(run)
+    names = _names([members[0] for members in groups.values()])
     if labels and len(labels) != len(groups):
         raise UsageError(f"there are {len(labels)} labels for {len(groups)} groups, which are: {'; '.join(names)}")
     bands = [
-        band(label, curves)
-        for label, (_, members) in zip(labels or names, groups.values(), strict=True)
-        if (curves := [curve for run in members if (curve := _curve(run, x, y, smooth))])
+        each
+        for label, members in zip(labels or names, groups.values(), strict=True)
+        if (each := _band(label, members, x, y, smooth))
     ]
     if not bands:
         raise UsageError(f"no run has a row with {y!r} yet")
@@ -52,58 +83,109 @@ def compare(
         f"{each.label}: {each.middle[-1]:,.4g} at {x} {each.x[-1]:,.0f}, over {each.runs} run{'s' * (each.runs > 1)}"
         for each in bands
     ]
-    return [*map(printable, ends), f"wrote {out}"]
+    changes = [
+        f"{run.name} changed {change.setting} from {change.before} to {change.after} at {change.env_steps:,} steps"
+        for run in runs
+        for change in run.changes
+    ]
+    return [*map(printable, changes + ends), f"wrote {out}"]
 
 
-def _files(run: Path) -> list[Path]:
-    return [run] if run.is_file() else [path for stream in _STREAMS if (path := RunFolder(run).csv(stream)).exists()]
+def _check_out(out: Path, runs: list[_Run]) -> None:
+    if out.suffix.lower() not in FORMATS:
+        raise UsageError(f"--out must end in one of {', '.join(FORMATS)}, unlike {out}")
+    target = out.resolve()
+    results = result_files(target.parent)
+    if target in [*(run.path for run in runs), *results] or (results and target.name == "changes.csv"):
+        raise UsageError(f"{out} holds a run's results: choose another --out")
 
 
 def _runs_in(path: Path) -> list[Path]:
     """A CSV file, a run's folder, or a folder of those folders."""
-    runs = [path] if _files(path) else [inner for inner in sorted(path.iterdir()) if inner.is_dir() and _files(inner)]
-    if not runs:
-        raise UsageError(f"there is no episodes.csv in {path}, or in a folder in it")
-    return runs
+    if result_files(path):
+        return [path]
+    if runs := [inner for inner in sorted(path.iterdir()) if inner.is_dir() and result_files(inner)]:
+        return runs
+    raise UsageError(f"there is no episodes.csv or monitor.csv in {path}, or in a folder in it")
 
 
-def _settings(run: Path) -> Values:
-    if not (config := RunFolder(run).config).exists():
-        return {}
-    return {
-        name: value
-        for name, value in Settings.from_values(read_file(config)).values().items()
-        if name not in _NO_DIFFERENCE
-    }
+def _load(path: Path, by: Sequence[str]) -> _Run:
+    folder = RunFolder(path)
+    if not folder.config.exists():
+        return _Run(path, {}, {}, [])
+    settings = Settings.from_values(read_file(folder.config)).values()
+    names = [name for name in settings if name in (*by, *_ALWAYS_COMPARED) or _is_experimental(name)]
+    changes = [change for change in read_changes(folder.csv("changes")) if change.setting in names]
+    return _Run(path, settings, {name: _values_of(name, settings[name], changes) for name in names}, changes)
 
 
-def _names(groups: list[tuple[Values, list[Path]]]) -> list[str]:
-    known = [settings for settings, _ in groups if settings]
-    differing = [name for name in (known[0] if known else ()) if any(other[name] != known[0][name] for other in known)]
+def _is_experimental(name: str) -> bool:
+    return name not in _NO_DIFFERENCE and not is_operating(name)
+
+
+def _values_of(name: str, last: object, changes: list[Change]) -> str:
+    """Steps are rounded to 2 digits, so that seeds which were changed at nearly the same step stay together."""
+    own = [change for change in changes if change.setting == name]
+    later = [f", then {change.after} from step {float(f'{change.env_steps:.2g}'):,.0f}" for change in own]
+    return f"{own[0].before if own else last}{''.join(later)}"
+
+
+def _names(groups: list[_Run]) -> list[str]:
+    """It takes one run of each group."""
+    known = [run.compared for run in groups if run.compared]
+    differing = _differing(known)
     if len(differing) > 3:  # Another preset or environment brings many differences with it.
         leading = [name for name in differing if name in ("env.id", "run.preset")]
         if len({tuple(settings[name] for name in leading) for settings in known}) == len(known):
             differing = leading
-    return [
-        ", ".join(f"{name} = {settings[name]}" for name in differing) or settings["env.id"]
-        if settings
-        else os.path.relpath(runs[0])
-        for settings, runs in groups
-    ]
+
+    def name_of(run: _Run) -> str:
+        shown = dict.fromkeys([*differing, *(change.setting for change in run.changes)])
+        return ", ".join(f"{name} = {run.compared[name]}" for name in shown) or run.compared["env.id"]
+
+    return [name_of(run) if run.compared else run.name for run in groups]
 
 
-def _curve(run: Path, x: str, y: str, smooth: int | None) -> tuple[Array, Array] | None:
-    columns = {path: column_names(path) for path in _files(run)}
-    path = next((path for path, names in columns.items() if x in names and y in names), None)
-    if path is None:
-        known = {name for names in columns.values() for name in names}
-        missing = next((name for name in (y, x) if name not in known), None)
-        problem = f"no column {missing!r}" if missing else f"no file with both {x!r} and {y!r}"
-        raise UsageError(f"{run} has {problem}" + (f": {suggest(missing, known)}" if missing and known else ""))
-    table = read_table(path, [x, y])
-    rows = np.flatnonzero(np.isfinite(table[x]) & np.isfinite(table[y]))
-    if not len(rows):
-        log.warning("%s has no row with %r yet, and is left out", path, y)
+def _differing(settings: Sequence[Values]) -> list[str]:
+    return [name for name in (settings[0] if settings else ()) if any(s[name] != settings[0][name] for s in settings)]
+
+
+def _band(label: str, runs: list[_Run], x: str, y: str, smooth: int | None) -> Band | None:
+    if not (curves := [curve for run in runs if (curve := _curve(run, x, y, smooth))]):
         return None
-    rows = rows[table[x][rows].argsort(kind="stable")]
-    return table[x][rows], smoothed(table[y][rows], smooth or (RETURN_WINDOW if "length" in columns[path] else 1))
+    if pooled := [name for name in _differing([run.settings for run in runs]) if name not in _NO_DIFFERENCE]:
+        log.info("the runs of %r differ in %s: to draw them apart, add --by %s", label, ", ".join(pooled), pooled[0])
+    result = band(label, [(curve.x, curve.y) for curve in curves])
+    _name_short_runs(label, curves, x)
+    return result._replace(marks=sorted({mark for curve in curves for mark in curve.marks}))
+
+
+def _name_short_runs(label: str, curves: list[_Curve], x: str) -> None:
+    first, last = min(curve.x[0] for curve in curves), max(curve.x[-1] for curve in curves)
+    for curve in curves:
+        if max(curve.x[0] - first, last - curve.x[-1]) > _NOTABLE_SHARE * (last - first):
+            covered = f"covers {x} {curve.x[0]:,.0f} to {curve.x[-1]:,.0f}, of {first:,.0f} to {last:,.0f}"
+            log.warning("%s %s, which cuts %r short: leave it out to see the rest", curve.run.name, covered, label)
+
+
+def _curve(run: _Run, x: str, y: str, smooth: int | None) -> _Curve | None:
+    source = find_source(run.path, x, y)
+    places, values = source.read([x, y])
+    if not (usable := np.isfinite(places) & np.isfinite(values)).any():
+        log.warning("%s has no row with %r yet, and is left out", run.name, y)
+        return None
+    if not usable.all():
+        places, values = places[usable], values[usable]
+    if (places[1:] < places[:-1]).any():
+        order = places.argsort(kind="stable")
+        places, values = places[order], values[order]
+    values = smoothed(values, smooth or (RETURN_WINDOW if source.has("length") else 1))
+    return _Curve(run, places, values, _marks(run.changes, source, x))
+
+
+def _marks(changes: list[Change], source: Source, x: str) -> list[float]:
+    """Where the changes lie along `x`: for a column that they do not have, at the first row after each."""
+    if x in ("env_steps", "learner_steps") or not changes:
+        return [getattr(change, x) for change in changes]
+    steps, places = source.read(["env_steps", x])
+    return [float(place) for change in changes for place in places[steps > change.env_steps][:1]]

@@ -9,6 +9,7 @@ from pathlib import Path
 from apex.envs.registry import import_extra
 from apex.launch.joining import Place, follow, readable
 from apex.report.history import History
+from apex.report.outputs import Outputs
 from apex.report.page import render_page
 from apex.report.serving import PageServer
 from apex.report.view import open_view
@@ -22,31 +23,36 @@ log = logging.getLogger(__name__)
 
 
 class FolderKeeper:
-    """Records a run into a folder, from the moment that no other process does."""
+    """Records a run into a folder, from the moment that no other process does. What fails is only a warning."""
 
     def __init__(self, run: Run, folder: RunFolder, *, plot_every: float, tensorboard: bool) -> None:
+        self.outputs = Outputs()
         self._tensorboard = tensorboard
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
         self._recorder: Recorder | None = None
-        if not self._take_over():
-            log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
+        self._take_over(is_first=True)
 
     @property
     def history(self) -> History:
         return self._recorder.history if self._recorder else History()
 
     def step(self, *, is_last: bool = False) -> None:
-        if recorder := self._take_over():
-            recorder.step(is_last=is_last)
+        if self._recorder is None:
+            self._take_over()
+        if self._recorder:
+            self._recorder.step(is_last=is_last)
 
-    def _take_over(self) -> Recorder | None:
-        if self._recorder is None and self._folder.try_lock("files"):
-            self._recorder = Recorder(
-                self._run, self._folder, plot_every=self._plot_every, tensorboard=self._tensorboard
-            )
-        return self._recorder
+    def _take_over(self, *, is_first: bool = False) -> None:
+        run, folder = self._run, self._folder
+        with self.outputs.attempt(f"lock the CSV files in {folder.path}"):
+            if folder.try_lock("files"):
+                self._recorder = Recorder(
+                    run, folder, plot_every=self._plot_every, tensorboard=self._tensorboard, outputs=self.outputs
+                )
+            elif is_first:
+                log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
 
 
 def serve_monitor(place: Place, out: RunFolder | None, stop: threading.Event, *, port: int, tensorboard: bool) -> None:
@@ -88,7 +94,8 @@ def run_monitor(
             if files:
                 files.step(is_last=is_last)
                 if server:
-                    server.page = render_page(status, files.history)
+                    with files.outputs.attempt("draw the live page"):
+                        server.page = render_page(status, files.history)
 
         with open_view() as show:
             while not (once or stop.is_set()):
@@ -99,6 +106,8 @@ def run_monitor(
                 stop.wait(0.5)
             show(status := read_status(run))
         record(status, is_last=True)
+        if files:
+            files.outputs.check()
 
     if not place.has_ended():
         try:

@@ -11,7 +11,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 210, 48, 14, 10, 24
 
 def chart(title: str, x_name: str, curves: Mapping[str, Curve], *, spread: bool = False) -> str:
     """With `spread`, a band shows one standard deviation."""
-    series = {name: bins for name, curve in curves.items() if (bins := curve.bins())}
+    series = {name: bins for name, curve in curves.items() if (bins := curve.drawable_bins())}
     legend = "".join(f'<span class="s{i}">{escape(name)}</span>' for i, name in enumerate(series)) * (len(curves) > 1)
     head = f"<figure><figcaption><b>{escape(title)}</b> by {escape(x_name)}{legend}</figcaption>"
     if not series:
@@ -48,7 +48,7 @@ def chart(title: str, x_name: str, curves: Mapping[str, Curve], *, spread: bool 
 
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that enclose both."""
-    span = max(high - low, 1e-3 * abs(high)) or 1
+    span = max(high - low, 1e-3 * abs(high), 1e-300) if low or high else 1
     power = 10.0 ** math.floor(math.log10(span / 4))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
     first = math.floor(low / step)
@@ -57,6 +57,6 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def _short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
+        if size <= abs(value) < 1e4 * size:
             return f"{value / size:.4g}{suffix}"
     return f"{value:.4g}"

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from apex.replay.fields import Array
+from apex.report.curve import drawable
 from apex.store.errors import UsageError
 from apex.store.files import replace_file, replacing
 
 FORMATS = (".png", ".pdf", ".svg", ".csv")
 _POINTS, _RESAMPLES = 200, 2000
+_HEADROOM = 2.0**-64
+"""Any floats can be summed once they are multiplied by this, which changes none of their digits."""
 
 
 class Band(NamedTuple):
@@ -23,14 +27,33 @@ class Band(NamedTuple):
     middle: Array
     low: Array
     high: Array
+    marks: Sequence[float] = ()
+    """Where a run's settings were changed."""
 
 
 def smoothed(values: Array, rows: int) -> Array:
-    """The mean of the last `rows` values, or at the start, of all so far."""
-    sums, ends = np.concatenate([[0], values.cumsum()]), np.arange(1, len(values) + 1)
-    starts = np.maximum(0, ends - rows)
-    means: Array = (sums[ends] - sums[starts]) / (ends - starts)
-    return means
+    """The mean of the last `rows` values, or at the start, of all so far.
+
+    A window is the start of one block of `rows` values, and the end of the block before. The difference of two
+    running totals would be simpler, but after one huge value it would lose the digits of all that follow.
+    """
+    rows = min(rows, len(values))
+    blocks = np.pad(values, (0, -len(values) % rows)).reshape(-1, rows)
+    blocks *= _HEADROOM
+    sums = blocks.cumsum(axis=1)
+    np.cumsum(blocks[:, ::-1], axis=1, out=blocks[:, ::-1])
+    sums[1:, :-1] += blocks[:-1, 1:]
+    sums[0] /= np.arange(1, rows + 1)
+    sums[1:] /= rows
+    return _restored(sums.ravel()[: len(values)])
+
+
+def _restored(values: Array) -> Array:
+    """Takes the headroom away, in place. Rounding must not carry a mean past the largest float."""
+    largest = np.finfo(float).max * _HEADROOM
+    np.clip(values, -largest, largest, out=values)
+    values /= _HEADROOM
+    return values
 
 
 def interquartile_mean(values: Array) -> Array:
@@ -46,10 +69,10 @@ def band(label: str, curves: Sequence[tuple[Array, Array]]) -> Band:
     if first > last:
         raise UsageError(f"the runs of {label!r} have no stretch in common: plot them apart, or choose another --x")
     grid = np.linspace(first, last, _POINTS if first < last else 1)
-    values = np.array([np.interp(grid, x, y) for x, y in curves])
+    values = np.array([np.interp(grid, x, y * _HEADROOM) for x, y in curves])
     picks = np.random.default_rng(0).integers(len(curves), size=(len(curves), _RESAMPLES))
     low, high = np.percentile(interquartile_mean(values[picks]), [2.5, 97.5], axis=0)
-    return Band(label, len(curves), grid, interquartile_mean(values), low, high)
+    return Band(label, len(curves), grid, _restored(interquartile_mean(values)), _restored(low), _restored(high))
 
 
 def write_bands(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
@@ -62,11 +85,15 @@ def write_bands(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
     figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
     axes, lines = figure.add_subplot(), []
     for each in bands:
-        lines += axes.plot(each.x, each.middle, marker="o" if len(each.x) == 1 else "")
-        axes.fill_between(each.x, each.low, each.high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        places, middle, low, high = drawable([each.x, each.middle, each.low, each.high])
+        lines += axes.plot(places, middle, marker="o" if len(places) == 1 else "")
+        axes.fill_between(places, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        for mark in each.marks:
+            axes.axvline(mark, color=lines[-1].get_color(), linestyle=":")
     axes.set_xlabel(x, parse_math=False)
     axes.set_ylabel(y, parse_math=False)
     labels = [f"{each.label} ({each.runs} runs)" if each.runs > 1 else each.label for each in bands]
+    labels = [textwrap.fill(label, 100) for label in labels]
     for text in figure.legend(lines, labels, loc="outside lower center", frameon=False).get_texts():
         text.set_parse_math(False)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -82,7 +109,10 @@ def _write_table(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["label", "runs", _as_text(x), _as_text(y), "low", "high"])
     for each in bands:
-        writer.writerows([_as_text(each.label), each.runs, *point] for point in np.array(each[2:]).T.tolist())
+        writer.writerows(
+            [_as_text(each.label), each.runs, *point]
+            for point in np.array([each.x, each.middle, each.low, each.high]).T.tolist()
+        )
     replace_file(path, text.getvalue().encode())
 
 

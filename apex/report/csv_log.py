@@ -4,7 +4,10 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from apex.store.errors import FormatError
 from apex.store.files import replacing
@@ -15,34 +18,42 @@ _LONGEST_LINE = 1 << 16
 
 
 def read_rows(path: Path, required: Sequence[str] = ()) -> Iterator[dict[str, str]]:
-    """The whole rows of a file, which may be missing. A last line that a crash cut short is left out."""
-    if not path.exists():
-        return
-    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        reader = csv.DictReader(line for line in file if line.endswith(("\n", "\r")))
-        try:
-            if reader.fieldnames and (missing := [name for name in required if name not in reader.fieldnames]):
-                raise _not_ours(path, f"its first line lacks the column {missing[0]!r}")
-            for row in reader:
-                if None in row or None in row.values():
-                    raise _not_ours(path, f"line {reader.line_num} does not have one value per column")
-                if any(row.values()):
-                    yield row
-        except csv.Error as error:
-            raise _not_ours(path, str(error)) from None
+    """The rows that are whole, and have a value in every `required` column. The file may be missing."""
+    with suppress(FileNotFoundError), _open(path) as file:
+        for row in csv.DictReader(line for line in _lines(file) if line.endswith("\n")):
+            if None not in row and None not in row.values() and all(map(row.get, required)):
+                yield row
+
+
+def last_row(path: Path) -> dict[str, str] | None:
+    """The last whole row, from the file's tail alone. None if there is none, or the file is missing or unusable."""
+    try:
+        return _last_row(path, _header(path))
+    except (OSError, FormatError):
+        return None
+
+
+def not_ours(path: Path, cause: str) -> FormatError:
+    return FormatError(f"{path} is not as apex wrote it ({cause}): restore it, or move it away to start it anew")
 
 
 class CsvLog:
-    """The file starts with `columns`. A row with a new name adds a column, which earlier rows leave empty."""
+    """The file starts with `columns`. A row with a new name adds a column, which earlier rows leave empty.
+
+    A file that someone else wrote raises FormatError, and is left alone. After any error, open the file anew.
+    """
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self._path = path
-        header: list[str] = []
-        if path.exists():
-            _drop_torn_line(path)
-            with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-                header = next(csv.reader(file), [])
-        self._columns = header
+        self._columns: list[str] = []
+        self.last_row: dict[str, str] | None = None
+        """As it was on opening."""
+        if not _is_unwritten(path, columns):
+            header = _header(path)
+            if missing := [name for name in columns if name not in header]:
+                raise not_ours(path, f"its first line lacks the column {missing[0]!r}")
+            self.last_row = _last_row(path, header)
+            self._columns = header if _drop_torn_line(path) else []
         self._widen(columns)
 
     def append(self, rows: Sequence[Row]) -> None:
@@ -51,22 +62,69 @@ class CsvLog:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerows(rows)
 
     def _widen(self, names: Iterable[str]) -> None:
-        columns = list(dict.fromkeys([*self._columns, *names]))
-        if len(columns) > len(set(self._columns)):
+        if added := [name for name in dict.fromkeys(names) if name not in self._columns]:
+            header = io.StringIO()
+            csv.writer(header, lineterminator="\n").writerow([*self._columns, *added])
             with replacing(self._path) as file:
-                text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-                writer = csv.DictWriter(text, columns, lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(read_rows(self._path))
-                text.detach()
-            self._columns = columns
+                file.write(header.getvalue().encode())
+                if self._columns:
+                    file.writelines(_padded_rows(self._path, len(added)))
+            self._columns += added
 
 
-def _drop_torn_line(path: Path) -> None:
-    with path.open("rb+") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
-        file.truncate(start + file.read().replace(b"\r", b"\n").rfind(b"\n") + 1)
+def _open(path: Path) -> TextIO:
+    return path.open(encoding="utf-8-sig", errors="replace")
 
 
-def _not_ours(path: Path, cause: str) -> FormatError:
-    return FormatError(f"{path} is not as apex wrote it ({cause}): restore it, or move it away to start it anew")
+def _lines(file: TextIO) -> Iterator[str]:
+    return iter(partial(file.readline, _LONGEST_LINE), "")
+
+
+def _is_unwritten(path: Path, columns: Sequence[str]) -> bool:
+    """Whether the file is missing, or holds only a part of its header."""
+    with suppress(FileNotFoundError), _open(path) as file:
+        return ",".join(columns).startswith(file.read(len(",".join(columns)) + 1))
+    return True
+
+
+def _header(path: Path) -> list[str]:
+    with _open(path) as file:
+        try:
+            return next(csv.reader(_lines(file)), [])
+        except csv.Error as error:
+            raise not_ours(path, str(error)) from None
+
+
+def _tail(path: Path) -> tuple[int, bytes]:
+    """The last whole lines, and where they start. The first of them may lack its beginning."""
+    with path.open("rb") as file:
+        start = file.seek(max(0, file.seek(0, os.SEEK_END) - 2 * _LONGEST_LINE))
+        tail = file.read(2 * _LONGEST_LINE).replace(b"\r", b"\n")
+    return start, tail[: tail.rfind(b"\n") + 1]
+
+
+def _last_row(path: Path, header: list[str]) -> dict[str, str] | None:
+    start, tail = _tail(path)
+    lines = [line for line in tail.split(b"\n")[1:] if line.strip(b", ")]
+    if not lines and not start:
+        return None
+    cells = next(csv.reader([lines[-1].decode(errors="replace")])) if lines else []
+    if len(cells) != len(header):
+        raise not_ours(path, "its last line does not have one value per column")
+    return dict(zip(header, cells, strict=True))
+
+
+def _drop_torn_line(path: Path) -> int:
+    """Returns the size that is left."""
+    start, tail = _tail(path)
+    if (size := start + len(tail)) < path.stat().st_size:
+        os.truncate(path, size)
+    return size
+
+
+def _padded_rows(path: Path, cells: int) -> Iterator[bytes]:
+    """Rows hold only numbers, so each line is one, and none needs parsing."""
+    with _open(path) as file:
+        next(csv.reader(_lines(file)))
+        while text := file.read(_LONGEST_LINE):
+            yield text.encode().replace(b"\n", b"," * cells + b"\n")

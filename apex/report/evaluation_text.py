@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from apex.report.number_text import number_text
+
 _EXTRAS = {
     "return_5min": "after 5 minutes: {:,.1f}",
     "return_30min": "after 30 minutes: {:,.1f}",
@@ -15,8 +17,8 @@ def evaluation_text(result: dict[str, Any]) -> str:
     returns = result["returns"]
     lines = [
         f"{result['env']} at update {result['learner_steps']:,}",
-        f"mean return: {result['mean']:,.1f}{_interval(result)}",
-        f"episodes: {len(returns):,}, from {min(returns):,.1f} to {max(returns):,.1f}",
+        f"mean return: {number_text(result['mean'])}{_interval(result)}",
+        f"episodes: {len(returns):,}, from {number_text(min(returns))} to {number_text(max(returns))}",
     ]
     lines += [text.format(result["extras"][name]) for name, text in _EXTRAS.items() if name in result["extras"]]
     return "\n".join(lines)
@@ -24,8 +26,10 @@ def evaluation_text(result: dict[str, Any]) -> str:
 
 def evaluation_line(row: dict[str, Any]) -> str:
     interval = _interval(row) if row["episodes"] > 1 else ""
-    return f"evaluation at {row['env_steps']:,} steps: mean return {row['mean_return']:,.1f}{interval}"
+    return f"evaluation at {row['env_steps']:,} steps: mean return {number_text(row['mean_return'])}{interval}"
 
 
 def _interval(result: dict[str, Any]) -> str:
-    return "" if result["ci_low"] is None else f" (95% interval {result['ci_low']:,.1f} to {result['ci_high']:,.1f})"
+    if result["ci_low"] is None:
+        return ""
+    return f" (95% interval {number_text(result['ci_low'])} to {number_text(result['ci_high'])})"

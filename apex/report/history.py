@@ -1,21 +1,31 @@
 """What the report shows of a run's rows, in constant memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from apex.replay.fields import Array
 from apex.report.curve import Curve
 from apex.report.plot import Evaluation
+from apex.run.events import Stream
 
 Row = Mapping[str, Any]
 
 RATES = ("produced_per_second", "received_per_second", "consumed_per_second")
 _METRICS = ("loss", "ratio", "replay_size", *RATES)
+_EVALUATION = ("env_steps", "mean_return", "ci_low", "ci_high")
+
+
+def shown_columns(stream: Stream, names: Iterable[str]) -> list[str]:
+    """Those of a stream's columns that a history needs."""
+    if stream == "episodes":
+        return [name for name in names if name in ("env_steps", "return") or name.startswith("info_")]
+    return [name for name in names if name in (("time", *_METRICS) if stream == "metrics" else _EVALUATION)]
 
 
 class History:
-    """A row's values are numbers, or their text from a CSV file."""
-
     def __init__(self) -> None:
         self.episodes: dict[str, Curve] = defaultdict(Curve)
         """The return and the chosen info values, against environment steps."""
@@ -23,15 +33,19 @@ class History:
         """Against seconds, since a learner may have no actors."""
         self.evaluations: list[Evaluation] = []
 
-    def add(self, stream: str, row: Row) -> None:
+    def add_rows(self, stream: Stream, rows: Sequence[Row]) -> None:
+        names = shown_columns(stream, dict.fromkeys(name for row in rows for name in row))
+        self.add_columns(stream, {name: np.array([row.get(name) for row in rows], float) for name in names})
+
+    def add_columns(self, stream: Stream, columns: Mapping[str, Array]) -> None:
+        """They are the `shown_columns`, with NaN for an empty cell."""
         if stream == "evaluations":
-            scores = (float(row[name]) for name in ("mean_return", "ci_low", "ci_high"))
-            self.evaluations.append(Evaluation(int(row["env_steps"]), *scores))
-        elif stream == "episodes":
-            for name, value in row.items():
-                if name == "return" or (name.startswith("info_") and value != ""):
-                    self.episodes[name].add(int(row["env_steps"]), float(value))
-        else:
-            for name in _METRICS:
-                if row.get(name) not in (None, ""):
-                    self.metrics[name].add(max(0, round(float(row["time"]))), float(row[name]))
+            self.evaluations += map(Evaluation, *(columns[name].tolist() for name in _EVALUATION))
+            return
+        curves, x = (self.episodes, "env_steps") if stream == "episodes" else (self.metrics, "time")
+        for name, values in columns.items():
+            if name != x:
+                curves[name].add(np.maximum(0, columns[x]), values)
+
+    def replace(self, stream: Stream, other: "History") -> None:
+        setattr(self, stream, getattr(other, stream))

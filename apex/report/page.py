@@ -8,7 +8,8 @@ from typing import Any
 
 from apex.report.charts import chart
 from apex.report.history import RATES, History
-from apex.report.status_text import status_facts
+from apex.report.number_text import number_text
+from apex.report.status_text import silence_text, status_facts
 from apex.run.status import Status
 
 _STYLE = (resources.files("apex.report") / "page.css").read_text(encoding="utf-8")
@@ -57,7 +58,7 @@ def _actors(actors: list[dict[str, Any]]) -> str:
         cells = (
             actor["id"],
             actor["process"],
-            f"{actor['steps_per_second']:,.1f}",
+            ", ".join(filter(None, (number_text(actor["steps_per_second"]), silence_text(actor)))),
             age,
             actor["waiting_for"],
             actor["error"],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex.report.curve import Curve
+from apex.report.curve import Curve, drawable
 from apex.store.files import replacing
 
 _BLUE, _ORANGE = "#1f5fa8", "#d9730d"
@@ -27,15 +27,16 @@ def draw_rewards(path: Path, title: str, curve: Curve, evaluations: Sequence[Eva
     figure = Figure(figsize=(8, 4.5), dpi=110, layout="constrained")
     axes = figure.add_subplot(xlabel="environment steps", ylabel="episode return")
     axes.set_title(title, parse_math=False)
-    if bins := curve.bins():
+    if bins := curve.drawable_bins():
         steps, mean, deviation, low, high = np.array([(b.steps, b.mean, b.deviation, b.low, b.high) for b in bins]).T
         axes.plot(steps, mean, color=_BLUE, marker="o" if len(bins) < 10 else "", label="mean")
         spread = np.maximum(low, mean - deviation), np.minimum(high, mean + deviation)
         axes.fill_between(steps, *spread, color=_BLUE, alpha=0.25, linewidth=0, label="± standard deviation")
         axes.fill_between(steps, low, high, color=_BLUE, alpha=0.1, linewidth=0, label="minimum to maximum")
     if evaluations:
-        steps, mean, low, high = np.array(evaluations).T
-        axes.errorbar(steps, mean, (mean - low, high - mean), fmt="o", color=_ORANGE, label="evaluation, 95% interval")
+        steps, mean, low, high = drawable(evaluations).T
+        errors = np.maximum(0, (mean - low, high - mean))
+        axes.errorbar(steps, mean, errors, fmt="o", color=_ORANGE, label="evaluation, 95% interval")
     if bins or evaluations:
         figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
     else:
@@ -46,7 +47,7 @@ def draw_rewards(path: Path, title: str, curve: Curve, evaluations: Sequence[Eva
     axes.spines[["top", "right"]].set_visible(False)
     if frames_per_step > 1:
         top = axes.secondary_xaxis(
-            "top", (lambda x: np.multiply(x, frames_per_step), lambda x: np.divide(x, frames_per_step))
+            "top", functions=(lambda x: np.multiply(x, frames_per_step), lambda x: np.divide(x, frames_per_step))
         )
         top.set_xlabel("frames")
         top.xaxis.set_major_formatter(EngFormatter(sep=""))

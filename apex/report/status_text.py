@@ -3,7 +3,10 @@
 from datetime import timedelta
 from typing import Any
 
+from apex.report.number_text import number_text
 from apex.run.status import Status
+
+_YEAR = 365 * 24 * 3600
 
 
 def progress_line(status: Status) -> str:
@@ -32,7 +35,7 @@ def status_facts(status: Status) -> dict[str, str]:
         weights = (
             "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
         )
-        facts[f"actor {actor['id']}"] = _member([f"{actor['steps_per_second']:,.1f} steps/s", weights], actor)
+        facts[f"actor {actor['id']}"] = _member([f"{number_text(actor['steps_per_second'])} steps/s", weights], actor)
     return {name: printable(value) for name, value in facts.items()}
 
 
@@ -62,6 +65,10 @@ def runs_text(lines: list[dict[str, Any]], address: str) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def silence_text(actor: dict[str, Any]) -> str | None:
+    return f"has not stepped for {seconds:,.0f} s" if (seconds := actor.get("seconds_without_step")) else None
+
+
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
@@ -72,7 +79,7 @@ def _training_facts(status: Status) -> dict[str, str]:
     if status["frames"]:
         facts["frames"] = f"{status['frames']:,}"
     if status["mean_return"] is not None:
-        facts["return"] = f"{status['mean_return']:,.1f}"
+        facts["return"] = number_text(status["mean_return"])
     for reference in ("human", "record"):
         if (share := status[f"mean_{reference}_share"]) is not None:
             facts["return"] += f", {share:.0%} of {reference}"
@@ -83,12 +90,14 @@ def _training_facts(status: Status) -> dict[str, str]:
         facts["per second"] = ", ".join(f"{learner[f'{rate}_per_second']:,.0f} {rate}" for rate in rates)
     if learner.get("ratio") is not None:
         facts["ratio"] = f"{learner['ratio']:.2f}"
-    if budget and learner.get("produced_per_second") and status["state"] == "running":
-        facts["time left"] = str(timedelta(seconds=round(max(0, budget - steps) / learner["produced_per_second"])))
+    if (seconds := status["seconds_left"]) is not None:
+        facts["time left"] = str(timedelta(seconds=round(seconds))) if seconds < _YEAR else "over a year"
     return facts
 
 
 def _member(facts: list[str], member: dict[str, Any]) -> str:
+    if silence := silence_text(member):
+        facts.append(silence)
     if member.get("waiting_for"):
         facts.append(f"waits for {member['waiting_for']}")
     if member.get("error"):

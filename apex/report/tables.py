@@ -1,9 +1,12 @@
-"""Reads the numbers of a CSV file, also after a spreadsheet has saved it again."""
+"""Reads the numbers of a CSV file page by page, also after a spreadsheet has saved it again."""
 
 import csv
-import io
 import math
 import re
+from array import array
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,67 +15,159 @@ from apex.replay.fields import Array
 from apex.store.errors import UsageError
 from apex.store.files import encoding_of
 
+MAX_LINE, MAX_COLUMNS, MAX_TITLE_LINES = 1_000_000, 10_000, 100
+
+_PAGE_CHARACTERS = 1 << 18
 _TEXT_COLUMNS = ("event",)
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
-def read_table(path: Path, columns: list[str] | None = None) -> dict[str, Array]:
-    """Those of `columns` that it has, or all that hold numbers. An empty cell is NaN."""
-    text, delimiter = _text(path)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-    try:
-        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {reader.line_num}: {error}") from None
-    if not rows:
-        return {}
-    header = [name.strip() for name in rows.pop(0)[1]]
-    if rows and len(rows[-1][1]) < len(header) and not text.endswith(("\n", "\r")):
-        rows.pop()  # A run is writing this line.
-    for line, row in rows:
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise UsageError(f"{path}, line {line}: it has {len(row)} cells under {len(header)} columns")
-    table, mark = {}, _decimal_mark([cell for _, row in rows for cell in row], delimiter)
-    for index, name in enumerate(header):
-        if name in columns if columns else name and name not in _TEXT_COLUMNS:
-            if name in table:
-                raise UsageError(f"{path} has two columns named {name!r}")
-            cells = [(line, row[index].strip() if index < len(row) else "") for line, row in rows]
-            table[name] = _numbers(cells, f"{path}, column {name!r}", mark)
-    return table
+def read_table(path: Path) -> dict[str, Array]:
+    """All the columns that hold numbers, of a file whose first line names them. An empty cell is NaN."""
+    table = Table(path)
+    return table.read(table.names)
 
 
-def column_names(path: Path) -> list[str]:
-    text, delimiter = _text(path)
-    first = next(csv.reader(text.splitlines()[:1], delimiter=delimiter), [])
-    return [name.strip() for name in first if name.strip() and name not in _TEXT_COLUMNS]
+class Table:
+    """Its header is the line near the top that has most of the `expected` names. Without those, it is the first."""
+
+    def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            start = file.read(4)
+        self._encoding = encoding_of(start)
+        top = list(islice(chain.from_iterable(self._pages_of_lines()), MAX_TITLE_LINES + 1))
+        if start == b"PK\x03\x04" or any("\0" in line for line in top[:1]):
+            raise UsageError(f"{path} is not text: save it as CSV")
+        index, self._delimiter, self._header = _find_header(top, expected)
+        if len(self._header) > MAX_COLUMNS:
+            raise UsageError(f"{path} has more than {MAX_COLUMNS:,} columns: save a copy with only those to plot")
+        self.title = top[:index]
+        """The lines above the header."""
+        self.names = [name for name in self._header if name and name not in _TEXT_COLUMNS]
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, or else one that is spelled another way."""
+        found = [name] if name in self.names else [other for other in self.names if _plain(other) == _plain(name)]
+        if len(found) > 1:
+            raise UsageError(f"{self.path} has both {found[0]!r} and {found[1]!r}: name one of them exactly")
+        return found[0] if found else None
+
+    def read(self, names: Sequence[str]) -> dict[str, Array]:
+        columns = {name: array("d") for name in names}  # These grow in place, where NumPy's would be copied.
+        for page in self.pages(names):
+            for name, column in columns.items():
+                column.frombytes(page[name].tobytes())
+        return {name: np.frombuffer(column) for name, column in columns.items()}
+
+    def pages(self, names: Sequence[str], skip: Callable[[str], None] | None = None) -> Iterator[dict[str, Array]]:
+        """A row that cannot be read is refused, or if there is `skip`, left out after calling that with the reason."""
+        if twice := [name for name in names if self._header.count(name) > 1]:
+            raise UsageError(f"{self.path} has two columns named {twice[0]!r}: rename one")
+        places, done, mark = {name: self._header.index(name) for name in names}, 0, ""
+        for page in self._pages_of_lines():
+            lines = page[max(0, len(self.title) + 1 - done) :]
+            done += len(page)
+            if any(map(str.strip, lines)):
+                mark = mark or _decimal_mark(lines, self._delimiter)
+                try:
+                    yield self._read_at_once(lines, places, mark)
+                except ValueError:
+                    yield self._read_by_row(lines, done - len(lines), places, mark, skip)
+
+    def _pages_of_lines(self) -> Iterator[list[str]]:
+        """A last line that has no end ends with a carriage return here, since a run may be writing it."""
+        with self.path.open(encoding=self._encoding, errors="replace") as file:
+            while text := file.read(_PAGE_CHARACTERS) + file.readline(MAX_LINE + 1):
+                quotes, more = text.count('"'), list[str]()
+                while quotes % 2 and len(more) < 100 and (line := file.readline(MAX_LINE + 1)):  # A cell of many lines.
+                    quotes += line.count('"')
+                    more.append(line)
+                text += "".join(more)
+                lines = (text[:-1] if text.endswith("\n") else text + "\r").split("\n")
+                if len(text) > MAX_LINE and max(map(len, lines)) > MAX_LINE:
+                    raise UsageError(f"{self.path} has a line of more than {MAX_LINE:,} characters: save it as CSV")
+                yield lines
+
+    def _read_at_once(self, lines: list[str], places: dict[str, int], mark: str) -> dict[str, Array]:
+        """NumPy reads ten times as fast as `_read_by_row`, but raises ValueError for anything unusual."""
+        text, gap = "\n".join([*lines, ""]), self._delimiter
+        if mark == ",":
+            text, gap = text.translate(_SWAPPED_MARKS), gap.translate(_SWAPPED_MARKS)
+        if f"\n{gap}" in f"\n{text}":
+            raise ValueError("a row may be empty")
+        for empty in (gap * 2, gap * 2, f"{gap}\n"):  # Twice, since neighbouring empty cells share a delimiter.
+            text = text.replace(empty, f"{gap}nan{empty[1]}")
+        wanted = set(places.values())
+        kinds = np.dtype([(str(place), "f8" if place in wanted else "U1") for place in range(len(self._header))])
+        rows = np.loadtxt(text.split("\n"), kinds, comments=None, delimiter=gap, quotechar='"', ndmin=1)
+        return {name: rows[str(place)] for name, place in places.items()}
+
+    def _read_by_row(
+        self, lines: list[str], before: int, places: dict[str, int], mark: str, skip: Callable[[str], None] | None
+    ) -> dict[str, Array]:
+        reader, rows = csv.reader(lines, delimiter=self._delimiter), []
+        while reader.line_num < len(lines):
+            try:
+                cells = [cell.strip() for cell in next(reader)]
+                is_being_written = len(cells) < len(self._header) and lines[reader.line_num - 1].endswith("\r")
+                if any(cells) and not is_being_written:
+                    rows.append(self._numbers(cells, places, mark))
+            except (csv.Error, _BadRowError) as error:
+                column = f", column {error.args[1]!r}" if error.args[1:] else ""
+                reason = f"{self.path}{column}, line {before + reader.line_num}: {error.args[0]}"
+                if skip is None:
+                    raise UsageError(reason) from None
+                skip(reason)
+        return dict(zip(places, np.array(rows).reshape(len(rows), len(places)).T, strict=True))
+
+    def _numbers(self, cells: list[str], places: dict[str, int], mark: str) -> list[float]:
+        if any(cells[len(self._header) :]):
+            raise _BadRowError(f"it has {len(cells)} cells under {len(self._header)} columns")
+        return [_number(cells[place] if place < len(cells) else "", name, mark) for name, place in places.items()]
 
 
-def _text(path: Path) -> tuple[str, str]:
-    content = path.read_bytes()
-    text = content.decode(encoding_of(content), errors="replace").lstrip("\r\n")
-    if content.startswith(b"PK\x03\x04") or "\0" in text:
-        raise UsageError(f"{path} is not text: save it as CSV")
-    if hint := re.match(r'"?sep=(.)"?[\r\n]+', text):
-        return text[hint.end() :], hint[1]
-    return text, max(",;\t", key=re.split(r"[\r\n]", text, maxsplit=1)[0].count)
+class _BadRowError(Exception):
+    """Its arguments are the cause, and perhaps the column."""
 
 
-def _decimal_mark(cells: list[str], delimiter: str) -> str:
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.lstrip("# ").casefold())
+
+
+def _find_header(top: list[str], expected: Collection[str]) -> tuple[int, str, list[str]]:
+    """Its index, its delimiter and its names. Where none is as expected, the line with most words serves for advice."""
+    rows, hinted, wanted = [], "", set(map(_plain, expected))
+    for index, line in enumerate(top):
+        if hint := re.fullmatch(r'"?sep=(.)"?', line):
+            hinted = hint[1]
+            continue
+        delimiter = hinted or max(",;\t", key=line.count)
+        with suppress(csv.Error):
+            if any(names := [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]):
+                rows.append((index, delimiter, names))
+
+    def likeness(row: tuple[int, str, list[str]]) -> tuple[int, int]:
+        return len(wanted.intersection(map(_plain, row[2]))), sum(name[:1].isalpha() for name in row[2])
+
+    return max(rows if wanted else rows[:1], key=likeness, default=(0, ",", []))
+
+
+def _decimal_mark(lines: list[str], delimiter: str) -> str:
     """The mark of a number that cannot be read as thousands. If there is none, the one that suits the delimiter."""
-    numbers = (match for cell in cells if (match := re.fullmatch(r"\s*-?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell)))
-    for whole, mark, fraction, exponent in map(re.Match.groups, numbers):
-        if len(fraction) != 3 or exponent or not 1 <= len(whole) <= 3 or whole.startswith("0"):
-            return str(mark)
+    with suppress(csv.Error):
+        for cell in chain.from_iterable(csv.reader(lines, delimiter=delimiter)):
+            if number := re.fullmatch(r"\s*-?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell):
+                whole, mark, fraction, exponent = number.groups()
+                if len(fraction) != 3 or exponent or not 1 <= len(whole) <= 3 or whole.startswith("0"):
+                    return mark
     return "," if delimiter == ";" else "."
 
 
-def _numbers(cells: list[tuple[int, str]], where: str, mark: str) -> Array:
-    values, other_mark = np.empty(len(cells)), "," if mark == "." else "."
-    for index, (line, cell) in enumerate(cells):
-        if other_mark in cell and re.fullmatch(r"[-\d.,]+", cell):
-            raise UsageError(f"{where}, line {line}: {cell!r} seems to have a thousands separator; save without those")
-        try:
-            values[index] = float(cell.replace(mark, ".")) if cell else math.nan
-        except ValueError:
-            raise UsageError(f"{where}, line {line}: {cell!r} is not a number") from None
-    return values
+def _number(cell: str, column: str, mark: str) -> float:
+    if ("," if mark == "." else ".") in cell and re.fullmatch(r"[-\d.,]+", cell):
+        raise _BadRowError(f"{cell[:40]!r} seems to have a thousands separator; save without those", column)
+    try:
+        return float(cell.replace(mark, ".")) if cell else math.nan
+    except ValueError:
+        raise _BadRowError(f"{cell[:40]!r} is not a number", column) from None

@@ -1,33 +1,64 @@
 """A run's rows as TensorBoard scalars."""
 
-from collections.abc import Mapping
+import io
+import math
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from apex.envs.registry import import_extra
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", "event")
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class TensorBoard:
-    """Steps are environment steps, or for a learner without actors, updates."""
+    """Steps are environment steps, or for a learner without actors, updates.
+
+    TensorBoard's own file writer is of no use here: it fails on a thread, and does not tell which events it wrote.
+    """
 
     def __init__(self, folder: Path, created: float) -> None:
-        self.is_new = not any(folder.glob("*tfevents*"))
-        self._event = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-        writing = import_extra("tensorboard.summary.writer.event_file_writer", "tensorboard")
-        self._writer = writing.EventFileWriter(str(folder), max_queue_size=10_000, flush_secs=5)
+        self.is_new = not any(path.stat().st_size for path in folder.glob("*tfevents*"))
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
         self._created = created
 
-    def add(self, stream: str, row: Mapping[str, Any]) -> None:
-        step = int(row["env_steps"]) or int(row["learner_steps"])
-        event = self._event(wall_time=self._created + float(row["time"]), step=step)
-        for name, value in row.items():
-            if name not in _NOT_SCALARS:
-                with suppress(TypeError, ValueError):  # An empty cell.
-                    event.summary.value.add(tag=f"{stream}/{name}", simple_value=float(value))
-        self._writer.add_event(event)
+    def add(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Writes all of the rows, or raises and writes none."""
+        event = import_extra("tensorboard.compat.proto.event_pb2", "tensorboard").Event
+        self._path.parent.mkdir(exist_ok=True)
+        size = self._path.stat().st_size if self._path.exists() else 0
+        events = [] if size else [event(wall_time=time.time(), file_version="brain.Event:2")]
+        for row in rows:
+            with suppress(ValueError):  # A row of a file that someone has changed.
+                step, moment = int(row["env_steps"]) or int(row["learner_steps"]), self._created + float(row["time"])
+                events.append(event(wall_time=moment, step=step, summary={"value": list(_scalars(stream, row))}))
+        try:
+            with self._path.open("ab") as file:
+                file.write(_records(events))
+        except OSError:
+            with suppress(OSError):
+                os.truncate(self._path, size)
+            raise
 
-    def flush(self) -> None:
-        self._writer.flush()
+
+def _scalars(stream: str, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for name, cell in row.items():
+        if name not in _NOT_SCALARS and cell not in (None, ""):
+            value = float(cell)
+            stored = min(max(value, -_LARGEST), _LARGEST) if math.isfinite(value) else value
+            yield {"tag": f"{stream}/{name}", "simple_value": stored}
+
+
+def _records(events: list[Any]) -> bytes:
+    content = io.BytesIO()
+    writer = import_extra("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter(content)
+    for event in events:
+        writer.write(event.SerializeToString())
+    return content.getvalue()

@@ -1,21 +1,23 @@
 """Copies a run's events into a folder's CSV files, and draws its plot and its report. It only reads from Redis."""
 
 import logging
-import re
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 
-from apex.report.csv_log import CsvLog, read_rows
-from apex.report.history import History, Row
+from apex.report.csv_log import CsvLog, last_row, not_ours, read_rows
+from apex.report.history import History, Row, shown_columns
+from apex.report.outputs import Outputs
 from apex.report.page import render_page
 from apex.report.plot import draw_rewards
+from apex.report.tables import Table
 from apex.report.tensorboard import TensorBoard
-from apex.run.events import Event, Stream
+from apex.roles.cursor import Cursor, has_place
+from apex.run.events import Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
-from apex.store.errors import FormatError
 from apex.store.files import replace_file
 
 log = logging.getLogger(__name__)
@@ -26,95 +28,132 @@ _COLUMNS: dict[Stream, tuple[str, ...]] = {
     "metrics": (*_COUNTERS, "number", "event"),
     "evaluations": (*_COUNTERS, "mean_return", "ci_low", "ci_high", "episodes", "number", "event"),
 }
-_PAGE = 2000
+_EARLIER_ROWS_PER_STEP = 5000
 
 
 class Recorder:
-    """Goes on from the last row of each file, so no event is written twice. The caller holds the folder's lock."""
+    """Each output reads the streams by itself, so one that fails holds up no other, and later catches up.
 
-    def __init__(self, run: Run, folder: RunFolder, *, plot_every: float, tensorboard: bool = False) -> None:
+    The caller holds the folder's lock.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        folder: RunFolder,
+        *,
+        plot_every: float,
+        tensorboard: bool = False,
+        outputs: Outputs | None = None,
+    ) -> None:
         self.history = History()
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
         self._plotted_at = time.monotonic()
+        self._outputs = outputs or Outputs()
+        self._curves = [_Curves(run, stream, folder.csv(stream), self.history) for stream in _COLUMNS]
         board = TensorBoard(folder.tensorboard, run.manifest.created) if tensorboard else None
-        self._board = board if board and board.is_new else None  # Only a new one needs the rows in the files.
-        self._copies = [_Copy(run, folder, stream, partial(self._add, stream)) for stream in _COLUMNS]
-        self._board = board
+        self._scalars = [_Scalars(run, stream, folder.csv(stream), board) for stream in _COLUMNS] if board else []
+        self._is_first = True
 
     def step(self, *, is_last: bool = False) -> None:
-        for copy in self._copies:
-            copy.catch_up()
-        if self._board:
-            self._board.flush()
-        if is_last or time.monotonic() - self._plotted_at >= self._plot_every:
-            manifest, history = self._run.manifest, self.history
+        attempt, folder = self._outputs.attempt, self._folder
+        is_due = is_last or time.monotonic() - self._plotted_at >= self._plot_every
+        for stream in _COLUMNS:
+            with attempt(f"write {folder.csv(stream)}"):
+                _continue_file(self._run, stream, folder.csv(stream))
+        for curves in self._curves:
+            if is_due or self._is_first:
+                with attempt(f"draw the earlier rows of {curves.path}"):
+                    curves.read_file()
+            with attempt(f"draw the new rows of {curves.path}"):
+                curves.catch_up()
+        with attempt(f"write {folder.tensorboard}"):
+            for scalars in self._scalars:
+                scalars.catch_up(wholly=is_last)
+        if is_due:
+            self._draw()
+        self._is_first = False
+
+    def _draw(self) -> None:
+        manifest, history, folder = self._run.manifest, self.history, self._folder
+        with self._outputs.attempt(f"write {folder.plot}"):
             title, frames_per_step = manifest.settings["env"]["id"], manifest.spaces["frames_per_step"]
-            draw_rewards(self._folder.plot, title, history.episodes["return"], history.evaluations, frames_per_step)
+            draw_rewards(folder.plot, title, history.episodes["return"], history.evaluations, frames_per_step)
+        with self._outputs.attempt(f"write {folder.report}"):
             page = render_page(read_status(Run(self._run.storage, manifest)), history)
-            replace_file(self._folder.report, page.encode(errors="replace"))
-            self._plotted_at = time.monotonic()
-
-    def _add(self, stream: Stream, row: Row) -> None:
-        self.history.add(stream, row)
-        if self._board:
-            self._board.add(stream, row)
+            replace_file(folder.report, page.encode(errors="replace"))
+        self._plotted_at = time.monotonic()
 
 
-class _Copy:
-    """One stream and its file. `on_row` sees every row: those found in the file, then the new ones."""
+def _continue_file(run: Run, stream: Stream, path: Path) -> None:
+    """Only the file says where to go on, so no event is written twice, whatever has happened to it since."""
+    if stream == "evaluations" and not (path.exists() or run.latest_events(stream, 1)):
+        return  # Most runs have no evaluations, and get no file for them.
+    file = CsvLog(path, _COLUMNS[stream])
+    if file.last_row and not has_place(file.last_row):
+        raise not_ours(path, "its last line has no event's number and id")
+    cursor = Cursor(run, stream, file.last_row)
+    for rows in cursor.pages():
+        file.append(rows)
+        if (missed := rows[0]["number"] - cursor.number - 1) > 0:
+            log.warning("%s lacks %d rows that the server had trimmed or lost", path, missed)
 
-    def __init__(self, run: Run, folder: RunFolder, stream: Stream, on_row: Callable[[Row], None]) -> None:
-        self._run = run
+
+class _Curves:
+    """One stream's part of a history. Until its file can be read, that is what the server still has."""
+
+    def __init__(self, run: Run, stream: Stream, path: Path, history: History) -> None:
+        self.path = path
         self._stream = stream
-        self._on_row = on_row
-        self._path = folder.csv(stream)
-        self._position, self._number = "0-0", 0
-        for row in read_rows(self._path, _COLUMNS[stream]):
-            try:
-                self._advance(row)
-            except ValueError as error:
-                raise FormatError(
-                    f"{self._path} is not as apex wrote it ({error}): restore it, or move it away to start it anew"
-                ) from None
-        # Most runs have no evaluations, and get no file for them.
-        self._log = None if stream == "evaluations" else CsvLog(self._path, _COLUMNS[stream])
+        self._history = history
+        self._cursor = Cursor(run, stream)
+        self._has_read_file = False
+
+    def read_file(self) -> None:
+        if self._has_read_file or not has_place(last := last_row(self.path) or {}):
+            return
+        table, earlier, damage = Table(self.path), History(), _Damage()
+        for columns in table.pages(shown_columns(self._stream, table.names), skip=damage.note):
+            earlier.add_columns(self._stream, columns)
+        if damage.rows:
+            log.warning("%s. Such rows are left out of the curves: %d in all", damage.first, damage.rows)
+        self._history.replace(self._stream, earlier)
+        self._cursor.move_to(last)
+        self._has_read_file = True
 
     def catch_up(self) -> None:
-        self._find_place()
-        while events := self._run.events(self._stream, after=self._position, limit=_PAGE):
-            if (missed := events[0].number - self._number - 1) > 0:
-                log.warning("%s lacks %d rows that the server had trimmed or lost", self._path, missed)
-            rows = [self._row(event) for event in events]
-            self._log = self._log or CsvLog(self._path, _COLUMNS[self._stream])
-            self._log.append(rows)
-            for row in rows:
-                self._advance(row)
-            if len(events) < _PAGE:
+        for rows in self._cursor.pages():
+            self._history.add_rows(self._stream, rows)
+
+
+class _Damage:
+    def __init__(self) -> None:
+        self.rows, self.first = 0, ""
+
+    def note(self, reason: str) -> None:
+        self.rows, self.first = self.rows + 1, self.first or reason
+
+
+class _Scalars:
+    """One stream in TensorBoard. A new board first gets the rows of the file, a part at each step."""
+
+    def __init__(self, run: Run, stream: Stream, path: Path, board: TensorBoard) -> None:
+        self._stream = stream
+        self._board = board
+        last = last_row(path) or {}
+        self._cursor = Cursor(run, stream, None if board.is_new else last)
+        self._earlier: Iterator[Row] = read_rows(path, ("event",)) if board.is_new and has_place(last) else iter(())
+        self._unwritten: list[Row] = []
+
+    def catch_up(self, *, wholly: bool) -> None:
+        while rows := self._unwritten or list(islice(self._earlier, _EARLIER_ROWS_PER_STEP)):
+            self._unwritten = rows
+            self._board.add(self._stream, rows)
+            self._cursor.move_to(rows[-1])
+            self._unwritten = []
+            if len(rows) == _EARLIER_ROWS_PER_STEP and not wholly:
                 return
-
-    def _find_place(self) -> None:
-        """A server whose clock is behind its predecessor's gives new events earlier ids than the file's last."""
-        for newest in self._run.latest_events(self._stream, 1):
-            if _moment(newest.id) < _moment(self._position):
-                self._position = "0-0"
-                while page := self._run.events(self._stream, after=self._position, limit=_PAGE):
-                    if not (written := [event for event in page if event.number <= self._number]):
-                        return
-                    self._position = written[-1].id
-
-    def _row(self, event: Event) -> Row:
-        elapsed = round(event.time - self._run.manifest.created, 3)
-        counters = {"time": elapsed, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
-        return {**counters, **event.data, "number": event.number, "event": event.id}
-
-    def _advance(self, row: Row) -> None:
-        if not re.fullmatch(r"[0-9]+-[0-9]+", row["event"]):
-            raise ValueError(f"{row['event']!r} is not an event's id")
-        self._position, self._number = row["event"], int(row["number"])
-        self._on_row(row)
-
-
-def _moment(event_id: str) -> tuple[int, ...]:
-    return tuple(map(int, event_id.split("-")))
+        for rows in self._cursor.pages():
+            self._board.add(self._stream, rows)

@@ -2,8 +2,10 @@
 
 import time
 from collections import deque
-from statistics import fmean
+from statistics import mean
+from typing import Any
 
+from apex.report.outputs import Outputs
 from apex.roles.referee import Score
 from apex.roles.stopwatch import Rates, Stopwatch
 from apex.run.bottleneck import mean_shares
@@ -24,24 +26,45 @@ class Reporter:
         self._stopwatch = stopwatch
         self._rates = Rates(_counts(lease.run.progress()))
         self._reported_at = time.monotonic()
+        self._outputs = Outputs()
 
     def count(self, metrics: dict[str, float]) -> None:
         self._metrics.append(metrics)
 
-    def report(self, progress: Progress, score: Score, waiting_for: str | None, *, is_last: bool = False) -> None:
-        rates = {**self._rates.of(_counts(progress)), "ratio": self._throttle.achieved_ratio(progress)}
-        shares, rows = self._stopwatch.shares(), []
-        if is_last or time.monotonic() - self._reported_at >= self._every:
-            replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
-            mean_return = score.mean if score.episodes else None
-            row = {"mean_return": mean_return, **replay, "sampled": progress.sampled, **rates}
-            rows.append(row | self._means() | self._times(shares))
-            self._reported_at = time.monotonic()
-        self._lease.report({**rates, "waiting_for": waiting_for, "time": shares}, stream="metrics", events=rows)
+    def report(
+        self,
+        progress: Progress,
+        score: Score,
+        waiting_for: str | None,
+        *,
+        is_last: bool = False,
+        seconds_left: float | None = None,
+    ) -> None:
+        """`seconds_left` is until the time limit. The lease is renewed even if a figure cannot be worked out."""
+        rates: dict[str, Any] = {}
+        shares: dict[str, float] = {}
+        with self._outputs.attempt("measure the learner's speed"):
+            rates = {**self._rates.of(_counts(progress)), "ratio": self._throttle.achieved_ratio(progress)}
+            shares = self._stopwatch.shares()
+        is_due = is_last or time.monotonic() - self._reported_at >= self._every
+        rows = [self._row(progress, score, rates, shares)] if is_due else []
+        note = {**rates, "waiting_for": waiting_for, "time": shares, "seconds_left": seconds_left}
+        self._lease.report(note, stream="metrics", events=rows)
+
+    def _row(self, progress: Progress, score: Score, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
+        replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
+        row = {"mean_return": score.mean if score.episodes else None, **replay, "sampled": progress.sampled, **rates}
+        with self._outputs.attempt("complete the rows of metrics.csv"):
+            row |= self._means()
+            row |= self._times(shares)
+        self._reported_at = time.monotonic()
+        return row
 
     def _means(self) -> dict[str, float]:
+        """Unlike `fmean`, `mean` cannot overflow."""
         updates = [self._metrics.popleft() for _ in range(len(self._metrics))]
-        return {name: fmean(update[name] for update in updates) for name in (updates[0] if updates else ())}
+        names = dict.fromkeys(name for update in updates for name in update)
+        return {name: mean(float(update[name]) for update in updates if name in update) for name in names}
 
     def _times(self, learner: dict[str, float]) -> dict[str, float]:
         members = self._lease.run.members().items()

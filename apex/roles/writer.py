@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -64,6 +65,7 @@ class Writer:
         self._inserter = Inserter(lease.run.storage)
         self._note: dict[str, Any] = {}
         self._stopwatch = Stopwatch("idle", "writing")
+        self._stepped_at = self._rate_expires_at = time.monotonic()
 
     def submit(self, flush: Flush) -> None:
         """Items go in before their steps are counted, so a step that is counted and complete is stored."""
@@ -76,9 +78,17 @@ class Writer:
         self._note = flush.note | {"time": shares}
         self._lease.report(self._note, env_steps=flush.env_steps, events=flush.episodes)
         self._stopwatch.enter("idle")
+        if flush.env_steps:
+            self._stepped_at = time.monotonic()
+        # A slow simulator keeps its rate until a flush is twice as late as that rate lets one expect.
+        rate = flush.note.get("steps_per_second")
+        self._rate_expires_at = self._stepped_at + (2 * flush.env_steps / rate if rate else 0)
 
     def keep_alive(self) -> None:
-        self._lease.report(self._note)
+        """For an actor that has gone silent. One that waits goes on flushing, so this one is in a long step."""
+        now = time.monotonic()
+        note = self._note | {"waiting_for": None, "seconds_without_step": round(now - self._stepped_at, 1)}
+        self._lease.report(note if now < self._rate_expires_at else note | {"steps_per_second": 0.0, "time": None})
 
     def close(self) -> None:
         self._lease.release()

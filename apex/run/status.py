@@ -1,10 +1,12 @@
 """One snapshot of a run that answers "why is nothing happening?". It is `apex status --json`."""
 
-from statistics import fmean
+import math
+from statistics import mean
 from typing import Any
 
 from apex.run.bottleneck import find_bottleneck, mean_shares
 from apex.run.events import RETURN_WINDOW, Event
+from apex.run.manifest import RunManifest
 from apex.run.progress import Progress
 from apex.run.state import ACTOR, LEARNER, Member, Run, read_manifest
 from apex.store.connection import Store
@@ -12,6 +14,7 @@ from apex.store.connection import Store
 Status = dict[str, Any]
 
 _SCORES = ("return", "human_share", "record_share")
+_LONG_STEP = 5.0  # Seconds after which an actor's silence is the likely reason why the learner waits.
 
 
 def read_status(run: Run) -> Status:
@@ -21,7 +24,7 @@ def read_status(run: Run) -> Status:
     settings = run.manifest.settings
     learner = members.get(LEARNER)
     actors = [_actor(name, member, progress) for name, member in members.items() if name.startswith(ACTOR)]
-    state, reason = _explain(progress, learner, actors, settings["replay"]["min_size"])
+    state, reason = _explain(progress, learner, actors, run.manifest)
     bottleneck = None
     if state == "running" and learner and progress.anchor:
         bottleneck = find_bottleneck(learner.note.get("time"), mean_shares(actor["time"] for actor in actors))
@@ -35,6 +38,7 @@ def read_status(run: Run) -> Status:
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
         "step_budget": settings["run"].get("steps"),
+        "seconds_left": _seconds_left(progress, learner, settings["run"]) if state == "running" and learner else None,
         "learner_steps": progress.learner_steps,
         "episodes": progress.episodes,
         **{f"mean_{column}": _mean(episodes, column) for column in _SCORES},
@@ -60,7 +64,7 @@ def _idle_status(store: Store, name: str) -> Status:
     return {
         "run": name,
         "state": "waiting",
-        **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "learner")),
+        **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "seconds_left", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
         "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates"), 0),
@@ -74,8 +78,22 @@ def _idle_status(store: Store, name: str) -> Status:
 
 
 def _mean(episodes: list[Event], column: str) -> float | None:
-    values = [episode.data[column] for episode in episodes if column in episode.data]
-    return fmean(values) if values else None
+    """Unlike `fmean`, `mean` cannot overflow."""
+    values = [float(episode.data[column]) for episode in episodes if column in episode.data]
+    finite = list(filter(math.isfinite, values))
+    return mean(finite) if finite else None
+
+
+def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -> float | None:
+    """Until the nearest limit, at the present rates."""
+    budgets = (
+        (limits.get("steps"), progress.env_steps, learner.note.get("produced_per_second")),
+        (limits.get("updates"), progress.learner_steps, learner.note.get("updates_per_second")),
+    )
+    times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
+    if (until_time_limit := learner.note.get("seconds_left")) is not None:
+        times.append(until_time_limit)
+    return max(0.0, min(times)) if times else None
 
 
 def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
@@ -85,6 +103,7 @@ def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
         "id": int(name.removeprefix(ACTOR)),
         "process": member.holder,
         "steps_per_second": note.get("steps_per_second", 0.0),
+        "seconds_without_step": note.get("seconds_without_step"),
         "weight_age_updates": max(0, progress.learner_steps - note["weights_steps"]) if has_weights else None,
         "weight_age_seconds": max(0, progress.now - note["weights_version"] / 1000) if has_weights else None,
         "waiting_for": note.get("waiting_for"),
@@ -94,7 +113,7 @@ def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
 
 
 def _explain(
-    progress: Progress, learner: Member | None, actors: list[dict[str, Any]], min_size: int
+    progress: Progress, learner: Member | None, actors: list[dict[str, Any]], manifest: RunManifest
 ) -> tuple[str, str]:
     if progress.finished:
         return "finished", progress.finished
@@ -102,8 +121,12 @@ def _explain(
         return "paused", "the learner has stopped: start it again to resume"
     learner_waits = learner.note.get("waiting_for") or progress.anchor is None
     if not actors and learner_waits:
-        return "waiting", "the learner waits for actors, and there are none: start `apex actor --id 0`"
+        command = manifest.command("actor", "--id", "0")
+        return "waiting", f"the learner waits for actors, and there are none: start `{command}`"
+    if learner_waits and (silence := min(actor["seconds_without_step"] or 0 for actor in actors)) >= _LONG_STEP:
+        return "running", f"no actor has stepped for {silence:,.0f} s: the environment is slow, or hangs"
     if progress.anchor is None:
+        min_size = manifest.settings["replay"]["min_size"]
         return ("running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}")
     if learner_waits:
         return "running", "the learner waits for actors: more actors would speed the run up"

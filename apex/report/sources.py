@@ -1,0 +1,88 @@
+"""Where a curve's numbers come from: a run's folder, Stable-Baselines3's monitor files, or any CSV file."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from apex.replay.fields import Array
+from apex.report.tables import Table
+from apex.run.events import Stream
+from apex.run.folder import RunFolder
+from apex.store.errors import UsageError, suggest
+
+_MONITOR_NAMES = {"return": "r", "length": "l", "time": "t", "env_steps": "l"}
+
+
+def result_files(run: Path) -> list[Path]:
+    if run.is_file():
+        return [run]
+    ours = [path for stream in get_args(Stream) if (path := RunFolder(run).csv(stream)).is_file()]
+    return ours or sorted(run.glob("*monitor.csv"))
+
+
+def find_source(run: Path, x: str, y: str) -> "Source":
+    """The first of a run's files that has both columns."""
+    tables = [Table(path, (x, y, *_MONITOR_NAMES.values())) for path in result_files(run)]
+    is_monitor = all(table.find(name) for table in tables for name in _MONITOR_NAMES.values())
+    sources = [_Monitors(tables)] if is_monitor else list(map(Source, tables))
+    for source in sources:
+        if source.has(x) and source.has(y):
+            return source
+    known = {name for table in tables for name in table.names}
+    missing = next((name for name in (y, x) if not any(source.has(name) for source in sources)), None)
+    problem = f"no column {missing!r}" if missing else f"no file with both {x!r} and {y!r}"
+    raise UsageError(f"{run} has {problem}" + (f": {suggest(missing, known)}" if missing and known else ""))
+
+
+class Source:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def has(self, name: str) -> bool:
+        return self._table.find(name) is not None
+
+    def read(self, names: Sequence[str]) -> list[Array]:
+        return _read(self._table, names)
+
+
+class _Monitors(Source):
+    """A vector environment writes a file for each of its environments. Together they are one run."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        super().__init__(tables[0])
+        self._tables = tables
+
+    def has(self, name: str) -> bool:
+        return name in _MONITOR_NAMES or all(table.find(name) for table in self._tables)
+
+    def read(self, names: Sequence[str]) -> list[Array]:
+        own = [name if self._table.find(name) else _MONITOR_NAMES[name] for name in names]
+        columns = self._merged(own) if len(self._tables) > 1 else _read(self._table, own)
+        return [
+            np.nancumsum(column) if (name, stored) == ("env_steps", "l") else column
+            for name, stored, column in zip(names, own, columns, strict=True)
+        ]
+
+    def _merged(self, names: list[str]) -> list[Array]:
+        starts, parts = list(map(_start_time, self._tables)), []
+        for table, start in zip(self._tables, starts, strict=True):
+            parts.append(part := _read(table, ["t", *names]))
+            part[0] += start - min(starts)
+        times, *columns = map(np.concatenate, zip(*parts, strict=True))
+        order = times.argsort(kind="stable")
+        return [column[order] for column in columns]
+
+
+def _read(table: Table, names: Sequence[str]) -> list[Array]:
+    """A name that is given twice gets the same array twice."""
+    found = [table.find(name) or name for name in names]
+    columns = table.read(found)
+    return [columns[name] for name in found]
+
+
+def _start_time(table: Table) -> float:
+    found = re.search(r't_start"*: *(\d+\.?\d*)', "".join(table.title))
+    return float(found[1]) if found else 0.0

@@ -1,0 +1,84 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from apex.report.evaluation_text import evaluation_line
+from apex.report.history import History
+from apex.report.number_text import number_text
+from apex.report.page import render_page
+from apex.report.status_text import status_facts
+from apex.roles.referee import Score
+from apex.roles.reporter import Reporter
+from apex.roles.stopwatch import Stopwatch
+from apex.roles.writer import Flush, Writer
+from apex.run.manifest import RunManifest
+from apex.run.status import read_status
+from tests.support.runs import claim, create_run, report_episodes
+
+
+def test_a_silent_actor_shows_for_how_long_and_keeps_its_rate_only_while_that_may_hold(store, name, monkeypatch):
+    run, clock = create_run(store, name), SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("apex.roles.writer.time", clock)
+    claim(run, "learner")
+    writer = Writer(claim(run, "actor 0"))
+    writer.submit(Flush([], None, 16, [], {"steps_per_second": 8.0, "waiting_for": "the learner"}))
+
+    def status_after(seconds):
+        clock.monotonic = lambda: seconds
+        writer.keep_alive()
+        return read_status(run)
+
+    assert status_facts(status_after(1))["actor 0"].startswith("8.0 steps/s")
+    facts = status_facts(status := status_after(42))
+    assert facts["actor 0"].startswith("0.0 steps/s, acts at random, has not stepped for 42 s, process")
+    assert facts["running"].startswith("no actor has stepped for 42 s")
+    assert "<td>0.0, has not stepped for 42 s" in render_page(status, History())
+    writer.submit(Flush([], None, 16, [], {"steps_per_second": 8.0}))
+    assert read_status(run)["actors"][0]["seconds_without_step"] is None
+
+
+@pytest.mark.parametrize(
+    ("limits", "seconds_left", "shown"),
+    [
+        (["run.steps=6000"], None, "0:01:00"),
+        (["run.steps=6000"], 8, "0:00:08"),
+        (["run.steps=6000", "run.updates=300"], 100, "0:00:30"),
+        ([f"run.steps={10**18}"], None, "over a year"),
+    ],
+)
+def test_the_time_left_is_until_the_nearest_limit(store, name, limits, seconds_left, shown):
+    run = create_run(store, name, *limits)
+    claim(run, "actor 0")
+    rates = {f"{rate}_per_second": 100 for rate in ("produced", "received", "consumed")}
+    claim(run, "learner").report({**rates, "updates_per_second": 10, "seconds_left": seconds_left})
+    assert status_facts(read_status(run)).get("time left") == shown
+
+
+def test_an_advised_command_has_the_imports_of_the_run(store, name):
+    run = create_run(store, name)
+    run.manifest = RunManifest(**vars(run.manifest) | {"imports": ("my sim.py",)})
+    claim(run, "learner").publish(run.manifest.state())
+    assert "`apex actor --id 0 --import 'my sim.py'`" in read_status(run)["reason"]
+
+
+def test_small_and_huge_returns_show_their_digits(store, name):
+    values = (0, 0.02, -0.001234, 9.876, 475, 12345.67, sys.float_info.max)
+    assert list(map(number_text, values)) == ["0.0", "0.02", "-0.00123", "9.88", "475.0", "12,345.7", "1.8e+308"]
+    report_episodes(claim(run := create_run(store, name), "actor 0"), [0.02])
+    assert status_facts(read_status(run))["return"] == "0.02"
+    row = {"env_steps": 1, "episodes": 2, "mean_return": 0.02, "ci_low": 0.01, "ci_high": 0.03}
+    assert evaluation_line(row).endswith("mean return 0.02 (95% interval 0.01 to 0.03)")
+
+
+def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
+    run, throttle = create_run(store, name), SimpleNamespace(achieved_ratio=lambda progress: None)
+    reporter = Reporter(claim(run, "learner"), throttle, Stopwatch("update"), every=0)
+    for loss in (sys.float_info.max, "text", "text", 1):
+        reporter.count({"loss": loss})
+        reporter.count({"loss": loss, "rare": 2})
+        reporter.report(run.progress(), Score(0, 0), None, seconds_left=3)
+    rows = [event.data for event in run.events("metrics", after="0-0", limit=10)]
+    assert [row.get("loss") for row in rows] == [sys.float_info.max, None, None, 1]
+    assert caplog.text.count("cannot complete the rows of metrics.csv") == 1
+    assert read_status(run)["learner"]["seconds_left"] == 3
