@@ -32,9 +32,11 @@ def find_source(run: Path, x: str, y: str) -> "Source":
         if source.has(x) and source.has(y):
             return source
     known = {name for table in tables for name in table.names}
+    if not known:
+        raise UsageError(f"{run} is empty: it needs a line of column names, and rows of numbers")
     missing = next((name for name in (y, x) if not any(source.has(name) for source in sources)), None)
     problem = f"no column {missing!r}" if missing else f"no file with both {x!r} and {y!r}"
-    raise UsageError(f"{run} has {problem}" + (f": {suggest(missing, known)}" if missing and known else ""))
+    raise UsageError(f"{run} has {problem}" + (f": {suggest(missing, known)}" if missing else ""))
 
 
 class Source:

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -19,6 +20,7 @@ MAX_LINE, MAX_COLUMNS, MAX_TITLE_LINES = 1_000_000, 10_000, 100
 
 _PAGE_CHARACTERS = 1 << 18
 _TEXT_COLUMNS = ("event",)
+_NO_VALUE = ("", "-", "na", "n/a", "#n/a", "null", "none")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
@@ -90,17 +92,17 @@ class Table:
                 yield lines
 
     def _read_at_once(self, lines: list[str], places: dict[str, int], mark: str) -> dict[str, Array]:
-        """NumPy reads ten times as fast as `_read_by_row`, but raises ValueError for anything unusual."""
-        text, gap = "\n".join([*lines, ""]), self._delimiter
+        """NumPy reads much faster than `_read_by_row`, but raises ValueError for anything unusual."""
+        delimiter, wanted = self._delimiter, set(places.values())
         if mark == ",":
-            text, gap = text.translate(_SWAPPED_MARKS), gap.translate(_SWAPPED_MARKS)
-        if f"\n{gap}" in f"\n{text}":
-            raise ValueError("a row may be empty")
-        for empty in (gap * 2, gap * 2, f"{gap}\n"):  # Twice, since neighbouring empty cells share a delimiter.
-            text = text.replace(empty, f"{gap}nan{empty[1]}")
-        wanted = set(places.values())
+            lines = "\n".join(lines).translate(_SWAPPED_MARKS).split("\n")
+            delimiter = delimiter.translate(_SWAPPED_MARKS)
         kinds = np.dtype([(str(place), "f8" if place in wanted else "U1") for place in range(len(self._header))])
-        rows = np.loadtxt(text.split("\n"), kinds, comments=None, delimiter=gap, quotechar='"', ndmin=1)
+        load = partial(np.loadtxt, dtype=kinds, comments=None, delimiter=delimiter, quotechar='"', ndmin=1)
+        try:
+            rows: Array = load(lines)
+        except ValueError:
+            rows = load(_filled(lines, delimiter))
         return {name: rows[str(place)] for name, place in places.items()}
 
     def _read_by_row(
@@ -131,6 +133,16 @@ class _BadRowError(Exception):
     """Its arguments are the cause, and perhaps the column."""
 
 
+def _filled(lines: list[str], delimiter: str) -> list[str]:
+    """With "nan" in each empty cell. A row's first stays empty, since the whole row may be, and is then no row."""
+    text = "\n".join([*lines, ""])
+    for empty in (delimiter * 2, delimiter * 2, f"{delimiter}\n"):  # Twice, since neighbours share a delimiter.
+        text = text.replace(empty, f"{delimiter}nan{empty[1]}")
+    if f"\n{delimiter}" in f"\n{text}":
+        raise ValueError("a row starts with an empty cell")
+    return text.split("\n")
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.lstrip("# ").casefold())
 
@@ -157,7 +169,7 @@ def _decimal_mark(lines: list[str], delimiter: str) -> str:
     """The mark of a number that cannot be read as thousands. If there is none, the one that suits the delimiter."""
     with suppress(csv.Error):
         for cell in chain.from_iterable(csv.reader(lines, delimiter=delimiter)):
-            if number := re.fullmatch(r"\s*-?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell):
+            if number := re.fullmatch(r"\s*[-+\N{MINUS SIGN}]?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell):
                 whole, mark, fraction, exponent = number.groups()
                 if len(fraction) != 3 or exponent or not 1 <= len(whole) <= 3 or whole.startswith("0"):
                     return mark
@@ -165,9 +177,9 @@ def _decimal_mark(lines: list[str], delimiter: str) -> str:
 
 
 def _number(cell: str, column: str, mark: str) -> float:
-    if ("," if mark == "." else ".") in cell and re.fullmatch(r"[-\d.,]+", cell):
+    if re.search(rf"[^{mark}\d-]", cell) and re.fullmatch(r"[-\d.,\s]+", cell):
         raise _BadRowError(f"{cell[:40]!r} seems to have a thousands separator; save without those", column)
     try:
-        return float(cell.replace(mark, ".")) if cell else math.nan
+        return math.nan if cell.lower() in _NO_VALUE else float(cell.replace(mark, ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         raise _BadRowError(f"{cell[:40]!r} is not a number", column) from None

@@ -1,6 +1,7 @@
 """A run's rows as TensorBoard scalars."""
 
 import io
+import json
 import math
 import os
 import secrets
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from apex.envs.registry import import_extra
+from apex.store.files import replace_file
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", "event")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -24,10 +26,17 @@ class TensorBoard:
     TensorBoard's own file writer is of no use here: it fails on a thread, and does not tell which events it wrote.
     """
 
-    def __init__(self, folder: Path, created: float) -> None:
-        self.is_new = not any(path.stat().st_size for path in folder.glob("*tfevents*"))
+    def __init__(self, folder: Path, created: float, last_rows: Mapping[str, Mapping[str, Any]]) -> None:
+        """Events that came without a record of how far they go are taken to reach the `last_rows` of the CSV files."""
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
+        self._record = folder / ".written.json"
         self._created = created
+        self.written: dict[str, dict[str, str]] = {}
+        """The `number` and `event` of each stream's last row."""
+        with suppress(OSError, ValueError, AttributeError):
+            if any(path.stat().st_size for path in folder.glob("*tfevents*")):
+                self.written = _places(last_rows)
+                self.written = _places(json.loads(self._record.read_bytes()))
 
     def add(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Writes all of the rows, or raises and writes none."""
@@ -39,13 +48,20 @@ class TensorBoard:
             with suppress(ValueError):  # A row of a file that someone has changed.
                 step, moment = int(row["env_steps"]) or int(row["learner_steps"]), self._created + float(row["time"])
                 events.append(event(wall_time=moment, step=step, summary={"value": list(_scalars(stream, row))}))
+        written = self.written | _places({stream: rows[-1]})
         try:
             with self._path.open("ab") as file:
                 file.write(_records(events))
+            replace_file(self._record, json.dumps(written).encode())
         except OSError:
             with suppress(OSError):
                 os.truncate(self._path, size)
             raise
+        self.written = written
+
+
+def _places(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+    return {stream: {name: str(row.get(name)) for name in ("number", "event")} for stream, row in rows.items()}
 
 
 def _scalars(stream: str, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from apex.report.csv_log import CsvLog, last_row, not_ours, read_rows
@@ -53,8 +53,11 @@ class Recorder:
         self._plotted_at = time.monotonic()
         self._outputs = outputs or Outputs()
         self._curves = [_Curves(run, stream, folder.csv(stream), self.history) for stream in _COLUMNS]
-        board = TensorBoard(folder.tensorboard, run.manifest.created) if tensorboard else None
-        self._scalars = [_Scalars(run, stream, folder.csv(stream), board) for stream in _COLUMNS] if board else []
+        self._scalars: list[_Scalars] = []
+        if tensorboard:
+            last_rows: dict[str, Row] = {stream: last_row(folder.csv(stream)) or {} for stream in _COLUMNS}
+            board = TensorBoard(folder.tensorboard, run.manifest.created, last_rows)
+            self._scalars = [_Scalars(run, stream, folder.csv(stream), board) for stream in _COLUMNS]
         self._is_first = True
 
     def step(self, *, is_last: bool = False) -> None:
@@ -137,14 +140,17 @@ class _Damage:
 
 
 class _Scalars:
-    """One stream in TensorBoard. A new board first gets the rows of the file, a part at each step."""
+    """One stream in TensorBoard. A board that is behind the file first gets the file's rows, a part at each step."""
 
     def __init__(self, run: Run, stream: Stream, path: Path, board: TensorBoard) -> None:
         self._stream = stream
         self._board = board
-        last = last_row(path) or {}
-        self._cursor = Cursor(run, stream, None if board.is_new else last)
-        self._earlier: Iterator[Row] = read_rows(path, ("event",)) if board.is_new and has_place(last) else iter(())
+        self._cursor = Cursor(run, stream, written := board.written.get(stream, {}))
+        self._earlier: Iterator[Row] = iter(())
+        if has_place(last := last_row(path) or {}) and int(last["number"]) > self._cursor.number:
+            self._earlier = read_rows(path, ("event",))
+            if has_place(written):
+                self._earlier = islice(dropwhile(lambda row: row["event"] != written["event"], self._earlier), 1, None)
         self._unwritten: list[Row] = []
 
     def catch_up(self, *, wholly: bool) -> None:

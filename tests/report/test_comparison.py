@@ -101,6 +101,7 @@ def test_a_setting_that_was_changed_on_a_resume_is_marked_and_makes_a_group(tmp_
         '#{"t_start": 1700000000.0, "env_id": "CartPole-v1"}\nr,l,t\n1,100,0.5\n5,50,1\n',
         "Baseline of March, the return\n\nExported;2024\nenv_steps,return\n100,1\n150,5\n",
         "ENV_STEPS,RETURN\n100,1\n150,5\n",
+        "env_steps,return\n-,-\n100,\N{MINUS SIGN}1.5\n150,5\n160,NA\n",
         'Env Steps,note,Return\n100,"two\nlines, and 7",1\n150,,5\n',
     ],
 )
@@ -188,6 +189,7 @@ def test_a_file_that_a_spreadsheet_saved_again_has_the_same_numbers(tmp_path, co
         (GERMAN.replace("-1,25", "1.001,25"), "'return', line 2.*thousands"),
         (GERMAN.replace("1,5", "1. Mai").replace("0,5", "0"), "'time', line 3: '1. Mai' is not a number"),
         (GERMAN.replace("1000", "1.000"), "'env_steps', line 2.*thousands"),
+        (PLAIN.replace("1000", "1\N{NO-BREAK SPACE}000"), "'env_steps', line 2.*thousands"),
         (PLAIN.replace("-1.25", "-1,25"), "line 2: it has 6 cells"),
         ("PK\x03\x04", "save it as CSV"),
     ],

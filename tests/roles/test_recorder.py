@@ -200,6 +200,21 @@ def test_a_new_tensorboard_gets_the_rows_that_only_the_file_has(lease, tmp_path,
     assert scalars(tmp_path, "return") == list(range(6))
 
 
+@pytest.mark.parametrize("lost", ["episodes.csv", "tensorboard/.written.json"])
+def test_tensorboard_goes_on_from_its_own_last_row_in_the_next_process(lease, tmp_path, lost):
+    def start(score, *, tensorboard):
+        report_episodes(lease, [score])
+        Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=tensorboard).step()
+
+    start(1, tensorboard=True)
+    (tmp_path / lost).unlink()
+    start(2, tensorboard=True)
+    start(3, tensorboard=False)
+    lease.run.store.call("XTRIM", lease.run.stream_key("episodes"), "MAXLEN", 0)
+    start(4, tensorboard=True)
+    assert scalars(tmp_path, "return") == [1, 2, 3, 4]
+
+
 def test_a_long_file_is_drawn_whole_and_widened_in_less_memory_than_its_size(lease, tmp_path, monkeypatch):
     monkeypatch.setattr("apex.report.tables._PAGE_CHARACTERS", 1 << 14)  # Fixed costs shrink with the file.
     path = write_episodes(tmp_path / "episodes.csv", 40_000)
