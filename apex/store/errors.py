@@ -1,7 +1,11 @@
 """The errors that apex raises on purpose. Each message names the cause and what to try next."""
 
-import difflib
+import re
 from collections.abc import Iterable
+from difflib import SequenceMatcher
+
+_CLOSE = 0.65
+_FEW = 12
 
 
 class ApexError(Exception):
@@ -48,7 +52,21 @@ def check_format(what: str, found: object, supported: int) -> None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The clause that points from a mistyped name to the nearest valid one."""
-    by_lower = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0)
-    return f"the nearest valid name is {by_lower[nearest[0]]!r}"
+    """The clause that points from a mistyped name to a valid one that is close, or else to all, if they are few."""
+    name, choices = name[:200], list(dict.fromkeys(known))
+    likeness = {choice: (_likeness(_stem(name), _stem(choice)), _likeness(name, choice)) for choice in choices}
+    if close := [choice for choice in choices if likeness[choice][0] >= _CLOSE]:
+        return f"the nearest valid name is {max(close, key=likeness.__getitem__)!r}"
+    if not 0 < len(choices) <= _FEW:
+        return "no valid name is close to it"
+    *others, last = map(repr, choices)
+    return f"the valid names are {', '.join(others)} and {last}" if others else f"the only valid name is {last}"
+
+
+def _stem(name: str) -> str:
+    """Without a section, a namespace or a version, which would make unrelated names look alike."""
+    return re.sub(r"^.*[./](?=\D)|-v\d+$", "", name)
+
+
+def _likeness(first: str, second: str) -> float:
+    return SequenceMatcher(None, first.lower(), second.lower()).ratio()
