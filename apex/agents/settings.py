@@ -3,12 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Interval
+from annotated_types import Interval, MaxLen
 
 from apex.experience.sequences import Windows
 
-Count = Annotated[int, Ge(1)]
-Positive = Annotated[float, Gt(0)]
+MAX_WIDTH = 65_536
+MAX_LAYERS = 1_024
+MAX_QUANTILES = 4_096
+MAX_FLOAT = 1e30
+"""Tensors are float32, which ends near 3e38."""
+
+Count = Annotated[int, Interval(ge=1, le=2**63 - 1)]
+Width = Annotated[int, Interval(ge=1, le=MAX_WIDTH)]
+Widths = Annotated[list[Width], MaxLen(MAX_LAYERS)]
+Quantiles = Annotated[int, Interval(ge=1, le=MAX_QUANTILES)]
+Real = Annotated[float, Interval(ge=-MAX_FLOAT, le=MAX_FLOAT)]
+NonNegative = Annotated[float, Interval(ge=0, le=MAX_FLOAT)]
+Positive = Annotated[float, Interval(gt=0, le=MAX_FLOAT)]
 Share = Annotated[float, Interval(ge=0, le=1)]
 
 
@@ -44,7 +55,7 @@ class AgentSettings:
     """The scale of that log-policy."""
     munchausen_tau: Positive = 0.03
     """The temperature of that policy."""
-    munchausen_clip: Annotated[float, Interval(le=0)] = -1.0
+    munchausen_clip: Annotated[float, Interval(ge=-MAX_FLOAT, le=0)] = -1.0
     """The lowest value of tau times the log-policy."""
     rescale_values: bool = False
     """Predict a square root of the return, so that rewards need no clipping."""
@@ -56,19 +67,19 @@ class AgentSettings:
     """What the learner writes back: the absolute TD error of the mean, or the loss."""
     first_priority: Literal["actor", "max"] = "actor"
     """What a new item gets: the actor's own TD error, or the highest priority seen."""
-    quantiles: Count = 16
+    quantiles: Quantiles = 16
     """qr: the number of quantiles. iqn: the samples per prediction and per target."""
-    acting_quantiles: Count = 32
+    acting_quantiles: Quantiles = 32
     """iqn: the samples behind the choice of an action."""
-    cosines: Count = 64
+    cosines: Quantiles = 64
     """iqn: the size of a quantile's embedding."""
-    kappa: Annotated[float, Ge(0)] = 1.0
+    kappa: NonNegative = 1.0
     """qr and iqn: the error up to which the loss is quadratic."""
-    atoms: Annotated[int, Ge(2)] = 51
+    atoms: Annotated[int, Interval(ge=2, le=MAX_QUANTILES)] = 51
     """c51: the number of atoms."""
-    v_min: float = -10.0
+    v_min: Real = -10.0
     """c51: the lowest atom."""
-    v_max: float = 10.0
+    v_max: Real = 10.0
     """c51: the highest atom."""
 
     @property
@@ -83,17 +94,17 @@ class AgentSettings:
 
 @dataclass(frozen=True)
 class DpgSettings:
-    policy_layers: list[Count] = field(default_factory=lambda: [256, 256])
+    policy_layers: Widths = field(default_factory=lambda: [256, 256])
     """The widths of the policy's hidden layers, after the encoder."""
-    critic_layers: list[Count] = field(default_factory=lambda: [256, 256])
+    critic_layers: Widths = field(default_factory=lambda: [256, 256])
     """The widths of a critic's hidden layers, which see the encoder's features and the action."""
-    sigma: Annotated[float, Ge(0)] = 0.3
+    sigma: NonNegative = 0.3
     """The Gaussian noise on an actor's actions, where 1 is from the middle of the range to a bound."""
     sigma_ladder: bool = False
     """Give each environment its own noise, from twice sigma down to an eighth of it."""
     twin_critics: bool = False
     """Train two critics, and bootstrap from the one that expects less."""
-    smoothing: Annotated[float, Ge(0)] = 0.0
+    smoothing: NonNegative = 0.0
     """The Gaussian noise on a target's action, in the units of sigma."""
     smoothing_clip: Positive = 0.5
     """The most that this noise moves an action."""
@@ -103,7 +114,7 @@ class DpgSettings:
 class R2d2Settings:
     core: Literal["lstm", "gru"] | None = "lstm"
     """What remembers. Unset, a plain layer takes its place, which sees no last action or reward either."""
-    size: Count = 512
+    size: Width = 512
     """The core's width."""
     sees_reward: bool = True
     """Show the core the last reward. Turn it off for a policy that will run where there are no rewards."""
@@ -132,13 +143,13 @@ class NetworkSettings:
     """What turns an observation into features: mlp, minatar, small, nature, impala, or one that you register."""
     options: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for an encoder that you register."""
-    width: Count = 128
+    width: Width = 128
     """mlp, minatar and small: the number of features."""
-    layers: Annotated[int, Ge(0)] = 2
+    layers: Annotated[int, Interval(ge=0, le=MAX_LAYERS)] = 2
     """mlp: the number of layers. With 0, the features are the observation itself."""
-    impala_scale: Count = 2
+    impala_scale: Annotated[int, Interval(ge=1, le=64)] = 2
     """impala: multiplies the channels."""
-    hidden: Annotated[int, Ge(0)] = 0
+    hidden: Annotated[int, Interval(ge=0, le=MAX_WIDTH)] = 0
     """The width of a hidden layer in each stream of the head, or 0 for none."""
     channels: Literal["auto", "first", "last"] = "auto"
     """Which axis of an image holds its channels. With auto, the shape decides."""
@@ -152,7 +163,7 @@ class OptimizerSettings:
     """rmsprop is centered."""
     learning_rate: Positive = 1e-3
     """The rate at the first update."""
-    final_learning_rate: Annotated[float, Ge(0)] | None = None
+    final_learning_rate: NonNegative | None = None
     """The rate after decay_updates, reached in a straight line. Unset, the rate is constant."""
     decay_updates: Count = 100_000
     """The horizon of that schedule."""

@@ -74,7 +74,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @options.run_dir_argument
 @click.option("--episodes", type=options.count, help="[default: the run's eval.episodes]")
 @click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the episodes.")
+@click.option("--seed", type=options.SEED, default=0, show_default=True, help="Seeds the episodes.")
 @click.option("--video", type=options.FILE, help="Record the first environment's episodes, as .mp4 or .gif.")
 @click.option("--render", is_flag=True, help="Show them in a window.")
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")

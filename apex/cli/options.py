@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ Command = Callable[..., None]
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
+SEED = click.IntRange(0, 2**64 - 1)
 
 
 def duration(text: str | float) -> float:
@@ -34,10 +36,10 @@ def duration(text: str | float) -> float:
 
 def count(text: str) -> int:
     """A positive whole number, which may be written as 1e6 or 1_000_000."""
-    with suppress(ValueError):
-        if float(text).is_integer() and float(text) >= 1:
-            return int(float(text))
-    raise click.BadParameter(f"{text!r} is not a whole number of at least 1")
+    with suppress(InvalidOperation):
+        if 1 <= (number := Decimal(text)) < 2**63 and number == int(number):
+            return int(number)
+    raise click.BadParameter(f"{text!r} is not a whole number of at least 1 and below 2^63")
 
 
 def redis_option(default: str = DEFAULT_URL) -> Callable[[Command], Command]:
@@ -90,7 +92,7 @@ _SETTINGS_OPTIONS = (
     click.option("--stop-at-return", type=float, help="End at this mean return of the last 100 episodes."),
     click.option("--time-limit", type=duration, help="End after this long, such as 48h."),
     click.option("--seed", type=int, help="Seeds the learner and the actors. [default: 0]"),
-    click.option("--device", help="The learner's. [default: CUDA, else MPS, else the CPU]"),
+    click.option("--device", help="The learner's. [default: CUDA if it works, else the CPU]"),
     click.option("--start-from", metavar="PATH", help="Begin with the weights of this run's folder or checkpoint."),
     import_option,
 )

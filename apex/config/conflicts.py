@@ -29,6 +29,8 @@ def check_together(values: dict[str, Any], defaults: dict[str, Any]) -> None:
             f"r2d2.period = {values['r2d2.period']} would skip steps: it may be at most r2d2.length, "
             f"which is {values['r2d2.length']}"
         )
+    if 0 < values["replay.samples_per_insert"] < 1e-9:
+        raise UsageError("replay.samples_per_insert must be at least 1e-9, or 0 to turn the throttle off")
     if values["agent.v_min"] >= values["agent.v_max"]:
         raise UsageError("agent.v_min must be below agent.v_max")
     if values["actor.throttle_between_episodes"] and values["actor.envs"] > 1:

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from apex.agents.settings import AgentSettings, DpgSettings, NetworkSettings, OptimizerSettings, R2d2Settings
+from apex.agents.settings import MAX_FLOAT, AgentSettings, DpgSettings, NetworkSettings, OptimizerSettings, R2d2Settings
 from apex.config.conflicts import check_together
+from apex.config.limits import brief, check_sizes
+from apex.config.tables import TABLES, quoted, with_entry
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.roles.settings import (
     ActorSettings,
@@ -23,8 +26,6 @@ from apex.store.errors import UsageError, suggest
 
 Values = dict[str, Any]
 """Some or all settings, unchecked, by their full names such as "replay.capacity"."""
-
-_TABLES = ("env.kwargs.", "network.options.")
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True))
@@ -47,6 +48,7 @@ class Settings:
     @classmethod
     def from_values(cls, values: Values) -> "Settings":
         """Check the values. What they leave out has its default."""
+        check_sizes(values)
         check_names(values)
         sections: dict[str, Values] = {section.name: {} for section in fields(cls)}
         for name, value in values.items():
@@ -60,19 +62,17 @@ class Settings:
             sections[section][option] = _plain(name, value)
         for name, value in values.items():
             if name.count(".") > 1:  # One entry of a table.
-                section, option, entry = name.split(".", 2)
+                section, option, _ = name.split(".", 2)
                 if isinstance(table := sections[section].get(option, {}), dict):
-                    sections[section][option] = table | {entry: _plain(name, value)}
+                    sections[section][option] = with_entry(table, name, _plain(name, value))
         try:
             settings = _adapter().validate_python(sections)
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"][:2]))
-            choices = _schemas()[name].get("enum")
-            hint = f"; {suggest(str(first['input']), choices)}" if choices else ""
-            raise UsageError(
-                f"{name} = {first['input']!r} is not valid: {first['msg'].replace('Input', 'it')}{hint}"
-            ) from None
+            cause = first["msg"].replace("Input", "it").replace(f"{Decimal(str(MAX_FLOAT)):f}", f"{MAX_FLOAT:g}")
+            raise UsageError(f"{name} = {brief(first['input'])} is not valid: {cause}") from None
+        check_sizes(settings.values())  # With the defaults, as they will be stored.
         check_together(settings.values(), _defaults())
         settings.throttle()
         return settings
@@ -104,16 +104,19 @@ class Settings:
 def dotted(sections: Mapping[str, Any]) -> Values:
     values: Values = {}
     for section, options in sections.items():
-        is_table = isinstance(options, Mapping)
-        values |= {f"{section}.{name}": value for name, value in options.items()} if is_table else {section: options}
+        if not isinstance(options, Mapping):
+            values[str(section)] = options
+        elif f"{section}.".startswith(TABLES):
+            values |= {f"{section}.{quoted(str(key))}": value for key, value in options.items()}
+        else:
+            values |= {f"{section}.{name}": value for name, value in options.items()}
     return values
 
 
 def check_names(values: Values) -> None:
     for name in values:
-        if name not in _schemas() and not name.startswith(_TABLES):
-            same_option = [known for known in _schemas() if known.partition(".")[2] == name.rpartition(".")[2]]
-            raise UsageError(f"unknown setting {name!r}: {suggest(name, same_option or _schemas())}")
+        if name not in _schemas() and not name.startswith(TABLES):
+            raise UsageError(f"unknown setting {brief(name)}: {suggest(name, _schemas())}")
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -123,7 +126,9 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(f"{name}.{index}", inner) for index, inner in enumerate(value)]
     if not isinstance(value, str | int | float) and (value is not None or name.count(".") > 1):
-        raise UsageError(f"{name} = {value!r} is not valid: settings are numbers, text, switches, lists and tables")
+        raise UsageError(
+            f"{name} = {brief(value)} is not valid: settings are numbers, text, switches, lists and tables"
+        )
     return value
 
 

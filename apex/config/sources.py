@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from apex.config.limits import MAX_FILE_BYTES, MOVE_DATA, brief, check_sizes, load_toml
 from apex.config.presets import FOLDER, preset_names
 from apex.config.settings import Values, check_names, dotted
 from apex.store.errors import UsageError, check_format, suggest
@@ -24,13 +25,16 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 def read_preset(name: object) -> Values:
     if name not in preset_names():
-        raise UsageError(f"unknown preset {name!r}: {suggest(str(name), preset_names())}")
+        raise UsageError(f"unknown preset {brief(name)}: {suggest(str(name), preset_names())}")
     return _parse((FOLDER / f"{name}.toml").read_text(encoding="utf-8"), f"preset {name}") | {"run.preset": name}
 
 
 def read_file(path: Path) -> Values:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is over the {MAX_FILE_BYTES >> 20} MiB that a config may have: {MOVE_DATA}")
         return _parse(content.decode(encoding_of(content)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -44,10 +48,10 @@ def read_assignments(assignments: list[str]) -> Values:
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
-            raise UsageError(f"--set takes section.key=value, not {assignment!r}")
+            raise UsageError(f"--set takes section.key=value, not {brief(assignment)}")
         values[name] = text
         with suppress(tomllib.TOMLDecodeError):
-            values[name] = tomllib.loads(f"value = {text}")["value"]
+            values[name] = load_toml(f"value = {text}", brief(name))["value"]
     return normalised(values)
 
 
@@ -58,15 +62,16 @@ def parse_duration(text: str) -> float:
             return float(text)
     part = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
     if not re.fullmatch(f"(?:{part})+", text):
-        raise UsageError(f"{text!r} is not a duration: write it like 90s, 10m, 48h or 1h30m")
+        raise UsageError(f"{brief(text)} is not a duration: write it like 90s, 10m, 48h or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
 
 
 def _parse(text: str, what: str) -> Values:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
-        sections = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        sections = load_toml(text, what)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{what} is not valid TOML: {error}") from None
+        raise UsageError(f"{what} is not valid TOML: {error}{_line_of(error, text)}") from None
     check_format(what, sections.pop("format", FORMAT), FORMAT)
     sections.pop("versions", None)  # A saved config records them for people. They set nothing.
     try:
@@ -75,7 +80,14 @@ def _parse(text: str, what: str) -> Values:
         raise UsageError(f"{what}: {error}") from None
 
 
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """With escapes, which show what the eye misses, such as a no-break space."""
+    place = re.search(r"at line (\d+),", str(error))
+    return ": " + brief(text.split("\n")[int(place[1]) - 1]) if place else ""
+
+
 def normalised(values: Values) -> Values:
+    check_sizes(values)
     check_names(values)
     return {name: _value(name, value) for name, value in values.items()}
 

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from annotated_types import Ge, Interval
+from annotated_types import Interval
 
-from apex.agents.settings import Count, Positive, Share
+from apex.agents.settings import Count, NonNegative, Positive, Share
+
+Threads = Annotated[int, Interval(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)
 class RunSettings:
     preset: str = "control"
     """The preset that the settings started from. By default it follows the environment and the device."""
-    seed: Annotated[int, Ge(0)] = 0
+    seed: Annotated[int, Interval(ge=0, le=2**64 - 1)] = 0
     """Seeds the learner, and together with its id, each actor."""
     steps: Count | None = None
     """End after this many environment steps, counted over all actors."""
@@ -34,7 +36,7 @@ class ReplaySettings:
     """The most items that are stored. An item is a transition, or for r2d2 a sequence."""
     min_size: Count = 1_000
     """The items that it takes before the learner starts."""
-    samples_per_insert: Annotated[float, Ge(0)] = 8.0
+    samples_per_insert: NonNegative = 8.0
     """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off."""
     slack: Count | None = None
     """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
@@ -55,8 +57,8 @@ class LearnerSettings:
     batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 128
     """Items per update, over all learner processes."""
     device: str = "auto"
-    """A torch device. auto takes CUDA, else MPS, else the CPU."""
-    threads: Count | None = None
+    """A torch device. auto takes CUDA if it works, and else the CPU."""
+    threads: Threads | None = None
     """Threads for torch. Unset, half of the cores, and at most 8."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the learner's encoder computes in. auto takes bfloat16 for images, if the device has it built in."""
@@ -76,7 +78,7 @@ class LearnerSettings:
 class ActorSettings:
     envs: Annotated[int, Interval(ge=1, le=4096)] = 16
     """Environments per actor, served by one batched forward pass."""
-    threads: Count = 1
+    threads: Threads = 1
     """Threads for torch and for Atari emulators, per actor."""
     overlap: bool | None = None
     """Step one half of the environments while the other half's actions are computed. Unset, on CUDA."""

@@ -79,6 +79,12 @@ def test_a_bad_setting_is_refused_with_its_cause_or_the_nearest_name(assignment,
     assert message in str(refusal.value)
 
 
+def test_a_line_that_is_not_toml_is_shown_with_its_invisible_characters(tmp_path):
+    (tmp_path / "pasted.toml").write_text("[run]\nsteps =\u00a05\n", encoding="utf-8")
+    with pytest.raises(UsageError, match=r"line 2.*'steps =\\xa05'"):
+        read_file(tmp_path / "pasted.toml")
+
+
 def test_a_config_of_a_newer_format_is_refused(tmp_path):
     (tmp_path / "new.toml").write_text("format = 2\n")
     with pytest.raises(FormatError, match="upgrade apex"):
