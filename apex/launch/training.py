@@ -11,6 +11,7 @@ from apex.config.settings import Settings
 from apex.experience.spaces import Spaces
 from apex.launch.agents import make_agent
 from apex.launch.machine import choose_device, choose_precision, half_the_cores, set_up_torch
+from apex.launch.sizing import check_publishable, check_size
 from apex.replay.reader import Reader
 from apex.replay.resident import fits_in_memory
 from apex.replay.sampler import Sampler
@@ -33,10 +34,13 @@ def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Tra
             f"each of {_local_ranks()} ranks needs a GPU of its own, of {torch.cuda.device_count()} here: "
             "lower --nproc-per-node, and give --device no number"
         )
-    set_up_torch(threads=learner.threads or max(1, half_the_cores() // _local_ranks()), seed=seed, trains=True)
+    check_size(settings, spaces, device)
+    threads = learner.threads or max(1, half_the_cores() // _local_ranks())
+    set_up_torch(threads=threads, seed=seed % 2**64, trains=True)  # A rank's seed is above the run's.
     precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
     agent = make_agent(settings, spaces, device)
     trainer = agent.trainer(settings.optimizer, precision)
+    check_publishable(trainer.online, settings)  # Only now is a user's encoder part of it.
     if (device.type == "cuda" and agent.compiles) if learner.compile is None else learner.compile:
         trainer.compile()
     return trainer, Feed(device)
