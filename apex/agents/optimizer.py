@@ -48,7 +48,7 @@ class Optimizer:
         first, second, steps = ([state[name] for state in states] for name in (*_MOMENTS[settings.name], "step"))
         average(gradients)
         if settings.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=True)
+            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=not parameters[0].is_mps)
         shared: dict[str, Any] = {"lr": rate, "eps": settings.epsilon, "weight_decay": 0, "maximize": False}
         if settings.name == "adam":
             adam(parameters, gradients, first, second, [], steps, **shared | _ADAM)

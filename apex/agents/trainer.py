@@ -48,11 +48,13 @@ class GradientTrainer(Generic[N]):
         self._settings = agent
         self._optimizer = Optimizer(network.parameters(), optimizer)
         self._compiled: Callable[[Tree, Tensor], tuple[Tensor, Tensor, list[str]]] | None = None
+        self._compiles_next = False
 
     def compile(self, backend: str | Callable[..., Any] = "inductor") -> None:
         """Run the loss and its gradient as one graph each from now on, and on CUDA, replay them as CUDA graphs."""
         mode = "reduce-overhead" if self._device.type == "cuda" and backend == "inductor" else None
         self._compiled = torch.compile(self._loss, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+        self._compiles_next = True
 
     def update(self, data: dict[str, Any], weights: Array, step: int) -> LateUpdate:
         batch = nest({name: to_device(column, self._device) for name, column in data.items()})
@@ -84,6 +86,9 @@ class GradientTrainer(Generic[N]):
         self.target.load(weights)
 
     def _differentiate(self, batch: Tree, weights: Tensor) -> tuple[Tensor, list[str]]:
+        if self._compiles_next:
+            log.info("compiling the update, which can take minutes (learner.compile = false skips it)")
+            self._compiles_next = False
         self._optimizer.clear()
         try:
             if self._compiled and self._device.type == "cuda":

@@ -10,7 +10,7 @@ from apex.config.settings import Settings, Values
 from apex.config.sources import read_preset
 from apex.envs.registry import family
 from apex.experience.spaces import Spaces
-from apex.launch.machine import choose_device
+from apex.launch.machine import check_device
 from apex.store.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def _default_preset(settings: Settings, spaces: Spaces, encoder: str) -> Values:
     if spaces.bounds or kind == "r2d2":
         return read_preset("dpg" if spaces.bounds else "r2d2-small")
     if family(settings.env.id) == "atari":
-        return read_preset("rainbow-iqn" if choose_device(settings.learner.device).type == "cuda" else "atari-cpu")
+        return read_preset("rainbow-iqn" if check_device(settings.learner.device) == "cuda" else "atari-cpu")
     if family(settings.env.id) == "minatar":
         return read_preset("minatar")
     # Both of these predict quantiles, which suit rewards of any size and sign.

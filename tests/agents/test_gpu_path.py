@@ -85,9 +85,10 @@ def test_if_compiling_fails_it_warns_and_runs_eagerly(caplog):
 
     eager = priorities_of_three_updates(make_agent().trainer(OptimizerSettings()), VECTORS)
     trainer = make_agent().trainer(OptimizerSettings())
+    caplog.set_level("INFO", "apex")
     trainer.compile(broken)
     np.testing.assert_array_equal(priorities_of_three_updates(trainer, VECTORS), eager)
-    assert caplog.text.count("runs eagerly") == 1
+    assert caplog.text.count("compiling the update") == caplog.text.count("runs eagerly") == 1
 
 
 @needs_cuda
