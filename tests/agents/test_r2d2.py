@@ -4,6 +4,8 @@ import torch
 
 from apex.agents.deployed import REWARD, STATE
 from apex.agents.settings import OptimizerSettings
+from apex.config.settings import Settings
+from apex.config.sources import read_preset
 from apex.experience.sequences import sequence_fields
 from apex.experience.spaces import Part, Spaces
 from apex.experience.steps import Ending, Outcome
@@ -37,6 +39,23 @@ def test_every_head_lowers_its_loss_on_sequences(switches):
     trainer, batch, _ = trainer_and_batch(make_agent(MASKED, r2d2={}, target_every=1000, **switches))
     losses = [update(trainer, batch, step).metrics["loss"] for step in range(40)]
     assert np.mean(losses[-5:]) < np.mean(losses[:5])
+
+
+@pytest.mark.parametrize("returns", [1, 1000], ids=["unclipped", "clipped"])
+def test_the_papers_preset_takes_the_steps_of_a_loss_that_is_summed_over_time(returns):
+    preset = Settings.from_values(read_preset("r2d2"))
+    agent = make_agent(r2d2={"length": preset.r2d2.length, "period": 40}, **PLAIN)
+    trainer, batch, _ = trainer_and_batch(agent)
+    batch["n_step_return"] *= returns / 10
+    start, steps = trainer.state(), []
+    summed = OptimizerSettings(learning_rate=1e-4, epsilon=1e-3, clip_norm=40)
+    for optimizer, weight in ((preset.optimizer, 1), (summed, preset.r2d2.length)):
+        (trainer := agent.trainer(optimizer)).restore(start)
+        trainer.update(batch, np.full(len(batch["action"]), weight, np.float32), 1)
+        steps.append(
+            np.concatenate([(new - start[f"online.{name}"]).ravel() for name, new in trainer.weights().items()])
+        )
+    np.testing.assert_allclose(*steps, atol=1e-6)
 
 
 def test_padding_changes_no_priority_and_no_weight():
