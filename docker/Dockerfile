@@ -11,6 +11,8 @@ RUN apt-get update \
     && install --directory --owner apex /data
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt PYTHONUNBUFFERED=1
 COPY constraints.txt /src/
+# box2d has no wheel for Linux on Arm.
+RUN if [ "$(uname -m)" = x86_64 ]; then echo atari,minatar,box2d; else echo atari,minatar; fi >/extras
 WORKDIR /data
 ENTRYPOINT ["tini", "--"]
 CMD ["apex", "--help"]
@@ -19,12 +21,12 @@ CMD ["apex", "--help"]
 FROM base AS cuda
 RUN pip install torch
 COPY . /src/
-RUN pip install "/src[atari,minatar,box2d]"
+RUN pip install "/src[$(cat /extras)]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 
 FROM base AS cpu
 RUN pip install torch --index-url https://download.pytorch.org/whl/cpu
 COPY . /src/
-RUN pip install "/src[atari,minatar,box2d]"
+RUN pip install "/src[$(cat /extras)]"
 USER 10001

@@ -3,7 +3,7 @@
 services:
   learner:
     image: apex:cuda
-    build: {target: cuda}
+    build: {context: .., dockerfile: docker/Dockerfile, target: cuda}
     shm_size: 1gb
     deploy:
       resources:

@@ -4,7 +4,7 @@ name: apex
 
 x-role: &role
   image: apex:cpu
-  build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
+  pull_policy: never
   environment:
     APEX_REDIS_URL: redis://:${REDIS_PASSWORD:?set it to letters and digits}@redis:6379
     APEX_RUN: ${APEX_RUN:-default}
@@ -16,6 +16,8 @@ services:
   # It publishes no port, so only the other services reach it.
   redis:
     <<: *role
+    # Only this service builds the image, since several that build one tag collide.
+    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: [apex, server, --bind=0.0.0.0, --password-file=/run/secrets/password, --dir=/data, --save-every=10m]
     secrets: [password]
     volumes: [redis:/data]

@@ -5,6 +5,7 @@
 #SBATCH --job-name=apex
 #SBATCH --nodes=3
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --signal=B:TERM@180
 set -euo pipefail

@@ -41,6 +41,13 @@ def kubernetes():
     return roles
 
 
+def test_each_image_is_built_by_one_service():
+    files = [yaml.safe_load(path.read_text())["services"] for path in (ROOT / "docker").glob("compose*.yaml")]
+    services = [service for file in files for service in file.values()]
+    built = [service["image"] for service in services if "build" in service]
+    assert sorted(built) == sorted({service["image"] for service in services})
+
+
 @pytest.mark.parametrize("read", [compose, kubernetes])
 def test_the_containers_commands_make_a_run(apex, read):
     roles, port = read(), free_port()
