@@ -16,9 +16,8 @@ from apex.store.errors import UsageError
 DEEP_KEY = "a." * 15_000 + "a"
 
 UNDER_A_CAP = """
-import json, resource, sys
+import contextlib, io, json, resource, sys
 import psutil
-from click.testing import CliRunner
 import apex.launch.plan
 from apex import train
 from apex.cli import main
@@ -28,8 +27,11 @@ cap = psutil.Process().memory_info().vms + (300 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 results = {}
 for case, arguments in json.load(sys.stdin).items():
-    result = CliRunner().invoke(main, ["config", *arguments])
-    results[case] = result.exit_code, result.stderr
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            main(["config", *arguments])
+    except SystemExit as end:
+        results[case] = end.code, errors.getvalue()
 endless, doubled = [], ["x" * 1000]
 endless.append(endless)
 for _ in range(30):
