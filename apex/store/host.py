@@ -1,21 +1,47 @@
-"""What this process may use of its machine, which in a container is less than the machine has."""
+"""What this process may use of its machine, which in a container or a scheduler's job is less than the machine has."""
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, _, period = (_CPU_LIMIT.read_text() if _CPU_LIMIT.exists() else "").partition(" ")
-    return min(allowed, math.ceil(int(quota) / int(period))) if quota.isdigit() else allowed
+    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def free_memory() -> int:
-    limits = [path.read_text().strip() for path in _MEMORY_LIMITS if path.exists()]
-    return min([int(psutil.virtual_memory().available), *(int(limit) for limit in limits if limit.isdigit())])
+    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *(limit for (limit,) in limits)])
+
+
+def _limits(controller: str, *files: str) -> list[list[int]]:
+    """The numbers in these files, for each group from this process's own up to the root that sets a limit."""
+    group, limits = _own_group(controller), []
+    for level in (group, *group.parents):
+        words = [word for file in files for word in _read(_CGROUPS / controller / level / file).split()]
+        if words and all(word.isdigit() for word in words):  # No limit is "max" or -1.
+            limits.append([int(word) for word in words])
+    return limits
+
+
+def _own_group(controller: str) -> Path:
+    """Relative to the root. Version 1 of cgroups has a tree per controller, and version 2 has one, with no name."""
+    for line in _read(_MEMBERSHIPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            return Path(path.lstrip("/"))
+    return Path()
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return ""
