@@ -1,7 +1,9 @@
 """Reads a NumPy .npz file some rows at a time, so that it may be larger than memory."""
 
+import io
 import json
 import math
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ from apex.replay.fields import Array
 from apex.store.errors import UsageError, check_format
 
 _PAGE_BYTES = 16 << 20
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only once it has read the header.
+_ENCRYPTED = 1  # A bit of a member's flags.
 
 
 class _Column(NamedTuple):
@@ -37,7 +41,7 @@ def array_names(path: Path) -> set[str]:
 
 def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
     with _opened(path) as archive, ExitStack() as stack:
-        columns = {name: _column(name, stack.enter_context(archive.open(f"{name}.npy"))) for name in names}
+        columns = {name: _column(name, archive, stack) for name in names}
         lengths = {name: column.length for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"its arrays differ in length: {lengths}")
@@ -56,21 +60,40 @@ def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            with suppress(ValueError, KeyError, TypeError):  # Only an export has a comment of ours.
+            with suppress(ValueError, KeyError, TypeError, RecursionError):  # Only an export has a comment of ours.
                 check_format(str(path), json.loads(archive.comment)["format"], FORMAT)
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError, OSError) as error:
         raise UsageError(f"{path} cannot be read as a .npz file: {error}") from None
 
 
-def _column(name: str, file: IO[bytes]) -> _Column:
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
+def _column(name: str, archive: zipfile.ZipFile, stack: ExitStack) -> _Column:
+    member = archive.getinfo(f"{name}.npy")
+    if member.flag_bits & _ENCRYPTED:
+        raise ValueError(f"{name!r} is encrypted: unpack it, and save it with numpy.savez")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Others unpack without any bound.
+        raise ValueError(f"{name!r} is not compressed as NumPy does it: save it with numpy.savez_compressed")
+    file = stack.enter_context(archive.open(member))
+    shape, is_fortran, dtype = _header(name, file)
     if dtype.kind not in "biuf" or not shape:
         raise ValueError(f"{name!r} must be an array of numbers with a row per item, not {dtype} of shape {shape}")
     if is_fortran:
         raise ValueError(f"{name!r} is in Fortran order: save numpy.ascontiguousarray of it")
     if (column := _Column(file, shape[0], shape[1:], dtype)).row_bytes > MAX_ITEM_BYTES:
         raise ValueError(f"a row of {name!r} has {column.row_bytes:,} bytes, above the limit of {MAX_ITEM_BYTES:,}")
+    if min(shape) < 0 or max(shape) > sys.maxsize or column.length * column.row_bytes > member.file_size:
+        raise ValueError(f"{name!r} does not hold the array of shape {shape} that its header announces")
     return column
+
+
+def _header(name: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    prefix = file.read(2 if is_first_version else 4)
+    if (size := int.from_bytes(prefix, "little")) > _MAX_HEADER_BYTES:
+        raise ValueError(f"the header of {name!r} has {size:,} bytes, above the limit of {_MAX_HEADER_BYTES:,}")
+    header = io.BytesIO(prefix + file.read(size))
+    try:
+        return read_header(header)
+    except Exception:  # It is parsed as Python, which fails in many ways, MemoryError among them.
+        raise ValueError(f"the header of {name!r} is damaged") from None
