@@ -1,17 +1,17 @@
 """A connection to Redis, or to a Redis Cluster, that retries deliberately and explains its failures."""
 
 import logging
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from random import SystemRandom
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from redis import exceptions
 
 from apex.store.address import connection_options, without_password
 from apex.store.errors import StoreError, UnreachableError
-from apex.store.failures import explain, is_moving, is_temporary
+from apex.store.failures import explain, is_failing_over, is_moving, is_temporary
 from apex.store.lua import Script, with_source
 from apex.store.node import Argument, Command, Node
 from apex.store.topology import Topology
@@ -50,6 +50,7 @@ class Store:
         )
         self._give_up = give_up
         self._given_up: UnreachableError | None = None
+        self._was_primary = False
         self.url = url
         self.address = without_password(url)
         self.patience = patience
@@ -82,7 +83,9 @@ class Store:
     def primaries(self) -> dict[Node, dict[str, str]]:
         """Each server that holds data, with its INFO."""
         if not self.topology.is_cluster and (info := _parse_info(self.call("INFO"))).get("cluster_enabled") != "1":
+            self._was_primary |= info.get("role") != "slave"
             return {self.topology.primaries[0]: info}
+        self._was_primary = True
         self.call("CLUSTER", "SLOTS")  # If that is refused, this says why.
         self.topology.discover()
         return {node: _parse_info(self.pipeline([("INFO",)], node)[0]) for node in self.topology.primaries}
@@ -125,8 +128,10 @@ class Store:
             if isinstance(error, exceptions.NoScriptError):
                 trip.commands = [with_source(command) for command in trip.commands]
                 continue
-            if not is_temporary(error):
+            if not is_temporary(error, was_primary=self._was_primary):
                 raise explain(error, self.address) from None
+            if is_failing_over(error):
+                node.drop_idle_connections()  # The address may lead to the new primary by now.
             failing_since = failing_since or time.monotonic()
             waited = time.monotonic() - failing_since
             if self.topology.addresses or is_moving(error):
@@ -136,7 +141,7 @@ class Store:
                 if not has_said:
                     log.warning("waiting for Redis at %s (%s)", self.address, error)
                     has_said = True
-            time.sleep(pause * random.uniform(0.5, 1))
+            time.sleep(pause * SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, 0.5)
         if has_said:
             log.info("connected to Redis at %s", self.address)
@@ -144,7 +149,9 @@ class Store:
 
     def _check_patience(self, error: exceptions.RedisError, waited: float) -> None:
         unreachable = UnreachableError(
-            f"cannot reach Redis at {self.address} ({error}): check the address, or run `apex server`"
+            explain(error, self.address)
+            if is_failing_over(error)
+            else f"cannot reach Redis at {self.address} ({error}): check the address, or run `apex server`"
         )
         if self._give_up():
             self._given_up = unreachable

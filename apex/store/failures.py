@@ -12,7 +12,15 @@ def is_moving(error: exceptions.RedisError) -> bool:
     return isinstance(error, exceptions.AskError | exceptions.TryAgainError)
 
 
-def is_temporary(error: exceptions.RedisError) -> bool:
+def is_failing_over(error: exceptions.RedisError) -> bool:
+    """Whether the server is a replica, or a primary that lacks its replicas. Either is so during a failover."""
+    return isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError) or "NOREPLICAS " in str(error)
+
+
+def is_temporary(error: exceptions.RedisError, *, was_primary: bool) -> bool:
+    """A replica that was never seen as a primary is a wrong address, and waiting would not mend that."""
+    if is_failing_over(error):
+        return was_primary
     if isinstance(error, exceptions.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False  # Both come as a ConnectionError.
     outages = exceptions.ConnectionError | exceptions.TimeoutError | exceptions.ClusterDownError
@@ -35,8 +43,10 @@ def explain(error: exceptions.RedisError, address: str) -> ApexError:
         cause = f"does not give this user enough rights ({error}): docs/servers.md lists them"
     elif isinstance(error, exceptions.OutOfMemoryError):
         cause = "is out of memory: raise its maxmemory, or use a smaller replay capacity"
-    elif isinstance(error, exceptions.ReadOnlyError):
+    elif isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError):
         cause = "is a read-only replica: connect to its primary"
+    elif "NOREPLICAS " in str(error):
+        cause = "refuses writes because it has too few replicas: start them, or lower its min-replicas-to-write"
     elif "MISCONF" in str(error):
         cause = "refuses writes because it cannot save: check the space and permissions of its folder"
     elif "trying to SHUTDOWN" in str(error):

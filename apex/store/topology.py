@@ -1,9 +1,9 @@
 """Which server holds which key: the one that the URL names, or the primaries of its cluster."""
 
-import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from random import SystemRandom
 from typing import Any
 
 import redis
@@ -59,7 +59,7 @@ class Topology:
     def discover(self, *, avoid: Node | None = None) -> None:
         """Read the cluster's slots from any node that answers. If none does, the old map stays."""
         others = [node for node in list(self._nodes.values()) if node is not avoid]
-        for node in [*random.sample(others, min(3, len(others))), self._seed]:
+        for node in [*SystemRandom().sample(others, min(3, len(others))), self._seed]:
             with suppress(redis.ConnectionError, redis.TimeoutError):
                 (ranges,) = node.send([("CLUSTER", "SLOTS")])()
                 if ranges:

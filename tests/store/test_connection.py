@@ -1,10 +1,14 @@
+import random
 import threading
+from contextlib import closing
 
 import pytest
+import trustme
 
 from apex.store.connection import Store
 from apex.store.errors import StoreError, UnreachableError
 from apex.store.server import find_server, local_server, saving_config
+from tests.support.servers import Proxy, free_port
 
 
 def test_a_missing_server_is_an_error_that_says_how_to_start_one(tmp_path):
@@ -16,8 +20,10 @@ def test_a_patient_store_waits_for_the_server_and_says_so(own_server, caplog):
     own_server.stop()
     starter = threading.Timer(0.3, own_server.restart)
     starter.start()
+    simulators_generator = random.getstate()
     assert Store(own_server.url, patience=60).call("PING") == b"PONG"
     starter.join()
+    assert random.getstate() == simulators_generator
     assert "waiting for Redis" in caplog.text
 
 
@@ -67,3 +73,30 @@ def test_a_server_is_ready_only_once_it_has_loaded_its_snapshot(tmp_path):
     slow = {"key-load-delay": "10000", "loading-process-events-interval-bytes": "1024"}
     with local_server(saving_config(tmp_path / "dump.rdb", None) | slow) as server:
         assert Store(server.url).call("DBSIZE") == 50
+
+
+@pytest.mark.parametrize("scheme", ["redis", "rediss"])
+def test_a_transfer_may_outlast_the_timeout_in_both_directions(scheme, tmp_path):
+    authority, port, pem = trustme.CA(), free_port(), tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    tls = {"tls-port": str(port), "tls-cert-file": str(pem), "tls-key-file": str(pem), "tls-auth-clients": "no"}
+    config, query = (tls, f"?ssl_ca_certs={tmp_path}/ca.pem") if scheme == "rediss" else ({"port": str(port)}, "")
+    with local_server(config | {"bind": "127.0.0.1"}), closing(Proxy(port)) as proxy:
+        proxy.bytes_per_second, message = 2e6, bytes(range(256)) * 12_000
+        store = Store(proxy.url.replace("redis", scheme) + query, reply_timeout=1)
+        assert store.call("ECHO", message) == message
+
+
+def test_a_transfer_may_lie_in_a_proxys_buffers_for_longer_than_the_timeout(own_server):
+    with closing(Proxy(own_server.port)) as proxy:
+        store = Store(proxy.url, patience=30, reply_timeout=0.2)
+        store.call("PING")
+        store.patience, proxy.bytes_per_second = 0, 5e5
+        assert store.call("EXISTS", bytes(250_000)) == 0
+
+
+def test_silence_after_a_large_transfer_still_times_out(own_server):
+    store = Store(own_server.url, reply_timeout=0.2)
+    with pytest.raises(UnreachableError, match="Timeout"):
+        store.call("BLPOP", bytes(140_000), 0)

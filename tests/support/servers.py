@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from apex.store.connection import Store
@@ -45,15 +46,17 @@ class RestartableServer:
 
 
 class Proxy:
-    """Stands before a server's port. It can lose the reply to a script that the server has run."""
+    """Stands before a server's port. It can be slow, or lose the reply to a script that the server has run."""
 
     def __init__(self, port):
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.bytes_per_second = float("inf")
         self.lose_every = 0
         self.lost = 0
         self._scripts = 0
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)  # A slow link holds little.
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -83,14 +86,18 @@ class Proxy:
                     self._scripts += 1
                     if self.lose_every and self._scripts % self.lose_every == 0:
                         doomed.set()
-                server.sendall(data)
+                self._pass_on(data, server)
         with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
 
     def _replies(self, client, server, doomed):
         with suppress(OSError):
             while (data := server.recv(1 << 16)) and not doomed.is_set():
-                client.sendall(data)
+                self._pass_on(data, client)
         self.lost += doomed.is_set()
         with suppress(OSError), client, server:
             client.shutdown(socket.SHUT_RDWR)
+
+    def _pass_on(self, data, end):
+        time.sleep(len(data) / self.bytes_per_second)
+        end.sendall(data)
