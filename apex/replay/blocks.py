@@ -8,6 +8,7 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import lz4.block
@@ -18,12 +19,20 @@ from apex.store.errors import FormatError, UsageError, check_format
 
 FORMAT = 1
 MAX_ITEM_BYTES = 64 << 20
+MAX_BODY_BYTES = 2 * MAX_ITEM_BYTES
 MAX_POOL_ROWS = 1 << 16
 
 RAW, LZ4 = 0, 1
 CRC_BYTES = 4
+LZ4_SHARE = 0.75
+"""A body is stored compressed if it shrinks below this share."""
 _CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes followed by their own CRC-32.
 _TARGET_BYTES = 64 << 10
+_SMALL_FRAME_BYTES = 8 << 10  # Up to this, as for Atari, a block's edges cost little, and a quick fetch comes first.
+_MAX_ITEMS = 255
+_USUAL_N = 3
+_OVERHEAD_BYTES = 64  # A block's header and checksum, and the server's own header.
+_FRAMES_PER_ITEM = 1.45  # What a camera's full block may cost. The ends of episodes add a little.
 
 
 class Block(NamedTuple):
@@ -71,12 +80,38 @@ class Layout:
         """The rows that an item adds to a pool, if it follows the item before: one, or one per step of a sequence."""
         return max((math.prod(field.index_shape[:-1]) for field in self._pooled.values()), default=1)
 
+    @cached_property
+    def is_camera(self) -> bool:
+        """Whether neighbouring items share frames that are large, or stacked and in colour."""
+        has_colour_stack = any(field.stack_axes and len(field.row_shape) > 2 for field in self.pools.values())
+        return bool(self.pools) and self.new_rows == 1 and (self._new_bytes > _SMALL_FRAME_BYTES or has_colour_stack)
+
     @property
     def ideal_items(self) -> int:
         """Items per block. More share frames and compress better, but a sample fetches a whole block."""
-        new_bytes = self.record.itemsize + self.new_rows * int(self._row_bytes.sum())
-        by_size = 16 if new_bytes <= 128 else min(8, _TARGET_BYTES // new_bytes)
+        items = 16 if self._new_bytes <= 128 else max(1, min(8, _TARGET_BYTES // self._new_bytes))
+        if self.is_camera:
+            items = next(filter(self._shares_enough, range(items, _MAX_ITEMS)), _MAX_ITEMS)
+        return min(items, self.most_items())
+
+    def most_items(self, n: int = _USUAL_N) -> int:
+        """The most consecutive items that a block has room for."""
+        by_size = (MAX_BODY_BYTES - self.body_bytes(0, n)) // self._new_bytes
         return max(1, min(by_size, MAX_POOL_ROWS // max(1, self._rows_per_item)))
+
+    def body_bytes(self, items: int, n: int = _USUAL_N) -> int:
+        """Of a block of consecutive items, if the fields that share a pool lie `n` steps apart."""
+        stacks = [field.index_shape[-1] if field.stack_axes else 1 for field in self.pools.values()]
+        is_shared = np.bincount(np.array(list(self.pool_of.values()), int)) > 1
+        return items * self._new_bytes + int((np.array(stacks) - 1 + n * is_shared) @ self._row_bytes)
+
+    @property
+    def _new_bytes(self) -> int:
+        return self.record.itemsize + self.new_rows * int(self._row_bytes.sum())
+
+    def _shares_enough(self, items: int) -> bool:
+        stored = allocated_bytes(self.body_bytes(items) + _OVERHEAD_BYTES)
+        return stored <= _FRAMES_PER_ITEM * items * self._new_bytes
 
     def pack(self, columns: Mapping[str, Array], pools: Mapping[str, Array]) -> bytes:
         """An unsealed block. The column of a pooled field holds indices into its pool."""
@@ -103,18 +138,20 @@ class Layout:
 
     def pack_all(self, columns: Mapping[str, Array], block_items: int) -> list[Block]:
         count = len(next(iter(columns.values())))
-        pieces = [slice(start, min(start + block_items, count)) for start in range(0, count, block_items)]
-        return [
-            Block(self.pack_values({name: column[piece] for name, column in columns.items()}), piece.stop - piece.start)
-            for piece in pieces
-        ]
+        blocks = []
+        for start in range(0, count, block_items):
+            piece = {name: column[start : start + block_items] for name, column in columns.items()}
+            block = Block(self.pack_values(piece), min(block_items, count - start))
+            fits = len(block.data) - self.header.itemsize <= MAX_BODY_BYTES  # Large items may share too little.
+            blocks += [block] if fits else self.pack_all(piece, (block.items + 1) // 2)
+        return blocks
 
     def seal(self, block: bytes | memoryview) -> bytes:
         """Compress an unsealed block if that saves a quarter, and append its checksum."""
         body = memoryview(block)[self.header.itemsize :]
         if len(body) > 1024:
             packed = lz4.block.compress(body, store_size=False)
-            if len(packed) < 0.75 * len(body):
+            if len(packed) < LZ4_SHARE * len(body):
                 block = b"".join([bytes([FORMAT, LZ4]), block[2 : self.header.itemsize], packed])
         return b"".join([block, zlib.crc32(block).to_bytes(CRC_BYTES, "little")])
 
@@ -126,7 +163,7 @@ class Layout:
         headers = np.frombuffer(b"".join([block[:head] for block in blocks]), self.header)
         check_format("a block of the replay", int(headers["format"].max()), FORMAT)
         sizes = headers["items"].astype(np.int64) * self.record.itemsize + headers["rows"] @ self._row_bytes
-        if sizes.max() > 2 * MAX_ITEM_BYTES or not headers["rows"].all():
+        if sizes.max() > MAX_BODY_BYTES or not headers["rows"].all():
             raise damaged("its header gives an impossible size")
         return headers, sizes
 
@@ -158,6 +195,12 @@ class Layout:
         if len(body) != size or block[1] > LZ4:
             raise damaged("its size disagrees with its header")
         return body
+
+
+def allocated_bytes(size: int) -> int:
+    """What a value takes of a server's memory. Its allocator has four sizes per doubling."""
+    step = 1 << max(4, (size - 1).bit_length() - 3)
+    return size + -size % step
 
 
 def damaged(cause: str) -> FormatError:

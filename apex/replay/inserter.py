@@ -10,7 +10,7 @@ import numpy as np
 from apex.replay.blocks import Block
 from apex.replay.fields import Array
 from apex.replay.ids import make_ids
-from apex.replay.priorities import check_priorities
+from apex.replay.priorities import check_priorities, check_stored
 from apex.replay.shard import ENTRY, MAX_CALL_ITEMS
 from apex.replay.storage import Storage
 
@@ -43,6 +43,7 @@ class Inserter:
         entries["offset"] = np.arange(len(entries)) - (lengths.cumsum() - lengths).repeat(lengths)
         if priorities is None:
             entries["priority"] = self._storage.stats().top_priority or 1.0
+            check_stored(entries["priority"], "state")
         else:
             entries["priority"] = check_priorities(priorities, len(entries))
         ids = np.empty(len(entries), np.int64)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from apex.replay.fields import Array
-from apex.store.errors import UsageError
+from apex.store.errors import FormatError, UsageError
 
 FLOOR = 1e-8
 """Keeps an item of priority 0 drawable, and the total above 0."""
@@ -23,3 +23,12 @@ def check_priorities(priorities: ArrayLike, count: int) -> Array:
         raise UsageError(f"priority {at} is {values[at]}: priorities must be finite in float32, and not negative")
     floored: Array = np.maximum(values, FLOOR)
     return floored.astype("<f4")
+
+
+def check_stored(priorities: Array, part: str) -> None:
+    """Refuse what no writer stores. A slot that was never written has 0."""
+    if not (priorities.min(initial=0) >= 0 and priorities.max(initial=0) <= _CEILING):
+        raise FormatError(
+            f"the replay's {part} is damaged (a priority is negative or not finite): "
+            "restore the server's data, or start anew"
+        )

@@ -1,12 +1,13 @@
 """The replay's public face."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from apex.replay.fields import Array, conform, flatten, nest
+from apex.replay.forks import PerProcess
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest
 from apex.replay.priorities import check_priorities
@@ -20,16 +21,19 @@ _PATIENCE = 30.0
 class Replay:
     """A prioritized replay in Redis, shared by any number of processes. Get one from `create` or `open`.
 
-    Its methods may be called from several threads. After a broken connection a call is resent for 30 s,
-    and then raises `ConnectionError`. A bad argument raises `ValueError`, and changes nothing.
+    Its methods may be called from several threads, and in a forked process. After a broken connection a call is
+    resent for 30 s, and then raises `ConnectionError`. A bad argument raises `ValueError`, and changes nothing.
     """
 
     def __init__(self, storage: Storage, seed: int | None, resident: bool | None) -> None:
         storage.store.patience = _PATIENCE  # Only now, so that a wrong address fails at once.
         self._storage = storage
-        self._seed = seed
-        self._resident = resident
         self._block_items = storage.manifest.block_items
+        self._inserter = PerProcess(lambda _: Inserter(storage))
+        # Made at the first draw, so that a process that only adds mirrors nothing.
+        self._sampler = PerProcess(
+            lambda descent: Sampler(storage, seed=np.random.SeedSequence(seed, spawn_key=descent), resident=resident)
+        )
 
     @classmethod
     def create(
@@ -78,14 +82,14 @@ class Replay:
         columns = conform(layout.fields, data)
         count = len(next(iter(columns.values())))
         checked = None if priorities is None else check_priorities(priorities, count)
-        return self._inserter.insert(layout.pack_all(columns, self._block_items), checked)
+        return self._inserter.get().insert(layout.pack_all(columns, self._block_items), checked)
 
     def sample(self, batch_size: int, *, beta: float = 0.4, timeout: float | None = None) -> Batch:
         """Draw items with probability `priority ** alpha / sum`, as the replay stands when this is called.
 
         An empty replay is waited for: for ever, or for `timeout` seconds, after which it is a `TimeoutError`.
         """
-        batch = self._sampler.sample(batch_size, beta=beta, timeout=timeout)
+        batch = self._sampler.get().sample(batch_size, beta=beta, timeout=timeout)
         return Batch(nest(batch.data), batch.ids, batch.probabilities, batch.weights)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
@@ -107,12 +111,3 @@ class Replay:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @cached_property
-    def _inserter(self) -> Inserter:
-        return Inserter(self._storage)
-
-    @cached_property
-    def _sampler(self) -> Sampler:
-        """Made at the first draw, so that a process that only adds mirrors nothing."""
-        return Sampler(self._storage, seed=self._seed, resident=self._resident)

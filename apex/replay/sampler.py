@@ -16,7 +16,7 @@ from apex.replay.draws import Draws
 from apex.replay.fields import Array
 from apex.replay.ids import make_ids, split_ids
 from apex.replay.mirror import Mirror
-from apex.replay.reader import Reader
+from apex.replay.reader import Columns, Reader
 from apex.replay.resident import Resident, fits_in_memory
 from apex.replay.storage import Storage
 from apex.replay.sumtree import SumTree
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MAX_BATCH = 1 << 20
 _MAX_FRUITLESS_DRAWS = 1000
+_MAX_FETCH_BYTES = 256 << 20  # Before compression. A server copies all that one round trip fetches.
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,18 @@ class Sampler:
     """
 
     def __init__(
-        self, storage: Storage, *, seed: int | None = None, resident: bool | None = None, reader: Reader | None = None
+        self,
+        storage: Storage,
+        *,
+        seed: int | np.random.SeedSequence | None = None,
+        resident: bool | None = None,
+        reader: Reader | None = None,
     ) -> None:
         capacity = storage.manifest.capacity
         self._storage = storage
         self._rng = np.random.default_rng(seed)
         self._lock = threading.Lock()
+        self._blocks_per_fetch = max(1, _MAX_FETCH_BYTES // storage.layout.body_bytes(storage.manifest.block_items))
         self._tree = SumTree(capacity)
         self._tree_is_current = True
         self._starts = np.cumsum([0, *storage.manifest.shard_capacities])
@@ -88,35 +95,37 @@ class Sampler:
             raise UsageError(f"beta must be finite and not negative, not {beta!r}")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         draws = Draws(size)
-        with self._lock:
-            self._fill(draws, deadline, after_look)
-            if self._resident:
-                columns = self._resident.gather(draws.slots)
-            else:
-                columns = self._reader.gather(draws.blocks.tolist(), draws.offsets)
-        return Batch(columns, draws.ids, draws.probabilities, importance_weights(draws.probabilities, beta))
+        for attempt in count():
+            with self._lock:  # Not held during the wait, so that each thread keeps its own deadline.
+                if self._fill(draws, after_look):
+                    weights = importance_weights(draws.probabilities, beta)
+                    return Batch(self._gather(draws), draws.ids, draws.probabilities, weights)
+            if time.monotonic() >= deadline:
+                break
+            if not attempt:
+                log.info("waiting for the first item of replay %r", self._storage.name)
+            time.sleep(0.01)
+        raise TimeoutError(f"replay {self._storage.name!r} is still empty: add items, or wait longer")
 
-    def _fill(self, draws: Draws, deadline: float, after_look: Callable[[], None]) -> None:
-        """A block that is evicted between the look and the fetch leaves a place to draw again."""
+    def _fill(self, draws: Draws, after_look: Callable[[], None]) -> bool:
+        """False if the replay is empty. A block evicted between the look and the fetch leaves a place to draw again."""
         places = np.arange(len(draws.ids))
         fruitless = 0
         while len(places):
-            self._wait_for_items(deadline, after_look)
+            self._look(after_look)
+            if self._tree.total == 0:
+                return False
             self._draw(draws, places)
             wanted, places = len(places), self._make_resident(draws) if self._resident else self._fetch(draws, places)
             fruitless = fruitless + 1 if len(places) >= wanted else 0
             if fruitless == _MAX_FRUITLESS_DRAWS:
                 raise FormatError("the replay's blocks are missing, or evicted faster than they can be fetched")
+        return True
 
-    def _wait_for_items(self, deadline: float, after_look: Callable[[], None]) -> None:
-        self._look(after_look)
-        if self._tree.total == 0 and time.monotonic() < deadline:
-            log.info("waiting for the first item of replay %r", self._storage.name)
-        while self._tree.total == 0:
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"replay {self._storage.name!r} is still empty: add items, or wait longer")
-            time.sleep(0.01)
-            self._look(after_look)
+    def _gather(self, draws: Draws) -> Columns:
+        if self._resident:
+            return self._resident.gather(draws.slots)
+        return self._reader.gather(draws.blocks.tolist(), draws.offsets)
 
     def _look(self, after_look: Callable[[], None]) -> None:
         looks = self._storage.store.start([mirror.looking() for mirror in self._mirrors])()
@@ -140,13 +149,19 @@ class Sampler:
             draws.ids[here] = make_ids(mirror.epoch, index, counters)
 
     def _fetch(self, draws: Draws, places: Array) -> Array:
-        """Fetch the blocks of `places`, from all shards at once. Returns the places whose block is gone."""
-        groups = list(split_ids(draws.ids[places] - draws.offsets[places]))
-        requests = [self._storage.shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in groups]
-        for (_, _, positions, _), blocks in zip(groups, self._storage.store.start(requests)(), strict=True):
-            draws.blocks[places[positions]] = blocks
-        gone: Array = places[~draws.blocks[places].astype(bool)]
+        """Fetch the blocks of `places`, each once. Returns the places whose block is gone."""
+        first_ids, block_of = np.unique(draws.ids[places] - draws.offsets[places], return_inverse=True)
+        most = self._blocks_per_fetch
+        blocks = np.concatenate([self._blocks(first_ids[at : at + most]) for at in range(0, len(first_ids), most)])
+        draws.blocks[places] = blocks[block_of]
+        gone: Array = places[~blocks.astype(bool)[block_of]]
         return gone
+
+    def _blocks(self, first_ids: Array) -> Array:
+        """From all shards at once. The ids are sorted, so each shard's lie together."""
+        shards = self._storage.shards
+        requests = [shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in split_ids(first_ids)]
+        return np.concatenate(self._storage.store.start(requests)())
 
     def _make_resident(self, draws: Draws) -> Array:
         """Like `_fetch`, for the items that are not held. Keeping one can push another out, hence the loop."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex.replay.fields import Array
+from apex.replay.priorities import check_stored
 from apex.store.connection import Request, Store
 from apex.store.keys import key
 from apex.store.lua import Script
@@ -108,7 +109,9 @@ class Shard:
     def read_table(self, start: int, stop: int) -> Array:
         """The entries of the slots from `start` to `stop`. Slots never written are left out."""
         raw = self.store.call("GETRANGE", self._table_key, start * ENTRY.itemsize, stop * ENTRY.itemsize - 1)
-        return np.frombuffer(raw, ENTRY)
+        entries = np.frombuffer(raw, ENTRY)
+        check_stored(entries["priority"], "table")
+        return entries
 
     def fetching(self, epoch: int, firsts: Array) -> Request[Array]:
         """Blocks by their first counter. None stands for one that was evicted, or lost with its epoch."""
@@ -137,6 +140,8 @@ def _parse_change(entry_id: bytes, fields: list[bytes]) -> Change:
     position = int(entry_id.partition(b"-")[0])
     if kind == b"insert":
         entries = np.frombuffer(values, ENTRY)
+        check_stored(entries["priority"], "journal")
         return Change(position, True, int(oldest), np.arange(int(counters), int(counters) + len(entries)), entries)
-    updated = np.frombuffer(counters, "<f8").astype(np.int64)
-    return Change(position, False, int(oldest), updated, np.frombuffer(values, "<f4"))
+    updated, priorities = np.frombuffer(counters, "<f8").astype(np.int64), np.frombuffer(values, "<f4")
+    check_stored(priorities, "journal")
+    return Change(position, False, int(oldest), updated, priorities)
