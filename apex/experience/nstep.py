@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex.experience.adder import Items
-from apex.experience.frames import field_name, frame_indices, frames, pool_name
+from apex.experience.frames import field_name, frame_indices, frames, needed_frames, pool_name
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Decision, Outcome
+from apex.replay.blocks import Layout
 from apex.replay.fields import Array, Field
 
 
@@ -67,7 +68,9 @@ class NStepAdder:
         self._parts = spaces.leaves
         self._n = n
         self._powers = gamma ** np.arange(n + 1)
-        self._block_items = block_items
+        layout = Layout(transition_fields(spaces))
+        self._block_items = min(block_items, layout.most_items(n))
+        self._is_camera = layout.is_camera
         self._evaluate = evaluate
         self._shape_rewards = shape_rewards
         self._squash = squash
@@ -148,7 +151,16 @@ class NStepAdder:
         )
         for steps in (trail.observations, trail.actions, trail.rewards, trail.action_values, trail.state_values):
             del steps[:count]
+        if self._is_camera:
+            self._drop_spare_frames(items)
         return items
+
+    def _drop_spare_frames(self, items: Items) -> None:
+        for part in self._parts:
+            pool, names = pool_name(part), [field_name(role, part) for role in ("obs", "next_obs")]
+            indices = np.array([items.columns[name] for name in names])
+            items.pools[pool], indices = needed_frames(part, items.pools[pool], indices)
+            items.columns.update(zip(names, indices, strict=True))
 
     def _make_windows(self, count: int, available: int, terminal: bool) -> _Windows:
         starts = np.arange(count)

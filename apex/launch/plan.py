@@ -131,4 +131,4 @@ def _shaping(settings: Settings) -> tuple[object, ...]:
 
 def _probe(settings: Settings) -> tuple[Spaces, Array]:
     with closing(make_envs(settings.env, settings.atari, seeds=[0])) as envs:
-        return envs.spaces, envs.observations[0]
+        return envs.spaces, envs.observations

@@ -28,7 +28,7 @@ def export_replay(storage: Storage, path: Path) -> int:
     layout, reader = storage.layout, Reader(storage.layout)
     if "priority" in layout.fields:
         raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
-    page_items = min(4096, max(1, _PAGE_BYTES // layout.item_bytes))
+    page_items = min(4096, max(storage.manifest.block_items, _PAGE_BYTES // layout.item_bytes))
     with replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as spool:
         # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
         count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)

@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
 
@@ -52,7 +53,7 @@ class Manifest:
         share, extra = divmod(self.capacity, len(self.tags))
         return [share + (index < extra) for index in range(len(self.tags))]
 
-    @property
+    @cached_property
     def block_items(self) -> int:
         """The most items in a block. A small replay gets small blocks, since eviction takes whole ones."""
         return max(1, min(Layout(self.fields).ideal_items, min(self.shard_capacities) // 16))

@@ -1,10 +1,11 @@
 """Picks items out of blocks, into the columns of a batch."""
 
 import math
+import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,25 +64,29 @@ class Reader:
 
     def gather(self, blocks: Sequence[bytes], offsets: Array) -> Columns:
         """The items at `offsets[i]` in the sealed `blocks[i]`."""
-        headers, sizes = self.layout.check(blocks)
-        self.layout.check_offsets(headers["items"], offsets)
         layout, count = self.layout, len(blocks)
+        distinct, block_of = _runs(blocks) if layout.is_camera else (blocks, np.arange(count))
+        headers, sizes = layout.check(distinct)
+        layout.check_offsets(headers["items"].take(block_of), offsets)
         records, copies = np.empty(count, layout.record), self._plan(count)
-        pool_starts, width = layout.pool_starts(headers), layout.record.itemsize
+        pool_starts, width = layout.pool_starts(headers).take(block_of, 0), layout.record.itemsize
         record_starts = offsets.astype(np.int64) * width
         per_piece = max(1, _PIECE_BYTES // int(sizes.max()))
 
         def decode(start: int, stop: int) -> None:
-            for first in range(start, stop, per_piece):
-                piece = slice(first, min(first + per_piece, stop))
-                data, bodies = unpack(layout, blocks[piece], headers[piece], sizes[piece], self._scratch)
+            end = block_of[stop - 1] + 1
+            for first in range(block_of[start], end, per_piece):
+                own = slice(first, min(first + per_piece, end))
+                piece = slice(*start + block_of[start:stop].searchsorted([own.start, own.stop]))
+                data, bodies = unpack(layout, distinct[own], headers[own], sizes[own], self._scratch)
+                bodies = bodies[block_of[piece] - first]
                 records[piece] = _slices(data, bodies + record_starts[piece], width).view(layout.record)
                 for copy in copies:
                     rows = self._rows(copy, records[piece])
                     _copy_rows(data, bodies + pool_starts[piece, copy.pool], rows, copy.out[piece])
 
         self._share(decode, count)
-        layout.check_indices(records, headers["rows"])
+        layout.check_indices(records, headers["rows"].take(block_of, 0))
         # Only now can it be known that a window was too narrow.
         return self.gather(blocks, offsets) if self._widen(records) else self._columns(records, copies)
 
@@ -151,6 +156,12 @@ class Reader:
         for future in futures:
             future.result()
         return None
+
+
+def _runs(blocks: Sequence[bytes]) -> tuple[Sequence[bytes], Array]:
+    """The blocks without immediate repeats, so that a large one is decoded once, and where each is among those."""
+    is_new = list(map(operator.is_not, blocks, [None, *blocks]))
+    return list(compress(blocks, is_new)), np.cumsum(is_new) - 1
 
 
 def _indices(records: Array, names: list[str]) -> Array:

@@ -22,7 +22,7 @@ class Resident:
         layout = reader.layout
         self._reader = reader
         self._layout = layout
-        self._ring_rows = int(_ROWS_PER_ITEM * capacity * layout.new_rows) + 256
+        self._ring_rows = _ring_rows(layout, capacity)
         self._rings = [np.empty((self._ring_rows, field.row_bytes), np.uint8) for field in layout.pools.values()]
         self._records = np.empty(capacity, f"V{layout.record.itemsize}")
         self._tags = np.zeros(capacity, np.int64)  # The complement of each item's id, so that 0 is nobody's.
@@ -71,5 +71,9 @@ class Resident:
 
 
 def fits_in_memory(layout: Layout, capacity: int) -> bool:
-    rows = _ROWS_PER_ITEM * layout.new_rows * sum(field.row_bytes for field in layout.pools.values())
-    return capacity * (layout.record.itemsize + 8 * (1 + len(layout.pools)) + rows) <= free_memory() / 4
+    rings = _ring_rows(layout, capacity) * sum(field.row_bytes for field in layout.pools.values())
+    return capacity * (layout.record.itemsize + 8 * (1 + len(layout.pools))) + rings <= free_memory() / 4
+
+
+def _ring_rows(layout: Layout, capacity: int) -> int:
+    return int(_ROWS_PER_ITEM * capacity * layout.new_rows) + 256

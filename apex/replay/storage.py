@@ -28,6 +28,8 @@ class Stats:
     top_priority: float
     shard_inserted: tuple[int, ...]
     epochs: tuple[int, ...]
+    is_full: bool = False
+    """It may never hold more, since whole blocks are evicted."""
 
     @property
     def received(self) -> int:
@@ -117,12 +119,14 @@ class Storage:
         if set(uids) != {self.manifest.uid.encode()}:
             raise NotFoundError(f"replay {self.name!r} is gone: it was deleted, or the server restarted without it")
         inserted = tuple(map(int, nexts))
+        size = sum(inserted) - sum(map(int, oldest))
         return Stats(
-            size=sum(inserted) - sum(map(int, oldest)),
+            size=size,
             inserted=sum(inserted),
             imported=sum(int(count or 0) for count in imported),
             dropped=sum(map(int, dropped)),
             top_priority=max(map(float, tops)),
             shard_inserted=inserted,
             epochs=tuple(map(int, epochs)),
+            is_full=size >= self.manifest.assured_size,
         )
