@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MAX_BATCH = 1 << 20
 _MAX_FRUITLESS_DRAWS = 1000
+_MAX_REPEATED_BYTES = 8 << 10
 _MAX_FETCH_BYTES = 256 << 20  # Before compression. A server copies all that one round trip fetches.
 
 
@@ -67,7 +68,7 @@ class Sampler:
         self._storage = storage
         self._rng = np.random.default_rng(seed)
         self._lock = threading.Lock()
-        self._blocks_per_fetch = max(1, _MAX_FETCH_BYTES // storage.layout.body_bytes(storage.manifest.block_items))
+        self._block_bytes = storage.layout.body_bytes(storage.manifest.block_items)
         self._tree = SumTree(capacity)
         self._tree_is_current = True
         self._starts = np.cumsum([0, *storage.manifest.shard_capacities])
@@ -149,19 +150,32 @@ class Sampler:
             draws.ids[here] = make_ids(mirror.epoch, index, counters)
 
     def _fetch(self, draws: Draws, places: Array) -> Array:
-        """Fetch the blocks of `places`, each once. Returns the places whose block is gone."""
-        first_ids, block_of = np.unique(draws.ids[places] - draws.offsets[places], return_inverse=True)
-        most = self._blocks_per_fetch
-        blocks = np.concatenate([self._blocks(first_ids[at : at + most]) for at in range(0, len(first_ids), most)])
-        draws.blocks[places] = blocks[block_of]
-        gone: Array = places[~blocks.astype(bool)[block_of]]
+        """Fetch the blocks of `places`. Returns the places whose block is gone."""
+        first_ids = draws.ids[places] - draws.offsets[places]
+        if self._is_worth_merging(first_ids):
+            distinct, block_of = np.unique(first_ids, return_inverse=True)
+            blocks = self._blocks(distinct)[block_of]
+        else:
+            blocks = self._blocks(first_ids)
+        draws.blocks[places] = blocks
+        gone: Array = places[~blocks.astype(bool)]
         return gone
 
+    def _is_worth_merging(self, first_ids: Array) -> bool:
+        """Fetching a few small blocks twice costs less than finding their places."""
+        ordered = np.sort(first_ids)
+        return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) * self._block_bytes > _MAX_REPEATED_BYTES)
+
     def _blocks(self, first_ids: Array) -> Array:
-        """From all shards at once. The ids are sorted, so each shard's lie together."""
-        shards = self._storage.shards
-        requests = [shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in split_ids(first_ids)]
-        return np.concatenate(self._storage.store.start(requests)())
+        """From all shards at once, in as few round trips as their size allows."""
+        shards, blocks = self._storage.shards, np.empty(len(first_ids), object)
+        per_trip = max(1, _MAX_FETCH_BYTES // self._block_bytes)
+        for start in range(0, len(first_ids), per_trip):
+            groups = list(split_ids(first_ids[start : start + per_trip]))
+            requests = [shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in groups]
+            for (_, _, positions, _), found in zip(groups, self._storage.store.start(requests)(), strict=True):
+                blocks[start + positions] = found
+        return blocks
 
     def _make_resident(self, draws: Draws) -> Array:
         """Like `_fetch`, for the items that are not held. Keeping one can push another out, hence the loop."""

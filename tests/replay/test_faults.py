@@ -128,7 +128,7 @@ def test_a_bad_stored_priority_is_named_as_damage(url, name, tmp_path, write, ba
 def test_each_block_is_fetched_once_per_batch(url, name, monkeypatch, per_trip):
     replay, fetched = create(url, name, capacity=1000, shards=2, resident=False), []
     ids = add(replay, range(1000))
-    monkeypatch.setattr(replay._sampler.get(), "_blocks_per_fetch", per_trip)
+    monkeypatch.setattr("apex.replay.sampler._MAX_FETCH_BYTES", per_trip * 16 * 8)  # 16 items of 8 bytes in a block
     for shard in replay._storage.shards:
 
         def fetching(epoch, firsts, shard=shard, real=shard.fetching):
