@@ -1,4 +1,4 @@
-"""Kills, freezes and disconnects the roles of a real CartPole run at random, and then audits the replay.
+"""Kills, freezes, disconnects and obstructs the roles of a real CartPole run at random, and audits the replay.
 
     python -m scripts.faults --faults 200 --seed 0
 
@@ -6,8 +6,10 @@ Everything stays on loopback, and every wait has a limit. It exits with 0 only i
 """
 
 import argparse
+import math
 import random
 import signal
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from apex.run.folder import RunFolder
 from apex.store.connection import Store
 from scripts import ledger_env
 from tests.support.processes import Commands, Process, read_csv, wait_for
@@ -75,7 +78,7 @@ class Storm:
             "writer": actor.descendant(WRITER),
             "server": next(p for p in self.processes["server"].descendants() if "server" in p.name()),
         }
-        faults: dict[str, tuple[int, Callable[[], object]]] = {
+        faults: dict[str, tuple[float, Callable[[], object]]] = {
             "kill learner": (1, victims["learner"].kill),
             "kill actor": (3, victims["actor"].kill),
             "kill writer": (1, victims["writer"].kill),
@@ -83,6 +86,12 @@ class Storm:
             "drop connections": (3, self.drop_connections),
             "lose replies": (3, self.lose_replies),
             "restart server": (1, lambda: self.stop("server")),
+            "restart server at once": (1, self.restart_server_at_once),
+            "fail over": (2, self.fail_over),
+            "slow link": (1, self.slow_link),
+            "replace frozen learner": (0.5, lambda: self.replace_learner(victims["learner"])),
+            "block outputs": (1, self.block_outputs),
+            "crash simulator": (2, lambda: self.crash_simulator(actor)),
         }
         (name,) = self.random.choices(list(faults), [weight for weight, _ in faults.values()])
         faults[name][1]()
@@ -104,6 +113,52 @@ class Storm:
         self.proxy.lose_every, goal = 3, self.proxy.lost + 20
         wait_for(lambda: self.proxy.lost >= goal, "replies to be lost")
         self.proxy.lose_every = 0
+
+    def restart_server_at_once(self) -> None:
+        """The new server starts while the old one may still be saving."""
+        old = self.processes["server"]
+        old.signal(signal.SIGTERM)
+        self.processes["server"] = self.apex.start(*self.commands["server"])
+        old.ends(143)
+
+    def fail_over(self) -> None:
+        with closing(Store(self.apex.url)) as store, socket.create_server(("127.0.0.1", 0)) as silent_primary:
+            store.call("REPLICAOF", *silent_primary.getsockname())
+            time.sleep(self.random.uniform(0.5, 2))
+            store.call("REPLICAOF", "NO", "ONE")
+        assert all(process.is_running for process in self.processes.values()), "a failover ended a process"
+
+    def slow_link(self) -> None:
+        self.proxy.bytes_per_second = 100_000
+        time.sleep(2)
+        self.proxy.bytes_per_second = math.inf
+
+    def replace_learner(self, frozen: psutil.Process) -> None:
+        """The old one wakes up once its successor has saved, and must leave that checkpoint alone."""
+        old, checkpoints = self.processes["learner"], RunFolder(self.apex.out).checkpoints
+        frozen.suspend()
+        steps = self.apex.status()["learner_steps"]
+        self.processes["learner"] = self.apex.start(*self.commands["learner"])
+        wait_for(lambda: (last := checkpoints.newest()) and last.counters.learner_steps > steps + 100, "a successor")
+        frozen.resume()
+        old.ends(1)
+        assert checkpoints.load("last").counters.learner_steps > steps + 100, "a checkpoint went back"
+
+    def block_outputs(self) -> None:
+        """Folders stand where the learner wants to write its reports."""
+        path = self.apex.out / self.random.choice(["episodes.csv", "metrics.csv"])
+        aside = path.rename(path.with_suffix(".aside"))
+        with suppress(FileExistsError):  # The learner was quicker, and has begun the file again.
+            path.mkdir()
+        self.apex.trains(300)
+        if path.is_dir():
+            path.rmdir()
+        aside.replace(path)
+        assert self.processes["learner"].is_running, "a report ended training"
+
+    def crash_simulator(self, actor: Process) -> None:
+        (order := self.apex.folder / f"misbehave-{actor.popen.pid}").touch()
+        wait_for(lambda: not order.exists(), "the simulator to crash")
 
     def stop(self, name: str) -> None:
         self.processes[name].signal(signal.SIGTERM)

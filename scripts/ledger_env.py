@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from pathlib import Path
 
 import gymnasium
@@ -9,6 +10,7 @@ import numpy as np
 
 ENTRY = np.dtype([("episode", "<i8"), ("obs", "<f4", 4), ("action", "i1"), ("next_obs", "<f4", 4), ("end", "i1")])
 TERMINATED, TRUNCATED = 1, 2
+HOME = Path.cwd()
 
 
 class Ledger(gymnasium.Wrapper):
@@ -16,7 +18,8 @@ class Ledger(gymnasium.Wrapper):
 
     def __init__(self) -> None:
         super().__init__(gymnasium.make("CartPole-v1"))
-        self._file = Path(f"ledger-{os.getpid()}-{secrets.token_hex(4)}.bin").open("ab", buffering=0)  # noqa: SIM115
+        self._file = (HOME / f"ledger-{os.getpid()}-{secrets.token_hex(4)}.bin").open("ab", buffering=0)
+        self._order = HOME / f"misbehave-{os.getpid()}"
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         self._obs, info = self.env.reset(seed=seed)
@@ -24,6 +27,8 @@ class Ledger(gymnasium.Wrapper):
         return self._obs, info
 
     def step(self, action: int) -> tuple:
+        if self._order.exists():
+            self._misbehave()
         obs, reward, terminated, truncated, info = self.env.step(action)
         end = TERMINATED if terminated else TRUNCATED * truncated
         self._file.write(np.array((self._episode, self._obs, action, obs, end), ENTRY).tobytes())
@@ -32,6 +37,13 @@ class Ledger(gymnasium.Wrapper):
 
     def close(self) -> None:
         self._file.close()
+
+    def _misbehave(self) -> None:
+        self._order.unlink()
+        os.chdir("/")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.write(1, b"engine: lost the world\n")
+        raise SystemExit(3)
 
 
 def make() -> Ledger:

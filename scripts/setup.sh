@@ -17,7 +17,7 @@ find_python() {
 }
 
 has_server() {
-    "$venv/bin/python" -c 'from apex.store.server import find_server; find_server()' 2>/dev/null
+    "$venv/bin/python" -c 'from apex.store.programs import find_server; find_server()' 2>/dev/null
 }
 
 server_from_conda() {

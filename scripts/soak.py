@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from tests.support.processes import Commands
 
 TURNS = 20
@@ -31,7 +31,7 @@ def main() -> None:
     steps = TURNS * arguments.capacity
     settings = [f"replay.capacity={arguments.capacity}", "replay.min_size=1000", "replay.samples_per_insert=1"]
     quarters: dict[str, list[list[int]]] = defaultdict(lambda: [[], [], [], []])
-    with local_server() as server, tempfile.TemporaryDirectory() as folder:
+    with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
         apex = Commands(Path(folder), server.url, "soak")
         try:
             options = [f"--env={arguments.env}", f"--steps={steps}", "--time-limit=1h", "--actors=1"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from apex.store.connection import Store
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from tests.support.cluster import Cluster
 from tests.support.processes import Commands
 from tests.support.servers import RestartableServer
@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def url():
     """A real server that the tests of one process share. Each test uses a name of its own on it."""
-    with local_server() as server:
+    with LocalServer() as server:
         yield server.url
 
 

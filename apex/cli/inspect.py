@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, until_signalled
+from apex.cli.running import errors_as_exit_codes, own_output, until_signalled
 from apex.report.evaluation_text import evaluation_line, evaluation_text
 from apex.report.status_text import status_text
 from apex.run.folder import RunFolder
@@ -75,6 +75,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.option("--episodes", type=options.count, help="[default: the run's eval.episodes]")
 @click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
 @click.option("--seed", type=options.SEED, default=0, show_default=True, help="Seeds the episodes.")
+@click.option("--max-episode-steps", type=options.count, help="Cut episodes here. [default: as in training]")
 @click.option("--video", type=options.FILE, help="Record the first environment's episodes, as .mp4 or .gif.")
 @click.option("--render", is_flag=True, help="Show them in a window.")
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
@@ -105,29 +106,33 @@ def evaluate(
         raise click.UsageError("--video and --render show a checkpoint: leave out --follow")
     if not follow and (run_dir is None or every):
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
-    with until_signalled("evaluator", deadline=5) as stop:
+    with until_signalled("evaluator", deadline=5, user_code=True) as stop:
+        from apex.envs.user_code import import_user_code
         from apex.launch.evaluation import evaluate_checkpoint, follow_weights
         from apex.launch.joining import Place
-        from apex.launch.user_code import import_user_code
 
-        import_user_code(imports)
+        import_user_code(imports, seed=None if follow else 0)
         if follow:
             show = json.dumps if as_json else evaluation_line
             follow_weights(
-                Place.find(url, name, run_dir, wait), stop, lambda row: click.echo(show(row)), every=every, **how
+                Place.find(url, name, run_dir, wait),
+                stop,
+                lambda row: click.echo(show(row), own_output()),
+                every=every,
+                **how,
             )
         elif run_dir and (
             result := evaluate_checkpoint(RunFolder(run_dir), checkpoint, stop, video=video, render=render, **how)
         ):
-            click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result))
+            click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result), own_output())
 
 
 @click.command()
 @options.settings_options
 def config(load_request: Callable[[], "Request"]) -> None:
     """Print the settings that a run would have, with their help."""
-    with errors_as_exit_codes("config"):
+    with errors_as_exit_codes("config", user_code=True):
         from apex.config.writing import to_toml
         from apex.launch.plan import make_plan
 
-        click.echo(to_toml(make_plan(load_request()).settings), nl=False)
+        click.echo(to_toml(make_plan(load_request()).settings), own_output(), nl=False)

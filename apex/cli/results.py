@@ -1,15 +1,17 @@
 """The commands for before and after a run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes
+from apex.cli.running import errors_as_exit_codes, own_output
 from apex.report.status_text import facts_text
 from apex.store.errors import ApexError
+from apex.store.files import absolute
 
 if TYPE_CHECKING:
     from apex.launch.plan import Request
@@ -20,14 +22,14 @@ if TYPE_CHECKING:
 @click.option("--seconds", type=options.duration, default=3.0, help="How long to play. [default: 3]")
 def check(load_request: Callable[[], "Request"], seconds: float) -> None:
     """Try an environment: its spaces, speed, preset and memory."""
-    with errors_as_exit_codes("check"):
+    with errors_as_exit_codes("check", user_code=True):
         from apex.launch.plan import make_plan
 
-        plan = make_plan(load_request())
+        plan = make_plan(replace(load_request(), steps_here=True))
         from apex.launch import checking
 
         facts, failures = checking.check(plan, seconds)
-        click.echo(facts_text(facts))
+        click.echo(facts_text(facts), own_output())
         if failures:
             raise ApexError(f"{len(failures):,} steps or resets failed, the first with {failures[0]}")
 
@@ -44,12 +46,13 @@ def policy() -> None:
 @options.import_option
 def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> None:
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
-    with errors_as_exit_codes("export"):
+    with errors_as_exit_codes("export", user_code=True):
+        from apex.envs.user_code import import_user_code
         from apex.launch.exporting import export_policy
-        from apex.launch.user_code import import_user_code
 
         import_user_code(imports)
-        click.echo(f"wrote {file}, which takes {export_policy(run_dir, checkpoint, file)}")
+        inputs = export_policy(absolute(run_dir), checkpoint, absolute(file))
+        click.echo(f"wrote {file}, which takes {inputs}", own_output())
 
 
 @click.command()

@@ -2,15 +2,18 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from apex.cli import options
-from apex.cli.running import until_signalled
+from apex.cli.running import own_output, until_signalled
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
+from apex.store.files import absolute
 
 if TYPE_CHECKING:
     from apex.launch.plan import Request
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
 @click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
-@click.option("--save-every", type=options.duration, help="Save the private server this often, not only at the end.")
+@click.option(
+    "--save-every", type=options.duration, help="Between saves of the replay. [default: 10s, doubling up to 5m]"
+)
 @options.redis_option("a private one")
 @options.run_option("the folder's name")
 @options.wait_option
@@ -39,10 +44,10 @@ def train(
     """Run a server, a learner and actors on this machine."""
     if url and save_every:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
-    with until_signalled("train") as stop:
+    with until_signalled("train", user_code=True) as stop:
         from apex.launch import train as launch
 
-        request = load_request()
+        request = replace(load_request(), steps_here=serial)
         plan, folder = launch.prepare(request, url, name, out)
         launch.train(
             request,
@@ -55,32 +60,41 @@ def train(
             actors=actors,
             serial=serial,
             save_every=save_every,
+            output=own_output(),
         )
         if folder.label():
             _name_results(folder)
-            click.echo(f"resume with  {_resume_command(folder, url, request.imports)}")
+            _say(f"resume with  {_resume_command(folder, url, request.imports)}")
 
 
 @click.command()
 @options.settings_options
 @options.allow_change_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
+@click.option("--probed", type=options.FILE, hidden=True)
 @options.redis_option()
 @options.run_option()
 @options.wait_option
 def learner(
-    load_request: Callable[[], "Request"], out: Path | None, url: str | None, name: str | None, wait: float
+    load_request: Callable[[], "Request"],
+    out: Path | None,
+    probed: Path | None,
+    url: str | None,
+    name: str | None,
+    wait: float,
 ) -> None:
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
-    with until_signalled("learner") as stop:
+    with until_signalled("learner", goes_last=True, user_code=True) as stop:
         from apex.launch.joining import Place
 
         place, request = Place.find(url, name, None, wait), load_request()
+        request = replace(request, probed=probed.read_text()) if probed else request
         from apex.launch.learner import run_learner
         from apex.launch.ranks import open_team, run_rank
 
         with open_team(stop) as team:
             if team.rank:
+                request.import_code()
                 return run_rank(team, place, stop)
             folder = RunFolder(out or Path("runs", place.name))
             run_learner(request, place, folder, stop, team)
@@ -108,10 +122,10 @@ def actor(
 ) -> None:
     """Join a run, and act in it. The settings come from the run."""
     role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
-    with until_signalled(role, deadline=8) as stop:
+    with until_signalled(role, deadline=12 if count else 9, user_code=not count) as stop:
+        from apex.envs.user_code import import_user_code
         from apex.launch.fleet import role_arguments, run_fleet
         from apex.launch.joining import Place
-        from apex.launch.user_code import import_user_code
 
         place = Place.find(url, name, None, wait)
         if count:
@@ -164,11 +178,26 @@ def _name_results(folder: RunFolder) -> None:
         "checkpoint": folder.checkpoints.path("last"),
     }
     for what, path in results.items():
-        if path.exists():
-            click.echo(f"{what:<12} {path}")
+        if path.is_file():
+            _say(f"{what:<12} {_as_typed(path)}")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # The run has gone well, though nobody reads this.
+        click.echo(line, own_output())
+
+
+def _as_typed(path: Path) -> Path:
+    return path.relative_to(absolute()) if path.is_relative_to(absolute()) else path
 
 
 def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) -> str:
-    words = ["apex", "train", "--out", str(folder.path), *(["--redis", without_password(url)] if url else [])]
+    words = [
+        "apex",
+        "train",
+        "--out",
+        str(_as_typed(folder.path)),
+        *(["--redis", without_password(url)] if url else []),
+    ]
     words += [word for module in imports for word in ("--import", module)]
     return shlex.join(words)

@@ -1,15 +1,22 @@
-"""What every command shares: log lines, signals, one-line errors and exit codes."""
+"""What every command shares: log lines, signals, one-line errors, exit codes, and living with the user's code."""
 
 import logging
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import TextIO
 
-from apex.launch.children import ERROR_PREFIX
-from apex.launch.signals import Stop, stop_on_signals
+from apex.launch.signals import Stop, report_failure, stop_on_signals
 from apex.report.status_text import printable
 from apex.store.errors import ApexError, StoppedError, UnreachableError, UsageError
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_RETURN = 4.0
 
 
 class _Handler(logging.Handler):
@@ -20,33 +27,99 @@ class _Handler(logging.Handler):
             print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
+@cache
+def own_output() -> TextIO:
+    """Standard output, for apex alone. What anything else prints there from now on, even from C, goes to stderr."""
+    sys.stdout.flush()
+    ours = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    os.dup2(2, 1)
+    return ours
+
+
 @contextmanager
-def errors_as_exit_codes(role: str) -> Iterator[None]:
+def errors_as_exit_codes(role: str, *, user_code: bool = False) -> Iterator[None]:
+    """A command that may run `user_code` prints its results to `own_output`."""
     handler = _Handler()
     handler.setFormatter(logging.Formatter(f"{role}: %(message)s"))
     logger = logging.getLogger("apex")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-    try:
-        yield
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (ApexError, OSError) as error:
-        if os.environ.get("APEX_TRACEBACK"):
-            raise
-        print(ERROR_PREFIX + printable(" ".join(str(error).split())), file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    with ExitStack() as stack:
+        code, cause = 1, ""
+        stack.callback(lambda: report_failure(cause) if cause else None)  # Last, after what closing prints.
+        if user_code:
+            _host_user_code(stack)
+            stack.callback(lambda: _limit_exit(code, cause))
+        try:
+            yield
+            code = 0
+        except SystemExit as error:
+            code = int(error.code or 0)
+        except KeyboardInterrupt:
+            code = 130
+        except (ApexError, OSError) as error:
+            if os.environ.get("APEX_TRACEBACK"):
+                raise
+            code, cause = 2 if isinstance(error, UsageError) else 1, printable(" ".join(str(error).split()))
+    if code:
+        sys.exit(code)
 
 
 @contextmanager
-def until_signalled(role: str, *, deadline: float | None = None) -> Iterator[Stop]:
+def until_signalled(
+    role: str, *, deadline: float | None = None, goes_last: bool = False, user_code: bool = False
+) -> Iterator[Stop]:
     """For a command that winds down by itself when the event is set."""
-    stop = stop_on_signals(deadline=deadline)
-    with errors_as_exit_codes(role):
+    stop = stop_on_signals(deadline=deadline, goes_last=goes_last)
+    with errors_as_exit_codes(role, user_code=user_code):
+        if user_code and deadline is None:
+            threading.Thread(target=_limit_stop, args=(stop,), daemon=True).start()
         try:
             yield stop
         except (StoppedError, UnreachableError):
             if not stop.is_set():  # Otherwise the signal is why it gave up waiting.
                 raise
-    if stop.exit_code:
         sys.exit(stop.exit_code)
+
+
+def _host_user_code(stack: ExitStack) -> None:
+    from apex.envs.hosting import hosting
+
+    own_output()
+    del sys.argv[1:]  # A simulator that parses the command line must not find ours.
+    stack.enter_context(hosting())
+
+
+def _limit_stop(stop: Stop) -> None:
+    """A simulator that does not return must not hold up a stop."""
+    from apex.envs.boundary import boundary
+
+    def leave() -> None:
+        if time.monotonic() - boundary.crossed_at > _SECONDS_TO_RETURN:
+            log.warning("the environment's code does not return: stopping without it")
+            for rescue in reversed(stop.rescues):
+                with suppress(ApexError):
+                    rescue()
+            os._exit(stop.exit_code)
+
+    stop.wait()
+    time.sleep(_SECONDS_TO_RETURN)
+    while True:
+        boundary.if_inside(leave)
+        time.sleep(0.1)
+
+
+def _limit_exit(code: int, cause: str) -> None:
+    """The work is done. A `close()` that hangs in C, a thread or an exit handler must not keep the process alive."""
+    from apex.envs.boundary import boundary
+    from apex.envs.vector import SECONDS_TO_CLOSE
+
+    def watch(done_at: float) -> None:
+        while time.monotonic() - max(done_at, boundary.crossed_at) < SECONDS_TO_CLOSE + 1:
+            time.sleep(0.1)
+        log.warning("the environment's code does not end: exiting without it")
+        if cause:
+            report_failure(cause)
+        os._exit(code)
+
+    threading.Thread(target=watch, args=(time.monotonic(),), daemon=True).start()

@@ -66,10 +66,11 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
 
 @replay.command("import")
 @click.argument("source")
+@click.option("--clip-actions", is_flag=True, help="Clip the steps' Box actions to their bounds, as environments do.")
 @options.run_dir_argument
 @options.redis_option()
 @options.run_option()
-def import_(source: str, run_dir: Path | None, url: str | None, name: str | None) -> None:
+def import_(source: str, clip_actions: bool, run_dir: Path | None, url: str | None, name: str | None) -> None:
     """Add SOURCE to a run's replay. It is a .npz of steps, an export, or the id of a Minari dataset."""
     with errors_as_exit_codes("import"):
         from apex.launch.importing import import_into
@@ -78,5 +79,5 @@ def import_(source: str, run_dir: Path | None, url: str | None, name: str | None
         with writable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
             run = place.open(store)
             store.patience = 30
-            count = import_into(run, source)
+            count = import_into(run, source, clip_actions=clip_actions)
         click.echo(f"imported {count:,} items into run {run.name!r}")

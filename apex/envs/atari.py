@@ -136,8 +136,9 @@ class AtariEnvs:
         self.observations, self._lives = observations, lives
         return Outcome(observations, rewards, endings, episodes)
 
-    def restart(self) -> None:
-        """An emulator stands still between steps."""
+    def restart(self, seeds: list[int] | None = None) -> None:
+        """An emulator stands still between steps, and an evaluation has one for each seed."""
+        assert seeds is None
 
     def render(self) -> Array:
         screen: Array = self._screens[0, -1]

@@ -9,10 +9,15 @@ from typing import Any
 import numpy as np
 
 from apex.experience.spaces import MASK, Part, Spaces
+from apex.experience.steps import check_reward
 from apex.replay.fields import Array
 
 _ATARI_SCREEN = (210, 160)
 _LUMINANCE = (0.2989, 0.5870, 0.1140)
+
+
+class NotFiniteError(ValueError):
+    """An observation holds a NaN or an infinity."""
 
 
 def observe(
@@ -27,19 +32,24 @@ def observe(
     observation = spaces.empty()
     for path, part in spaces.inputs.items():
         observation[part.name] = _value(
-            spaces, part, look_up(raw, path), None if previous is None else part.of(previous)
+            spaces, part, look_up(raw, spaces.keys[path]), None if previous is None else part.of(previous)
         )
     if spaces.mask:
         observation[MASK] = _mask(spaces, (info if spaces.mask == "info" else raw).get(MASK), is_last)
     return observation
 
 
-def look_up(tree: Any, path: str) -> Any:
+def reward_of(raw: Any) -> float:
+    """Environments give numbers, arrays of one element, and tensors."""
+    return check_reward(float(np.asarray(raw).item()))
+
+
+def look_up(tree: Any, keys: Sequence[str]) -> Any:
     try:
-        for key in path.split("/") if path else ():
+        for key in keys:
             tree = tree[int(key)] if isinstance(tree, tuple | list) else tree[key]
     except (LookupError, TypeError, ValueError):
-        raise ValueError(f"the observation has no part {path!r}") from None
+        raise ValueError(f"the observation has no part {'/'.join(keys)!r}") from None
     return tree
 
 
@@ -48,7 +58,8 @@ def numbers_in(info: Mapping[str, Any], paths: Sequence[str]) -> dict[str, float
     found = {}
     for path in paths:
         with suppress(ValueError, TypeError):
-            if math.isfinite(value := float(np.asarray(info[path] if path in info else look_up(info, path)).item())):
+            given = info[path] if path in info else look_up(info, path.split("/"))
+            if math.isfinite(value := float(np.asarray(given).item())):
                 found[path] = value
     return found
 
@@ -61,7 +72,8 @@ def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Arra
     if given.shape != part.frame_shape and not (is_atari and given.shape == part.shape):
         raise ValueError(f"{what} has shape {given.shape}, not {part.frame_shape}")
     if given.dtype.kind == "f" and not np.isfinite(given).all():
-        raise ValueError(f"{what} holds a NaN or an infinity")
+        remedy = "" if np.isnan(given).any() else ": the wrapper ClipObservation in env.wrappers caps such readings"
+        raise NotFiniteError(f"{what} holds a NaN or an infinity{remedy}")
     value = given.astype(part.dtype, copy=False)
     # Floats may round. Any other change, as from 0.5 to a uint8, would silently lose the observation.
     if value is not given and not (np.isfinite(value) if value.dtype.kind == "f" else value == given).all():

@@ -17,18 +17,18 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 
-from apex.envs.gym import GymEnvs
+from apex.envs.boundary import boundary
+from apex.envs.failing import FailureCount
 from apex.envs.settings import EnvSettings
-from apex.envs.vector import SECONDS_TO_BUILD
+from apex.envs.vector import SECONDS_TO_BUILD, SECONDS_TO_CLOSE, Envs
 from apex.experience.steps import Outcome
 from apex.replay.fields import Array
 from apex.store.errors import ApexError
+from apex.store.files import absolute
 
-_MAX_LOSSES_IN_A_ROW = 4
-_SECONDS_TO_CLOSE = 3.0
+log = logging.getLogger(__name__)
 
 
 class _LostError(ApexError):
@@ -38,17 +38,17 @@ class _LostError(ApexError):
 class _Worker:
     """The line is private to these two processes, which is why they may pickle."""
 
-    def __init__(self, make: Callable[..., GymEnvs], seeds: list[int]) -> None:
+    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int]) -> None:
         self.make, self.seeds = make, seeds
         self._line, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             # In a session of its own, Ctrl-C misses it, and its simulators can be ended with it.
             self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+                command, pass_fds=[theirs.fileno()], cwd=absolute(), start_new_session=True
             )
         self.send(sys.path)
-        self.send(cloudpickle.dumps(partial(make, seeds=seeds)))
+        self.send(cloudpickle.dumps(partial(make, seeds)))
 
     def send(self, message: object) -> None:
         self._sent_at = time.monotonic()
@@ -67,8 +67,12 @@ class _Worker:
         raise _LostError(f"its process died with status {self._process.wait()}")
 
     def end(self, deadline: float = 0) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(0, deadline - time.monotonic()))
+        """Without a `deadline` it is not given time to close its environments."""
+        try:
+            if deadline:
+                self._process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            log.warning("an environment's process did not end within %g s of close(): killing it", SECONDS_TO_CLOSE)
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -79,19 +83,17 @@ class ParallelEnvs:
     step_began = math.inf  # Hangs are dealt with here, so an actor's watchdog never has to.
 
     def __init__(
-        self, settings: EnvSettings, build: Callable[[int], gymnasium.Env[Any, Any]], *, seeds: list[int]
+        self, settings: EnvSettings, make: Callable[[int, list[int]], Envs], *, seeds: list[int], first_env: int = 0
     ) -> None:
+        """`make` runs in each worker, with the index of its first environment, and their seeds."""
         count = min(settings.workers, len(seeds))
-        self._name = settings.id
         self._timeout = settings.step_timeout or math.inf
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * part // count for part in range(count + 1))]
-        self._losses = [0] * count
-        self._workers = [
-            _Worker(partial(GymEnvs, settings, partial(_build_from, build, share.start)), seeds[share])
-            for share in self._shares
-        ]
+        self._losses = [FailureCount(settings.id) for _ in range(count)]
+        self._workers = [_Worker(partial(make, first_env + share.start), seeds[share]) for share in self._shares]
         try:
-            spaces, observations = zip(*map(self._started, range(count)), strict=True)
+            with boundary.crossed():
+                spaces, observations = zip(*map(self._started, range(count)), strict=True)
         except BaseException:
             self.close()
             raise
@@ -101,7 +103,8 @@ class ParallelEnvs:
     def step(self, actions: Array) -> Outcome:
         for worker, share in zip(self._workers, self._shares, strict=True):
             worker.send(actions[share])
-        parts = [self._outcome(number) for number in range(len(self._workers))]
+        with boundary.crossed():
+            parts = [self._outcome(number) for number in range(len(self._workers))]
         self.observations = self._joined([part.observations for part in parts])
         outcome = Outcome(self.observations, np.concatenate([part.rewards for part in parts]), {}, [])
         for part, share in zip(parts, self._shares, strict=True):
@@ -110,16 +113,17 @@ class ParallelEnvs:
                 getattr(outcome, name).update({share.start + env: value for env, value in getattr(part, name).items()})
         return outcome
 
-    def restart(self) -> None:
-        for worker in self._workers:
-            worker.send("restart")
-        self.observations = self._joined([self._started(number)[1] for number in range(len(self._workers))])
+    def restart(self, seeds: list[int] | None = None) -> None:
+        for worker, share in zip(self._workers, self._shares, strict=True):
+            worker.send(seeds[share] if seeds else [])
+        with boundary.crossed():
+            self.observations = self._joined([self._started(number)[1] for number in range(len(self._workers))])
 
     def render(self) -> Array:
         raise NotImplementedError("environments that render are made in this process")
 
     def close(self) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        deadline = time.monotonic() + SECONDS_TO_CLOSE + 1
         for worker in self._workers:
             worker.send(None)
         for worker in self._workers:
@@ -138,7 +142,9 @@ class ParallelEnvs:
             _, observations = self._started(number)
             failures = dict.fromkeys(range(len(observations)), str(loss))
             return Outcome(observations, np.zeros(len(observations)), {}, [], failures)
-        self._losses[number] = 0
+        self._losses[number].steps += 1
+        if outcome.episodes:
+            self._losses[number].note_episode()
         return outcome
 
     def _started(self, number: int) -> Any:
@@ -151,15 +157,9 @@ class ParallelEnvs:
 
     def _replace(self, number: int, loss: _LostError) -> None:
         (old := self._workers[number]).end()
-        self._losses[number] += 1
-        if self._losses[number] == _MAX_LOSSES_IN_A_ROW:
-            raise ApexError(f"{self._name} failed {_MAX_LOSSES_IN_A_ROW} times in a row: {loss}")
+        self._losses[number].note_failure(str(loss))
         seeds = np.random.default_rng(old.seeds).integers(2**31, size=len(old.seeds)).tolist()
         self._workers[number] = _Worker(old.make, seeds)
-
-
-def _build_from(build: Callable[[int], gymnasium.Env[Any, Any]], first: int, index: int) -> gymnasium.Env[Any, Any]:
-    return build(first + index)
 
 
 def _serve(line: Connection) -> None:
@@ -168,9 +168,9 @@ def _serve(line: Connection) -> None:
         with closing(cloudpickle.loads(line.recv())()) as envs:
             line.send((envs.spaces, envs.observations))
             while (request := line.recv()) is not None:
-                if isinstance(request, str):
-                    envs.restart()
-                line.send((envs.spaces, envs.observations) if isinstance(request, str) else envs.step(request))
+                if isinstance(request, list):
+                    envs.restart(request or None)
+                line.send((envs.spaces, envs.observations) if isinstance(request, list) else envs.step(request))
     except ApexError as error:
         line.send(error)
 
@@ -178,7 +178,7 @@ def _serve(line: Connection) -> None:
 def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
-    time.sleep(_SECONDS_TO_CLOSE)
+    time.sleep(SECONDS_TO_CLOSE)
     os.killpg(0, signal.SIGKILL)
 
 
@@ -186,6 +186,6 @@ if __name__ == "__main__":
     logging.basicConfig(format="environment worker: %(message)s")
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     try:
-        _serve(Connection(int(sys.argv[1])))
+        _serve(Connection(int(sys.argv.pop())))
     except (EOFError, OSError):  # The actor is gone, and cannot end what the environments have left running.
         os.killpg(0, signal.SIGKILL)

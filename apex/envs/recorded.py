@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from apex.envs.observer import look_up
 from apex.envs.registry import import_extra
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import nest
@@ -38,7 +39,19 @@ def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
             row = nest({name: column[index] for name, column in page.items()})
             before, after = {MASK: row.get(MASK)}, {MASK: row.get(f"next_{MASK}")}
             ends = row["terminated"], row["truncated"]
-            yield RecordedStep(row["obs"], before, row["action"], row["reward"], row["next_obs"], after, *ends)
+            seen, following = (_with_own_keys(row[role], spaces) for role in ("obs", "next_obs"))
+            yield RecordedStep(seen, before, row["action"], row["reward"], following, after, *ends)
+
+
+def _with_own_keys(observation: Any, spaces: Spaces) -> Any:
+    """A file names a part by its path, in which some keys are escaped."""
+    for path, part in spaces.inputs.items():
+        if part.keys:
+            branch = observation
+            for key in part.keys[:-1]:
+                branch = branch.setdefault(key, {})
+            branch[part.keys[-1]] = look_up(observation, path.split("/"))
+    return observation
 
 
 def steps_in_minari(dataset_id: str) -> Iterator[RecordedStep]:

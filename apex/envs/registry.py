@@ -1,25 +1,30 @@
 """From an environment's id to the environments themselves."""
 
 import importlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from types import ModuleType
 from typing import Any, Literal
 
 import gymnasium
 
+from apex.envs.closing import Env, close_all, idle_envs
+from apex.envs.failing import FAILURES, refuse_if_lasting
 from apex.envs.gym import GymEnvs
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import AtariSettings, EnvSettings
+from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
-from apex.envs.wrappers import find_wrapper
-from apex.experience.spaces import MASK
+from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
+from apex.experience.spaces import MASK, Spaces
 from apex.store.errors import ApexError, UsageError, suggest
 
 Family = Literal["atari", "minatar", "other"]
 
 _FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
-_NOT_FOR_ATARI = ("kwargs", "wrappers", "frame_stack", "info_last", "info_sum", "workers")
+_NOT_FOR_ATARI = ("kwargs", "wrappers", "frame_stack", "info_last", "info_sum", "workers", "seed_limit")
+_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
 
 
 def family(env_id: str) -> Family:
@@ -52,6 +57,18 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
     return spec
 
 
+def is_built_in(env: EnvSettings) -> bool:
+    """Whether it is free of the user's code. Then any process can build it, and any number of it."""
+    entry_point = find_spec(env.id).entry_point
+    is_known = isinstance(entry_point, str) and entry_point.partition(".")[0] in _KNOWN_PACKAGES
+    return is_known and all(map(is_built_in_wrapper, env.wrappers))
+
+
+def may_never_end(env: EnvSettings) -> bool:
+    is_wrapped = any(entry.get("name") == "TimeLimit" for entry in env.wrappers)
+    return not (env.max_episode_steps or find_spec(env.id).max_episode_steps or is_wrapped or family(env.id) != "other")
+
+
 def make_envs(
     env: EnvSettings,
     atari: AtariSettings,
@@ -61,8 +78,12 @@ def make_envs(
     render: bool = False,
     actor: int = 0,
     first_env: int = 0,
+    stored: Spaces | None = None,
 ) -> Envs:
-    """One environment per seed. They are those from `first_env` on of this `actor`."""
+    """One environment per seed. They are those from `first_env` on of this `actor`.
+
+    A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
+    """
     spec = find_spec(env.id)
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
@@ -75,33 +96,67 @@ def make_envs(
         return AtariEnvs(spec.kwargs["game"], atari, seeds=seeds, max_steps=limit, threads=threads, render=render)
 
     wrappers = [find_wrapper(entry, env.info_sum) for entry in env.wrappers]
+    asks_method = env.action_masks and (stored is None or stored.mask == "info")
+    builder = _Builder(env, spec, wrappers, render=render, actor=actor, asks_method=asks_method)
+    if env.workers and not render:
+        idle_envs.close()
+        return ParallelEnvs(env, builder.envs, seeds=seeds, first_env=first_env)
+    return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
 
-    def build(index: int) -> gymnasium.Env[Any, Any]:
-        known = {"$actor": actor, "$env": first_env + index}
-        options = _filled_in(env.kwargs, known) | ({"render_mode": "rgb_array"} if render else {})
+
+@dataclass(frozen=True)
+class _Builder:
+    """All that it takes to build an environment, in this process or in a worker."""
+
+    settings: EnvSettings
+    spec: gymnasium.envs.registration.EnvSpec
+    wrappers: list[tuple[Callable[..., Env], dict[str, Any]]]
+    _: KW_ONLY
+    render: bool
+    actor: int
+    asks_method: bool
+
+    def envs(self, first_env: int, seeds: list[int], *, is_built_in: bool = False) -> GymEnvs:
+        def build(index: int) -> Env:
+            idle = idle_envs.take(self._recipe(first_env + index))
+            return self._with_mask(self._build(first_env + index)) if idle is None else idle
+
+        def release(envs: list[Env]) -> None:
+            idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
+
+        return GymEnvs(self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in)
+
+    def _recipe(self, index: int) -> str:
+        env = self.settings
+        own = self.wrappers, self.render, self.actor, index
+        return repr((env.id, env.kwargs, env.max_episode_steps, *own))
+
+    def _with_mask(self, env: Env) -> Env:
+        return MaskFromMethod.if_needed(env) if self.asks_method else env
+
+    def _build(self, index: int) -> Env:
+        env, spec, known = self.settings, self.spec, {"$actor": self.actor, "$env": index}
+        options = _filled_in(env.kwargs, known, ListOrTuple) | ({"render_mode": "rgb_array"} if self.render else {})
         try:
             # Through the spec, since `make` would take some names for itself.
             built = gymnasium.make(replace(spec, kwargs=spec.kwargs | options), env.max_episode_steps, True)
             has_mask = _observes_mask(built)
-            for wrapper, arguments in wrappers:
-                built = wrapper(built, **_filled_in(arguments, known))
+            for wrapper, arguments in self.wrappers:
+                built = wrapper(self._with_mask(built), **_filled_in(arguments, known, list))
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             extra = next((name for name in ("box2d", "mujoco") if name in str(spec.entry_point)), None)
             hint = f'run `pip install ".[{extra}]"` in a clone of apex' if extra else error
             raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
-        except Exception as error:
+        except FAILURES as error:
+            refuse_if_lasting(env.id, error)
             kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
             raise kind(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
         if env.action_masks and has_mask and not _observes_mask(built):
-            built.close()
+            close_all([built])
             raise UsageError(
                 f"env.wrappers take the {MASK} out of the observation: leave it, or set env.action_masks=false"
             )
         return built
-
-    if env.workers and not render:
-        return ParallelEnvs(env, build, seeds=seeds)
-    return GymEnvs(env, build, seeds=seeds)
 
 
 def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
@@ -109,11 +164,11 @@ def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
     return is_discrete and isinstance(seen, gymnasium.spaces.Dict) and MASK in seen.spaces
 
 
-def _filled_in(value: Any, known: dict[str, int]) -> Any:
+def _filled_in(value: Any, known: dict[str, int], array: type[list[Any]]) -> Any:
     if isinstance(value, dict):
-        return {key: _filled_in(inner, known) for key, inner in value.items()}
+        return {key: _filled_in(inner, known, array) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_filled_in(inner, known) for inner in value)
+        return (array if isinstance(value, list) else tuple)(_filled_in(inner, known, array) for inner in value)
     return known.get(value, value) if isinstance(value, str) else value
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Interval
+from annotated_types import Interval
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class EnvSettings:
     """Keys of info whose sum over an episode does."""
     workers: Annotated[int, Interval(ge=0, le=1024)] = 0
     """Processes in which an actor's environments step in parallel. With 0 they take turns in its own."""
-    max_episode_steps: Annotated[int, Ge(1)] | None = None
+    max_episode_steps: Annotated[int, Interval(ge=1, le=2**63 - 1)] | None = None
     """Cut an episode after this many steps. Unset, the environment's own limit holds."""
-    step_timeout: Annotated[float, Gt(0)] | None = None
+    seed_limit: Annotated[int, Interval(ge=0, le=2**63 - 1)] | None = None
+    """The seeds that reset gets lie below this, and with 0 it gets none. Unset, they have 31 bits."""
+    step_timeout: Annotated[float, Interval(gt=0, le=1e30)] | None = None
     """Seconds after which a step counts as hung, and its worker or actor restarts. Unset, a step may take any time."""
 
 

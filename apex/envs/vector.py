@@ -8,6 +8,7 @@ from apex.replay.fields import Array
 
 SECONDS_TO_BUILD = 120.0
 """What building an environment may take, if steps have a time limit."""
+SECONDS_TO_CLOSE = 5.0
 
 
 class Envs(Protocol):
@@ -21,8 +22,8 @@ class Envs(Protocol):
 
     def step(self, actions: Array) -> Outcome: ...
 
-    def restart(self) -> None:
-        """Between episodes: reset again, for a simulator that has run on while its actor waited."""
+    def restart(self, seeds: list[int] | None = None) -> None:
+        """Reset again: with new `seeds`, or for a simulator that has run on while its actor waited."""
 
     def render(self) -> Array:
         """The first environment as an RGB image. Only for environments that were made to render."""

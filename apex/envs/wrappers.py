@@ -6,8 +6,9 @@ from copy import copy
 from typing import Any, SupportsFloat
 
 import gymnasium
+import numpy as np
 
-from apex.envs.observer import numbers_in
+from apex.envs.observer import numbers_in, reward_of
 from apex.experience.spaces import MASK
 from apex.store.errors import UsageError, suggest
 
@@ -31,7 +32,7 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         total, sums = 0.0, Counter[str]()
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(copy(action))
-            total += float(reward)
+            total += reward_of(reward)
             sums.update(numbers_in(info, self._summed))
             if terminated or truncated or self._is_forbidden(action, observation, info):
                 break
@@ -43,6 +44,57 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         return mask is not None and isinstance(space, gymnasium.spaces.Discrete) and not mask[action - space.start]
 
 
+class ClipObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Caps every float of the observation, such as a range sensor's infinity. `keys` chooses among those of a Dict."""
+
+    def __init__(self, env: Env, low: float = -np.inf, high: float = np.inf, keys: Sequence[str] = ()) -> None:
+        if not low < high or (np.isinf(low) and np.isinf(high)):
+            raise TypeError("the arguments must give low, high or both, with low below high")
+        if unknown := set(keys) - set(getattr(env.observation_space, "spaces", ())):
+            raise TypeError(f"the argument keys names {unknown.pop()!r}, which the observation does not have")
+        super().__init__(env)
+        self._limits = low, high
+        self._keys = keys
+
+    def observation(self, observation: Any) -> Any:
+        space: Any = self.observation_space
+        if self._keys:
+            return observation | {key: self._clipped(observation[key], space[key]) for key in self._keys}
+        return self._clipped(observation, space)
+
+    def _clipped(self, value: Any, space: gymnasium.Space[Any]) -> Any:
+        if isinstance(space, gymnasium.spaces.Dict):
+            return {
+                key: self._clipped(inner, space[key]) if key in space.spaces else inner for key, inner in value.items()
+            }
+        if isinstance(space, gymnasium.spaces.Tuple):
+            return tuple(map(self._clipped, value, space))
+        return np.clip(value, *self._limits) if space.dtype is not None and space.dtype.kind == "f" else value
+
+
+class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Puts what `action_masks()` returns into info. That method is how sb3-contrib's environments give a mask."""
+
+    @classmethod
+    def if_needed(cls, env: Env) -> Env:
+        has_method = isinstance(env.action_space, gymnasium.spaces.Discrete) and env.has_wrapper_attr("action_masks")
+        is_needed = has_method and callable(env.get_wrapper_attr("action_masks"))
+        return cls(env) if is_needed and not env.has_wrapper_attr("masks_in_info") else env
+
+    masks_in_info = True
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**arguments)
+        return observation, self._with_mask(info)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info if terminated else self._with_mask(info)
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info if MASK in info else info | {MASK: self.env.get_wrapper_attr("action_masks")()}
+
+
 # Those of Gymnasium that take plain data, write no files, and keep no statistics that actors would not share.
 _GYMNASIUM = (
     *("ClipReward", "DelayObservation", "DiscretizeAction", "FilterObservation", "FlattenObservation"),
@@ -51,14 +103,19 @@ _GYMNASIUM = (
 )
 _WRAPPERS: dict[str, Callable[..., Env]] = {
     "ActionRepeat": ActionRepeat,
+    "ClipObservation": ClipObservation,
     **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM if hasattr(gymnasium.wrappers, name)},
 }
-BUILT_IN_WRAPPERS = frozenset(_WRAPPERS)
+_BUILT_IN = dict(_WRAPPERS)
+
+
+def is_built_in_wrapper(entry: dict[str, Any]) -> bool:
+    return (name := str(entry.get("name"))) in _BUILT_IN and _WRAPPERS[name] is _BUILT_IN[name]
 
 
 def register_wrapper(name: str, wrapper: Callable[..., Env]) -> None:
     """Let `env.wrappers` name a function or class that takes an environment and keyword arguments."""
-    if name in BUILT_IN_WRAPPERS:
+    if name in _BUILT_IN and name != "ClipObservation":  # Programs have registered their own under that name.
         raise UsageError(f"apex has a wrapper named {name!r} itself: choose another name")
     _WRAPPERS[name] = wrapper
 

@@ -4,7 +4,7 @@ A Dict or Tuple observation is a NumPy record with a field per part, so a batch 
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -28,6 +28,8 @@ class Part:
     """Within an episode, each value is the one before, less its first slice, plus a new last one."""
     classes: tuple[tuple[int, int], ...] = ()
     """For a Discrete or MultiDiscrete space: the first value and the number of values, of each element."""
+    keys: tuple[str, ...] = ()
+    """The way to it in the environment's own observation, if a key on that way cannot be part of a path."""
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
@@ -82,6 +84,8 @@ class Spaces:
     """Where the environment says which actions are legal. If anywhere, a part is named `MASK`."""
     first_action: int = 0
     bounds: Bounds | None = None
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """The paths of the environment's parts that hold nothing for a network. They are not stored."""
 
     @cached_property
     def leaves(self) -> tuple[Part, ...]:
@@ -93,6 +97,11 @@ class Spaces:
         seen = [part for part in self.leaves if not (self.mask and part.name == MASK)]
         prefix = UNMASKED if self.mask == "info" else ""
         return {part.name.removeprefix(prefix).removeprefix("/"): part for part in seen}
+
+    @cached_property
+    def keys(self) -> dict[str, tuple[str, ...]]:
+        """The way to each of `inputs` in the environment's own observation."""
+        return {path: part.keys or tuple(filter(None, path.split("/"))) for path, part in self.inputs.items()}
 
     def for_env(self, action: Any) -> Any:
         """One action, as the environment takes it. Rounding to float32 may have left it just outside its bounds."""
@@ -110,6 +119,10 @@ class Spaces:
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        del stored["left_out"]
+        for part in stored["parts"]:
+            if not part["keys"]:
+                del part["keys"]
         return stored
 
     @classmethod

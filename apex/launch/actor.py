@@ -17,11 +17,10 @@ from apex.agents.registry import find_encoder
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec
 from apex.launch.agents import make_agent
-from apex.launch.children import ERROR_PREFIX
 from apex.launch.fleet import SHARED_WEIGHTS
-from apex.launch.joining import Place, envs_of, follow
+from apex.launch.joining import Place, beside_an_actor, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
-from apex.launch.signals import LIFELINE, Stop
+from apex.launch.signals import LIFELINE, Stop, lifeline, report_failure
 from apex.roles.actor import Actor, Lane
 from apex.roles.background import Chores, InTurnExecutor
 from apex.roles.follower import Follower
@@ -34,6 +33,7 @@ from apex.run.lease import Lease
 from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
 from apex.store.errors import ApexError, ReplacedError
+from apex.store.files import absolute
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,8 @@ def open_actor(
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process."""
     settings = Settings.from_sections(run.manifest.settings)
     find_spec(settings.env.id)
+    if serial and actor_id:
+        settings = beside_an_actor(settings)
     find_encoder(settings.network.encoder)
     if actor_id is None:
         lease = Lease.claim_any_actor(run)
@@ -111,6 +113,8 @@ def open_actor(
         if not serial:  # There, a long step is more likely a breakpoint.
             chores = stack.enter_context(closing(Chores()))
             chores.add(lambda: watchdog.check(lambda cause: _abandon(actor, sink, stop, cause)), every=0.2)
+        else:
+            stop.rescues += [sink.close, actor.finish]
         try:
             yield actor
         except ApexError:
@@ -148,10 +152,14 @@ def _abandon(actor: Actor, sink: Sink, stop: Stop, cause: str | None) -> None:
             child.kill()
     hangs = 1 if actor.episodes else int(os.environ.get(_HANGS, 0)) + 1
     if hangs == _MAX_HANGS_IN_A_ROW:
-        print(f"{ERROR_PREFIX}{cause}, {hangs} times in a row", file=sys.stderr, flush=True)
+        report_failure(f"{cause}, {hangs} times in a row")
         os._exit(1)
     log.warning("%s: its episode is cut, and the actor restarts", cause)
-    supervised = {LIFELINE: "1"} if stop.is_supervised else {}
+    supervised = {}
+    if (descriptor := lifeline()) is not None:
+        os.set_inheritable(descriptor, True)
+        supervised[LIFELINE] = str(descriptor)
+    os.chdir(absolute())
     os.execve(
         sys.executable,
         [sys.executable, *sys.orig_argv[1:]],

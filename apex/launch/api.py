@@ -1,5 +1,6 @@
 """`apex.train`: the command of that name, as a function."""
 
+import importlib.util
 import logging
 import math
 import os
@@ -7,26 +8,27 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from apex.agents.registry import BUILT_IN_ENCODERS
 from apex.config.settings import Settings, dotted
 from apex.config.sources import normalised
-from apex.envs.registry import find_spec
-from apex.envs.wrappers import BUILT_IN_WRAPPERS
+from apex.envs.hosting import hosting
+from apex.envs.registry import is_built_in
 from apex.launch import train as launch
+from apex.launch.borrowing import keeping_torch
 from apex.launch.plan import Request
 from apex.launch.signals import Stop
 from apex.replay.fields import Array
 from apex.report.tables import read_table
-from apex.store.errors import ApexError
+from apex.store.errors import ApexError, StoppedError, UnreachableError
 
 log = logging.getLogger(__name__)
-
-_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
 
 
 @dataclass(frozen=True)
@@ -81,63 +83,63 @@ def train(
     request = Request.load(
         config=Path(config) if config else None, flags=values, imports=modules, allowed_changes=allow_change
     )
-    request = replace(request, imports=tuple(map(_for_other_processes, request.imports)))
-    plan, folder = launch.prepare(request, redis, run, Path(out) if out else None)
-    if not serial and not request.imports and _needs_user_code(plan.settings):
-        log.warning(
-            "training in this process alone: for more, put what you register in a module, and name it in `imports`"
-        )
-        serial = True
-    try:
-        with _stop_on_interrupt() as stop:
-            status = launch.train(
-                request,
-                plan,
-                folder,
-                stop,
-                url=redis,
-                name=run,
-                wait=30 if redis else math.inf,
-                actors=actors,
-                serial=serial,
+    with ExitStack() as stack:
+        stop = stack.enter_context(_stop_on_interrupt())
+        start = Path.cwd()
+        stack.enter_context(hosting())
+        imported = tuple(map(_for_other_processes, request.imports))
+        request = replace(request, imports=imported, steps_here=serial or not imported)
+        plan, folder = launch.prepare(request, redis, run, Path(out) if out else None)
+        stack.callback(folder.unlock, "train")
+        if not serial and not request.imports and _needs_user_code(plan.settings):
+            log.warning(
+                "training in this process alone: for more, put what you register in a module, and name it in `imports`"
             )
-    finally:
-        folder.unlock("train")
+            serial = True
+        if serial:
+            stack.enter_context(keeping_torch())
+        wait = 30 if redis else math.inf
+        status = launch.train(request, plan, folder, stop, url=redis, name=run, wait=wait, actors=actors, serial=serial)
     if status is None:
         raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")
-    return Results(folder.path, *(status[name] for name in ("reason", "env_steps", "learner_steps", "mean_return")))
+    path = Path(out) if out else folder.path.relative_to(start)
+    return Results(path, *(status[name] for name in ("reason", "env_steps", "learner_steps", "mean_return")))
 
 
 def _for_other_processes(module: str) -> str:
-    """They lack what a script or notebook has added to `sys.path`, so they are told where the module was found."""
-    top = sys.modules.get(module.partition(".")[0])
-    if module.endswith(".py") or not (file := getattr(top, "__file__", None)):
+    """They lack what a script or notebook has added to `sys.path`, so they are told where the module is found."""
+    if module.endswith(".py") or not (top := module.partition(".")[0]).isidentifier():
         return module
-    return f"{Path(file).parents[Path(file).name == '__init__.py']}{os.sep}{module}"
+    spec = getattr(sys.modules.get(top), "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+    if not (spec and spec.has_location and spec.origin):
+        return module
+    return f"{Path(spec.origin).parents[Path(spec.origin).name == '__init__.py']}{os.sep}{module}"
 
 
 def _needs_user_code(settings: Settings) -> bool:
-    spec = find_spec(settings.env.id)
-    is_known = isinstance(spec.entry_point, str) and spec.entry_point.partition(".")[0] in _KNOWN_PACKAGES
-    has_wrappers = any(entry.get("name") not in BUILT_IN_WRAPPERS for entry in settings.env.wrappers)
-    return not is_known or has_wrappers or settings.network.encoder not in BUILT_IN_ENCODERS
+    return not is_built_in(settings.env) or settings.network.encoder not in BUILT_IN_ENCODERS
 
 
 @contextmanager
 def _stop_on_interrupt() -> Iterator[Stop]:
-    """The caller's own handler is back after the first interrupt, so a second one does what it always did."""
-    stop = Stop()
+    """A second interrupt goes to the caller's own handler, and so does what it always did."""
+    stop, interrupts = Stop(), count()
     if threading.current_thread() is not threading.main_thread():
         yield stop
         return
 
-    def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, previous)
-        threading.Thread(target=stop.set).start()  # The interrupted code may be holding the event's lock.
+    def handle(number: int, frame: FrameType | None) -> None:
+        if next(interrupts) == 0:
+            threading.Thread(target=stop.set).start()  # The interrupted code may be holding the event's lock.
+        else:
+            (previous if callable(previous) else signal.default_int_handler)(number, frame)
 
     previous = signal.signal(signal.SIGINT, handle)
     try:
         yield stop
+    except (StoppedError, UnreachableError):
+        if not stop.is_set():
+            raise
     finally:
         signal.signal(signal.SIGINT, previous)
     if stop.is_set():

@@ -8,14 +8,17 @@ import numpy as np
 
 from apex.agents.exploration import rungs
 from apex.agents.images import convolved
-from apex.envs.registry import family, make_envs
+from apex.envs.registry import family, make_envs, may_never_end
 from apex.experience.adder import Items
 from apex.experience.spaces import Part, Spaces
 from apex.experience.steps import Episode
+from apex.launch.actor import actor_seeds
 from apex.launch.agents import make_agent
 from apex.launch.machine import choose_device, set_up_torch
 from apex.launch.plan import Plan
+from apex.launch.sizing import check_size
 from apex.replay.blocks import Layout
+from apex.report.number_text import number_text
 from apex.report.status_text import size_text
 
 _SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
@@ -54,6 +57,8 @@ def check(plan: Plan, seconds: float) -> tuple[dict[str, str], list[str]]:
         facts["advice"] = (
             f"an actor's {settings.actor.envs} environments would take turns: set env.workers, or actor.envs=1"
         )
+    if trial.episodes and may_never_end(settings.env):
+        facts["time limit"] = "none: if a good policy ends no episode, set env.max_episode_steps"
     for key in (*settings.env.info_last, *settings.env.info_sum):
         if trial.episodes and not any(f"info_{key}" in episode.extras for episode in trial.episodes):
             facts[f"info {key}"] = "no episode gave a number for it"
@@ -63,6 +68,7 @@ def check(plan: Plan, seconds: float) -> tuple[dict[str, str], list[str]]:
 def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
     """With the real policy and adder, so that a faulty encoder shows too. Without weights, it acts at random."""
     settings, manifest, trial = plan.settings, plan.replay_manifest("check"), _Trial()
+    check_size(settings, plan.spaces, choose_device("cpu"))
     set_up_torch(threads=1, seed=0)
     agent = make_agent(settings, plan.spaces, choose_device("cpu"))
     policy = agent.exploring_policy(rungs=rungs(actor=0, envs=1), noise_every=1000, seed=0)
@@ -75,7 +81,7 @@ def _try(plan: Plan, seconds: float) -> tuple[_Trial, int]:
 
     can_hang = settings.env.step_timeout and family(settings.env.id) != "atari"
     env = replace(settings.env, workers=1) if can_hang else settings.env  # Only a worker can be cut short.
-    with closing(make_envs(env, settings.atari, seeds=[settings.run.seed])) as envs:
+    with closing(make_envs(env, settings.atari, seeds=actor_seeds(settings.run.seed, 0, 1, 0, 3)[2:])) as envs:
         deadline = time.monotonic() + seconds
         while not trial.steps or time.monotonic() < deadline:
             observations, decision = envs.observations, policy.act(envs.observations)
@@ -109,4 +115,4 @@ def _episodes_text(trial: _Trial) -> str:
     if not (episodes := trial.episodes):
         return "none ended" + ("" if trial.failures else "; if none ever does, set env.max_episode_steps")
     length, score = np.mean([(episode.length, episode.score) for episode in episodes], axis=0)
-    return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {score:,.2f}"
+    return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {number_text(score)}"

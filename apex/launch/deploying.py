@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
 from apex.config.settings import Settings
-from apex.envs.observer import observe
+from apex.envs.observer import observe, reward_of
 from apex.experience.spaces import Spaces
-from apex.experience.steps import check_reward
 from apex.launch.agents import make_agent
 from apex.launch.machine import choose_device
 from apex.replay.fields import Array
@@ -58,7 +56,7 @@ def _checked(reward: float | None) -> float:
     if reward is None:
         warnings.warn("this policy sees the last reward, and takes it for 0: pass act(..., reward=...)", stacklevel=3)
         return 0.0
-    return check_reward(float(np.asarray(reward).item()))
+    return reward_of(reward)
 
 
 def load_policy(path: str | os.PathLike[str], *, checkpoint: str | int = "last", device: str = "cpu") -> TrainedPolicy:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ import numpy as np
 
 from apex.agents.protocols import WEIGHTS_PREFIX, Policy, with_prefix
 from apex.config.settings import Settings
-from apex.envs.vector import Envs
+from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.experience.spaces import Spaces
+from apex.experience.steps import Episode
 from apex.launch.agents import make_agent
-from apex.launch.joining import Place, envs_of, follow
+from apex.launch.joining import Place, beside_an_actor, envs_of, follow
 from apex.launch.machine import choose_device, set_up_torch
 from apex.report.screen import Screen, Video, Window
 from apex.roles.background import Chores
@@ -24,11 +26,13 @@ from apex.roles.waiting import Waiting
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import EVALUATOR, Run
+from apex.store.files import absolute
 
 log = logging.getLogger(__name__)
 
 _MAX_ENVS = 16
 _DEFAULT_EVERY = 50_000
+_ENDLESS_STEPS = 100_000
 
 
 def evaluate_checkpoint(
@@ -42,20 +46,21 @@ def evaluate_checkpoint(
     actor: int,
     video: Path | None,
     render: bool,
+    max_episode_steps: int | None = None,
 ) -> dict[str, Any] | None:
     """Returns None if it was stopped. A video or window shows the first environment's episodes."""
     checkpoint = folder.checkpoints.load(name)
-    settings = Settings.from_sections(checkpoint.manifest.settings)
+    settings = _cut_at(max_episode_steps, Settings.from_sections(checkpoint.manifest.settings))
     episodes = episodes or settings.eval.episodes
+    seeds, is_shown = _seeds(seed, episodes, settings), bool(video or render)
     with ExitStack() as stack:
-        envs = envs_of(
-            checkpoint.manifest, settings, _seeds(seed, episodes, settings), render=bool(video or render), actor=actor
-        )
+        first_seeds = seeds[: _at_once(settings, is_shown=is_shown)]
+        envs = envs_of(checkpoint.manifest, settings, first_seeds, render=is_shown, actor=actor)
         stack.callback(envs.close)
         fps = 15 if envs.spaces.frames_per_step > 1 else 30
         screens: list[Screen] = []
         if video:
-            screens.append(stack.enter_context(closing(Video(video, fps))))
+            screens.append(stack.enter_context(closing(Video(absolute(video), fps))))
         if render:
             screens.append(stack.enter_context(closing(Window(settings.env.id, fps))))
         set_up_torch(threads=settings.actor.threads, seed=seed)
@@ -67,7 +72,8 @@ def evaluate_checkpoint(
                 screen.show(envs.render())
             return not stop.is_set()
 
-        played = play(envs, policy, episodes, on_step=on_step)
+        longest = _longest(settings, checkpoint.counters.env_steps)
+        played = play(envs, policy, episodes, on_step=on_step, seeds=seeds, longest=longest)
     if played is None:
         return None
     return {"env": settings.env.id, "learner_steps": checkpoint.counters.learner_steps, **summarise(played)}
@@ -78,18 +84,14 @@ def follow_weights(
     stop: threading.Event,
     report: Callable[[dict[str, Any]], None],
     *,
-    episodes: int | None,
-    every: int | None,
     seed: int,
-    device: str,
-    actor: int,
+    **how: Any,
 ) -> None:
+    """`how` is as for `open_evaluator`."""
     set_up_torch(threads=1, seed=seed)
 
     def evaluate(run: Run) -> None:
-        with open_evaluator(
-            run, stop, episodes=episodes, every=every, seed=seed, device=device, actor=actor
-        ) as evaluator:
+        with open_evaluator(run, stop, seed=seed, **how) as evaluator:
             while not (stop.is_set() or evaluator.ending):
                 if row := evaluator.step():
                     report(row)
@@ -107,34 +109,36 @@ def open_evaluator(
     seed: int = 0,
     device: str = "cpu",
     actor: int = 0,
+    max_episode_steps: int | None = None,
     serial: bool = False,
+    is_late: Callable[[], bool] = lambda: False,
 ) -> Iterator[Evaluator]:
     """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
-    settings = Settings.from_sections(run.manifest.settings)
+    settings = _cut_at(max_episode_steps, Settings.from_sections(run.manifest.settings))
+    settings = beside_an_actor(settings) if serial else settings
     count = episodes or settings.eval.episodes
-
-    def make_envs() -> Envs:
-        return envs_of(run.manifest, settings, _seeds(seed, count, settings), actor=actor)
-
-    with closing(make_envs()) as envs:
-        policy = _greedy_policy(envs.spaces, settings, device, seed)
+    seeds = _seeds(seed, count, settings)
+    find_spec(settings.env.id)
+    policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
     lease, chores = Lease.claim(run, EVALUATOR, stop), Chores()
     chores.add(lambda: lease.report({}), every=RENEW_SECONDS)
 
-    def keep_going() -> bool:
+    def keep_going(_: bool) -> bool:
         chores.tend()
-        return not stop.is_set()
+        return not (stop.is_set() or is_late())
+
+    def evaluate(env_steps: int) -> list[Episode] | None:
+        with closing(envs_of(run.manifest, settings, seeds[: _at_once(settings)], actor=actor)) as envs:
+            return play(envs, policy, count, on_step=keep_going, seeds=seeds, longest=_longest(settings, env_steps))
 
     try:
         yield Evaluator(
             lease=lease,
             follower=Follower(run, patience=run.store.patience),
             policy=policy,
-            make_envs=make_envs,
+            evaluate=evaluate,
             waiting=Waiting(sleeps=not serial, says=False),
-            episodes=count,
             every=every or settings.eval.every or _DEFAULT_EVERY,
-            keep_going=keep_going,
         )
     finally:
         chores.close()
@@ -144,6 +148,22 @@ def open_evaluator(
 def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -> Policy:
     agent = make_agent(settings, spaces, choose_device(device))
     return agent.greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
+
+
+def _cut_at(steps: int | None, settings: Settings) -> Settings:
+    return replace(settings, env=replace(settings.env, max_episode_steps=steps)) if steps else settings
+
+
+def _longest(settings: Settings, env_steps: int) -> int | None:
+    """Without a time limit, an episode is taken for endless once it is longer than all of training, and long."""
+    return max(_ENDLESS_STEPS, env_steps) if may_never_end(settings.env) else None
+
+
+def _at_once(settings: Settings, *, is_shown: bool = False) -> int:
+    """A simulator may have one world per process, so no more share one than in training. Shown ones have no workers."""
+    if is_built_in(settings.env):
+        return _MAX_ENVS
+    return max(1, settings.actor.envs // (settings.env.workers or 1)) if is_shown else settings.actor.envs
 
 
 def _seeds(seed: int, episodes: int, settings: Settings) -> list[int]:

@@ -10,6 +10,8 @@ from apex.launch.joining import Place
 
 SHARED_WEIGHTS = "APEX_SHARED_WEIGHTS"
 """Tells an actor the descriptor of the file through which it shares weights."""
+STARTED = "APEX_STARTED"
+"""Tells a restarted learner when its time limit began to count, by `time.monotonic`."""
 
 
 def role_arguments(place: Place, imports: Sequence[str]) -> list[str]:
@@ -33,7 +35,7 @@ def running_actors(url: str, arguments: Sequence[str], *, first_id: int | None, 
                 )
             yield actors
         finally:
-            stop_children(actors, patience=6)
+            stop_children(actors, patience=10)
 
 
 def run_fleet(url: str, arguments: Sequence[str], stop: threading.Event, *, first_id: int | None, count: int) -> None:

@@ -1,6 +1,7 @@
 """`apex replay import`: items, or steps that become items, into a run's replay."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ from apex.envs.recorded import RecordedStep, steps_in_file, steps_in_minari
 from apex.experience.adder import Adder, Items
 from apex.experience.nstep import NStepAdder
 from apex.experience.sequences import NO_ACTION, SequenceAdder, Windows
-from apex.experience.spaces import MASK, Spaces
+from apex.experience.spaces import MASK, Bounds, Spaces
 from apex.experience.steps import Decision, Ending, Outcome, check_reward
 from apex.launch.items import windows_of
 from apex.replay.blocks import Block
@@ -34,26 +35,43 @@ _BLOCKS_PER_PAGE = 64
 _NO_STEP = RecordedStep(None, {}, 0, 0, None, {}, True, False)
 
 
-def import_into(run: Run, source: str) -> int:
+def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
     """The source is read twice, so that nothing is stored unless all of it is sound. Returns the number of items."""
+    clipped = Counter[str]()
     try:
-        count = sum(block.items for blocks, _ in _pages(run, source) for block in blocks)
+        count = sum(
+            block.items for blocks, _ in _pages(run, source, clipped if clip_actions else None) for block in blocks
+        )
     except ValueError as error:
         raise UsageError(f"nothing was imported from {source}: {error}") from None
     if count > (capacity := run.storage.manifest.capacity):
         log.warning("the replay keeps only the last %s of the %s items", f"{capacity:,}", f"{count:,}")
+    if clipped:
+        log.warning("%s actions lay outside the bounds, and are clipped", f"{clipped.total():,}")
     inserter = Inserter(run.storage, imports=True)
-    return sum(len(inserter.insert(*page)) for page in _pages(run, source))
+    return sum(len(inserter.insert(*page)) for page in _pages(run, source, clipped if clip_actions else None))
 
 
-def _pages(run: Run, source: str) -> Iterator[Page]:
+def _pages(run: Run, source: str, clipped: Counter[str] | None) -> Iterator[Page]:
+    """With `clipped`, the actions of steps are clipped to their bounds, and it counts those that were outside."""
     path, spaces = Path(source), Spaces.from_dict(run.manifest.spaces)
     settings = Settings.from_sections(run.manifest.settings)
     is_file = path.is_file() or path.suffix == ".npz"
     if is_file and "n_step_return" in array_names(path):
         return _items(path, run.storage, spaces, windows_of(settings))
     steps = steps_in_file(path, spaces) if is_file else steps_in_minari(source)
+    if clipped is not None and spaces.bounds:
+        steps = (_clipped(step, spaces.bounds, clipped) for step in steps)
     return _from_steps(steps, run.storage, spaces, settings)
+
+
+def _clipped(step: RecordedStep, bounds: Bounds, clipped: Counter[str]) -> RecordedStep:
+    if np.size(step.action) != len(bounds.low):
+        return step
+    action = (given := np.reshape(step.action, bounds.shape)).clip(*bounds.limits)
+    if (action != given).any():
+        clipped["actions"] += 1
+    return step._replace(action=action)
 
 
 def _items(path: Path, storage: Storage, spaces: Spaces, windows: Windows | None) -> Iterator[Page]:
@@ -137,7 +155,9 @@ def _action(step: RecordedStep, current: Array, spaces: Spaces) -> Array:
             raise ValueError(f"the action has shape {given.shape}, not {bounds.shape}")
         taken = given.astype(np.float32).reshape(1, *bounds.shape)
         if not ((low <= taken) & (taken <= high)).all():
-            raise ValueError(f"the action is {given}, which is outside the environment's bounds")
+            raise ValueError(
+                f"the action is {given}, which is outside the environment's bounds: add --clip-actions to clip it"
+            )
         return taken
     if given.size != 1:
         raise ValueError("the action must be one number")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,17 +11,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from apex.config.settings import Settings
-from apex.envs.registry import make_envs
+from apex.envs.registry import is_built_in, make_envs
 from apex.envs.vector import Envs
+from apex.experience.spaces import Spaces
 from apex.roles.follower import SettingsChangedError
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import Run
-from apex.store.address import DEFAULT_URL, connection_options, without_password
+from apex.store.address import DEFAULT_URL, connection_options
 from apex.store.connection import Store
 from apex.store.errors import ApexError, NotFoundError, UsageError
 from apex.store.keys import check_name
-from apex.store.server import loading_config, local_server
+from apex.store.server import PRIVATE_PREFIX, has_server, saving_into
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +52,17 @@ class Place:
         label = folder.require_label()
         return cls(url or label.redis, label.name, wait, folder)
 
-    def connect(self, stop: threading.Event | None = None) -> Store:
-        return Store(self.url, patience=self.wait, give_up=lambda: bool(stop and stop.is_set()) or self.has_ended())
+    def connect(self, stop: threading.Event | None = None, *, is_gone: Callable[[], bool] | None = None) -> Store:
+        is_gone = is_gone or self.has_ended
+        return Store(self.url, patience=self.wait, give_up=lambda: bool(stop and stop.is_set()) or is_gone())
 
     def has_ended(self) -> bool:
-        """Whether this is the folder of an `apex train` whose private server is gone, never to come back there."""
-        socket = connection_options(self.url).get("path")
-        return bool(self.folder and socket and not Path(socket).parent.exists())
+        """Whether this is the folder of an `apex train`, or a copy of one, that no private server belongs to now."""
+        if not (self.folder and (socket := connection_options(self.url).get("path"))):
+            return False
+        scratch, is_learners = Path(socket).parent, self.folder.config.exists()  # Else it is a monitor's.
+        is_left = scratch.name.startswith(PRIVATE_PREFIX) and is_learners and not has_server(self.folder.path)
+        return is_left or not scratch.exists()
 
     def open(self, store: Store) -> Run:
         run = Run.open(store, self.name)
@@ -69,15 +75,16 @@ class Place:
 def writable(place: Place) -> Iterator[Place]:
     """Like `readable`, and the snapshot is saved again."""
     folder = place.folder
-    if not (folder and place.has_ended() and folder.snapshot.exists()):
-        with readable(place) as live:
-            yield live
+    if not (folder and place.has_ended()):
+        _refuse_copy(place)
+        yield place
         return
+    _require_snapshot(folder)
     if not folder.try_lock("train"):
         raise UsageError(f"an `apex train` is starting in {folder.path}: try again once it runs")
-    with local_server(loading_config(folder.snapshot)) as server:
-        yield replace(place, url=server.url)
-        server.shut_down(save=True)
+    with saving_into(folder.path) as lock, folder.snapshot.serve(lock) as server:
+        yield Place(server.url, place.name, place.wait)
+        folder.snapshot.save(server, is_last=True)
 
 
 @contextmanager
@@ -86,13 +93,33 @@ def readable(place: Place) -> Iterator[Place]:
     folder = place.folder
     if not (folder and place.has_ended()):
         yield place
-    elif folder.snapshot.exists():
-        with local_server(loading_config(folder.snapshot)) as server:
-            yield replace(place, url=server.url)
-    else:
+        return
+    _require_snapshot(folder)
+    with folder.snapshot.serve() as server:
+        yield Place(server.url, place.name, place.wait)
+
+
+def _require_snapshot(folder: RunFolder) -> None:
+    if folder.snapshot.age() is None:
+        manifest, words = folder.checkpoints.manifest(), ("train", "--out", str(folder.path))
+        command = manifest.command(*words) if manifest else shlex.join(["apex", *words])
         raise ApexError(
-            f"the private server at {without_password(place.url)} was killed before it could save: "
-            f"resume the run with `apex train --out {folder.path}`"
+            f"{folder.path} has no replay, since it was copied, or its server killed, before the first save: "
+            f"resume the run with `{command}`"
+        )
+
+
+def _refuse_copy(place: Place) -> None:
+    """A copy of a learner's folder names the original's server, and a write would change the original's replay."""
+    if not (place.folder and place.folder.config.exists()):
+        return
+    with closing(place.connect()) as store:
+        manifest = place.open(store).manifest
+    original = RunFolder(Path(manifest.folder))
+    if (label := original.label()) and label.id == manifest.id and not original.path.samefile(place.folder.path):
+        raise UsageError(
+            f"{place.folder.path} is a copy of {original.path}, and shares its replay at {store.address}: "
+            "name the original, to change that replay"
         )
 
 
@@ -143,6 +170,12 @@ def _wait_for_run(
     return None
 
 
+def beside_an_actor(settings: Settings) -> Settings:
+    """For a second role in the process of a serial run. With one environment per actor, two may not share a process."""
+    is_alone = settings.actor.envs == 1 and not is_built_in(settings.env)
+    return replace(settings, env=replace(settings.env, workers=1)) if is_alone else settings
+
+
 def envs_of(
     manifest: RunManifest,
     settings: Settings,
@@ -161,6 +194,7 @@ def envs_of(
         render=render,
         actor=actor,
         first_env=first_env,
+        stored=Spaces.from_dict(manifest.spaces),
     )
     if differences := envs.spaces.differences(manifest.spaces):
         envs.close()

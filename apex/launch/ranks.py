@@ -16,6 +16,7 @@ from apex.agents.protocols import Trainer
 from apex.config.settings import Settings
 from apex.experience.spaces import Spaces
 from apex.launch.joining import Place
+from apex.launch.machine import check_device
 from apex.launch.signals import Stop
 from apex.launch.training import build_prefetcher, build_trainer
 from apex.replay.shard import Fence
@@ -65,7 +66,7 @@ def open_team(stop: Stop) -> Iterator[Team]:
     if stop.is_supervised or "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
         yield Alone()
         return
-    has_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+    has_gpus = distributed.is_nccl_available() and check_device("auto") == "cuda"
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     try:

@@ -1,9 +1,9 @@
 """Creates a run, or puts one back together from what Redis and its folder still hold."""
 
+import json
 import logging
 import secrets
 import threading
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from apex.config.writing import library_versions, to_toml
 from apex.launch.memory import check_memory
 from apex.launch.plan import Plan, Request, make_plan, saved_settings
 from apex.replay.storage import Storage
-from apex.report.csv_log import read_rows
+from apex.report.csv_log import CsvLog, last_row
 from apex.roles.referee import Score
 from apex.run.checkpoints import Checkpoint, load_checkpoint
 from apex.run.folder import Label, RunFolder
@@ -22,7 +22,7 @@ from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
-from apex.run.tensors import encode
+from apex.run.tensors import encode, halved
 from apex.store.connection import Store
 from apex.store.errors import FormatError, UsageError
 from apex.store.files import replace_file
@@ -73,6 +73,7 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         settings=plan.settings.sections(),
         spaces=plan.spaces.to_dict(),
         item_bytes=plan.item_bytes,
+        imports=plan.imports,
     )
     check_memory(store, name, plan.spaces, item_bytes=plan.item_bytes, capacity=plan.settings.replay.capacity)
     is_seeded = _seed(trainer, plan.settings.run.start_from, folder)
@@ -86,17 +87,20 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         _check_same_run(run.manifest, manifest, plan)
     lease = Lease.claim(run, LEARNER, stop)
     try:
-        checkpoint = _own_checkpoint(folder, manifest, plan)  # Only now has the last learner surely done saving.
         before = saved_settings(folder) or Settings.from_sections(run.manifest.settings)
-        for change in describe_changes(before, plan.settings).values():
-            log.info("changing %s", change)
-        steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
         folder.adopt(Label(manifest.id, manifest.created, name, store.address))
-        folder.become_learner()
+        folder.checkpoints.take_over(lease.generation)
+        checkpoint = _own_checkpoint(folder, manifest, plan)  # Only now can the last learner save no more.
+        steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
         replace_file(folder.config, to_toml(plan.settings, library_versions()).encode())
-        run.manifest = manifest
-        counts = {"learner_steps": steps, "sampled": sampled, **_lost_counts(run.progress(), folder, checkpoint)}
-        weights = encode(trainer.weights()) if steps or is_seeded else b""
+        run.manifest, progress = manifest, run.progress()
+        lost = _lost_counts(progress, folder, checkpoint)
+        if missing := lost.get("env_steps", progress.env_steps) - progress.env_steps:
+            log.warning("the replay has lost the last %s steps, which its server had not saved", f"{missing:,}")
+        _record_changes(before, plan.settings, folder, env_steps=progress.env_steps + missing, learner_steps=steps)
+        counts = {"learner_steps": steps, "sampled": sampled, **lost}
+        as_published = halved if plan.settings.learner.publish_half else dict
+        weights = encode(as_published(trainer.weights())) if steps or is_seeded else b""
         lease.publish(
             {**manifest.state(), **counts, "anchor": "", "finished": ""}, weights=weights, weights_steps=steps
         )
@@ -104,6 +108,18 @@ def take_up(plan: Plan, trainer: Trainer, store: Store, name: str, folder: RunFo
         lease.release()
         raise
     return Start(lease, Score(*checkpoint.best) if checkpoint else Score(0, 0.0))
+
+
+def _record_changes(before: Settings, after: Settings, folder: RunFolder, **counters: int) -> None:
+    old, new, rows = before.values(), after.values(), []
+    for name, change in describe_changes(before, after).items():
+        log.info("changing %s", change)
+        rows.append({**counters, "setting": name, "before": json.dumps(old[name]), "after": json.dumps(new[name])})
+    try:
+        if rows:
+            CsvLog(folder.csv("changes"), list(rows[0])).append(rows)
+    except (FormatError, OSError) as error:
+        log.warning("the changes are not recorded: %s", error)
 
 
 def _seed(trainer: Trainer, source: str | None, folder: RunFolder) -> bool:
@@ -158,7 +174,7 @@ def _lost_counts(progress: Progress, folder: RunFolder, checkpoint: Checkpoint |
     """The counts in which the folder is ahead of a server that lost data. The run counts on from these."""
     saved = checkpoint.counters if checkpoint else Counters()
     env_steps, episodes = saved.env_steps, saved.episodes
-    for row in deque(read_rows(folder.csv("episodes"), ("env_steps", "number")), maxlen=1):
-        if row["env_steps"].isdecimal() and row["number"].isdecimal():
-            env_steps, episodes = max(env_steps, int(row["env_steps"])), max(episodes, int(row["number"]))
+    row = last_row(folder.csv("episodes")) or {}
+    if row.get("env_steps", "").isdecimal() and row.get("number", "").isdecimal():
+        env_steps, episodes = max(env_steps, int(row["env_steps"])), max(episodes, int(row["number"]))
     return progress.counts_behind(env_steps=env_steps, episodes=episodes)

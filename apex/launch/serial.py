@@ -18,13 +18,22 @@ from apex.store.connection import Store
 def run_serially(plan: Plan, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View) -> None:
     with ExitStack() as stack:
         session = stack.enter_context(open_learner(plan, store, name, folder, stop, serial=True))
+        stop.rescues.append(session.learner.save)
         # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
         steps = [session.learner.step]
         for actor_id in range(actors):
             steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, serial=True)).step)
         evaluator = None
         if plan.settings.eval.every:
-            evaluator = stack.enter_context(open_evaluator(Run.open(store, name), stop, actor=actors, serial=True))
+            evaluator = stack.enter_context(
+                open_evaluator(
+                    Run.open(store, name),
+                    stop,
+                    actor=actors,
+                    serial=True,
+                    is_late=lambda: session.learner.seconds_left == 0,
+                )
+            )
         display = Chores()
         stack.callback(display.close)
         display.add(lambda: show(read_status(session.run)), every=0.5)

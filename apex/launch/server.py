@@ -6,10 +6,12 @@ import os
 import re
 import socket
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 from apex.store.errors import StoreError, UsageError
-from apex.store.server import local_server, saving_config
+from apex.store.rdb import serving_rdb
+from apex.store.server import LocalServer, saving_config, saving_into
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +37,14 @@ def run_server(
         config["maxmemory"] = str(_parse_size(max_memory))
     if save_every and not folder:
         raise UsageError("--save-every needs --dir, the folder to save to")
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        config |= saving_config(folder / "dump.rdb", save_every)
-    _check_port(bind, port)
-    with local_server(config) as server:
+    with ExitStack() as stack:
+        lock = stack.enter_context(saving_into(folder, stop.is_set)) if folder else None
+        _check_port(bind, port)
+        if folder:
+            config |= saving_config(folder / "dump.rdb", save_every)
+        server = stack.enter_context(
+            serving_rdb(folder / "dump.rdb", config, lock=lock) if folder else LocalServer(config)
+        )
         host = socket.gethostname() if bind in ("0.0.0.0", "::") else f"[{bind}]" if ":" in bind else bind
         url = f"redis://{':PASSWORD@' if password_file else ''}{host}:{port}"
         log.info("ready; %s", f"saving to {folder}" if folder else "nothing is saved to disk without --dir")

@@ -1,51 +1,88 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, which loops notice between steps."""
+"""Turns Ctrl-C, SIGTERM and the end of a supervisor into a request to stop, which loops notice between steps."""
 
-import _thread
 import os
 import signal
+import sys
 import threading
 import time
-from types import FrameType
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 
 LIFELINE = "APEX_LIFELINE"
-"""Set for a supervised process, whose standard input then closes when its supervisor dies."""
+"""Tells a supervised process the descriptor of a socket. It ends when the supervisor dies, or wants a stop."""
+
+_SECONDS_FOR_ACTORS = 8.0
 
 
 class Stop(threading.Event):
     exit_code = 0
     """128 plus the number of the signal that asked for the stop."""
-    is_supervised = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rescues: list[Callable[[], object]] = []
+        """What to save, from another thread, if a simulator holds up the stop and the process must exit."""
+
+    @property
+    def is_supervised(self) -> bool:
+        return lifeline() is not None
 
 
-def stop_on_signals(*, deadline: float | None = None) -> Stop:
-    """A second Ctrl-C exits at once. So does a process that is still there `deadline` seconds after the first."""
-    stop = Stop()
+@cache
+def lifeline() -> int | None:
+    if descriptor := os.environ.pop(LIFELINE, None):
+        os.set_inheritable(int(descriptor), False)
+    return int(descriptor) if descriptor else None
 
-    def request_stop() -> None:
+
+def report_failure(cause: str) -> None:
+    """A supervisor is told apart from the output, in which a simulator may print anything."""
+    with suppress(OSError):
+        if (descriptor := lifeline()) is None:
+            print(f"error: {cause}", file=sys.stderr, flush=True)
+        else:
+            os.write(descriptor, cause.encode(errors="replace")[:10_000])
+
+
+def stop_on_signals(*, deadline: float | None = None, goes_last: bool = False) -> Stop:
+    """A second Ctrl-C exits at once. So does a process that is still there `deadline` seconds after the first.
+
+    A scheduler signals all processes at once. One that `goes_last` then leaves its supervisor time to stop the others.
+    """
+    stop, (signals, wakeup) = Stop(), os.pipe()
+
+    def request_stop(number: int, delay: float = 0) -> None:
+        stop.exit_code = stop.exit_code or 128 + number
+        stop.wait(delay)
         stop.set()
         if deadline is not None:
             time.sleep(deadline)
             os._exit(stop.exit_code)
 
-    def handle(number: int, frame: FrameType | None) -> None:
-        if not stop.exit_code:
-            stop.exit_code = 128 + number
-            _thread.start_new_thread(request_stop, ())  # The interrupted code may be holding the event's lock.
-        elif number == signal.SIGINT:  # SIGTERM often comes twice: from a scheduler, and from a supervisor.
-            os._exit(128 + number)
+    def watch_signals() -> None:
+        """Python writes each signal here, even while a simulator has its handler, or holds the main thread."""
+        delay = _SECONDS_FOR_ACTORS if goes_last and stop.is_supervised else 0
+        while number := os.read(signals, 1)[0]:
+            if number in numbers and not stop.exit_code:
+                stop.exit_code = 128 + number
+                threading.Thread(target=request_stop, args=(number, delay), daemon=True).start()
+            elif number == signal.SIGINT:  # SIGTERM may well come twice.
+                os._exit(128 + number)
 
-    def watch_lifeline() -> None:
-        while os.read(0, 1):
-            pass
-        if not stop.exit_code:
-            stop.exit_code = 128 + signal.SIGTERM
-            request_stop()
+    def watch_lifeline(descriptor: int) -> None:
+        with suppress(OSError):
+            os.read(descriptor, 1)
+        request_stop(signal.SIGTERM)
 
-    signal.signal(signal.SIGINT, handle)
-    signal.signal(signal.SIGTERM, handle)
+    numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-        signal.signal(signal.SIGHUP, handle)
-    if os.environ.pop(LIFELINE, None):
-        stop.is_supervised = True
-        threading.Thread(target=watch_lifeline, daemon=True).start()
+        numbers.append(signal.SIGHUP)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    if (descriptor := lifeline()) is not None:
+        threading.Thread(target=watch_lifeline, args=(descriptor,), daemon=True).start()
+    threading.Thread(target=watch_signals, daemon=True).start()
     return stop

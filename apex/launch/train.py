@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import TextIO
 
 from apex.config.writing import to_toml
 from apex.launch.children import Child, stop_children
-from apex.launch.fleet import role_arguments, running_actors
+from apex.launch.fleet import STARTED, role_arguments, running_actors
 from apex.launch.joining import Place
 from apex.launch.machine import half_the_cores
 from apex.launch.plan import Plan, Request, plan_in_folder
@@ -19,13 +20,15 @@ from apex.launch.resuming import plan_with_server
 from apex.launch.signals import Stop
 from apex.report.view import View, open_view
 from apex.run.folder import RunFolder
-from apex.run.state import Run
+from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
 from apex.store.address import connection_options
 from apex.store.connection import Store
 from apex.store.errors import NotFoundError, StoreError, UnreachableError, UsageError
+from apex.store.files import absolute
 from apex.store.keys import MAX_NAME_LENGTH, check_name
-from apex.store.server import LocalServer, find_server, local_server, saving_config
+from apex.store.private_server import PrivateServer
+from apex.store.programs import find_server
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +62,17 @@ def train(
     actors: int | None,
     serial: bool,
     save_every: float | None = None,
+    output: TextIO | None = None,
 ) -> Status | None:
     """Returns the run's last status, if the server can still tell it."""
     label = folder.label()
     name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
     with ExitStack() as stack:
         server = None if url else stack.enter_context(_private_server(folder, save_every))
-        place = Place(server.url if server else str(url), name, wait)
-        store = stack.enter_context(closing(place.connect(stop)))
+        place = Place(server.wait_for_url(stop) if server else str(url), name, wait)
+        store = stack.enter_context(closing(place.connect(stop, is_gone=lambda: bool(server and server.is_gone))))
         plan = plan_with_server(request, plan, store, name, folder)
-        show = stack.enter_context(open_view())
+        show = stack.enter_context(open_view(output))
         if serial:
             from apex.launch.serial import run_serially  # A supervisor does without torch.
 
@@ -79,7 +83,7 @@ def train(
                 helpers,
             ):
                 _supervise(learner, helpers, place, server, stop, show)
-            if learner.exit_code and not (stop.is_set() and learner.was_interrupted):
+            if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):
                 raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
             show(status := read_status(Run.open(store, name)))
@@ -93,54 +97,63 @@ def _crew(
 ) -> Iterator[tuple[Child, list[Child]]]:
     """The learner and its helpers. Those are stopped first, so that the learner's files have their last episodes."""
     common = role_arguments(place, request.imports)
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as config:
-        config.write(to_toml(plan.settings))
-        config.seek(0)
-        arguments = ["learner", f"--config=/dev/fd/{config.fileno()}", f"--out={folder.path}", *common]
-        arguments += [f"--allow-change={name}" for name in request.allowed_changes]
-        learner = Child("learner", arguments, place.url, pass_fds=[config.fileno()])
-    try:
-        with running_actors(place.url, common, first_id=0, count=actors) as helpers:
-            if plan.settings.eval.every:
-                helpers.append(Child("evaluator", ["eval", "--follow", f"--id={actors}", *common], place.url))
-            yield learner, helpers
-    finally:
-        stop_children([learner], patience=_SAVING_SECONDS)
-
-
-def _supervise(
-    learner: Child, helpers: list[Child], place: Place, server: LocalServer | None, stop: Stop, show: View
-) -> None:
-    with closing(Store(place.url)) as store:
-        while learner.exit_code is None and not stop.wait(0.25):
-            if server:
-                server.check_alive()
-            for helper in helpers:
-                helper.keep_running()
-            # The learner is the one to wait for a missing server, or to restore a missing run.
-            with suppress(NotFoundError, UnreachableError):
-                status = read_status(Run.open(store, place.name))
-                if status["learner"] and (status["actors"] or not helpers):
-                    show(status)
+    with _as_file(to_toml(plan.settings)) as config, _as_file(plan.probed()) as probed:
+        arguments = ["learner", f"--config=/dev/fd/{config}", f"--probed=/dev/fd/{probed}", f"--out={folder.path}"]
+        arguments += [*common, *(f"--allow-change={name}" for name in request.allowed_changes)]
+        learner = Child(LEARNER, arguments, place.url, pass_fds=[config, probed])
+        try:
+            with running_actors(place.url, common, first_id=0, count=actors) as helpers:
+                if plan.settings.eval.every:
+                    helpers.append(Child("evaluator", ["eval", "--follow", f"--id={actors}", *common], place.url))
+                yield learner, helpers
+        finally:
+            stop_children([learner], patience=_SAVING_SECONDS)
 
 
 @contextmanager
-def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[LocalServer]:
-    """It saves a snapshot at the end, from which the run can resume, and others only if asked to."""
-    with ExitStack() as stack:
+def _as_file(text: str) -> Iterator[int]:
+    """The descriptor of a file without a name, which no kill can leave behind."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(text.encode())
+        yield file.fileno()
+
+
+def _supervise(
+    learner: Child, helpers: list[Child], place: Place, server: PrivateServer | None, stop: Stop, show: View
+) -> None:
+    """A learner that has given a cause, such as divergence or a full disk, would only fail again."""
+    with closing(Store(place.url)) as store:
+        while not (stop.wait(0.25) or (server and server.is_gone)):
+            members = None
+            # The learner is the one to wait for a missing server, or to restore a missing run.
+            with suppress(NotFoundError, UnreachableError):
+                members = (run := Run.open(store, place.name)).members()
+                if LEARNER in members:
+                    learner.variables.setdefault(STARTED, str(time.monotonic()))
+                    if len(members) > 1 or not helpers:
+                        show(read_status(run))
+            if learner.has_ended_itself:
+                return
+            for child in (learner, *helpers):
+                child.keep_running(has_lease=None if members is None else child.name in members)
+
+
+@contextmanager
+def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[PrivateServer]:
+    """The loss of the replay is raised in place of any other failure, which it has most likely caused."""
+    server, failure = PrivateServer(folder.path, save_every), None
+    try:
+        yield server
+    except Exception as error:
+        failure = error
+        raise
+    finally:
         try:
-            server = stack.enter_context(local_server(saving_config(folder.snapshot, save_every)))
-        except StoreError as error:
-            if folder.snapshot.exists():
-                raise StoreError(f"{error}. To resume with an empty replay, remove {folder.snapshot}") from None
+            server.close(save=folder.label() is not None)
+        except StoreError:
+            if failure and not isinstance(failure, UnreachableError):
+                log.warning("%s", failure)
             raise
-        try:
-            yield server
-        finally:
-            try:
-                server.shut_down(save=folder.label() is not None)
-            except StoreError as error:
-                log.warning("the replay was not saved: %s", error)
 
 
 def _new_folder(env_id: str) -> Path:
@@ -148,7 +161,7 @@ def _new_folder(env_id: str) -> Path:
     for attempt in count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
-            path.mkdir(parents=True)
+            absolute(path).mkdir(parents=True)
             break
     return path
 

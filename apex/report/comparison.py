@@ -93,9 +93,9 @@ def write_bands(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
     axes.set_xlabel(x, parse_math=False)
     axes.set_ylabel(y, parse_math=False)
     labels = [f"{each.label} ({each.runs} runs)" if each.runs > 1 else each.label for each in bands]
-    labels = [textwrap.fill(label, 100) for label in labels]
-    for text in figure.legend(lines, labels, loc="outside lower center", frameon=False).get_texts():
-        text.set_parse_math(False)
+    legend = figure.legend(lines, [""] * len(lines), loc="outside lower center", frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):  # The legend would hide one that starts with "_".
+        text.set(text=textwrap.fill(label, 100), parse_math=False)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,12 +1,14 @@
 """Shows progress: redrawn in place on a terminal, and as plain lines anywhere else."""
 
+import logging
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TextIO
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -15,24 +17,44 @@ from rich.text import Text
 from apex.report.status_text import progress_line, status_facts
 from apex.run.status import Status
 
+log = logging.getLogger(__name__)
+
 View = Callable[[Status], None]
 
 _SECONDS_PER_LINE = 5
 
 
 @contextmanager
-def open_view() -> Iterator[View]:
-    if sys.stdout.isatty():
-        with Live(auto_refresh=False) as live:
-            yield lambda status: live.update(_panel(status), refresh=True)
-    else:
-        lines = _Lines()
-        yield lines.show
-        lines.flush()
+def open_view(output: TextIO | None = None) -> Iterator[View]:
+    """A view that fails, as when its reader has gone, says so once and shows no more."""
+    output, has_failed = output or sys.stdout, False
+
+    def show(status: Status) -> None:
+        nonlocal has_failed
+        try:
+            if not has_failed:
+                draw(status)
+        except (Exception, SystemExit) as error:  # Rich exits on a broken pipe.
+            has_failed = True
+            log.warning("progress can no longer be shown: %s", error)
+
+    stack = ExitStack()
+    try:
+        if output.isatty():
+            live = stack.enter_context(Live(console=Console(file=output), auto_refresh=False))
+            draw: View = lambda status: live.update(_panel(status), refresh=True)  # noqa: E731
+        else:
+            stack.callback((lines := _Lines(output)).flush)
+            draw = lines.show
+        yield show
+    finally:
+        with suppress(OSError, SystemExit):
+            stack.close()
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, output: TextIO) -> None:
+        self._output = output
         self._printed_at = -math.inf
         self._printed = self._latest = ""
 
@@ -43,7 +65,7 @@ class _Lines:
 
     def flush(self) -> None:
         if self._latest != self._printed:
-            print(self._latest, flush=True)
+            print(self._latest, file=self._output, flush=True)
             self._printed_at, self._printed = time.monotonic(), self._latest
 
 

@@ -1,10 +1,11 @@
 """Scores a policy: once, or again and again on a live run's weights."""
 
 import logging
+import math
+import statistics
+import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing
-from statistics import fmean, stdev
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,37 +16,75 @@ from apex.experience.steps import Episode
 from apex.roles.follower import Follower
 from apex.roles.waiting import Waiting
 from apex.run.lease import Lease
+from apex.store.errors import ApexError
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_WARN = 5.0
+_SET_A_LIMIT = "set env.max_episode_steps, or give `apex eval` --max-episode-steps"
 
-def play(envs: Envs, policy: Policy, episodes: int, *, on_step: Callable[[bool], bool]) -> list[Episode] | None:
-    """Each environment plays a fixed share of the episodes. Taking the first to end would favour short ones.
 
-    `on_step` is told whether the first environment is still playing. It returns False to give up.
+class EndlessEpisodeError(ApexError):
+    """An episode of an environment without a time limit has outlasted all that was allowed."""
+
+
+def play(
+    envs: Envs,
+    policy: Policy,
+    episodes: int,
+    *,
+    on_step: Callable[[bool], bool],
+    seeds: Sequence[int] = (),
+    longest: int | None = None,
+) -> list[Episode] | None:
+    """Each of the `seeds` plays a fixed share of the episodes. Taking the first to end would favour short ones.
+
+    `envs` began with the first seeds, and take the others in turn. `on_step` is told whether the first seed is still
+    playing, and returns False to give up. An episode may have `longest` steps.
     """
-    count = len(envs.observations)
-    shares = [len(range(env, episodes, count)) for env in range(count)]
+    width = len(envs.observations)
+    count, played = len(seeds) or width, []
+    shares = [len(range(lane, episodes, count)) for lane in range(count)] + [0] * width
+    for first in range(0, count, width):
+        if first:
+            envs.restart([*seeds[first:], *seeds][:width])
+        told = on_step if first == 0 else lambda _: on_step(False)
+        if (some := _play_shares(envs, policy, shares[first : first + width], told, longest)) is None:
+            return None
+        played += some
+    return [played[index % count][index // count] for index in range(episodes)]
+
+
+def _play_shares(
+    envs: Envs, policy: Policy, shares: list[int], on_step: Callable[[bool], bool], longest: int | None
+) -> list[list[Episode]] | None:
     played: list[list[Episode]] = [[] for _ in shares]
     policy.reset()
-    while sum(map(len, played)) < episodes:
+    steps, warn_at = 0, time.monotonic() + _SECONDS_TO_WARN
+    while sum(map(len, played)) < sum(shares):
         if not on_step(len(played[0]) < shares[0]):
             return None
-        outcome = envs.step(policy.act(envs.observations).actions)
+        outcome, steps = envs.step(policy.act(envs.observations).actions), steps + 1
         policy.observe(outcome)
         for env, cause in outcome.failures.items():
             log.warning("environment %d failed, and its episode is played again: %s", env, cause)
         for episode in outcome.episodes:
             if len(played[episode.env]) < shares[episode.env]:
                 played[episode.env].append(episode)
-    return [played[index % count][index // count] for index in range(episodes)]
+                steps, warn_at = 0, max(warn_at, time.monotonic() + _SECONDS_TO_WARN)
+        if longest and steps >= longest:
+            raise EndlessEpisodeError(f"no episode has ended in {steps:,} steps: {_SET_A_LIMIT}")
+        if longest and time.monotonic() > warn_at:
+            log.warning("no episode has ended in %s steps. If a good policy ends none, %s", f"{steps:,}", _SET_A_LIMIT)
+            warn_at = math.inf
+    return played
 
 
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
     """The mean return with its 95% confidence interval, and the mean of whatever else the episodes carry."""
     returns = [episode.score for episode in episodes]
-    mean, count = fmean(returns), len(returns)
-    margin = student_t_975(count - 1) * stdev(returns) / count**0.5 if count > 1 else None
+    mean, count = float(statistics.mean(returns)), len(returns)
+    margin = student_t_975(count - 1) * statistics.stdev(returns) / count**0.5 if count > 1 else None
     extras = defaultdict(list)
     for episode in episodes:
         for name, value in episode.extras.items():
@@ -56,7 +95,7 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         "ci_high": None if margin is None else mean + margin,
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
-        "extras": {name: fmean(values) for name, values in extras.items()},
+        "extras": {name: float(statistics.mean(values)) for name, values in extras.items()},
     }
 
 
@@ -76,20 +115,17 @@ class Evaluator:
         lease: Lease,
         follower: Follower,
         policy: Policy,
-        make_envs: Callable[[], Envs],
+        evaluate: Callable[[int], list[Episode] | None],
         waiting: Waiting,
-        episodes: int,
         every: int,
-        keep_going: Callable[[], bool],
     ) -> None:
+        """`evaluate` takes the run's steps, and plays the policy's episodes, or gives up."""
         self._lease = lease
         self._follower = follower
         self._policy = policy
-        self._make_envs = make_envs
+        self._evaluate = evaluate
         self._waiting = waiting
-        self._episodes = episodes
         self._every = every
-        self._keep_going = keep_going
         latest = lease.run.latest_events("evaluations", 1)
         self._due = self._next_after(latest[0].data["env_steps"] if latest else 0)
 
@@ -104,8 +140,12 @@ class Evaluator:
             self._waiting.on("the next evaluation to be due")
             return None
         self._follower.refresh([self._policy])
-        with closing(self._make_envs()) as envs:
-            episodes = play(envs, self._policy, self._episodes, on_step=lambda _: self._keep_going())
+        self._due = self._next_after(progress.env_steps)
+        try:
+            episodes = self._evaluate(progress.env_steps)
+        except EndlessEpisodeError as error:
+            log.warning("this evaluation is left out, since %s", error)
+            return None
         if episodes is None:
             return None
         summary = summarise(episodes)
@@ -114,7 +154,6 @@ class Evaluator:
         counters = {"env_steps": progress.env_steps, "learner_steps": self._follower.weights_steps}
         row = {**counters, "mean_return": mean, **interval, "episodes": len(episodes), **summary["extras"]}
         self._lease.report({}, stream="evaluations", events=[row])
-        self._due = self._next_after(progress.env_steps)
         return row
 
     def _next_after(self, env_steps: int) -> int:

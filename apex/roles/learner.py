@@ -57,6 +57,10 @@ class Learner:
     def steps(self) -> int:
         return self._publisher.learner_steps
 
+    @property
+    def seconds_left(self) -> float | None:
+        return self._referee.seconds_left
+
     def start_chores(self, *, in_turn: bool) -> None:
         """With `in_turn`, what can change the course of the run happens within `step`, and not on threads."""
         self._refresh_score()
@@ -93,7 +97,7 @@ class Learner:
             self._publisher.offer_weights(self._trainer.weights())
         if self.ending:
             log.info("the run has ended: %s", self.ending)
-            self._publisher.end_run(self.ending, stop)
+            self._publisher.end_run(self.ending, stop, seconds_left=self.seconds_left)
         self._publisher.exchange()
         self._refresh_score()
         self._report(is_last=True)
@@ -102,7 +106,8 @@ class Learner:
         self._referee.refresh_score(self._publisher.progress)
 
     def _report(self, *, is_last: bool = False) -> None:
-        self._reporter.report(self._publisher.progress, self._referee.score, self._waiting.recent, is_last=is_last)
+        progress, score, left = self._publisher.progress, self._referee.score, self.seconds_left
+        self._reporter.report(progress, score, self._waiting.recent, is_last=is_last, seconds_left=left)
 
     def _update(self, step: int) -> None:
         if self._updater.update(step) is Vote.GO:

@@ -15,7 +15,7 @@ from apex.run.throttle import Throttle
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_LEAVE = {ACTOR: 4.0, EVALUATOR: 120.0}
+_SECONDS_FOR_ACTORS, _SECONDS_FOR_EVALUATOR = 4.0, 120.0
 
 
 class Publisher:
@@ -45,11 +45,12 @@ class Publisher:
             progress = self._mend_server(progress)
         self._seen = replace(progress, anchor=self._throttle.next_anchor(self._seen, progress))
 
-    def end_run(self, reason: str, stop: threading.Event) -> None:
+    def end_run(self, reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
         """Then give actors time for their last flush, and an evaluator for the evaluation that it has begun."""
         self._send({"finished": reason})
         began, waiting = time.monotonic(), Waiting()
-        for kind, seconds in _SECONDS_TO_LEAVE.items():
+        for_evaluator = _SECONDS_FOR_EVALUATOR if seconds_left is None else min(_SECONDS_FOR_EVALUATOR, seconds_left)
+        for kind, seconds in {ACTOR: _SECONDS_FOR_ACTORS, EVALUATOR: for_evaluator}.items():
             while time.monotonic() - began < seconds and not stop.is_set():
                 if not (left := [member for member in self._lease.run.members() if member.startswith(kind)]):
                     break

@@ -63,12 +63,8 @@ class Saver:
             names.append(steps)
         counters = Counters(progress.env_steps, steps, progress.sampled, progress.episodes)
         checkpoint = Checkpoint(self._manifest, counters, self._best, self._trainer.state())
-        self._saving = self._executor.submit(self._write, checkpoint, names)
+        self._saving = self._executor.submit(self._folder.checkpoints.save, checkpoint, names, keep=self._settings.keep)
         self._saved_steps, self._saved_at = steps, time.monotonic()
-
-    def _write(self, checkpoint: Checkpoint, names: list[str | int]) -> None:
-        self._folder.check_learner()
-        self._folder.checkpoints.save(checkpoint, names, keep=self._settings.keep)
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None

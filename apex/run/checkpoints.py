@@ -2,22 +2,22 @@
 
 import json
 import logging
+import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import safetensors
-
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import Tensors, checksum, decode, encode
-from apex.store.errors import FormatError, NewerFormatError, UsageError, check_format
-from apex.store.files import replace_file
+from apex.store.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
+from apex.store.files import replace_file, writing
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 _SUFFIX = ".safetensors"
+_STAGING = ".learner-"
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         what = f"checkpoint {path}"
-        tensors = decode(path.read_bytes(), what)
+        tensors = decode(content := path.read_bytes(), what)
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata()
+            # From the same bytes, since a learner may replace the file at any moment.
+            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
             stored = json.loads(metadata["apex"])
             check_format(what, stored["format"], FORMAT)
             if metadata["crc32"] != checksum(tensors, metadata["apex"]):
@@ -56,6 +56,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._staging: Path | None = None
 
     def path(self, name: str | int) -> Path:
         return self.folder / (f"step-{name:09d}{_SUFFIX}" if isinstance(name, int) else f"{name}{_SUFFIX}")
@@ -64,13 +65,31 @@ class Checkpoints:
         names = (path.stem.removeprefix("step-") for path in self.folder.glob(f"step-*{_SUFFIX}"))
         return sorted(int(name) for name in names if name.isdecimal())
 
+    def take_over(self, generation: int) -> None:
+        """Shut out the learners of earlier generations, even one that is frozen in the middle of a save.
+
+        Each moves its files in and out through a folder of its own, so taking that away stops it at one instant.
+        """
+        self._staging = self.folder / f"{_STAGING}{generation}"
+        with writing(self.folder):
+            self._staging.mkdir(parents=True, exist_ok=True)
+            for other in list(self.folder.glob(f"{_STAGING}*")):
+                if (number := other.name.removeprefix(_STAGING)).isdecimal() and int(number) < generation:
+                    shutil.rmtree(other.rename(self._staging / other.name), ignore_errors=True)
+
     def save(self, checkpoint: Checkpoint, names: list[str | int], *, keep: int) -> None:
-        content = checkpoint.to_bytes()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            replace_file(self.path(name), content)
-        for step in self.steps()[:-keep]:
-            self.path(step).unlink()
+        content, staging = checkpoint.to_bytes(), self._staging or self.folder
+        if not any(self.folder.glob(f"{_STAGING}*")):  # Someone has deleted the checkpoints.
+            staging.mkdir(parents=True, exist_ok=True)
+        try:
+            for name in names:
+                replace_file(self.path(name), content, staging=staging)
+            for step in self.steps()[:-keep]:
+                self.path(step).rename(staging / ".old").unlink()
+        except OSError:
+            if not staging.exists():
+                raise ReplacedError(f"another process has taken over as the learner of {self.folder.parent}") from None
+            raise
 
     def load(self, name: str) -> Checkpoint:
         """`name` is "last", "best" or a learner step."""

@@ -1,16 +1,14 @@
 """A run's folder: which run it belongs to, and who may write into it."""
 
-import fcntl
 import json
-import secrets
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO
+from typing import BinaryIO
 
 from apex.run.checkpoints import Checkpoints
-from apex.store.errors import FormatError, ReplacedError, UsageError, check_format
-from apex.store.files import replace_file
+from apex.store.errors import FormatError, UsageError, check_format
+from apex.store.files import absolute, replace_file, try_lock
+from apex.store.snapshot import Snapshot
 
 FORMAT = 1
 """Covers run.json and the CSV files beside it."""
@@ -29,17 +27,15 @@ class Label:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = absolute(path)
         self.config = path / "config.toml"
         self.plot = path / "reward.png"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.snapshot = path / "replay.rdb"
+        self.snapshot = Snapshot(path)
         self._label = path / "run.json"
-        self._learner_mark = path / ".learner"
-        self._learner_token = ""
-        self._locks: dict[str, IO[str]] = {}
+        self._locks: dict[str, BinaryIO] = {}
 
     def csv(self, stream: str) -> Path:
         return self.path / f"{stream}.csv"
@@ -74,28 +70,11 @@ class RunFolder:
         if self.label() != label:
             replace_file(self._label, json.dumps({"format": FORMAT, **asdict(label)}, indent=2).encode() + b"\n")
 
-    def become_learner(self) -> None:
-        """From now on, an earlier learner that wakes up or reconnects fails `check_learner`."""
-        self._learner_token = secrets.token_hex(8)
-        replace_file(self._learner_mark, self._learner_token.encode())
-
-    def check_learner(self) -> None:
-        with suppress(FileNotFoundError):
-            if self._learner_mark.read_text() != self._learner_token:
-                raise ReplacedError(f"another process has taken over as the learner of {self.path}")
-
     def try_lock(self, purpose: str) -> bool:
         """Take a lock unless another holds it. It lasts until `unlock`, or until this process ends."""
-        if purpose not in self._locks:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / f".{purpose}.lock").open("w")
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.close()
-                return False
-            self._locks[purpose] = file
-        return True
+        if purpose not in self._locks and (lock := try_lock(self.path / f".{purpose}.lock")):
+            self._locks[purpose] = lock
+        return purpose in self._locks
 
     def unlock(self, purpose: str) -> None:
         if file := self._locks.pop(purpose, None):

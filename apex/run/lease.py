@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import random
 import secrets
 import socket
 import threading
@@ -62,7 +61,7 @@ class Lease:
         while True:
             live = run.members()
             free = (member for number in count() if (member := f"{ACTOR}{number}") not in live)
-            if isinstance(lease := cls._try_claim(run, random.choice(list(islice(free, choices)))), Lease):
+            if isinstance(lease := cls._try_claim(run, secrets.choice(list(islice(free, choices)))), Lease):
                 return lease
             choices *= 2
 

@@ -6,11 +6,13 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from redis.connection import parse_url
 
 from apex.store.errors import UsageError
+from apex.store.files import absolute
 
 DEFAULT_URL = "redis://127.0.0.1:6379"
 
 _OPTIONS = {"db", "username", "password", "socket_timeout", "socket_connect_timeout"}
-_TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname"}
+_TLS_FILES = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
+_TLS_OPTIONS = {*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname"}
 
 
 def connection_options(url: str) -> dict[str, Any]:
@@ -18,7 +20,8 @@ def connection_options(url: str) -> dict[str, Any]:
     try:
         problem = _problem(url)
         if problem is None:
-            return dict(parse_url(url))  # type: ignore[no-untyped-call]
+            options = dict(parse_url(url))  # type: ignore[no-untyped-call]
+            return options | {name: str(absolute(options[name])) for name in _TLS_FILES & options.keys()}
     except ValueError:
         problem = "its host, port or an option is malformed"
     raise UsageError(f"bad Redis URL: {problem}; the form is redis://[user:password@]host[:port][/db]")

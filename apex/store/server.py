@@ -1,71 +1,74 @@
-"""Finding and starting a Redis server that is set up for replay."""
+"""Starting a Redis server that is set up for replay."""
 
-import re
-import shutil
+import logging
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from apex.store.connection import Store
-from apex.store.errors import StoreError, UnreachableError
+from apex.store.errors import StoppedError, StoreError, UnreachableError
+from apex.store.files import is_locked, try_lock
+from apex.store.programs import find_server
+
+log = logging.getLogger(__name__)
+
+PRIVATE_PREFIX = "apex-private-"
+"""Begins the name of the folder in which a private server has its socket."""
 
 _BASE_CONFIG = {"save": "", "appendonly": "no", "maxmemory-policy": "noeviction", "loglevel": "warning"}
+_LOCK = ".server.lock"
 
 # A shell stands between us and the server, reading a pipe that only we hold open. However we end, kill -9
-# included, the pipe closes, and the shell stops the server and removes the scratch folder ($0). It repeats
-# the signal, because a server that has only just started still ignores it, as the shell does.
+# included, the pipe closes, and the shell sends the server a signal ($1) and removes the scratch folder ($0). It
+# repeats the signal, because a server that has only just started still ignores it, as the shell does.
 _GUARD = """
 trap '' HUP INT TERM
 exec 3<&0
+signal=$1; shift
 "$@" </dev/null & server=$!
-(read -r _ <&3; while kill "$server"; do sleep 0.1; done) >/dev/null 2>&1 & watcher=$!
-wait "$server"; status=$?
+(read -r _ <&3; while kill -s "$signal" "$server"; do sleep 0.1; done) >/dev/null 2>&1 & watcher=$!
+wait "$server" 2>/dev/null; status=$?
 kill -9 "$watcher" 2>/dev/null
 rm -rf "$0"
 exit "$status"
 """
 
-
-def find_server() -> str:
-    """The server on PATH, or else the one that the set-up script put in the virtual environment."""
-    for folder in (None, Path(sys.prefix, "bin")):
-        for name in ("redis-server", "valkey-server"):
-            if (found := shutil.which(name, path=folder)) and _is_recent(found):
-                return found
-    raise StoreError(f"found no redis-server or valkey-server of version 7 or later: run `{_install_command()}`")
-
-
-def _is_recent(program: str) -> bool:
-    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
-    version = re.search(r"v=(\d+)", banner)
-    return version is not None and int(version[1]) >= 7
-
-
-def _install_command() -> str:
-    for conda in ("micromamba", "conda"):
-        if shutil.which(conda):
-            return f"{conda} install -c conda-forge redis-server"
-    if shutil.which("brew") or sys.platform == "darwin":
-        return "brew install redis"
-    return "sudo dnf install valkey" if shutil.which("dnf") else "sudo apt-get install redis-server"
+# Redis sets handlers of its own, but leaves blocked what it finds blocked.
+_WITHOUT_SIGNALS = """
+import os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 class LocalServer:
     """A server that cannot outlive this process. It always listens on a private socket, `url`.
 
-    `config` holds lines of redis.conf. They go through a file, so a password is on no command line.
+    `config` holds lines of redis.conf. They go through a file, so a password is on no command line. A `private`
+    server takes no signal, since a scheduler sends SIGTERM to it and its clients at once, and they have yet to
+    flush. The server holds `lock` for as long as it lives.
     """
 
-    def __init__(self, config: Mapping[str, str] | None = None) -> None:
-        program = find_server()
+    def __init__(
+        self,
+        config: Mapping[str, str] | None = None,
+        *,
+        program: str | None = None,
+        private: bool = False,
+        lock: BinaryIO | None = None,
+    ) -> None:
+        program = program or find_server()
         # A socket's path may have about 100 bytes, which a deep TMPDIR would use up.
         parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-        scratch = Path(tempfile.mkdtemp(prefix="apex-", dir=parent))
+        scratch = Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX if private else "apex-", dir=parent))
         socket = scratch / "redis.sock"
         lines = {**_BASE_CONFIG, "port": "0", "dir": str(scratch), "unixsocket": str(socket), **(config or {})}
         (scratch / "redis.conf").write_text("".join(_config_line(*line) for line in lines.items()))
@@ -73,8 +76,11 @@ class LocalServer:
         if "requirepass" in lines:
             self.url += f"?password={quote(lines['requirepass'], safe='')}"
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
+        start = ["KILL", sys.executable, "-ISc", _WITHOUT_SIGNALS] if private else ["TERM"]
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(scratch), program, str(scratch / "redis.conf")],
+            ["/bin/sh", "-c", _GUARD, str(scratch), *start, program, str(scratch / "redis.conf")],
+            env=os.environ | {"LC_ALL": "C"},  # Redis 8 does not start under a locale that is not installed.
+            pass_fds=[lock.fileno()] if lock else [],
             stdin=subprocess.PIPE,
             stdout=self._output,
             stderr=subprocess.STDOUT,
@@ -92,12 +98,19 @@ class LocalServer:
             except UnreachableError:
                 time.sleep(0.01)
 
+    def complaints(self) -> list[str]:
+        """What it has logged, less its banner and its advice on tuning the machine."""
+        descriptor = self._output.fileno()
+        lines = os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace").splitlines()
+        said = (line.partition(" # ")[2] or line.strip() for line in lines)
+        return [line for line in said if line and not line.startswith(("WARNING", "Server initialized"))]
+
     def check_alive(self) -> None:
-        if self._guard.poll() is not None:
-            self._output.seek(0)
-            lines = self._output.read().decode(errors="replace").strip().splitlines()
-            causes = [line.partition(" # ")[2] or line for line in lines[-2:]]
-            raise StoreError(f"the Redis server stopped with status {self._guard.returncode}: {' '.join(causes)}")
+        if (status := self._guard.poll()) is None:
+            return
+        if status - 128 in signal.valid_signals():
+            raise StoreError(f"the Redis server was killed by {signal.Signals(status - 128).name}")
+        raise StoreError(f"the Redis server stopped with status {status}: {' '.join(self.complaints()[-2:])}")
 
     def shut_down(self, *, save: bool) -> None:
         """Saving and stopping are one step, so no write can come after the snapshot."""
@@ -106,9 +119,39 @@ class LocalServer:
             with suppress(UnreachableError):  # Success is a closed connection.
                 Store(self.url, reply_timeout=None).call("SHUTDOWN", "SAVE" if save else "NOSAVE")
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._guard.communicate()
         self._output.close()
+
+    def __enter__(self) -> "LocalServer":
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextmanager
+def saving_into(folder: Path, give_up: Callable[[], bool] = lambda: False) -> Iterator[BinaryIO]:
+    """The lock of the one server that may save into a folder. The one before it may still be saving."""
+    began, has_said = time.monotonic(), False
+    while not (lock := try_lock(folder / _LOCK)):
+        if give_up():
+            raise StoppedError(f"stopped while waiting for the last server of {folder}")
+        if not has_said and time.monotonic() - began > 0.5:
+            log.info("waiting for the last server of %s to save and stop", folder)
+            has_said = True
+        time.sleep(0.05)
+    with lock:
+        yield lock
+
+
+def has_server(folder: Path) -> bool:
+    return is_locked(folder / _LOCK)
 
 
 def loading_config(path: Path) -> dict[str, str]:
@@ -120,16 +163,6 @@ def saving_config(path: Path, every: float | None) -> dict[str, str]:
     """Makes it also save there on SIGTERM, and `every` so many seconds. A failed save does not keep it alive."""
     periodic = {"save": f"{max(1, round(every))} 1"} if every else {}
     return {**loading_config(path), "shutdown-on-sigterm": "save force", **periodic}
-
-
-@contextmanager
-def local_server(config: Mapping[str, str] | None = None) -> Iterator[LocalServer]:
-    server = LocalServer(config)
-    try:
-        server.wait_until_ready()
-        yield server
-    finally:
-        server.stop()
 
 
 def _config_line(name: str, value: str) -> str:

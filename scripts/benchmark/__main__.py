@@ -16,7 +16,7 @@ from pathlib import Path
 from apex.config.writing import library_versions
 from apex.store.connection import Store
 from apex.store.host import cores
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from scripts.benchmark import loops, race, replays
 from scripts.benchmark.measure import Results
 
@@ -39,7 +39,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}")
-    with local_server() as server:
+    with LocalServer() as server:
         (info,) = Store(server.url).primaries().values()
     machine = {"server": info["redis_version"], "machine": f"{platform.machine()}, {cores()} cores"}
     results = Results(arguments.repeats, arguments.seconds, library_versions() | machine)

@@ -18,7 +18,7 @@ from apex.roles.evaluator import play
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.errors import NotFoundError
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 
@@ -49,7 +49,7 @@ def race(results: Results) -> None:
 
 def _race_apex(env: str, seed: int, goal: float, every: float) -> dict[str, float]:
     started, best = time.monotonic(), -float("inf")
-    with local_server() as server, tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+    with LocalServer() as server, tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         command = [sys.executable, "-m", "apex", "train", f"--env={env}", f"--seed={seed}", "--device=cpu"]
         train = psutil.Popen([*command, f"--redis={server.url}", f"--out={folder}/race"], stdout=log, stderr=log)
         try:

@@ -18,7 +18,7 @@ from apex.roles.prefetcher import Prefetcher
 from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
 from apex.store.connection import Store
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.play import Recording
@@ -48,7 +48,7 @@ def prefetched_rate(storage: Storage, sampler: Sampler, size: int, seconds: floa
 def against_peers(results: Results) -> None:
     for kind, (env, items) in KINDS.items():
         with ExitStack() as stack:
-            store = Store(stack.enter_context(local_server()).url)
+            store = Store(stack.enter_context(LocalServer()).url)
             recording, path = (
                 Recording(env, items),
                 Path(stack.enter_context(tempfile.TemporaryDirectory()), "steps.npz"),
@@ -109,7 +109,7 @@ def _sampling(results: Results, kind: str, storage: Storage, peers: dict[str, Wo
 
 def as_it_grows(results: Results) -> None:
     recording, sizes = Recording(*KINDS["vectors"]), {"small": 100_000, "large": 10_000_000}
-    with local_server() as server:
+    with LocalServer() as server:
         storages = {name: recording.replay(Store(server.url), name, size) for name, size in sizes.items()}
 
         def time_per_item(storage: Storage, sampler: Sampler) -> float:

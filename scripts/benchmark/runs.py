@@ -14,7 +14,7 @@ from apex.launch.signals import Stop
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.store.connection import Store
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 
 _ENDLESS = ("run.steps=1e12", "replay.min_size=2000")
 
@@ -43,5 +43,5 @@ class Bench:
 @contextmanager
 def bench(env: str, *assignments: str) -> Iterator[Bench]:
     plan = make_plan(Request.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
-    with local_server() as server, tempfile.TemporaryDirectory() as folder:
+    with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
         yield Bench(plan, Store(server.url, patience=math.inf), RunFolder(Path(folder)))

@@ -99,7 +99,7 @@ def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
     ]:
         with pytest.raises(ValueError, match=message):
             observe(spaces, raw, {}, None)
-    with pytest.raises(UsageError, match="unsupported observation space, Text"):
+    with pytest.raises(UsageError, match="nothing to observe"):
         describe("it", Dict(x=Text(3)), Discrete(2), frame_stack=1, masks=True, info={})
 
 
@@ -138,7 +138,7 @@ def test_a_repeated_action_stays_legal_and_its_info_is_summed():
 def test_a_file_that_would_not_be_the_one_imported_is_refused(tmp_path, name, message):
     (tmp_path / "json.py").touch()
     with pytest.raises(UsageError, match=message):
-        Request.load(imports=[str(tmp_path / name)])
+        Request.load(imports=[str(tmp_path / name)]).import_code()
 
 
 def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():

@@ -1,5 +1,9 @@
 """`apex.train` and `apex.load_policy`, with code that only this process has registered."""
 
+import random
+import signal
+import sys
+
 import gymnasium
 import numpy as np
 import onnxruntime
@@ -17,7 +21,7 @@ from apex.launch.signals import Stop
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from tests.support.agents import make_agent, random_batch
-from tests.support.processes import QUICK
+from tests.support.processes import QUICK, read_csv
 from tests.support.toy_envs import gated_onnx_inputs
 
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "replay.samples_per_insert": 2, "actor.envs": 4}
@@ -58,14 +62,39 @@ def test_a_run_starts_from_the_weights_of_another_with_an_encoder_of_the_users(t
     apex.register_encoder("wide", lambda shape, features: torch.nn.Linear(shape[0], features))
     settings = SMALL | {"network.encoder": "wide", "network.options": {"features": 7}}
     first = apex.train(steps=300, settings=settings, out=tmp_path / "first")
-    settings |= {"run.start_from": first.folder, "replay.min_size": 5000}
+    settings = SMALL | {"run.start_from": first.folder, "replay.min_size": 5000}  # The network's are inherited.
     second = apex.train(steps=100, seed=1, settings=settings, out=tmp_path / "second")
     ours, theirs = (RunFolder(run.folder).checkpoints.newest().tensors for run in (first, second))
     assert second.learner_steps == 0 < first.learner_steps
     assert ours["online.encoder.body.weight"].shape == (7, 4)
     np.testing.assert_array_equal(ours["online.encoder.body.weight"], theirs["target.encoder.body.weight"])
-    with pytest.raises(ValueError, match=r"cannot start from.*size mismatch"):
+    with pytest.raises(ValueError, match=r"cannot start from.*size mismatch") as kept:
         apex.train(settings=settings | {"network.options.features": 8}, out=tmp_path / "third")
+    assert kept.value and apex.train(steps=100, settings=settings, out=tmp_path / "third").env_steps
+
+
+def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
+    def state():
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        modes = torch.get_num_threads(), torch.get_default_dtype(), sys.float_info.min / 2
+        return generators, modes, signal.getsignal(signal.SIGINT)
+
+    torch.set_flush_denormal(False)
+    torch.set_default_dtype(torch.float64)
+    try:
+        before, settings = state(), SMALL | {"learner.threads": torch.get_num_threads() + 1, "actor.flush": 4}
+        apex.train("Gated-v0", steps=200, settings=settings, out=tmp_path)
+        assert state() == before
+    finally:
+        torch.set_default_dtype(torch.float32)
+    apex.train(
+        steps=208, out=tmp_path, settings={"optimizer.learning_rate": 0.5}, allow_change=["optimizer.learning_rate"]
+    )
+    assert "its mean return is that of older ones" in caplog.text
+    assert [(row["setting"], row["after"]) for row in read_csv(tmp_path / "changes.csv")] == [
+        ("run.steps", "208"),
+        ("optimizer.learning_rate", "0.5"),
+    ]
 
 
 def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):

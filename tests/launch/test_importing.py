@@ -129,7 +129,7 @@ def test_steps_become_sequences_and_their_export_comes_back_whole(store, name, t
     np.testing.assert_equal(exported(other, tmp_path / "second.npz"), stored)
 
 
-def test_continuous_actions_are_imported_in_their_own_units_and_only_within_the_bounds(store, name, tmp_path):
+def test_continuous_actions_are_imported_in_their_own_units_and_only_within_the_bounds(store, name, tmp_path, caplog):
     run, actions = create_run(store, name, "env.id=Pendulum-v1"), np.array([[-2], [0.5], [2], [0], [1]])
     steps = STEPS | {"obs": STEPS["obs"][:, :3], "next_obs": STEPS["next_obs"][:, :3]}
     np.savez(tmp_path / "steps.npz", **steps | {"action": actions})
@@ -141,3 +141,7 @@ def test_continuous_actions_are_imported_in_their_own_units_and_only_within_the_
         with pytest.raises(UsageError, match=message):
             import_into(run, str(tmp_path / "bad.npz"))
     assert run.progress().replay.inserted == 5
+    np.savez(tmp_path / "unclipped.npz", **steps | {"action": 1.1 * actions})
+    import_into(run, str(tmp_path / "unclipped.npz"), clip_actions=True)
+    assert exported(run, tmp_path / "all.npz")["action"][5:, 0] == pytest.approx([-2, 0.55, 2, 0, 1.1])
+    assert "2 actions lay outside" in caplog.text

@@ -5,7 +5,7 @@ import pytest
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
 from apex.experience.steps import Episode
-from apex.roles.evaluator import play, student_t_975, summarise
+from apex.roles.evaluator import EndlessEpisodeError, play, student_t_975, summarise
 from tests.support.agents import make_agent
 
 
@@ -32,6 +32,18 @@ def test_short_episodes_are_not_favoured():
         make_agent().greedy_policy(epsilon=0, seed=0),
     )
     assert [episode.score for episode in play(envs, policy, 5, on_step=lambda _: True)] == [1, 50, 1, 50, 1]
+
+
+def test_fewer_environments_play_the_same_episodes_in_turn():
+    envs = GymEnvs(EnvSettings(), lambda _: ShortOrLong(), seeds=[0, 1])
+    played = play(envs, make_agent().greedy_policy(epsilon=0, seed=0), 4, on_step=lambda _: True, seeds=[0, 1, 3])
+    assert [episode.score for episode in played] == [1, 50, 50, 1]
+
+
+def test_an_episode_that_does_not_end_is_given_up_with_the_remedy():
+    envs = GymEnvs(EnvSettings(), lambda _: ShortOrLong(), seeds=[1])
+    with pytest.raises(EndlessEpisodeError, match=r"in 40 steps: set env\.max_episode_steps"):
+        play(envs, make_agent().greedy_policy(epsilon=0, seed=0), 1, on_step=lambda _: True, longest=40)
 
 
 @pytest.mark.parametrize(("freedom", "tabulated"), [(1, 12.706), (2, 4.303), (9, 2.262), (100, 1.984), (10**5, 1.960)])

@@ -100,12 +100,21 @@ def test_weights_are_published_at_half_precision_and_saved_whole(train, store, n
 def test_a_learner_that_lost_its_folder_saves_nothing_more(train, tmp_path):
     def spy(trainer, real, data, weights, step):
         if step == 0:
-            RunFolder(tmp_path).become_learner()
+            RunFolder(tmp_path).checkpoints.take_over(2**62)
         return real(data, weights, step)
 
     with pytest.raises(ReplacedError):
         train(spy, "checkpoint.every=10")
     assert RunFolder(tmp_path).checkpoints.newest() is None
+
+
+def test_any_failure_but_divergence_leaves_a_checkpoint(train, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        return real(data, weights, step) if step < 7 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        train(spy)
+    assert RunFolder(tmp_path).checkpoints.newest().counters.learner_steps == 7
 
 
 def test_no_two_actors_or_starts_share_a_seed():

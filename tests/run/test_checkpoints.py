@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from apex.run.checkpoints import Checkpoint, Checkpoints
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import DivergedError
-from apex.store.errors import FormatError, UsageError
+from apex.store.errors import FormatError, ReplacedError, UsageError
 
 
 def save(folder, step, *names, value=1.0):
@@ -61,6 +63,31 @@ def test_a_newer_format_is_not_passed_over(folder, monkeypatch):
         folder.newest()
 
 
+def test_a_learner_frozen_in_the_middle_of_a_save_never_replaces_its_successors_file(folder, monkeypatch):
+    successor, real_fsync = Checkpoints(folder.folder), os.fsync
+
+    def freeze(descriptor):
+        monkeypatch.setattr(os, "fsync", real_fsync)
+        successor.take_over(2)
+        save(successor, 1500, "last")
+
+    folder.take_over(1)
+    monkeypatch.setattr(os, "fsync", freeze)
+    for _ in range(2):
+        with pytest.raises(ReplacedError):
+            save(folder, 115, "last")
+    assert successor.newest().counters.learner_steps == 1500
+    shutil.rmtree(folder.folder)
+    save(successor, 1600, "last")
+    assert successor.newest().counters.learner_steps == 1600
+
+
+def test_a_checkpoint_that_is_replaced_while_it_is_read_is_whole(folder, monkeypatch):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: (read(path), save(folder, 40, "last", value=2))[0])
+    assert folder.load("last").counters.learner_steps == 35
+
+
 def test_a_save_that_fails_leaves_the_previous_checkpoint(folder, monkeypatch):
     with pytest.raises(DivergedError):
         save(folder, 40, "last", value=np.nan)
@@ -69,7 +96,7 @@ def test_a_save_that_fails_leaves_the_previous_checkpoint(folder, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"last.safetensors \(No space.*check the space"):
         save(folder, 40, "last")
     assert folder.newest().counters.learner_steps == 35
     assert len(list(folder.folder.iterdir())) == 4

@@ -7,7 +7,8 @@ import trustme
 
 from apex.store.connection import Store
 from apex.store.errors import StoreError, UnreachableError
-from apex.store.server import find_server, local_server, saving_config
+from apex.store.programs import find_server
+from apex.store.server import LocalServer, saving_config
 from tests.support.servers import Proxy, free_port
 
 
@@ -28,7 +29,7 @@ def test_a_patient_store_waits_for_the_server_and_says_so(own_server, caplog):
 
 
 def test_a_wrong_password_is_not_waited_out():
-    with local_server({"requirepass": 'a "b" \\c'}) as server:
+    with LocalServer({"requirepass": 'a "b" \\c'}) as server:
         assert Store(server.url).call("PING") == b"PONG"
         with pytest.raises(StoreError, match="refused the login") as refusal:
             Store(server.url.partition("?")[0] + "?password=hunter2", patience=float("inf")).call("PING")
@@ -58,7 +59,7 @@ def test_without_a_recent_server_the_error_gives_the_command_that_installs_one(t
 
 def test_a_server_that_cannot_save_says_so_and_still_stops(tmp_path):
     (folder := tmp_path / "gone").mkdir()
-    with local_server(saving_config(folder / "dump.rdb", 3600)) as server:
+    with LocalServer(saving_config(folder / "dump.rdb", 3600)) as server:
         folder.rmdir()
         with pytest.raises(StoreError, match="could not save"):
             server.shut_down(save=True)
@@ -67,11 +68,11 @@ def test_a_server_that_cannot_save_says_so_and_still_stops(tmp_path):
 
 
 def test_a_server_is_ready_only_once_it_has_loaded_its_snapshot(tmp_path):
-    with local_server(saving_config(tmp_path / "dump.rdb", None)) as server:
+    with LocalServer(saving_config(tmp_path / "dump.rdb", None)) as server:
         Store(server.url).pipeline([("SET", number, bytes(range(256)) * 8) for number in range(50)])
         server.shut_down(save=True)
     slow = {"key-load-delay": "10000", "loading-process-events-interval-bytes": "1024"}
-    with local_server(saving_config(tmp_path / "dump.rdb", None) | slow) as server:
+    with LocalServer(saving_config(tmp_path / "dump.rdb", None) | slow) as server:
         assert Store(server.url).call("DBSIZE") == 50
 
 
@@ -82,7 +83,7 @@ def test_a_transfer_may_outlast_the_timeout_in_both_directions(scheme, tmp_path)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     tls = {"tls-port": str(port), "tls-cert-file": str(pem), "tls-key-file": str(pem), "tls-auth-clients": "no"}
     config, query = (tls, f"?ssl_ca_certs={tmp_path}/ca.pem") if scheme == "rediss" else ({"port": str(port)}, "")
-    with local_server(config | {"bind": "127.0.0.1"}), closing(Proxy(port)) as proxy:
+    with LocalServer(config | {"bind": "127.0.0.1"}), closing(Proxy(port)) as proxy:
         proxy.bytes_per_second, message = 2e6, bytes(range(256)) * 12_000
         store = Store(proxy.url.replace("redis", scheme) + query, reply_timeout=1)
         assert store.call("ECHO", message) == message

@@ -77,11 +77,11 @@ class Cluster:
     def lose(self, member):
         self.members.remove(member)
         member.server.shut_down(save=False)
-        member.server.stop()
+        member.server.close()
 
     def close(self):
         for member in self.members:
-            member.server.stop()
+            member.server.close()
 
     def _introduce(self, member):
         for other in self.members:

@@ -37,7 +37,7 @@ class RestartableServer:
 
     def stop(self):
         if self._server:
-            self._server.stop()
+            self._server.close()
             self._server = None
 
     def _start(self):

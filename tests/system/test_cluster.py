@@ -10,7 +10,7 @@ import trustme
 
 from apex.run.state import Run
 from apex.store.connection import Store
-from apex.store.server import local_server
+from apex.store.server import LocalServer
 from tests.support.audit import audit_counting
 from tests.support.processes import QUICK, TOY_ENVS, is_gone, wait_for
 from tests.support.runs import claim, create_run
@@ -58,7 +58,7 @@ def test_the_documented_acl_is_enough_and_no_more_over_tls_without_config(apex, 
         "tls-key-file": pem,
         "tls-auth-clients": "no",
     }
-    with local_server({name: str(value) for name, value in config.items()} | {"requirepass": "admin"}) as server:
+    with LocalServer({name: str(value) for name, value in config.items()} | {"requirepass": "admin"}) as server:
         admin = Store(server.url)
         admin.call("ACL", "SETUSER", *words)
         admin.call("CONFIG", "RESETSTAT")

@@ -115,8 +115,8 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
     train = apex.start("train", *arguments, "--env=Counting-v0", *QUICK, PACED, "--steps=1e9", *saving, private=True)
     wait_for(lambda: any(int(row["learner_steps"]) > 100 for row in read_csv(out / "episodes.csv")), "training")
     if saving:
-        (out / "replay.rdb").unlink(missing_ok=True)
-        wait_for((out / "replay.rdb").exists, "a snapshot")
+        (out / "replay.aof").unlink(missing_ok=True)
+        wait_for((out / "replay.aof").exists, "a snapshot")
     assert json.loads(apex.run("status", "run", "--json", private=True))["state"] == "running"
     assert "another `apex train`" in apex.run("train", *arguments, code=2, private=True)
     monitor = apex.start("monitor", "run", "--out=seen", private=True)

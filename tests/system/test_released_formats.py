@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,10 @@ def test_a_run_of_format_1_is_read_scored_and_resumed(apex, stored):
     run = shutil.copytree(fixture / "run", apex.folder / "run")
     expected = json.loads((fixture / "expected.json").read_text())
 
-    status = json.loads(apex.run("status", "run", "--json", private=True))
+    (looking := apex.start("status", "run", "--json", private=True)).popen.wait()
+    if "no server here can read it" in looking.output and not Path(sys.prefix, "servers", "redis-server-8").exists():
+        pytest.skip(looking.output)
+    status = json.loads(looking.ends())
     assert flatten(expected["status"]).items() <= flatten(status).items()
     apex.run("replay", "export", "all.npz", "run", private=True)
     exported = np.load(apex.folder / "all.npz")
@@ -31,6 +35,7 @@ def test_a_run_of_format_1_is_read_scored_and_resumed(apex, stored):
     before = {path.name: read_csv(path) for path in run.glob("*.csv")}
     output = apex.run("train", code, "--out=run", "--serial", f"--steps={status['env_steps'] + 600}", private=True)
     assert f"at update {status['learner_steps']:,}, with a replay of {status['replay']['size']:,} items" in output
+    assert (run / "replay.aof").exists() and not (run / "replay.rdb").exists()
     for name, rows in before.items():
         after = read_csv(run / name)
         assert len(after) > len(rows) > 0

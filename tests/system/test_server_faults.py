@@ -4,6 +4,13 @@ import signal
 
 import numpy as np
 
+from apex.launch.joining import Place
+from apex.launch.learner import run_learner
+from apex.launch.plan import Request
+from apex.launch.signals import Stop
+from apex.roles.learner import Learner
+from apex.roles.team import Alone
+from apex.run.folder import RunFolder
 from tests.support.audit import audit_counting
 from tests.support.processes import read_csv, wait_for
 from tests.support.servers import Proxy
@@ -58,6 +65,24 @@ def test_the_trained_policy_refills_an_empty_server(apex, own_server):
     data = np.load(apex.folder / "all.npz")
     assert (data["action"] == data["obs"][:, :3].argmax(axis=1))[:200].mean() > 0.8  # At random it is a third.
     assert actor.is_running
+
+
+def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, name, tmp_path, monkeypatch):
+    clocks, real_step = [], Learner.step
+
+    def step(learner):
+        clocks.append(learner._referee._started)
+        if len(clocks) == 1:
+            own_server.call("FLUSHALL")
+        elif learner is not learners[0]:
+            stop.set()
+        learners.append(learner)
+        real_step(learner)
+
+    learners, stop = [], Stop()
+    monkeypatch.setattr(Learner, "step", step)
+    run_learner(Request.load(), Place(own_server.url, name), RunFolder(tmp_path / "run"), stop, Alone())
+    assert len(set(learners)) == 2 and len(set(clocks)) == 1
 
 
 def test_a_full_server_stops_the_actor_with_the_remedy_and_nothing_is_corrupted(apex, own_server):

@@ -56,10 +56,10 @@ class QNetwork(Network):
         taus = None
         if self.embedding is not None:
             if self.draws_quantiles:
-                taus = torch.rand(features.shape[0], samples, device=features.device)
+                taus = torch.rand(features.shape[0], samples, dtype=features.dtype, device=features.device)
             else:
                 taus = ((torch.arange(samples, device=features.device) + 0.5) / samples).expand(features.shape[0], -1)
-            frequencies = math.pi * torch.arange(self.embedding.in_features, device=features.device)
+            frequencies = math.pi * torch.arange(self.embedding.in_features, dtype=taus.dtype, device=taus.device)
             features = features.unsqueeze(1) * self.embedding(torch.cos(taus.unsqueeze(2) * frequencies)).relu_()
         parts = [stream(features) for stream in self.streams]
         flat = parts[0] if len(parts) == 1 else torch.cat(parts, -1)

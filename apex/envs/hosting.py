@@ -1,0 +1,15 @@
+"""What a process needs in order to run the user's code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from apex.envs.boundary import boundary
+from apex.envs.closing import idle_envs
+from apex.store.files import anchored
+
+
+@contextmanager
+def hosting() -> Iterator[None]:
+    """Around a whole command. Its environments are closed at its end, and the process is then as it was found."""
+    with anchored(), boundary.drawn(), idle_envs.kept():
+        yield

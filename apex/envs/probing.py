@@ -1,0 +1,60 @@
+"""A first look at an environment, for a run that has yet to learn its spaces."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from apex.envs.parallel import ParallelEnvs
+from apex.envs.registry import make_envs
+from apex.envs.settings import AtariSettings, EnvSettings
+from apex.envs.user_code import import_user_code
+from apex.envs.vector import Envs
+from apex.experience.spaces import MASK, Spaces
+from apex.replay.fields import Array
+
+log = logging.getLogger(__name__)
+
+_MOST_OBSERVATIONS, _MOST_SECONDS = 16, 1.0
+
+
+def probe(
+    env: EnvSettings, atari: AtariSettings, *, imports: Sequence[str] = (), stored: Spaces | None = None
+) -> tuple[Spaces, Array]:
+    """Its spaces, and an observation or, if there are images to measure, a few consecutive ones.
+
+    With `imports`, those are imported and the environment is built in a process that ends afterwards, so that nothing
+    of the simulator is left in this one.
+    """
+    if imports:
+        make = partial(_imported, imports, replace(env, workers=0), atari, stored)
+        envs: Envs = ParallelEnvs(replace(env, workers=1), make, seeds=[0])
+    else:
+        envs = make_envs(env, atari, seeds=[0], stored=stored)
+    with closing(envs):
+        spaces, seen = envs.spaces, [envs.observations]
+        for path in spaces.left_out:
+            log.warning("the observation's %r is text or empty, so the network does not see it", path)
+        deadline, rng = time.monotonic() + _MOST_SECONDS, np.random.default_rng(0)
+        while any(part.is_image for part in spaces.leaves) and len(seen) < _MOST_OBSERVATIONS:
+            seen.append(envs.step(_random_action(spaces, seen[-1], rng)).observations)
+            if time.monotonic() > deadline:
+                break
+    return spaces, np.concatenate(seen, out=spaces.empty(len(seen)))
+
+
+def _imported(
+    imports: Sequence[str], env: EnvSettings, atari: AtariSettings, stored: Spaces | None, _: int, seeds: list[int]
+) -> Envs:
+    import_user_code(imports, seed=0)
+    return make_envs(env, atari, seeds=seeds, stored=stored)
+
+
+def _random_action(spaces: Spaces, observations: Array, rng: np.random.Generator) -> Array:
+    if spaces.bounds:
+        return np.array([rng.uniform(*spaces.bounds.stored_limits)], np.float32)
+    return rng.choice(np.flatnonzero(observations[MASK][0]) if spaces.mask else spaces.actions, 1)

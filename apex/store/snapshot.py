@@ -1,0 +1,143 @@
+"""The snapshot in a run's folder, which every supported server can load, whichever one wrote it.
+
+It is the commands that make the data again, as the server writes them for an append-only file, and then a line with
+the format and a checksum. The server forks to write them, so they are of one instant, and clients do not wait.
+"""
+
+import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from os import SEEK_END, fsync
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import hiredis
+
+from apex.store.connection import Store
+from apex.store.errors import FormatError, StoreError, check_format
+from apex.store.files import writing
+from apex.store.node import Command
+from apex.store.rdb import serving_rdb
+from apex.store.server import LocalServer
+
+FORMAT = 1
+
+_TRAILER = b"#apex %04d %08x\r\n"
+_TRAILER_BYTES = len(_TRAILER % (0, 0))
+_PAGE_BYTES = 8 << 20
+_SILENCE = 30.0
+_STAGING = ".saving"
+_SAVING_CONFIG = {"aof-use-rdb-preamble": "no", "appenddirname": _STAGING}
+_DATA_COMMANDS = frozenset(b"SELECT SET HSET HMSET RPUSH SADD ZADD XADD XSETID XGROUP XCLAIM PEXPIREAT".split())
+"""A folder may come from anyone, so a snapshot can do nothing but store data."""
+
+
+class Snapshot:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "replay.aof"
+        self._rdb = folder / "replay.rdb"  # What format 1 of a run's folder has in its place.
+
+    def age(self) -> float | None:
+        """Seconds since it was saved, or None if there is none."""
+        saved = next((path for path in (self.path, self._rdb) if path.is_file()), None)
+        return time.time() - saved.stat().st_mtime if saved else None
+
+    @contextmanager
+    def serve(self, lock: BinaryIO | None = None) -> Iterator[LocalServer]:
+        """A private server with the snapshot's data, if there is one. To save it later, pass the folder's `lock`."""
+        with ExitStack() as stack:
+            if self._rdb.is_file() and not self.path.is_file():
+                yield stack.enter_context(serving_rdb(self._rdb, _SAVING_CONFIG, private=True, lock=lock))
+                return
+            config = _SAVING_CONFIG | {"dir": str(self.path.parent), "dbfilename": ".none"}
+            server = stack.enter_context(LocalServer(config, private=True, lock=lock))
+            if self.path.is_file():
+                self._load(server)
+            yield server
+
+    def save(self, server: LocalServer, *, is_last: bool = False) -> None:
+        """The one before stays until this one is whole. After the last, the server takes no more writes."""
+        self._clear_staging()
+        try:
+            with closing(Store(server.url, reply_timeout=_SILENCE)) as store, writing(self.path):
+                if is_last:
+                    store.call("CLIENT", "PAUSE", 1 << 40, "WRITE")
+                with (written := self._rewritten(server, store)).open("r+b") as file:
+                    file.write(_TRAILER % (FORMAT, _checksum(file, written.stat().st_size)))
+                    file.flush()
+                    fsync(file.fileno())
+                written.replace(self.path)
+        finally:
+            self._clear_staging()
+        if self._rdb.is_file():
+            self._rdb.unlink()
+
+    def _rewritten(self, server: LocalServer, store: Store) -> Path:
+        earlier = len(server.complaints())
+        try:
+            store.call("BGREWRITEAOF")
+            while b"aof_rewrite_in_progress:1" in store.call("INFO", "persistence"):
+                time.sleep(0.01)
+        except StoreError:
+            server.check_alive()
+            if not server.complaints()[earlier:]:
+                raise
+        if written := next((self.path.parent / _STAGING).glob("*.base.aof"), None):
+            return written
+        raise OSError(" ".join(server.complaints()[earlier:][:1]))
+
+    def _clear_staging(self) -> None:
+        shutil.rmtree(self.path.parent / _STAGING, ignore_errors=True)
+        for left in self.path.parent.glob("temp-rewriteaof-*.aof"):
+            left.unlink(missing_ok=True)
+
+    def _load(self, server: LocalServer) -> None:
+        with self.path.open("rb") as file, closing(Store(server.url, reply_timeout=_SILENCE)) as store:
+            size, reader = self._checked_size(file), hiredis.Reader()
+            for page in _pages(file, size):
+                reader.feed(page)
+                try:
+                    commands = [part for command in iter(reader.gets, False) for part in _split(command)]
+                except (hiredis.ProtocolError, ValueError) as error:
+                    raise self._damaged(str(error)) from None
+                if commands:
+                    store.pipeline(commands)
+
+    def _checked_size(self, file: BinaryIO) -> int:
+        """The bytes before the trailer."""
+        size = file.seek(max(0, file.seek(0, SEEK_END) - _TRAILER_BYTES))
+        mark, version, *_ = (trailer := file.read()).split() + [b""] * 2
+        if mark != b"#apex" or not version.isdigit():
+            raise self._damaged("its end is missing")
+        check_format(str(self.path), int(version), FORMAT)
+        if trailer != _TRAILER % (int(version), _checksum(file, size)):
+            raise self._damaged("its checksum is wrong")
+        return size
+
+    def _damaged(self, cause: str) -> FormatError:
+        return FormatError(f"{self.path} is damaged ({cause}): restore it, or remove it to go on with an empty replay")
+
+
+def _split(command: Any) -> list[Command]:
+    """A server writes 64 fields of a hash to a command. With large blocks, that is more than it accepts in one."""
+    match command:
+        case [b"HMSET", key, *fields] if sum(map(len, fields)) > _PAGE_BYTES:
+            return [(b"HSET", key, *fields[at : at + 2]) for at in range(0, len(fields), 2)]
+        case [bytes(name), *arguments] if name.upper() in _DATA_COMMANDS:
+            return [(name, *arguments)]
+    raise ValueError("it holds a command that does not store data")
+
+
+def _pages(file: BinaryIO, size: int) -> Iterator[bytes]:
+    file.seek(0)
+    for start in range(0, size, _PAGE_BYTES):
+        yield file.read(min(_PAGE_BYTES, size - start))
+
+
+def _checksum(file: BinaryIO, size: int) -> int:
+    crc = 0
+    for page in _pages(file, size):
+        crc = zlib.crc32(page, crc)
+    return crc

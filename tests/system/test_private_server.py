@@ -1,0 +1,122 @@
+"""`apex train` keeps its replay, and its learner, or says what it has lost."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+
+from apex.run.state import Run
+from tests.support.audit import audit_counting
+from tests.support.processes import PACED, QUICK, TOY_ENVS, read_csv, wait_for
+
+CODE = f"--import={TOY_ENVS}"
+ENDLESS = ["train", CODE, "--env=Counting-v0", *QUICK, PACED, "--set=replay.capacity=3e6", "--steps=1e9", "--out=run"]
+
+
+def start_training(apex, *arguments):
+    """Afterwards `apex` looks at the private server."""
+    train, label = apex.start(*ENDLESS, *arguments, private=True), apex.folder / "run" / "run.json"
+    wait_for(label.exists, "the run")
+    apex.url, apex.name = json.loads(label.read_text())["redis"], "run"
+    apex.trains(20)
+    return train
+
+
+def stored(apex, folder="run"):
+    return json.loads(apex.run("status", folder, "--json", private=True))
+
+
+def test_a_restart_waits_for_the_server_of_a_killed_train_to_save(apex):
+    train = start_training(apex, "--save-every=1h")
+    with closing(apex.store()) as store:
+        store.call("CONFIG", "SET", "rdb-key-save-delay", 400_000)
+    inserted = apex.status()["replay"]["inserted"]
+    train.signal(signal.SIGKILL)
+    output = apex.run("train", CODE, "--out=run", "--steps=1", "--actors=0", private=True)
+    assert "waiting for the last server" in output and "has lost" not in output
+    assert stored(apex)["replay"]["size"] >= inserted
+
+
+def test_sigterm_to_every_process_loses_no_step_and_no_episode(apex):
+    train = start_training(apex)
+    for process in [*train.descendants(), train.popen]:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    train.ends(143)
+    status = stored(apex)
+    apex.run("replay", "export", "all.npz", "run", private=True)
+    assert sum(audit_counting(apex.folder / "all.npz").values()) == status["env_steps"]
+    assert len(read_csv(apex.folder / "run" / "episodes.csv")) == status["episodes"]
+    assert (apex.folder / "run" / "report.html").exists()
+
+
+def test_a_save_that_fails_is_a_warning_but_the_last_is_an_error(apex):
+    train, snapshot = start_training(apex, "--serial", "--save-every=0.3"), apex.folder / "run" / "replay.aof"
+
+    def block():
+        with suppress(FileExistsError):
+            snapshot.unlink(missing_ok=True)
+            snapshot.mkdir()
+        return snapshot.is_dir()
+
+    wait_for(block, "a folder in the snapshot's place")
+    train.says("the replay was not saved, and training goes on")
+    apex.trains(20)
+    train.signal(signal.SIGINT)
+    last = train.ends(1).splitlines()[-1]
+    assert f"cannot write {snapshot}" in last and "space and permissions" in last and "The replay is lost" in last
+
+
+@pytest.mark.parametrize("how", ["--serial", "--actors=1"])
+def test_a_killed_server_costs_only_what_came_after_its_last_save_and_a_copy_is_apart(apex, how):
+    train, folder = start_training(apex, how, "--save-every=4s"), apex.folder / "run"
+    (folder / "replay.aof").unlink(missing_ok=True)  # It may be from before the first item.
+    saved = wait_for(lambda: (folder / "replay.aof").exists() and apex.status()["env_steps"], "a save")
+    with closing(apex.store()) as store:
+        server = psutil.Process(int(store.call("INFO", "server").split(b"process_id:")[1].split()[0]))
+        train.descendant("apex.store.private_server").suspend()  # No further save.
+        if how == "--serial":
+            shutil.copytree(
+                folder, apex.folder / "copy", ignore=shutil.ignore_patterns("*.partial", ".saving", "temp-*")
+            )
+            apex.run("replay", "export", "copy.npz", "copy", private=True)
+            apex.run("replay", "import", "copy.npz", "copy", private=True)
+            assert stored(apex, "copy")["replay"]["imported"] > Run.open(store, "run").progress().replay.imported == 0
+    wait_for(lambda: int(read_csv(folder / "episodes.csv")[-1]["env_steps"]) > saved + 3000, "steps since the save")
+    server.kill()
+    train.descendant("apex.store.private_server").resume()
+    assert "server was killed by SIGKILL. The items since the last save" in train.ends(1).splitlines()[-1]
+    size = stored(apex)["replay"]["size"]
+    output = apex.run("train", CODE, "--out=run", "--steps=1", "--serial", private=True)
+    assert f"with a replay of {size:,} items" in output and "the replay has lost the last" in output and size > 0
+
+
+def test_a_killed_or_frozen_learner_is_restarted_though_nobody_reads_the_output(apex):
+    (apex.folder / "chatty.py").write_text(
+        "import apex, gymnasium\n"
+        "apex.register_wrapper('Chatty', lambda env: gymnasium.wrappers.TransformReward(env, print_and_pay))\n"
+        "def print_and_pay(reward):\n"
+        "    print('x' * 100)\n"
+        "    return reward\n"
+    )
+    chatty = ["--import=chatty.py", '--set=env.wrappers=[{name = "Chatty"}]', "--set=checkpoint.last_every=0.2"]
+    command = [sys.executable, "-m", "apex", *ENDLESS, *chatty, f"--redis={apex.url}", f"--run={apex.name}"]
+    unread, output = os.pipe()
+    os.close(unread)
+    train = psutil.Popen(command, cwd=apex.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    os.close(output)
+    try:
+        for strike in (psutil.Process.kill, psutil.Process.suspend):
+            holder = apex.trains(100)["learner"]["process"]
+            strike(psutil.Process(int(holder.split()[1])))
+            apex.until(lambda s, old=holder: s["learner"] and s["learner"]["process"] != old, "another learner")
+        apex.trains(100)
+    finally:
+        train.terminate()
+    assert train.wait() == 143
