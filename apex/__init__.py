@@ -1,28 +1,25 @@
 """Ape-X: distributed prioritized experience replay on Redis. The names here load lazily, since some need torch."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from apex.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from apex.agents.registry import register_encoder
+    from apex.agents.registry import register_agent, register_encoder
+    from apex.api import train
     from apex.envs.wrappers import register_wrapper
-    from apex.launch.api import train
-    from apex.launch.deploying import load_policy
+    from apex.tools.load_policy import load_policy
 
-__all__ = ["load_policy", "register_encoder", "register_wrapper", "train"]
+__all__ = ["load_policy", "register_agent", "register_encoder", "register_wrapper", "train"]
 
-_HOMES = {
-    "load_policy": "apex.launch.deploying",
-    "register_encoder": "apex.agents.registry",
-    "register_wrapper": "apex.envs.wrappers",
-    "train": "apex.launch.api",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'apex' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+__getattr__ = lazy_names(
+    __name__,
+    load_policy="tools.load_policy",
+    register_agent="agents.registry",
+    register_encoder="agents.registry",
+    register_wrapper="envs.wrappers",
+    train="api",
+)
 
 
 def __dir__() -> list[str]:

@@ -27,7 +27,7 @@ from tests.support.servers import Proxy, free_port
 
 N_STEP, GAMMA = 3, 0.99
 ACTORS = ("actor 0", "actor 1")
-WRITER = "apex.roles.writer_process"
+WRITER = "apex.actor.writer_process"
 
 
 class Storm:

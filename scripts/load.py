@@ -23,14 +23,15 @@ from pathlib import Path
 
 import numpy as np
 
-from apex.launch.plan import Request, make_plan
+from apex.config.request import Request
+from apex.config.resolving import resolve
+from apex.learner.prefetcher import Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.ids import split_ids
 from apex.replay.inserter import Inserter
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
-from apex.roles.prefetcher import Prefetcher
 from apex.run.folder import RunFolder
 from apex.run.lease import Lease
 from apex.run.state import Run
@@ -144,9 +145,9 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(8192, most_files), most_files))
     capacity = round(1.5 * seconds * INSERTS_PER_SECOND)
-    plan = make_plan(Request.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
+    spec = resolve(Request.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
     with closing(Cluster()) as cluster, tempfile.TemporaryDirectory() as folder:
-        setup = Bench(plan, Store(cluster.url, patience=30), RunFolder(Path(folder)))
+        setup = Bench(spec, Store(cluster.url, patience=30), RunFolder(Path(folder)))
         with setup.learner(serial=True):  # It only creates the run.
             pass
         failed = load(cluster, setup.run(), seconds, Path(folder))

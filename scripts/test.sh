@@ -1,6 +1,12 @@
 #!/usr/bin/env bash
 # Installs everything into .venv, and runs every check. Arguments go to pytest.
+# With --quick first, it leaves out the slow tests, and takes under a minute once everything is installed.
 set -euo pipefail
+selection=(--numprocesses 4 --maxschedchunk 1)
+if [ "${1:-}" = --quick ]; then
+    selection=(--numprocesses 2 -m "not slow")
+    shift
+fi
 cd "$(dirname "$0")/.."
 scripts/setup.sh atari,minatar,box2d,video,onnx,minari,tensorboard,dev
 export PATH=$PWD/.venv/bin:$PATH
@@ -15,5 +21,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+python -m scripts.reference --check
 python -m compileall -q apex tests/support # The tests start hundreds of processes.
-pytest --numprocesses 4 --maxschedchunk 1 "$@"
+pytest "${selection[@]}" "$@"

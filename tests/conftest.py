@@ -13,9 +13,13 @@ from tests.support.processes import Commands
 from tests.support.servers import RestartableServer
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The long tests go first, so that no core idles at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "system")
+    for item in items:
+        if item.path.parent.name == "system":
+            item.add_marker("slow")
+    items.sort(key=lambda item: (item.path.parent.name != "system", not item.get_closest_marker("slow")))
 
 
 @pytest.fixture(scope="session")

@@ -1,69 +1,133 @@
-"""What builds an agent's parts from its settings."""
+"""The base of every agent."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
-from apex.agents.deployed import Deployed
-from apex.agents.heads import Head, make_head
-from apex.agents.network import Network
+from apex.agents.contract import Choice, Losses, OptimizerSpec, Tree, check_network, checked_optimizers
+from apex.agents.deployed import Deployed, DeployedAct
+from apex.agents.exploration import epsilons
+from apex.agents.networks.encoders import Encoder, Observations
+from apex.agents.networks.heads import make_head
+from apex.agents.policy import ActPolicy
 from apex.agents.protocols import Policy
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
-from apex.agents.trainer import GradientTrainer, Objective
+from apex.agents.training.trainer import GradientTrainer
+from apex.agents.traits import Traits
+from apex.errors import UsageError
 from apex.experience.adder import Adder
 from apex.experience.nstep import NStepAdder
-from apex.experience.spaces import Spaces
+from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors
 
-N = TypeVar("N", bound=Network)
+N = TypeVar("N", bound=nn.Module)
 
 
-@dataclass(frozen=True)
-class Agent(ABC, Generic[N]):
-    spaces: Spaces
-    settings: AgentSettings
-    network: NetworkSettings
-    device: torch.device
+class Agent(Traits, ABC, Generic[N]):
+    """An algorithm: a network, a loss and a way to act.
 
-    compiles: ClassVar[bool] = True
-    """Whether torch can make one graph of its update."""
+    Each process makes its own instance, so all that is learnt must be in the network's parameters and buffers.
+    """
+
+    unpublished: tuple[str, ...] = ()
+    """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
+    compiles = True
+    """Whether the learner compiles the loss by default on CUDA."""
+
+    def __init__(
+        self, spaces: Spaces, settings: Any, common: AgentSettings, network: NetworkSettings, device: torch.device
+    ) -> None:
+        self.settings = settings
+        self.action_space = spaces.action_space()
+        self.device = device
+        self._spaces = spaces
+        self._common = common
+        self._network_settings = network
+        self._head = make_head(common, device)
 
     @abstractmethod
-    def build_network(self) -> N: ...
+    def build_network(self) -> N:
+        """One module with all that is trained. apex moves it to the device, and copies it as the target."""
 
     @abstractmethod
-    def objective(self) -> Objective[N]: ...
+    def loss(self, online: N, target: N, batch: Tree, step: Tensor) -> Losses:
+        """`batch` has obs, action, n_step_return, discount and next_obs. `step` counts the updates before this one."""
 
-    @abstractmethod
-    def exploring_policy(self, *, rungs: Array, noise_every: int, seed: int) -> Policy:
-        """For an actor, with each environment's place on the ladder of exploration."""
+    def act(self, network: N, observations: Observations, exploration: Tensor | None) -> Choice:
+        """Choose for each row by itself, since a batch may come from any of an actor's environments.
 
-    @abstractmethod
-    def greedy_policy(self, *, epsilon: float, seed: int) -> Policy: ...
+        `exploration` is None when the policy is to do its best. Otherwise it has a number in [0, 1) for each row, which
+        is fixed for that environment, and evenly spread over all of the run's.
+        """
+        raise UsageError(f"{type(self).__name__} lacks the method act: an agent has build_network, loss and act")
 
-    @abstractmethod
-    def deployed(self, weights: Tensors) -> Deployed[N]: ...
+    def optimizers(self, network: N) -> dict[str, OptimizerSpec]:
+        """Further optimizers, each for the loss of its name in `Losses.others`. The main one has all else."""
+        return {}
 
-    def adder(self, policy: Any, *, block_items: int) -> Adder:
-        """For one of this agent's exploring policies."""
-        return NStepAdder(
-            self.spaces,
-            n=self.settings.n_step,
-            gamma=self.settings.gamma,
-            block_items=block_items,
-            evaluate=policy.state_values,
-            shape_rewards=self.settings.shape_rewards,
-            squash=self.head().squash_array,
+    def build_encoder(self) -> Encoder:
+        """A module from observations of any space to [batch, its `features`], as the `network` settings have it."""
+        return Encoder(self._spaces, self._network_settings)
+
+    def legal(self, scores: Tensor, observations: Observations) -> Tensor:
+        """`scores` of [batch, actions], with minus infinity for the actions that the environment's mask forbids."""
+        return torch.where(observations[MASK], scores, -math.inf) if self._spaces.mask else scores
+
+    # The rest builds the parts that the loops use. It is not public, and only built-in agents override it.
+
+    def make_network(self) -> N:
+        check_network(self._method("build_network"), network := self.build_network())
+        return network.to(self.device)
+
+    def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> GradientTrainer[N]:
+        network = self.make_network()
+        for module in network.modules():
+            if isinstance(module, Encoder):
+                module.precision = precision
+        specs = checked_optimizers(self._method("optimizers"), self.optimizers(network), network)
+        return GradientTrainer(
+            network, self.loss, specs, self._common, optimizer, name=self._method("loss"), unpublished=self.unpublished
         )
 
-    def trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> GradientTrainer[N]:
-        network = self.build_network()
-        for encoder in network.encoders():
-            encoder.precision = precision
-        return GradientTrainer(network, self.objective(), self.settings, optimizer)
+    def make_exploring_policy(self, *, positions: Array, noise_every: int, seed: int) -> Policy:
+        """For an actor, with each environment's position on the ladder of exploration."""
+        return self._act_policy(positions, epsilons(self._common, positions), noise_every, seed)
 
-    def head(self) -> Head:
-        return make_head(self.settings, self.device)
+    def make_greedy_policy(self, *, epsilon: float, seed: int) -> Policy:
+        return self._act_policy(None, np.array(epsilon), None, seed)
+
+    def make_deployed(self, weights: Tensors) -> Deployed[N]:
+        return DeployedAct(self.make_network(), weights, self._spaces, self.act)
+
+    def make_adder(self, policy: Any, *, block_items: int) -> Adder:
+        """For one of this agent's exploring policies."""
+        return NStepAdder(
+            self._spaces,
+            n=self._common.n_step,
+            gamma=self._common.gamma,
+            block_items=block_items,
+            evaluate=policy.state_values,
+            shape_rewards=self._common.shape_rewards,
+            squash=self._head.squash_array,
+        )
+
+    def _act_policy(self, positions: Array | None, chances: Array, noise_every: int | None, seed: int) -> ActPolicy:
+        return ActPolicy(
+            self.make_network(),
+            self.act,
+            self._spaces,
+            name=self._method("act"),
+            unpublished=self.unpublished,
+            positions=positions,
+            epsilons=chances,
+            noise_every=noise_every,
+            seed=seed,
+        )
+
+    def _method(self, name: str) -> str:
+        return f"{type(self).__name__}.{name}"

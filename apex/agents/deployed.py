@@ -1,21 +1,22 @@
 """A trained network as a plain function from arrays to an action, which ONNX can hold."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from apex.agents.encoders import Observations
-from apex.agents.network import Network
+from apex.agents.contract import Choice
+from apex.agents.networks.encoders import Observations
+from apex.agents.networks.weights import load_weights
 from apex.experience.spaces import Spaces
 from apex.replay.fields import nest
 from apex.run.tensors import Tensors
 
 STATE, REWARD, NEXT_STATE = "recurrent_state", "last_reward", "next_recurrent_state"
-N = TypeVar("N", bound=Network)
+N = TypeVar("N", bound=nn.Module)
 
 
 class Deployed(nn.Module, Generic[N]):
@@ -28,7 +29,7 @@ class Deployed(nn.Module, Generic[N]):
 
     def __init__(self, network: N, weights: Tensors, spaces: Spaces) -> None:
         super().__init__()
-        network.load(weights)
+        load_weights(network, weights)
         for module in list(network.modules()):
             for name, child in module.named_children():
                 if isinstance(child, nn.AdaptiveMaxPool2d) and isinstance(child.output_size, int):
@@ -44,6 +45,23 @@ class Deployed(nn.Module, Generic[N]):
 
     def decide(self, observations: Observations, memory: dict[str, Tensor]) -> tuple[Tensor, ...]:
         raise NotImplementedError
+
+
+class DeployedAct(Deployed[N]):
+    """An agent's `act`, without exploration."""
+
+    def __init__(
+        self, network: N, weights: Tensors, spaces: Spaces, act: Callable[[N, Observations, None], Choice]
+    ) -> None:
+        super().__init__(network, weights, spaces)
+        self._act = act
+        self._spaces = spaces
+
+    def decide(self, observations: Observations, memory: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        actions, bounds = self._act(self.network, observations, None).actions, self._spaces.bounds
+        if bounds is None:
+            return (actions + self._spaces.first_action,)
+        return (actions.clamp(*(actions.new_tensor(side).view(bounds.shape) for side in (bounds.low, bounds.high))),)
 
 
 class _PoolBySlices(nn.Module):

@@ -10,6 +10,9 @@ from apex.run.tensors import Tensors
 class Policy(Protocol):
     """Acts in a fixed batch of environments. Whatever it remembers between steps is its own affair."""
 
+    has_values: bool
+    """Whether its decisions carry the values that first priorities are made from."""
+
     def act(self, observations: Array) -> Decision:
         """Until it has been given weights, a policy acts at random."""
 

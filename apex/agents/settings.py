@@ -1,11 +1,9 @@
-"""The settings of agents. This module does not import torch, so settings can be checked without it."""
+"""The settings that agents share. This module does not import torch, so settings can be checked without it."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval, MaxLen
-
-from apex.experience.sequences import Windows
 
 MAX_WIDTH = 65_536
 MAX_LAYERS = 1_024
@@ -25,8 +23,8 @@ Share = Annotated[float, Interval(ge=0, le=1)]
 
 @dataclass(frozen=True)
 class AgentSettings:
-    kind: Literal["dqn", "dpg", "r2d2"] = "dqn"
-    """dqn is Q-learning for Discrete actions, r2d2 the same with memory, and dpg is for Box actions."""
+    kind: str = "dqn"
+    """The agent: a built-in one, or one that you register. Its own settings are in the section of that name."""
     head: Literal["scalar", "c51", "qr", "iqn"] = "qr"
     """How an action's return is predicted: its mean, probabilities on fixed atoms, fixed quantiles, or any quantile."""
     n_step: Annotated[int, Interval(ge=1, le=1000)] = 3
@@ -82,6 +80,10 @@ class AgentSettings:
     v_max: Real = 10.0
     """c51: the highest atom."""
 
+    def __post_init__(self) -> None:
+        if self.v_min >= self.v_max:
+            raise ValueError("agent.v_min must be below agent.v_max")
+
     @property
     def outputs(self) -> int:
         """The numbers in one prediction of a return."""
@@ -90,51 +92,6 @@ class AgentSettings:
     def shape_rewards(self, rewards: Any) -> Any:
         """Of an array or a tensor."""
         return self.reward_scale * (rewards.clip(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards)
-
-
-@dataclass(frozen=True)
-class DpgSettings:
-    policy_layers: Widths = field(default_factory=lambda: [256, 256])
-    """The widths of the policy's hidden layers, after the encoder."""
-    critic_layers: Widths = field(default_factory=lambda: [256, 256])
-    """The widths of a critic's hidden layers, which see the encoder's features and the action."""
-    sigma: NonNegative = 0.3
-    """The Gaussian noise on an actor's actions, where 1 is from the middle of the range to a bound."""
-    sigma_ladder: bool = False
-    """Give each environment its own noise, from twice sigma down to an eighth of it."""
-    twin_critics: bool = False
-    """Train two critics, and bootstrap from the one that expects less."""
-    smoothing: NonNegative = 0.0
-    """The Gaussian noise on a target's action, in the units of sigma."""
-    smoothing_clip: Positive = 0.5
-    """The most that this noise moves an action."""
-
-
-@dataclass(frozen=True)
-class R2d2Settings:
-    core: Literal["lstm", "gru"] | None = "lstm"
-    """What remembers. Unset, a plain layer takes its place, which sees no last action or reward either."""
-    size: Width = 512
-    """The core's width."""
-    sees_reward: bool = True
-    """Show the core the last reward. Turn it off for a policy that will run where there are no rewards."""
-    length: Annotated[int, Interval(ge=1, le=10_000)] = 80
-    """The steps of a sequence that are learnt from."""
-    period: Count = 40
-    """The steps from the start of one sequence to that of the next."""
-    burn_in: Annotated[int, Interval(ge=0, le=10_000)] = 40
-    """The steps before a sequence that only bring its stored state up to date."""
-    max_share: Share = 0.9
-    """A sequence's priority is this share of its highest error, and the rest of its mean error."""
-
-    @property
-    def state_size(self) -> int:
-        return self.size * {"lstm": 2, "gru": 1, None: 0}[self.core]
-
-    def windows(self, n_step: int) -> Windows:
-        return Windows(
-            burn_in=self.burn_in, length=self.length, n=n_step, period=self.period, state_size=self.state_size
-        )
 
 
 @dataclass(frozen=True)

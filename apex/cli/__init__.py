@@ -6,8 +6,8 @@ import gc
 import click
 
 from apex.cli.inspect import config, evaluate, monitor, status
+from apex.cli.processes import actor, learner, server, train
 from apex.cli.results import check, plot, policy
-from apex.cli.roles import actor, learner, server, train
 from apex.cli.stored import replay, rm, runs
 
 

@@ -14,7 +14,7 @@ from apex.report.status_text import status_text
 from apex.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from apex.launch.plan import Request
+    from apex.config.request import Request
 
 
 @click.command()
@@ -44,15 +44,15 @@ def monitor(
     if tensorboard and not out:
         raise click.UsageError("--tensorboard needs --out, the folder to write to")
     with until_signalled("monitor") as stop:
-        from apex.launch.joining import Place
-        from apex.launch.monitor import run_monitor, serve_monitor
+        from apex.monitor.build import run_monitor, serve_monitor
+        from apex.runtime.connecting import RunAddress
 
-        place = Place.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
+        address = RunAddress.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
         folder = RunFolder(out) if out else None
         if serve:
-            serve_monitor(place, folder, stop, port=port, tensorboard=tensorboard)
+            serve_monitor(address, folder, stop, port=port, tensorboard=tensorboard)
         else:
-            run_monitor(place, folder, stop, once=once, tensorboard=tensorboard)
+            run_monitor(address, folder, stop, once=once, tensorboard=tensorboard)
 
 
 @click.command()
@@ -63,10 +63,10 @@ def monitor(
 def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | None) -> None:
     """Show who is alive, and who waits for whom."""
     with errors_as_exit_codes("status"):
-        from apex.launch.joining import Place
-        from apex.launch.monitor import look_up_status
+        from apex.runtime.connecting import RunAddress
+        from apex.tools.status import look_up_status
 
-        found = look_up_status(Place.find(url, name, run_dir, wait=0))
+        found = look_up_status(RunAddress.find(url, name, run_dir, wait=0))
         click.echo(json.dumps(found, indent=2) if as_json else status_text(found))
 
 
@@ -108,14 +108,14 @@ def evaluate(
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
         from apex.envs.user_code import import_user_code
-        from apex.launch.evaluation import evaluate_checkpoint, follow_weights
-        from apex.launch.joining import Place
+        from apex.evaluator.build import evaluate_checkpoint, follow_weights
+        from apex.runtime.connecting import RunAddress
 
         import_user_code(imports, seed=None if follow else 0)
         if follow:
             show = json.dumps if as_json else evaluation_line
             follow_weights(
-                Place.find(url, name, run_dir, wait),
+                RunAddress.find(url, name, run_dir, wait),
                 stop,
                 lambda row: click.echo(show(row), own_output()),
                 every=every,
@@ -132,7 +132,7 @@ def evaluate(
 def config(load_request: Callable[[], "Request"]) -> None:
     """Print the settings that a run would have, with their help."""
     with errors_as_exit_codes("config", user_code=True):
+        from apex.config.resolving import resolve
         from apex.config.writing import to_toml
-        from apex.launch.plan import make_plan
 
-        click.echo(to_toml(make_plan(load_request()).settings), own_output(), nl=False)
+        click.echo(to_toml(resolve(load_request()).settings), own_output(), nl=False)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.config.presets import preset_names
+from apex.errors import UsageError
 from apex.store.address import DEFAULT_URL
-from apex.store.errors import UsageError
 
 if TYPE_CHECKING:
-    from apex.launch.plan import Request
+    from apex.config.request import Request
 
 Command = Callable[..., None]
 
@@ -60,7 +60,7 @@ import_option = click.option(
     "imports",
     metavar="MODULE",
     multiple=True,
-    help="Your code that registers environments, wrappers or encoders.",
+    help="Your code that registers environments, wrappers, encoders or agents.",
 )
 allow_change_option = click.option(
     "--allow-change", "allowed_changes", metavar="KEY", multiple=True, help="Resume, though this setting differs."
@@ -108,7 +108,7 @@ def settings_options(command: Command) -> Command:
         allowed = options.pop("allowed_changes", ())
 
         def load_request() -> "Request":
-            from apex.launch.plan import Request
+            from apex.config.request import Request
 
             return Request.load(
                 config=config_file, assignments=assignments, flags=flags, imports=imports, allowed_changes=allowed

@@ -9,12 +9,12 @@ import click
 
 from apex.cli import options
 from apex.cli.running import errors_as_exit_codes, own_output
+from apex.errors import ApexError
+from apex.files import absolute
 from apex.report.status_text import facts_text
-from apex.store.errors import ApexError
-from apex.store.files import absolute
 
 if TYPE_CHECKING:
-    from apex.launch.plan import Request
+    from apex.config.request import Request
 
 
 @click.command()
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
 def check(load_request: Callable[[], "Request"], seconds: float) -> None:
     """Try an environment: its spaces, speed, preset and memory."""
     with errors_as_exit_codes("check", user_code=True):
-        from apex.launch.plan import make_plan
+        from apex.config.resolving import resolve
 
-        plan = make_plan(replace(load_request(), steps_here=True))
-        from apex.launch import checking
+        spec = resolve(replace(load_request(), steps_here=True))
+        from apex.tools import check_env
 
-        facts, failures = checking.check(plan, seconds)
+        facts, failures = check_env.check(spec, seconds)
         click.echo(facts_text(facts), own_output())
         if failures:
             raise ApexError(f"{len(failures):,} steps or resets failed, the first with {failures[0]}")
@@ -48,7 +48,7 @@ def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> No
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
     with errors_as_exit_codes("export", user_code=True):
         from apex.envs.user_code import import_user_code
-        from apex.launch.exporting import export_policy
+        from apex.tools.export_onnx import export_policy
 
         import_user_code(imports)
         inputs = export_policy(absolute(run_dir), checkpoint, absolute(file))
@@ -70,7 +70,7 @@ def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> No
 def plot(folders: list[Path], out: Path, labels: list[str], x: str, y: str, smooth: int | None, by: list[str]) -> None:
     """Compare runs. The seeds of one experiment form a group, drawn as its interquartile mean."""
     with errors_as_exit_codes("plot"):
-        from apex.launch.comparing import compare
+        from apex.tools.compare_runs import compare
 
         for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth, by=by):
             click.echo(line)

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TextIO
 
-from apex.launch.signals import Stop, report_failure, stop_on_signals
+from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
 from apex.report.status_text import printable
-from apex.store.errors import ApexError, StoppedError, UnreachableError, UsageError
+from apex.runtime.signals import Stop, report_failure, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def until_signalled(
     """For a command that winds down by itself when the event is set."""
     stop = stop_on_signals(deadline=deadline, goes_last=goes_last)
     with errors_as_exit_codes(role, user_code=user_code):
-        if user_code and deadline is None:
+        if user_code:
             threading.Thread(target=_limit_stop, args=(stop,), daemon=True).start()
         try:
             yield stop
@@ -97,7 +97,7 @@ def _limit_stop(stop: Stop) -> None:
     def leave() -> None:
         if time.monotonic() - boundary.crossed_at > _SECONDS_TO_RETURN:
             log.warning("the environment's code does not return: stopping without it")
-            for rescue in reversed(stop.rescues):
+            for rescue in stop.rescues:
                 with suppress(ApexError):
                     rescue()
             os._exit(stop.exit_code)

@@ -53,12 +53,12 @@ def replay() -> None:
 def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) -> None:
     """Write the stored transitions or sequences to FILE, a NumPy .npz."""
     with errors_as_exit_codes("export"):
-        from apex.launch.joining import Place, readable
         from apex.replay.export import export_replay
         from apex.replay.storage import Storage
+        from apex.runtime.connecting import RunAddress, readable
 
-        with readable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
-            storage = place.open(store).storage if run_dir else Storage.open(store, place.name)
+        with readable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
+            storage = address.open(store).storage if run_dir else Storage.open(store, address.name)
             store.patience = 30  # Only now, so that a wrong address fails at once.
             file.parent.mkdir(parents=True, exist_ok=True)
             click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
@@ -73,11 +73,11 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
 def import_(source: str, clip_actions: bool, run_dir: Path | None, url: str | None, name: str | None) -> None:
     """Add SOURCE to a run's replay. It is a .npz of steps, an export, or the id of a Minari dataset."""
     with errors_as_exit_codes("import"):
-        from apex.launch.importing import import_into
-        from apex.launch.joining import Place, writable
+        from apex.runtime.connecting import RunAddress, writable
+        from apex.tools.import_data import import_into
 
-        with writable(Place.find(url, name, run_dir, wait=0)) as place, closing(place.connect()) as store:
-            run = place.open(store)
+        with writable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
+            run = address.open(store)
             store.patience = 30
             count = import_into(run, source, clip_actions=clip_actions)
         click.echo(f"imported {count:,} items into run {run.name!r}")

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_CHARACTERS = 500_000

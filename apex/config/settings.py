@@ -1,19 +1,16 @@
-"""All of a run's settings. Each section is defined beside the part that uses it."""
+"""All of a run's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from decimal import Decimal
-from functools import cache
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-
-from apex.agents.settings import MAX_FLOAT, AgentSettings, DpgSettings, NetworkSettings, OptimizerSettings, R2d2Settings
-from apex.config.conflicts import check_together
+from apex.agents.registry import built_in_traits, find_agent, find_traits
+from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.agents.traits import Traits
 from apex.config.limits import brief, check_sizes
-from apex.config.tables import TABLES, quoted, with_entry
-from apex.envs.settings import AtariSettings, EnvSettings
-from apex.roles.settings import (
+from apex.config.schema import as_options, schemas, validated
+from apex.config.sections import (
     ActorSettings,
     CheckpointSettings,
     EvalSettings,
@@ -21,22 +18,30 @@ from apex.roles.settings import (
     ReplaySettings,
     RunSettings,
 )
+from apex.config.tables import TABLES, quoted, with_entry
+from apex.envs.settings import AtariSettings, EnvSettings
+from apex.errors import UsageError, suggest
+from apex.experience.nstep import transition_fields
+from apex.experience.sequences import Windows, sequence_fields
+from apex.experience.spaces import Spaces
+from apex.replay.fields import Field
 from apex.run.throttle import Throttle
-from apex.store.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    import torch
+
+    from apex.agents.agent import Agent
 
 Values = dict[str, Any]
 """Some or all settings, unchecked, by their full names such as "replay.capacity"."""
 
 
-@with_config(ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True))
 @dataclass(frozen=True)
 class Settings:
     run: RunSettings
     env: EnvSettings
     atari: AtariSettings
     agent: AgentSettings
-    dpg: DpgSettings
-    r2d2: R2d2Settings
     network: NetworkSettings
     optimizer: OptimizerSettings
     replay: ReplaySettings
@@ -44,50 +49,52 @@ class Settings:
     actor: ActorSettings
     checkpoint: CheckpointSettings
     eval: EvalSettings
+    own: Any
+    """The section that has the agent's name. It is an unchecked dict if this process lacks the agent's code."""
 
     @classmethod
     def from_values(cls, values: Values) -> "Settings":
         """Check the values. What they leave out has its default."""
         check_sizes(values)
-        check_names(values)
-        sections: dict[str, Values] = {section.name: {} for section in fields(cls)}
-        for name, value in values.items():
-            section, _, option = name.partition(".")
-            if name.count(".") > 1:
-                continue
-            if isinstance(value, bool) and "boolean" not in str(
-                _schemas()[name].get("anyOf") or _schemas()[name]["type"]
-            ):
-                raise UsageError(f"{name} = {value!r} is not valid: it is not a switch")
-            sections[section][option] = _plain(name, value)
-        for name, value in values.items():
-            if name.count(".") > 1:  # One entry of a table.
-                section, option, _ = name.split(".", 2)
-                if isinstance(table := sections[section].get(option, {}), dict):
-                    sections[section][option] = with_entry(table, name, _plain(name, value))
-        try:
-            settings = _adapter().validate_python(sections)
-        except ValidationError as error:
-            first = error.errors()[0]
-            name = ".".join(map(str, first["loc"][:2]))
-            cause = first["msg"].replace("Input", "it").replace(f"{Decimal(str(MAX_FLOAT)):f}", f"{MAX_FLOAT:g}")
-            raise UsageError(f"{name} = {brief(first['input'])} is not valid: {cause}") from None
+        kind = str(values.get("agent.kind", AgentSettings.kind))
+        if kind in (*SHARED_SECTIONS, "format", "versions"):
+            raise UsageError(f"an agent cannot be named {kind!r}, which a config has another use for")
+        traits = find_traits(kind)
+        check_names((name for name in values if traits or not name.startswith(f"{kind}.")), kind=kind)
+        options = _by_section(values)
+        shared = {name: validated(name, each, options.pop(name, {})) for name, each in SHARED_SECTIONS.items()}
+        own = options.pop(kind, {})
+        settings = cls(**shared, own=validated(kind, traits.Settings, own) if traits else own)
         check_sizes(settings.values())  # With the defaults, as they will be stored.
-        check_together(settings.values(), _defaults())
+        if traits:
+            settings._refuse_unread(options)
+            traits.check_settings(settings.agent, settings.own)
         settings.throttle()
+        if settings.actor.throttle_between_episodes and settings.actor.envs > 1:
+            raise UsageError(
+                "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"
+            )
         return settings
 
     @classmethod
     def from_sections(cls, sections: Mapping[str, Any]) -> "Settings":
         return cls.from_values(dotted(sections))
 
+    @property
+    def traits(self) -> type[Traits]:
+        return find_traits(self.agent.kind) or Traits
+
     def sections(self) -> dict[str, Values]:
-        """What is stored and shown, which leaves out the sections of other agents."""
-        others = {"dpg", "r2d2"} - {self.agent.kind}
-        return {name: section for name, section in asdict(self).items() if name not in others}
+        """What is stored and shown."""
+        sections = {}
+        for name in SHARED_SECTIONS:
+            sections[name] = asdict(getattr(self, name))
+            if name == "agent" and (own := self.own if isinstance(self.own, dict) else as_options(self.own)):
+                sections[self.agent.kind] = own
+        return sections
 
     def values(self) -> Values:
-        return dotted(asdict(self))
+        return dotted(self.sections())
 
     def throttle(self) -> Throttle:
         ratio, batch_size, flush = self.replay.samples_per_insert, self.learner.batch_size, self.actor.flush
@@ -99,6 +106,48 @@ class Settings:
             slack=self.replay.slack or max(256, 4 * Throttle.narrowest_slack(ratio, batch_size, flush)),
             step_budget=self.run.steps,
         )
+
+    def windows(self) -> Windows | None:
+        """None for an agent that learns from transitions."""
+        return self.traits.sequence_windows(self.agent, self.own)
+
+    def item_fields(self, spaces: Spaces) -> dict[str, Field]:
+        return sequence_fields(spaces, windows) if (windows := self.windows()) else transition_fields(spaces)
+
+    def make_agent(self, spaces: Spaces, device: "torch.device") -> "Agent[Any]":
+        return find_agent(self.agent.kind)(spaces, self.own, self.agent, self.network, device)
+
+    def _refuse_unread(self, other_agents: dict[str, Values]) -> None:
+        """A setting that this agent does not read may be given, but only with its default."""
+        others = {name: validated(name, section_class(name), options) for name, options in other_agents.items()}
+        for section, given in ({name: getattr(self, name) for name in SHARED_SECTIONS} | others).items():
+            for option, default in vars(type(given)()).items():
+                name = f"{section}.{option}"
+                if getattr(given, option) != default and not is_read(name, self.agent.kind):
+                    raise UsageError(
+                        f"{name} does not apply to agent.kind = {self.agent.kind!r}: "
+                        "leave it out, or choose another agent or preset"
+                    )
+
+
+SHARED_SECTIONS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "own"}
+
+
+def section_class(section: str) -> Any:
+    """The dataclass of a shared section or an agent's own, or None."""
+    return SHARED_SECTIONS.get(section) or ((traits := find_traits(section)) and traits.Settings)
+
+
+def is_read(name: str, kind: str) -> bool:
+    """Whether an agent of this kind has a use for a setting."""
+    (section, _, option), traits = name.partition("."), find_traits(kind) or Traits
+    if section == kind and section_class(kind):
+        return option in schemas(section_class(kind))
+    return section in SHARED_SECTIONS and not matches(name, traits.unread_settings)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def dotted(sections: Mapping[str, Any]) -> Values:
@@ -113,10 +162,30 @@ def dotted(sections: Mapping[str, Any]) -> Values:
     return values
 
 
-def check_names(values: Values) -> None:
-    for name in values:
-        if name not in _schemas() and not name.startswith(TABLES):
-            raise UsageError(f"unknown setting {brief(name)}: {suggest(name, _schemas())}")
+def check_names(names: Iterable[str], *, kind: str | None = None) -> None:
+    """Without the `kind` of agent, only the shared sections are checked, since an import may yet bring others."""
+    for name in names:
+        section, _, option = name.partition(".")
+        if kind is None and section not in SHARED_SECTIONS:
+            is_known = bool(option)
+        else:
+            is_known = name.startswith(TABLES) or ((found := section_class(section)) and option in schemas(found))
+        if not is_known:
+            sections = filter(section_class, (*SHARED_SECTIONS, *built_in_traits(), kind or section))
+            known = [f"{each}.{option}" for each in sections for option in schemas(section_class(each))]
+            raise UsageError(f"unknown setting {brief(name)}: {suggest(name, known)}")
+
+
+def _by_section(values: Values) -> dict[str, Values]:
+    sections: dict[str, Values] = {}
+    for name in sorted(values, key=lambda name: name.startswith(TABLES)):  # A table comes before its entries.
+        section, _, option = name.partition(".")
+        options, value = sections.setdefault(section, {}), _plain(name, values[name])
+        if not name.startswith(TABLES):
+            options[option] = value
+        elif isinstance(table := options.get(option := option.partition(".")[0], {}), dict):
+            options[option] = with_entry(table, name, value)
+    return sections
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -130,27 +199,3 @@ def _plain(name: str, value: Any) -> Any:
             f"{name} = {brief(value)} is not valid: settings are numbers, text, switches, lists and tables"
         )
     return value
-
-
-def help_text(name: str) -> str:
-    schema = _schemas()[name]
-    choices = next((option["enum"] for option in (schema, *schema.get("anyOf", ())) if "enum" in option), None)
-    return " ".join(schema["description"].split()) + (f" One of: {', '.join(choices)}." if choices else "")
-
-
-@cache
-def _defaults() -> Values:
-    return _adapter().validate_python({section.name: {} for section in fields(Settings)}).values()
-
-
-@cache
-def _adapter() -> TypeAdapter[Settings]:
-    return TypeAdapter(Settings)
-
-
-@cache
-def _schemas() -> dict[str, dict[str, Any]]:
-    """The JSON schema of each setting."""
-    schema = _adapter().json_schema()
-    sections = {name: entry["$ref"].rpartition("/")[2] for name, entry in schema["properties"].items()}
-    return dotted({name: schema["$defs"][definition]["properties"] for name, definition in sections.items()})

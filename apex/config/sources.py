@@ -1,5 +1,6 @@
 """Where settings come from: presets, files and `--set`."""
 
+import json
 import math
 import os
 import re
@@ -13,8 +14,7 @@ import numpy as np
 from apex.config.limits import MAX_FILE_BYTES, MOVE_DATA, brief, check_sizes, load_toml
 from apex.config.presets import FOLDER, preset_names
 from apex.config.settings import Values, check_names, dotted
-from apex.store.errors import UsageError, check_format, suggest
-from apex.store.files import encoding_of
+from apex.errors import UsageError, check_format, suggest
 
 FORMAT = 1
 UNSET = "none"
@@ -35,7 +35,7 @@ def read_file(path: Path) -> Values:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise UsageError(f"{path} is over the {MAX_FILE_BYTES >> 20} MiB that a config may have: {MOVE_DATA}")
-        return _parse(content.decode(encoding_of(content)), str(path))
+        return _parse(content.decode(json.detect_encoding(content)), str(path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from apex.config.limits import brief
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 TABLES = ("env.kwargs.", "network.options.")
 

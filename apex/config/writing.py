@@ -7,7 +7,8 @@ from importlib import metadata
 
 import tomli_w
 
-from apex.config.settings import Settings, help_text
+from apex.config.schema import help_text
+from apex.config.settings import Settings, is_read, section_class
 from apex.config.sources import FORMAT, UNSET
 
 _LIBRARIES = ("apex-replay", "torch", "numpy", "gymnasium", "ale-py", "minatar", "redis", "lz4", "safetensors")
@@ -18,24 +19,26 @@ def to_toml(settings: Settings, versions: dict[str, str] | None = None) -> str:
     for section, options in settings.sections().items():
         lines += ["", f"[{section}]"]
         for option, value in options.items():
-            lines += textwrap.wrap(help_text(f"{section}.{option}"), 100, initial_indent="# ", subsequent_indent="# ")
-            lines.append(f"{option} = {_inline(UNSET if value is None else value)}")
+            if is_read(f"{section}.{option}", settings.agent.kind):
+                text = help_text(section_class(section), option)
+                lines += textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ")
+                lines.append(_entry(option, value))
     if versions:
         lines += ["", tomli_w.dumps({"versions": versions}).rstrip()]
     return "\n".join(lines) + "\n"
 
 
-def _inline(value: object) -> str:
-    """On one line, since a table with a heading of its own would take in the settings after it."""
+def inline(value: object) -> str:
+    """As TOML on one line, since a table with a heading of its own would take in the settings after it."""
     if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(tomli_w.dumps({key: 0}).removesuffix("0\n") + _inline(inner) for key, inner in value.items())
-            + "}"
-        )
+        return f"{{{', '.join(_entry(*entry) for entry in value.items())}}}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_inline, value))}]"
-    return tomli_w.dumps({"value": value}).removeprefix("value = ").rstrip()
+        return f"[{', '.join(map(inline, value))}]"
+    return tomli_w.dumps({"value": UNSET if value is None else value}).removeprefix("value = ").rstrip()
+
+
+def _entry(key: str, value: object) -> str:
+    return tomli_w.dumps({key: 0}).removesuffix("0\n") + inline(value)
 
 
 def library_versions() -> dict[str, str]:

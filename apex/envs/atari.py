@@ -1,7 +1,6 @@
 """Atari games through ALE's native vector environment, under the SABER or the classic protocol."""
 
 import logging
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +93,6 @@ class AtariEnvs:
         # The vector environment cannot render. A twin in colour, with the same seed and actions, plays the same game.
         colour: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
         self._twin = AtariVectorEnv(game, 1, **options | colour) if render else None
-        self.step_began = 0.0
         self._name = game
         self._life_loss = settings.life_loss
         self._max_steps = max_steps or protocol.max_steps
@@ -110,7 +108,6 @@ class AtariEnvs:
     def step(self, actions: Array) -> Outcome:
         if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
             raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
-        self.step_began = time.monotonic()
         observations, raw_rewards, terminated, truncated, info = self._ale.step(actions)
         rewards = np.array([game.count(reward) for game, reward in zip(self._games, raw_rewards.tolist(), strict=True)])
         lives, cut = info["lives"], np.zeros(len(actions), bool)

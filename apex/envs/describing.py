@@ -8,8 +8,8 @@ from urllib.parse import quote
 import numpy as np
 from gymnasium import Space, spaces
 
+from apex.errors import UsageError
 from apex.experience.spaces import MASK, UNMASKED, Bounds, Part, Spaces
-from apex.store.errors import UsageError
 
 _MAX_CLASSES = 100_000
 _UNBOUNDED = 1e18  # Some environments write the largest float for infinity.

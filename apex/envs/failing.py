@@ -4,13 +4,13 @@ import re
 import traceback
 from pathlib import Path
 
-from apex.store.errors import ApexError, UsageError
+from apex.errors import ApexError, UsageError
 
 FAILURES = (Exception, SystemExit)
 """What the user's code may raise."""
 
 _APEX = Path(__file__).parents[1]
-_OLD_RESET = re.compile(r"reset\(\) got an unexpected keyword argument|unexpected keyword argument 'options'")
+_OLD_RESET = re.compile(r"(reset|<lambda>)\(\) got an unexpected keyword argument '(seed|options)'")
 _LIMITS = {100: 5, 10_000: 50}
 """Failures count as in a row unless an episode ends between them, or so many steps. Then, how many are too many."""
 

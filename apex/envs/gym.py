@@ -1,7 +1,6 @@
 """Gymnasium environments, stepped one after another, with nothing that they return taken on trust."""
 
 import logging
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,10 +15,10 @@ from apex.envs.failing import FAILURES, FailureCount, cause_of, old_api, refuse_
 from apex.envs.observer import NotFiniteError, numbers_in, observe, reward_of
 from apex.envs.settings import EnvSettings
 from apex.envs.values import DiscreteAction
+from apex.errors import UsageError
 from apex.experience.spaces import MASK, Spaces
 from apex.experience.steps import Ending, Episode, Outcome
 from apex.replay.fields import Array
-from apex.store.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class GymEnvs:
         is_built_in: bool = False,
     ) -> None:
         """`build` takes the environment's index. One that `is_built_in` is known to need no boundary."""
-        self.step_began = 0.0
+        self.before_each_step: Callable[[], None] = lambda: None
         self._name = settings.id
         self._settings = settings
         self._build = build
@@ -70,7 +69,7 @@ class GymEnvs:
         outcome = Outcome(np.empty_like(self.observations), np.zeros(len(self._envs)), {}, [])
         with self._crossing():
             for index, action in enumerate(actions.tolist()):
-                self.step_began = time.monotonic()
+                self.before_each_step()
                 try:
                     self._step_one(index, action, outcome)
                 except FAILURES as error:

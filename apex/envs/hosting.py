@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from apex.envs.boundary import boundary
 from apex.envs.closing import idle_envs
-from apex.store.files import anchored
+from apex.files import anchored
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Slow environments in worker processes, which step at the same time. A worker that hangs or dies is replaced."""
 
+import faulthandler
 import logging
 import math
 import os
@@ -23,12 +24,15 @@ from apex.envs.boundary import boundary
 from apex.envs.failing import FailureCount
 from apex.envs.settings import EnvSettings
 from apex.envs.vector import SECONDS_TO_BUILD, SECONDS_TO_CLOSE, Envs
+from apex.errors import ApexError
 from apex.experience.steps import Outcome
+from apex.files import absolute
+from apex.host import is_orphaned, start_module
 from apex.replay.fields import Array
-from apex.store.errors import ApexError
-from apex.store.files import absolute
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_EXIT = 1.0
 
 
 class _LostError(ApexError):
@@ -36,35 +40,37 @@ class _LostError(ApexError):
 
 
 class _Worker:
-    """The line is private to these two processes, which is why they may pickle."""
+    """The pipe is private to these two processes, which is why they may pickle."""
 
-    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int]) -> None:
+    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int], timeout: float) -> None:
         self.make, self.seeds = make, seeds
-        self._line, theirs = Pipe()
+        self._pipe, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             # In a session of its own, Ctrl-C misses it, and its simulators can be ended with it.
-            self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], cwd=absolute(), start_new_session=True
+            self._process = start_module(
+                __name__, theirs.fileno(), pass_fds=[theirs.fileno()], cwd=absolute(), start_new_session=True
             )
         self.send(sys.path)
         self.send(cloudpickle.dumps(partial(make, seeds)))
+        self.send(timeout)
 
     def send(self, message: object) -> None:
         self._sent_at = time.monotonic()
         with suppress(OSError):  # `receive` will tell.
-            self._line.send(message)
+            self._pipe.send(message)
 
     def receive(self, seconds_per_env: float) -> Any:
+        hung = f"it hung for more than {seconds_per_env:g} s"
         with suppress(EOFError, OSError):
-            while not self._line.poll(0.1) and self._process.poll() is None:
-                if time.monotonic() - self._sent_at > seconds_per_env * len(self.seeds):
-                    raise _LostError(f"it hung for more than {seconds_per_env:g} s")
-            if self._line.poll():
-                if isinstance(answer := self._line.recv(), ApexError):
+            while not self._pipe.poll(0.1) and self._process.poll() is None:
+                if time.monotonic() - self._sent_at > seconds_per_env * len(self.seeds) + _SECONDS_TO_EXIT:
+                    raise _LostError(hung)
+            if self._pipe.poll():
+                if isinstance(answer := self._pipe.recv(), ApexError):
                     raise answer
                 return answer
-        raise _LostError(f"its process died with status {self._process.wait()}")
+        is_overdue = self._process.wait() == 1 and time.monotonic() - self._sent_at > seconds_per_env
+        raise _LostError(hung if is_overdue else f"its process died with status {self._process.wait()}")
 
     def end(self, deadline: float = 0) -> None:
         """Without a `deadline` it is not given time to close its environments."""
@@ -76,21 +82,19 @@ class _Worker:
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        self._line.close()
+        self._pipe.close()
 
 
 class ParallelEnvs:
-    step_began = math.inf  # Hangs are dealt with here, so an actor's watchdog never has to.
-
     def __init__(
         self, settings: EnvSettings, make: Callable[[int, list[int]], Envs], *, seeds: list[int], first_env: int = 0
     ) -> None:
         """`make` runs in each worker, with the index of its first environment, and their seeds."""
-        count = min(settings.workers, len(seeds))
+        count = min(settings.workers or 1, len(seeds))
         self._timeout = settings.step_timeout or math.inf
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * part // count for part in range(count + 1))]
         self._losses = [FailureCount(settings.id) for _ in range(count)]
-        self._workers = [_Worker(partial(make, first_env + share.start), seeds[share]) for share in self._shares]
+        self._workers = [_Worker(partial(make, first_env + at.start), seeds[at], self._timeout) for at in self._shares]
         try:
             with boundary.crossed():
                 spaces, observations = zip(*map(self._started, range(count)), strict=True)
@@ -159,24 +163,33 @@ class ParallelEnvs:
         (old := self._workers[number]).end()
         self._losses[number].note_failure(str(loss))
         seeds = np.random.default_rng(old.seeds).integers(2**31, size=len(old.seeds)).tolist()
-        self._workers[number] = _Worker(old.make, seeds)
+        self._workers[number] = _Worker(old.make, seeds, self._timeout)
 
 
-def _serve(line: Connection) -> None:
-    sys.path[:] = line.recv()
+def _serve(pipe: Connection) -> None:
+    sys.path[:], make, timeout = pipe.recv(), pipe.recv(), pipe.recv()
+
+    def start_timer() -> None:
+        """It needs no interpreter lock, shows where the environment hung, and exits with 1."""
+        faulthandler.dump_traceback_later(min(timeout, 1e9), exit=True)
+
     try:
-        with closing(cloudpickle.loads(line.recv())()) as envs:
-            line.send((envs.spaces, envs.observations))
-            while (request := line.recv()) is not None:
+        with closing(cloudpickle.loads(make)()) as envs:
+            if timeout < math.inf:
+                envs.before_each_step = start_timer
+            pipe.send((envs.spaces, envs.observations))
+            while (request := pipe.recv()) is not None:
                 if isinstance(request, list):
                     envs.restart(request or None)
-                line.send((envs.spaces, envs.observations) if isinstance(request, list) else envs.step(request))
+                answer = (envs.spaces, envs.observations) if isinstance(request, list) else envs.step(request)
+                faulthandler.cancel_dump_traceback_later()
+                pipe.send(answer)
     except ApexError as error:
-        line.send(error)
+        pipe.send(error)
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
+def _end_with_parent() -> None:
+    while not is_orphaned():
         time.sleep(0.5)
     time.sleep(SECONDS_TO_CLOSE)
     os.killpg(0, signal.SIGKILL)
@@ -184,7 +197,7 @@ def _end_with(parent: int) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="environment worker: %(message)s")
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         _serve(Connection(int(sys.argv.pop())))
     except (EOFError, OSError):  # The actor is gone, and cannot end what the environments have left running.

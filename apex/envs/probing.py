@@ -14,7 +14,7 @@ from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.user_code import import_user_code
 from apex.envs.vector import Envs
-from apex.experience.spaces import MASK, Spaces
+from apex.experience.spaces import Spaces
 from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def probe(
     """
     if imports:
         make = partial(_imported, imports, replace(env, workers=0), atari, stored)
-        envs: Envs = ParallelEnvs(replace(env, workers=1), make, seeds=[0])
+        envs: Envs = ParallelEnvs(env, make, seeds=[0])
     else:
         envs = make_envs(env, atari, seeds=[0], stored=stored)
     with closing(envs):
@@ -41,7 +41,7 @@ def probe(
             log.warning("the observation's %r is text or empty, so the network does not see it", path)
         deadline, rng = time.monotonic() + _MOST_SECONDS, np.random.default_rng(0)
         while any(part.is_image for part in spaces.leaves) and len(seen) < _MOST_OBSERVATIONS:
-            seen.append(envs.step(_random_action(spaces, seen[-1], rng)).observations)
+            seen.append(envs.step(spaces.random_actions(seen[-1], rng)).observations)
             if time.monotonic() > deadline:
                 break
     return spaces, np.concatenate(seen, out=spaces.empty(len(seen)))
@@ -52,9 +52,3 @@ def _imported(
 ) -> Envs:
     import_user_code(imports, seed=0)
     return make_envs(env, atari, seeds=seeds, stored=stored)
-
-
-def _random_action(spaces: Spaces, observations: Array, rng: np.random.Generator) -> Array:
-    if spaces.bounds:
-        return np.array([rng.uniform(*spaces.bounds.stored_limits)], np.float32)
-    return rng.choice(np.flatnonzero(observations[MASK][0]) if spaces.mask else spaces.actions, 1)

@@ -8,10 +8,10 @@ import numpy as np
 
 from apex.envs.observer import look_up
 from apex.envs.registry import import_extra
+from apex.errors import UsageError
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import nest
 from apex.replay.npz import array_names, read_pages
-from apex.store.errors import UsageError
 
 
 class RecordedStep(NamedTuple):

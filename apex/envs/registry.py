@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
@@ -17,8 +18,8 @@ from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
+from apex.errors import ApexError, UsageError, unknown
 from apex.experience.spaces import MASK, Spaces
-from apex.store.errors import ApexError, UsageError, suggest
 
 Family = Literal["atari", "minatar", "other"]
 
@@ -47,10 +48,7 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
                 _register(optional)
         # ALE's older ids imply preprocessing of their own, which apex would silently replace.
         known = [name for name, spec in gymnasium.registry.items() if _is_usable(name, spec)]
-        raise UsageError(
-            f"unknown environment {env_id!r}: {suggest(env_id, known)}. "
-            "If your own code registers it, load that with --import MODULE"
-        )
+        raise unknown("environment", env_id, known)
     spec = gymnasium.registry[env_id]
     if not _is_usable(env_id, spec):
         raise UsageError(f"name Atari games as ALE does now, such as 'ALE/Pong-v5', not {env_id!r}")
@@ -79,12 +77,14 @@ def make_envs(
     actor: int = 0,
     first_env: int = 0,
     stored: Spaces | None = None,
+    timed: bool = False,
 ) -> Envs:
     """One environment per seed. They are those from `first_env` on of this `actor`.
 
     A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
+    Only a worker's step can be cut short, so `timed` environments that have a `step_timeout` are put in one.
     """
-    spec = find_spec(env.id)
+    spec, in_workers = find_spec(env.id), not render and (env.workers or (timed and env.step_timeout))
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
 
@@ -92,13 +92,15 @@ def make_envs(
             raise UsageError(
                 f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
             )
-        limit = env.max_episode_steps
-        return AtariEnvs(spec.kwargs["game"], atari, seeds=seeds, max_steps=limit, threads=threads, render=render)
+        make = partial(
+            AtariEnvs, spec.kwargs["game"], atari, max_steps=env.max_episode_steps, threads=threads, render=render
+        )
+        return ParallelEnvs(env, lambda _, seeds: make(seeds=seeds), seeds=seeds) if in_workers else make(seeds=seeds)
 
     wrappers = [find_wrapper(entry, env.info_sum) for entry in env.wrappers]
     asks_method = env.action_masks and (stored is None or stored.mask == "info")
     builder = _Builder(env, spec, wrappers, render=render, actor=actor, asks_method=asks_method)
-    if env.workers and not render:
+    if in_workers:
         idle_envs.close()
         return ParallelEnvs(env, builder.envs, seeds=seeds, first_env=first_env)
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))

@@ -29,7 +29,11 @@ class EnvSettings:
     seed_limit: Annotated[int, Interval(ge=0, le=2**63 - 1)] | None = None
     """The seeds that reset gets lie below this, and with 0 it gets none. Unset, they have 31 bits."""
     step_timeout: Annotated[float, Interval(gt=0, le=1e30)] | None = None
-    """Seconds after which a step counts as hung, and its worker or actor restarts. Unset, a step may take any time."""
+    """Seconds after which a step counts as hung, and its worker process is replaced. Unset, it may take any time."""
+
+    def __post_init__(self) -> None:
+        if both := set(self.info_last) & set(self.info_sum):
+            raise ValueError(f"{both.pop()!r} is in both env.info_last and env.info_sum, but it has one column")
 
 
 @dataclass(frozen=True)

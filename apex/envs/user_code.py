@@ -7,8 +7,8 @@ from pathlib import Path
 
 from apex.envs.boundary import Generators, boundary
 from apex.envs.failing import FAILURES
-from apex.store.errors import UsageError
-from apex.store.files import absolute
+from apex.errors import UsageError
+from apex.files import absolute
 
 
 def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None:

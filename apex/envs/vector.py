@@ -17,8 +17,6 @@ class Envs(Protocol):
     spaces: Spaces
     observations: Array
     """What to act on. Each step makes a new array, so this one may be kept."""
-    step_began: float
-    """When, by `time.monotonic`, the latest single environment began its step."""
 
     def step(self, actions: Array) -> Outcome: ...
 

@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 
 from apex.envs.observer import numbers_in, reward_of
+from apex.errors import UsageError, unknown
 from apex.experience.spaces import MASK
-from apex.store.errors import UsageError, suggest
 
 Env = gymnasium.Env[Any, Any]
 
@@ -50,8 +50,8 @@ class ClipObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env: Env, low: float = -np.inf, high: float = np.inf, keys: Sequence[str] = ()) -> None:
         if not low < high or (np.isinf(low) and np.isinf(high)):
             raise TypeError("the arguments must give low, high or both, with low below high")
-        if unknown := set(keys) - set(getattr(env.observation_space, "spaces", ())):
-            raise TypeError(f"the argument keys names {unknown.pop()!r}, which the observation does not have")
+        if missing := set(keys) - set(getattr(env.observation_space, "spaces", ())):
+            raise TypeError(f"the argument keys names {missing.pop()!r}, which the observation does not have")
         super().__init__(env)
         self._limits = low, high
         self._keys = keys
@@ -127,10 +127,7 @@ def find_wrapper(entry: dict[str, Any], summed: Sequence[str]) -> tuple[Callable
             f'each of env.wrappers needs a name, as in {{name = "ActionRepeat", times = 4}}, unlike {entry}'
         )
     if name not in _WRAPPERS:
-        raise UsageError(
-            f"unknown wrapper {name!r}: {suggest(name, _WRAPPERS)}. "
-            "If your own code registers it, load that with --import MODULE"
-        )
+        raise unknown("wrapper", name, _WRAPPERS)
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
     del arguments["name"]
     return _WRAPPERS[name], arguments | ({"summed": summed} if name == "ActionRepeat" else {})

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Box, Discrete
 
 from apex.replay.fields import Array
 
@@ -109,6 +110,18 @@ class Spaces:
             return action + self.first_action
         own = np.array(action, self.bounds.dtype)
         return own.clip(*self.bounds.limits, out=own)
+
+    def action_space(self) -> "Box | Discrete[Any]":
+        """As an agent sees it: numbered from 0, or in float32."""
+        return Box(*self.bounds.stored_limits) if self.bounds else Discrete(self.actions)
+
+    def random_actions(self, observations: Array, rng: np.random.Generator) -> Array:
+        """A legal one for each observation."""
+        if self.bounds:
+            return rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape)).astype(np.float32)
+        draws = rng.random((len(observations), self.actions))
+        actions: Array = (np.where(observations[MASK], draws, -1) if self.mask else draws).argmax(axis=1)
+        return actions
 
     def empty(self, *batch: int) -> Array:
         return np.empty((*batch, *self.shape), self._dtype)

@@ -9,12 +9,12 @@ from typing import IO
 
 import numpy as np
 
+from apex.errors import UsageError
+from apex.files import replacing
 from apex.replay.fields import Array
 from apex.replay.reader import Reader
 from apex.replay.shard import Shard
 from apex.replay.storage import Storage
-from apex.store.errors import UsageError
-from apex.store.files import replacing
 
 FORMAT = 1
 _PAGE_BYTES = 32 << 20

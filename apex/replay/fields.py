@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 Array = NDArray[Any]
 

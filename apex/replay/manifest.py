@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import count
 from numbers import Integral, Real
 
+from apex.errors import FormatError, UsageError, check_format
 from apex.replay.blocks import Layout
 from apex.replay.fields import Field
 from apex.replay.ids import MAX_SHARDS
-from apex.store.errors import FormatError, UsageError, check_format
 from apex.store.keys import key
 from apex.store.topology import Topology
 

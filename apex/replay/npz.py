@@ -13,10 +13,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from apex.errors import UsageError, check_format
 from apex.replay.blocks import MAX_ITEM_BYTES
 from apex.replay.export import FORMAT
 from apex.replay.fields import Array
-from apex.store.errors import UsageError, check_format
 
 _PAGE_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only once it has read the header.

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from apex.host import cores
 from apex.replay.blocks import Layout
 from apex.replay.buffers import Buffers
 from apex.replay.fields import Array
 from apex.replay.unpacking import unpack
-from apex.store.host import cores
 
 Columns = dict[str, Any]
 """An array, or `Stacks`, for each field."""

@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from apex.host import free_memory
 from apex.replay.blocks import Layout
 from apex.replay.fields import Array
 from apex.replay.reader import Columns, Reader
-from apex.store.host import free_memory
 
 _ROWS_PER_ITEM = 2.5  # The edges of blocks repeat rows, and evicted rows stay until the ring comes round.
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from apex.errors import FormatError, UsageError
 from apex.replay.draws import Draws
 from apex.replay.fields import Array
 from apex.replay.ids import make_ids, split_ids
@@ -20,7 +21,6 @@ from apex.replay.reader import Columns, Reader
 from apex.replay.resident import Resident, fits_in_memory
 from apex.replay.storage import Storage
 from apex.replay.sumtree import SumTree
-from apex.store.errors import FormatError, UsageError
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from apex.errors import NotFoundError, UsageError
 from apex.replay.blocks import Layout
 from apex.replay.ids import split_ids
 from apex.replay.manifest import Manifest
 from apex.replay.priorities import check_priorities
 from apex.replay.shard import MAX_CALL_ITEMS, Fence, Shard
 from apex.store.connection import Store
-from apex.store.errors import NotFoundError, UsageError
 from apex.store.keys import key
 from apex.store.node import Command
 

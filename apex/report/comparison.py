@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.errors import UsageError
+from apex.files import replace_file, replacing
 from apex.replay.fields import Array
 from apex.report.curve import drawable
-from apex.store.errors import UsageError
-from apex.store.files import replace_file, replacing
 
 FORMATS = (".png", ".pdf", ".svg", ".csv")
 _POINTS, _RESAMPLES = 200, 2000

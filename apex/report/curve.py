@@ -43,7 +43,8 @@ class Bin:
         ours, theirs = (count / (self.count + other.count) for count in (self.count, other.count))
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         between = (other.mean / 2 - self.mean / 2) * (2 * math.sqrt(ours * theirs))
-        deviation = math.hypot(self.deviation * math.sqrt(ours), other.deviation * math.sqrt(theirs), between)
+        parts = self.deviation * math.sqrt(ours), other.deviation * math.sqrt(theirs), between
+        deviation = 16 * math.hypot(*(part / 16 for part in parts))  # Else it needs denormals, which a learner lacks.
         self.deviation = min(deviation, self.high / 2 - self.low / 2)
         self.mean = min(max(self.mean * ours + other.mean * theirs, self.low), self.high)
         self.steps += (other.steps - self.steps) * theirs

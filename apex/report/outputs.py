@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
+from apex.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
+from apex.files import disk_fault
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,6 @@ class Outputs:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, IsADirectoryError | FileExistsError):
-        return f"something else is in its place ({error.strerror}): move that away"
     if isinstance(error, OSError):
-        return f"{error.strerror or error}: check the space and permissions of its folder"
+        return disk_fault(error.__cause__ if isinstance(error.__cause__, OSError) else error)
     return str(error) if isinstance(error, ApexError) else f"{type(error).__name__}: {error}"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.files import replacing
 from apex.report.curve import Curve, drawable
-from apex.store.files import replacing
 
 _BLUE, _ORANGE = "#1f5fa8", "#d9730d"
 

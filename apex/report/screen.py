@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from apex.envs.registry import import_extra
+from apex.errors import UsageError
 from apex.replay.fields import Array
-from apex.store.errors import UsageError
 
 _SMALLEST_SIDE = 320
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 _LOCAL_NAMES = ("127.0.0.1", "localhost")
 _WAITING = '<!doctype html><meta http-equiv="refresh" content="2"><title>apex</title><p>Waiting for the run.</p>'

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 
 class Change(NamedTuple):

@@ -7,11 +7,11 @@ from typing import get_args
 
 import numpy as np
 
+from apex.errors import UsageError, suggest
 from apex.replay.fields import Array
 from apex.report.tables import Table
 from apex.run.events import Stream
 from apex.run.folder import RunFolder
-from apex.store.errors import UsageError, suggest
 
 _MONITOR_NAMES = {"return": "r", "length": "l", "time": "t", "env_steps": "l"}
 

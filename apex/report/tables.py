@@ -1,6 +1,7 @@
 """Reads the numbers of a CSV file page by page, also after a spreadsheet has saved it again."""
 
 import csv
+import json
 import math
 import re
 from array import array
@@ -12,9 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from apex.errors import UsageError
 from apex.replay.fields import Array
-from apex.store.errors import UsageError
-from apex.store.files import encoding_of
 
 MAX_LINE, MAX_COLUMNS, MAX_TITLE_LINES = 1_000_000, 10_000, 100
 
@@ -37,7 +37,7 @@ class Table:
         self.path = path
         with path.open("rb") as file:
             start = file.read(4)
-        self._encoding = encoding_of(start)
+        self._encoding = json.detect_encoding(start)
         top = list(islice(chain.from_iterable(self._pages_of_lines()), MAX_TITLE_LINES + 1))
         if start == b"PK\x03\x04" or any("\0" in line for line in top[:1]):
             raise UsageError(f"{path} is not text: save it as CSV")

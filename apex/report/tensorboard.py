@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from apex.envs.registry import import_extra
-from apex.store.files import replace_file
+from apex.files import replace_file
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", "event")
 _LARGEST = float(np.finfo(np.float32).max)

@@ -7,7 +7,7 @@ ACTOR_REMEDIES = {
     "environment": "add actors, or raise env.workers, or for Atari actor.threads",
     "inference": "add actors, raise actor.envs, or give actors --device cuda",
     "experience": "add actors",
-    "queue": "raise actor.flush, so that each trip to Redis carries more",
+    "queue": "raise actor.flush, so that each request to Redis carries more",
     "weights": "raise actor.pull_every, or set learner.publish_half",
 }
 LEARNER_REMEDIES = {

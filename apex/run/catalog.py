@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from apex.errors import ApexError, FormatError, NotFoundError, suggest
 from apex.replay.storage import Storage
 from apex.run.state import Run, read_manifest
 from apex.run.status import read_status
 from apex.store.connection import Store
-from apex.store.errors import ApexError, FormatError, NotFoundError, suggest
 from apex.store.keys import REPLAY_PATTERN, key, name_in, prefix
 
 

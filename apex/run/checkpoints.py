@@ -3,19 +3,19 @@
 import json
 import logging
 import shutil
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
+from apex.files import replace_file, writing
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import Tensors, checksum, decode, encode
-from apex.store.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
-from apex.store.files import replace_file, writing
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 _SUFFIX = ".safetensors"
 _STAGING = ".learner-"
 
@@ -34,15 +34,19 @@ class Checkpoint:
         return encode(self.tensors, {"apex": description, "crc32": checksum(self.tensors, description)})
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
+    def read(cls, path: Path, *, header_only: bool = False) -> "Checkpoint":
+        """The file is opened once, since a learner may replace it at any moment. A header alone is not checked."""
         what = f"checkpoint {path}"
-        tensors = decode(content := path.read_bytes(), what)
+        with path.open("rb") as file:
+            size = file.read(8)
+            header = file.read(min(int.from_bytes(size, "little"), _MAX_HEADER_BYTES))
+            file.seek(0)
+            tensors = {} if header_only else decode(file.read(), what)
         try:
-            # From the same bytes, since a learner may replace the file at any moment.
-            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+            metadata = json.loads(header)["__metadata__"]
             stored = json.loads(metadata["apex"])
             check_format(what, stored["format"], FORMAT)
-            if metadata["crc32"] != checksum(tensors, metadata["apex"]):
+            if not header_only and metadata["crc32"] != checksum(tensors, metadata["apex"]):
                 raise FormatError(f"{what} is damaged: its checksum is wrong")
             manifest = RunManifest.from_json(json.dumps(stored["manifest"]))
             episodes, mean = stored["best"]
@@ -118,10 +122,15 @@ class Checkpoints:
             log.warning("%s; using an earlier checkpoint", problem)
         return max(whole, key=lambda checkpoint: checkpoint.counters.learner_steps, default=None)
 
-    def manifest(self) -> RunManifest | None:
-        """That of `last`, if it is there and whole."""
-        with suppress(FormatError, OSError):
-            return Checkpoint.read(self.path("last")).manifest
+    def header(self) -> Checkpoint | None:
+        """The first that has a sound header, without its tensors."""
+        for name in self._names():
+            try:
+                return Checkpoint.read(self.path(name), header_only=True)
+            except NewerFormatError:
+                raise
+            except (FormatError, OSError):
+                continue
         return None
 
     def _names(self) -> list[str | int]:

@@ -11,6 +11,7 @@ Stream = Literal["episodes", "metrics", "evaluations"]
 STREAM_LENGTHS: dict[Stream, int] = {"episodes": 100_000, "metrics": 10_000, "evaluations": 10_000}
 RETURN_WINDOW = 100
 """The episodes in "the mean return"."""
+_COLUMNS = ("number", "event", "mean_return", "replay_size", "inserted", "sampled", "ratio", "learning_rate", "beta")
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,9 @@ class Event:
         fields = as_dict(entry)
         number, env_steps, learner_steps = (int(fields[name]) for name in ("number", "env_steps", "learner_steps"))
         return cls(entry_id.decode(), number, env_steps, learner_steps, json.loads(fields["data"]))
+
+
+def metric_name(name: str) -> str:
+    """An agent's metric gets a prefix if a column of metrics.csv could have its name."""
+    is_taken = name in _COLUMNS or str(name).startswith(("loss", "time")) or str(name).endswith(("_steps", "_second"))
+    return f"agent_{name}" if is_taken else name

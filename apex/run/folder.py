@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from apex.errors import FormatError, UsageError, check_format
+from apex.files import absolute, replace_file, try_lock
 from apex.run.checkpoints import Checkpoints
-from apex.store.errors import FormatError, UsageError, check_format
-from apex.store.files import absolute, replace_file, try_lock
 from apex.store.snapshot import Snapshot
 
 FORMAT = 1

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, count, islice
 from typing import Any
 
+from apex.errors import ApexError, StoppedError
 from apex.replay.shard import Fence
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import ACTOR, LEASE_SECONDS, Run
-from apex.store.errors import ApexError, StoppedError
 from apex.store.lua import Script
 from apex.store.node import Argument
 

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from apex.store.errors import FormatError, check_format
+from apex.errors import FormatError, check_format
 
 FORMAT = 1
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+from apex.errors import NotFoundError
 from apex.replay.storage import Storage
 from apex.run.events import RETURN_WINDOW, Event, Stream
 from apex.run.manifest import RunManifest
 from apex.run.progress import Anchor, Progress
 from apex.run.tensors import Tensors, decode
 from apex.store.connection import Store, as_dict
-from apex.store.errors import NotFoundError
 from apex.store.keys import key
 from apex.store.lua import Script
 

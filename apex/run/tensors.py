@@ -7,8 +7,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from apex.errors import ApexError, FormatError
 from apex.replay.fields import Array
-from apex.store.errors import ApexError, FormatError
 
 Tensors = dict[str, Array]
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from apex.errors import UsageError
 from apex.run.progress import Anchor, Progress
-from apex.store.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from redis import exceptions
 
+from apex.errors import StoreError, UnreachableError
 from apex.store.address import connection_options, without_password
-from apex.store.errors import StoreError, UnreachableError
 from apex.store.failures import explain, is_failing_over, is_moving, is_temporary
 from apex.store.lua import Script, with_source
 from apex.store.node import Argument, Command, Node
@@ -50,7 +50,7 @@ class Store:
         )
         self._give_up = give_up
         self._given_up: UnreachableError | None = None
-        self._was_primary = False
+        self.was_primary = False
         self.url = url
         self.address = without_password(url)
         self.patience = patience
@@ -66,16 +66,16 @@ class Store:
 
     def pipeline(self, commands: Sequence[Command], node: Node | None = None) -> list[Any]:
         """Run commands in one round trip: in order on each server, and on several servers at once."""
-        return self._finish(_Trip(self.topology, commands, node))
+        return self._finish(_RoundTrip(self.topology, commands, node))
 
     def start(self, requests: Sequence[Request[T]]) -> Callable[[], list[T]]:
         """Send the requests, and leave the servers to work. Call the result, once, to wait for their answers."""
-        trip = _Trip(self.topology, [command for request in requests for command in request.commands])
+        round_trip = _RoundTrip(self.topology, [command for request in requests for command in request.commands])
         if not self._given_up:
-            trip.send()
+            round_trip.send()
 
         def answers() -> list[T]:
-            replies = iter(self._finish(trip))
+            replies = iter(self._finish(round_trip))
             return [request.parse(list(islice(replies, len(request.commands)))) for request in requests]
 
         return answers
@@ -83,9 +83,9 @@ class Store:
     def primaries(self) -> dict[Node, dict[str, str]]:
         """Each server that holds data, with its INFO."""
         if not self.topology.is_cluster and (info := _parse_info(self.call("INFO"))).get("cluster_enabled") != "1":
-            self._was_primary |= info.get("role") != "slave"
+            self.was_primary |= info.get("role") != "slave"
             return {self.topology.primaries[0]: info}
-        self._was_primary = True
+        self.was_primary = True
         self.call("CLUSTER", "SLOTS")  # If that is refused, this says why.
         self.topology.discover()
         return {node: _parse_info(self.pipeline([("INFO",)], node)[0]) for node in self.topology.primaries}
@@ -119,16 +119,16 @@ class Store:
     def close(self) -> None:
         self.topology.close()
 
-    def _finish(self, trip: "_Trip") -> list[Any]:
+    def _finish(self, round_trip: "_RoundTrip") -> list[Any]:
         if self._given_up:  # A process that is stopping must not sit through one timeout after another.
             raise self._given_up
         failing_since, has_said, pause = None, False, 0.02
-        while failure := trip.receive():
+        while failure := round_trip.receive():
             node, error = failure
             if isinstance(error, exceptions.NoScriptError):
-                trip.commands = [with_source(command) for command in trip.commands]
+                round_trip.commands = [with_source(command) for command in round_trip.commands]
                 continue
-            if not is_temporary(error, was_primary=self._was_primary):
+            if not is_temporary(error, was_primary=self.was_primary):
                 raise explain(error, self.address) from None
             if is_failing_over(error):
                 node.drop_idle_connections()  # The address may lead to the new primary by now.
@@ -145,7 +145,7 @@ class Store:
             pause = min(2 * pause, 0.5)
         if has_said:
             log.info("connected to Redis at %s", self.address)
-        return trip.replies
+        return round_trip.replies
 
     def _check_patience(self, error: exceptions.RedisError, waited: float) -> None:
         unreachable = UnreachableError(
@@ -159,7 +159,7 @@ class Store:
             raise unreachable from None
 
 
-class _Trip:
+class _RoundTrip:
     """Commands on their way. If one fails, all that went to its server are sent again, and no others."""
 
     def __init__(self, topology: Topology, commands: Sequence[Command], node: Node | None = None) -> None:

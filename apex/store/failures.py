@@ -2,7 +2,7 @@
 
 from redis import exceptions
 
-from apex.store.errors import ApexError, NotFoundError, ReplacedError, StoreError
+from apex.errors import ApexError, NotFoundError, ReplacedError, StoreError
 
 _SCRIPT_ERRORS: dict[str, type[ApexError]] = {"APEX_MISSING": NotFoundError, "APEX_REPLACED": ReplacedError}
 

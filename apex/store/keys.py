@@ -2,7 +2,7 @@
 
 import re
 
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 ROOT = "apex:"
 MAX_NAME_LENGTH = 200

@@ -15,8 +15,9 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from apex.errors import ApexError, StoppedError, StoreError
+from apex.host import is_orphaned, start_module
 from apex.store.connection import Store
-from apex.store.errors import ApexError, StoppedError, StoreError
 from apex.store.server import LocalServer, saving_into
 from apex.store.snapshot import Snapshot
 
@@ -34,8 +35,10 @@ class PrivateServer:
     def __init__(self, folder: Path, every: float | None) -> None:
         self._snapshot = Snapshot(folder)
         self._url = self._failure = ""
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(folder), str(every or 0)],
+        self._process = start_module(
+            __name__,
+            folder,
+            every or 0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -59,8 +62,8 @@ class PrivateServer:
     def close(self, *, save: bool) -> None:
         """Raises if the server has died, or could not save, and says what is lost."""
         assert self._process.stdin
-        with suppress(BrokenPipeError), self._process.stdin as line:
-            line.write(_SAVE if save else _DISCARD)
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(_SAVE if save else _DISCARD)
         self._listener.join(2)
         if not self.is_gone and self._url:
             log.info("saving the replay to %s", self._snapshot.path)
@@ -88,10 +91,6 @@ class PrivateServer:
 class _Parent(logging.Handler):
     """The other end of the pipes."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._pid = os.getppid()
-
     def tell(self, kind: str, text: str) -> None:
         with suppress(BrokenPipeError):
             os.write(1, json.dumps([kind, text]).encode() + b"\n")
@@ -100,8 +99,7 @@ class _Parent(logging.Handler):
         self.tell(record.levelname, record.getMessage())
 
     def is_done(self, timeout: float = 0) -> bool:
-        """A simulator that it has forked may hold the pipe open after its death."""
-        return bool(select.select([0], [], [], timeout)[0]) or os.getppid() != self._pid
+        return bool(select.select([0], [], [], timeout)[0]) or is_orphaned()
 
     def last_word(self) -> bytes:
         """Empty if it was killed."""

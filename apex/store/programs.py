@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from apex.store.errors import StoreError
+from apex.errors import StoreError
 
 
 def further_servers() -> Path:

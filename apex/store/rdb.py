@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from apex.store.errors import FormatError, StoreError
+from apex.errors import FormatError, StoreError
 from apex.store.programs import find_server, further_servers, installed_servers
 from apex.store.server import LocalServer, loading_config
 

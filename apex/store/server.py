@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
+from apex.errors import StoppedError, StoreError, UnreachableError
+from apex.files import is_locked, try_lock
 from apex.store.connection import Store
-from apex.store.errors import StoppedError, StoreError, UnreachableError
-from apex.store.files import is_locked, try_lock
 from apex.store.programs import find_server
 
 log = logging.getLogger(__name__)

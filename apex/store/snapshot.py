@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 
 import hiredis
 
+from apex.errors import FormatError, StoreError, check_format
+from apex.files import writing
 from apex.store.connection import Store
-from apex.store.errors import FormatError, StoreError, check_format
-from apex.store.files import writing
 from apex.store.node import Command
 from apex.store.rdb import serving_rdb
 from apex.store.server import LocalServer

@@ -14,8 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from apex.config.writing import library_versions
+from apex.host import cores
 from apex.store.connection import Store
-from apex.store.host import cores
 from apex.store.server import LocalServer
 from scripts.benchmark import loops, race, replays
 from scripts.benchmark.measure import Results

@@ -7,14 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from apex.agents.exploration import rungs
-from apex.launch.actor import open_actor
-from apex.launch.agents import make_agent
-from apex.launch.joining import envs_of
-from apex.launch.machine import choose_device
-from apex.launch.signals import Stop
-from apex.launch.training import build_trainer
+from apex.actor.build import open_actor
+from apex.agents.devices import choose_device
+from apex.agents.exploration import ladder_positions
+from apex.learner.training import build_trainer
 from apex.replay.sampler import Sampler
+from apex.runtime.environments import envs_of
+from apex.runtime.signals import Stop
 from scripts.benchmark.measure import Results
 from scripts.benchmark.runs import bench
 from scripts.benchmark.workers.timing import rate
@@ -25,20 +24,20 @@ GAMES = ("Pong", "Breakout", "SpaceInvaders", "Seaquest", "MsPacman", "BattleZon
 def actor_rates(results: Results, title: str, env: str, assignments: Sequence[str], device: str = "cpu") -> None:
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup, ExitStack() as stack:
         setup.fill(2000)
-        run, settings = setup.run(), setup.plan.settings
+        run, settings = setup.run(), setup.spec.settings
         count = settings.actor.envs
         actor = stack.enter_context(open_actor(run, 0, Stop(), device=device))
         envs = stack.enter_context(closing(envs_of(run.manifest, settings, list(range(count)))))
-        agent = make_agent(settings, envs.spaces, choose_device(device))
-        policy = agent.exploring_policy(
-            rungs=rungs(actor=0, envs=count), noise_every=settings.actor.noise_every, seed=0
+        agent = settings.make_agent(envs.spaces, choose_device(device))
+        policy = agent.make_exploring_policy(
+            positions=ladder_positions(actor=0, envs=count), noise_every=settings.actor.noise_every, seed=0
         )
         policy.load(run.weights().tensors)
 
         def real() -> float:
-            before, calls = actor.steps, []
+            before, calls = actor.outbox.steps, []
             per_second = rate(lambda: calls.append(actor.step()), results.seconds)
-            return per_second * (actor.steps - before) / len(calls)
+            return per_second * (actor.outbox.steps - before) / len(calls)
 
         def bare() -> float:
             return count * rate(
@@ -52,10 +51,10 @@ def actor_rates(results: Results, title: str, env: str, assignments: Sequence[st
 def learner_rates(results: Results, title: str, env: str, assignments: Sequence[str], items: int) -> None:
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup:
         setup.fill(items)
-        settings = setup.plan.settings
-        trainer, feed = build_trainer(settings, setup.plan.spaces, seed=0)
+        settings = setup.spec.settings
+        trainer, transfer = build_trainer(settings, setup.spec.spaces, seed=0)
         batch = Sampler(setup.run().storage, resident=False).sample(settings.learner.batch_size, beta=0.4)
-        data, updates = feed.send(batch.data), []
+        data, updates = transfer.send(batch.data), []
 
         def bare_update() -> None:
             updates.append(trainer.update(data, batch.weights, 1))
@@ -63,11 +62,11 @@ def learner_rates(results: Results, title: str, env: str, assignments: Sequence[
                 np.asarray(updates.pop(0).priorities)
 
         def real() -> float:
-            with setup.learner() as session:  # Opened anew, so that its threads do not slow the bare turns.
+            with setup.learner() as learner:  # Opened anew, so that its threads do not slow the bare turns.
                 for _ in range(5):
-                    session.learner.step()
-                rate(session.learner.step, 2 * results.seconds)  # Until most items are resident.
-                return rate(session.learner.step, 2 * results.seconds)
+                    learner.step()
+                rate(learner.step, 2 * results.seconds)  # Until most items are resident.
+                return rate(learner.step, 2 * results.seconds)
 
         turns = results.take_turns({"real": real, "bare": partial(rate, bare_update, 2 * results.seconds)})
     results.add(f"Learner, {title}", "updates/s", turns["real"], "one batch in memory", turns["bare"])

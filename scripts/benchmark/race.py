@@ -10,14 +10,13 @@ from statistics import fmean
 
 import psutil
 
+from apex.agents.devices import choose_device
 from apex.config.settings import Settings
-from apex.launch.agents import make_agent
-from apex.launch.joining import envs_of
-from apex.launch.machine import choose_device
-from apex.roles.evaluator import play
+from apex.errors import NotFoundError
+from apex.evaluator.loop import play
 from apex.run.state import Run
+from apex.runtime.environments import envs_of
 from apex.store.connection import Store
-from apex.store.errors import NotFoundError
 from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
@@ -87,8 +86,8 @@ def _greedy_score(store: Store) -> float:
         settings = Settings.from_sections(run.manifest.settings)
         if weights := run.weights():
             with closing(envs_of(run.manifest, settings, list(range(1000, 1000 + EPISODES)))) as envs:
-                agent = make_agent(settings, envs.spaces, choose_device("cpu"))
-                policy = agent.greedy_policy(epsilon=0, seed=0)
+                agent = settings.make_agent(envs.spaces, choose_device("cpu"))
+                policy = agent.make_greedy_policy(epsilon=0, seed=0)
                 policy.load(weights.tensors)
                 return fmean(episode.score for episode in play(envs, policy, EPISODES, on_step=lambda _: True))
     return -float("inf")

@@ -10,12 +10,12 @@ from threading import Event
 
 import numpy as np
 
+from apex.actor.outbox import Outbox
+from apex.actor.writer_process import WriterProcess
+from apex.learner.prefetcher import Prefetcher
 from apex.replay import Replay
 from apex.replay.sampler import Sampler, importance_weights
 from apex.replay.storage import Storage
-from apex.roles.outbox import Outbox
-from apex.roles.prefetcher import Prefetcher
-from apex.roles.writer_process import WriterProcess
 from apex.run.lease import Lease
 from apex.store.connection import Store
 from apex.store.server import LocalServer

@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex.launch.actor import open_actor
-from apex.launch.learner import Session, open_learner
-from apex.launch.plan import Plan, Request, make_plan
-from apex.launch.signals import Stop
+from apex.actor.build import open_actor
+from apex.config.request import Request
+from apex.config.resolving import RunSpec, resolve
+from apex.learner.build import open_learner
+from apex.learner.loop import Learner
 from apex.run.folder import RunFolder
 from apex.run.state import Run
+from apex.runtime.signals import Stop
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 
@@ -21,27 +23,27 @@ _ENDLESS = ("run.steps=1e12", "replay.min_size=2000")
 
 @dataclass(frozen=True)
 class Bench:
-    plan: Plan
+    spec: RunSpec
     store: Store
     folder: RunFolder
 
     def run(self) -> Run:
         return Run.open(self.store, "bench")
 
-    def learner(self, *, serial: bool = False) -> AbstractContextManager[Session]:
-        return open_learner(self.plan, self.store, "bench", self.folder, Stop(), serial=serial)
+    def learner(self, *, serial: bool = False) -> AbstractContextManager[Learner]:
+        return open_learner(self.spec, self.store, "bench", self.folder, Stop(), serial=serial)
 
     def fill(self, items: int) -> None:
         """By a real actor, beside a learner that takes the updates that the throttle asks for."""
-        with self.learner(serial=True) as session, open_actor(self.run(), 0, Stop(), serial=True) as actor:
-            while (progress := session.run.progress()).replay.inserted < items or not progress.learner_steps:
+        with self.learner(serial=True) as learner, open_actor(run := self.run(), 0, Stop(), serial=True) as actor:
+            while (progress := run.progress()).replay.inserted < items or not progress.learner_steps:
                 actor.step()
-                if self.plan.settings.replay.samples_per_insert or progress.replay.inserted >= items:
-                    session.learner.step()
+                if self.spec.settings.replay.samples_per_insert or progress.replay.inserted >= items:
+                    learner.step()
 
 
 @contextmanager
 def bench(env: str, *assignments: str) -> Iterator[Bench]:
-    plan = make_plan(Request.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
+    spec = resolve(Request.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
     with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
-        yield Bench(plan, Store(server.url, patience=math.inf), RunFolder(Path(folder)))
+        yield Bench(spec, Store(server.url, patience=math.inf), RunFolder(Path(folder)))

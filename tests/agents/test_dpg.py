@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from apex.agents.networks.weights import export_weights
 from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.errors import FormatError
 from apex.experience.nstep import transition_fields
 from apex.experience.spaces import Bounds, Spaces
-from apex.store.errors import FormatError
 from tests.support.agents import LEVERS, make_agent, played_batch, random_batch, update
 
 BATCH = random_batch(LEVERS, 5)
@@ -13,9 +14,9 @@ SAME = np.zeros((4000, 3), np.float32)
 MIDDLE, REACH = np.array([4, -0.5]), np.array([2, 0.5])
 
 
-def explorer(agent, rungs):
-    policy = agent.exploring_policy(rungs=rungs, noise_every=1, seed=0)
-    policy.load(agent.trainer(OptimizerSettings()).weights())
+def explorer(agent, positions):
+    policy = agent.make_exploring_policy(positions=positions, noise_every=1, seed=0)
+    policy.load(agent.make_trainer(OptimizerSettings()).weights())
     return policy
 
 
@@ -38,20 +39,25 @@ def test_it_learns_the_best_action_of_each_state_and_its_value(head, dpg):
     best, rng, states = np.array([[3, -0.25], [5, -0.5], [4, -0.75]]), np.random.default_rng(0), np.eye(3, dtype="f4")
     sizes = {"atoms": 31, "v_min": -4, "v_max": 3.5, "quantiles": 4, "target_every": 10}
     agent = make_agent(LEVERS, NetworkSettings(layers=0), dpg=dpg | {"critic_layers": [48, 48]}, head=head, **sizes)
-    trainer = agent.trainer(OptimizerSettings(learning_rate=1e-2, final_learning_rate=1e-4, decay_updates=500))
+    trainer = agent.make_trainer(OptimizerSettings(learning_rate=1e-2, final_learning_rate=1e-4, decay_updates=500))
     for step in range(500):
         batch, state = random_batch(LEVERS, 48, step), rng.integers(3, size=48)
         rewards = 1 - np.square((batch["action"] - best[state]) / REACH).sum(1, dtype="f4")
         batch |= {"obs": states[state], "next_obs": states[state], "n_step_return": rewards}
         update(trainer, batch | {"discount": np.full(48, 0.5, "f4")}, step)
-    (greedy := agent.greedy_policy(epsilon=0, seed=0)).load(trainer.weights())
+    (greedy := agent.make_greedy_policy(epsilon=0, seed=0)).load(trainer.weights())
     assert np.abs((greedy.act(states).actions - best) / REACH).max() < 0.2
-    (acting := agent.exploring_policy(rungs=np.zeros(3), noise_every=1, seed=0)).load(trainer.weights())
+    (acting := agent.make_exploring_policy(positions=np.zeros(3), noise_every=1, seed=0)).load(trainer.weights())
     np.testing.assert_allclose(acting.state_values(states), 2, atol=0.25)
 
 
 def test_without_weights_it_acts_uniformly_within_the_bounds():
-    actions = make_agent(LEVERS, dpg={}).exploring_policy(rungs=np.zeros(4000), noise_every=1, seed=0).act(SAME).actions
+    actions = (
+        make_agent(LEVERS, dpg={})
+        .make_exploring_policy(positions=np.zeros(4000), noise_every=1, seed=0)
+        .act(SAME)
+        .actions
+    )
     np.testing.assert_allclose(np.quantile(actions, [0, 0.25, 1], axis=0), [[2, -1], [3, -0.75], [6, 0]], atol=0.1)
 
 
@@ -70,14 +76,14 @@ def test_the_ladder_runs_from_twice_sigma_to_an_eighth():
 @pytest.mark.parametrize("rescale_values", [False, True])
 def test_an_actors_first_priorities_are_the_learners(rescale_values):
     agent = make_agent(LEVERS, dpg={}, head="scalar", rescale_values=rescale_values, reward_scale=2)
-    trainer = agent.trainer(OptimizerSettings())
+    trainer = agent.make_trainer(OptimizerSettings())
     batch, first = played_batch(agent, transition_fields(LEVERS), trainer.weights())
     np.testing.assert_allclose(update(trainer, batch).priorities, first, atol=1e-5)
 
 
 @pytest.mark.parametrize("targets", [(6, 2), (2, 6)])
 def test_twin_critics_bootstrap_from_the_lower(targets):
-    trainer = make_agent(LEVERS, dpg={"twin_critics": True}, head="scalar").trainer(OptimizerSettings())
+    trainer = make_agent(LEVERS, dpg={"twin_critics": True}, head="scalar").make_trainer(OptimizerSettings())
     for critic, value in zip([*trainer.online.critics, *trainer.target.critics], (0.5, 4, *targets), strict=True):
         make_constant(critic, value)
     result = update(trainer, BATCH | {"n_step_return": np.ones(5, "f4"), "discount": np.full(5, 0.5, "f4")})
@@ -86,7 +92,7 @@ def test_twin_critics_bootstrap_from_the_lower(targets):
 
 
 def test_smoothing_moves_the_targets_action_by_no_more_than_its_clip():
-    trainer = make_agent(LEVERS, dpg={"smoothing": 0.2, "smoothing_clip": 0.3}).trainer(OptimizerSettings())
+    trainer = make_agent(LEVERS, dpg={"smoothing": 0.2, "smoothing_clip": 0.3}).make_trainer(OptimizerSettings())
     seen = []
     trainer.target.critics[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, -2:]))
     update(trainer, random_batch(LEVERS, 500))
@@ -95,7 +101,7 @@ def test_smoothing_moves_the_targets_action_by_no_more_than_its_clip():
 
 
 def test_the_policys_loss_moves_neither_critic_nor_encoder():
-    trainer = make_agent(LEVERS, dpg={}).trainer(OptimizerSettings())
+    trainer = make_agent(LEVERS, dpg={}).make_trainer(OptimizerSettings())
     before = trainer.weights()
     trainer.update(BATCH, np.zeros(5, np.float32), 0)
     assert {name.split(".")[0] for name, array in trainer.weights().items() if (array != before[name]).any()} == {
@@ -106,21 +112,21 @@ def test_the_policys_loss_moves_neither_critic_nor_encoder():
 @pytest.mark.parametrize(("first_priority", "critics"), [("actor", {"critics.0"}), ("max", set())])
 def test_only_the_weights_that_actors_use_are_published(first_priority, critics):
     agent = make_agent(LEVERS, dpg={"twin_critics": True}, first_priority=first_priority)
-    trainer, other = agent.trainer(OptimizerSettings()), agent.trainer(OptimizerSettings())
+    trainer, other = agent.make_trainer(OptimizerSettings()), agent.make_trainer(OptimizerSettings())
     weights = trainer.weights()
     assert weights.keys() == explorer(agent, np.zeros(1))._network.state_dict().keys()
     assert {name[:9] for name in weights if name.startswith("critics")} == critics
     other.start_from(weights)
     np.testing.assert_equal(other.weights(), weights)
     other.restore(trainer.state())
-    np.testing.assert_equal(other.online.export(), trainer.online.export())
+    np.testing.assert_equal(export_weights(other.online), export_weights(trainer.online))
     with pytest.raises(FormatError, match="policy"):
         other.start_from({name: array for name, array in weights.items() if not name.startswith("policy")})
 
 
 def test_a_twin_that_was_not_published_starts_near_the_first_critic():
     agent = make_agent(LEVERS, dpg={"twin_critics": True}, head="scalar")
-    trainer, other = agent.trainer(OptimizerSettings()), agent.trainer(OptimizerSettings())
+    trainer, other = agent.make_trainer(OptimizerSettings()), agent.make_trainer(OptimizerSettings())
     trainer.online.critics[0][-1].bias.data.fill_(30)
     other.start_from(trainer.weights())
     for network in (other.online, other.target):
@@ -130,13 +136,13 @@ def test_a_twin_that_was_not_published_starts_near_the_first_critic():
 
 @pytest.mark.parametrize("layers", [[32], [32, 32, 32]])
 def test_a_critic_of_another_depth_is_refused(layers):
-    weights = make_agent(LEVERS, dpg={"critic_layers": [32, 32]}).trainer(OptimizerSettings()).weights()
+    weights = make_agent(LEVERS, dpg={"critic_layers": [32, 32]}).make_trainer(OptimizerSettings()).weights()
     with pytest.raises(FormatError, match="critics"):
-        make_agent(LEVERS, dpg={"critic_layers": layers}).trainer(OptimizerSettings()).start_from(weights)
+        make_agent(LEVERS, dpg={"critic_layers": layers}).make_trainer(OptimizerSettings()).start_from(weights)
 
 
 def test_a_lower_precision_does_not_round_vectors_that_pass_through_no_layer():
-    trainer = make_agent(LEVERS, NetworkSettings(layers=0), dpg={}).trainer(OptimizerSettings(), torch.bfloat16)
+    trainer = make_agent(LEVERS, NetworkSettings(layers=0), dpg={}).make_trainer(OptimizerSettings(), torch.bfloat16)
     vectors = torch.rand(2, 3)
     assert torch.equal(trainer.online.encoder(vectors), vectors)
 
@@ -153,13 +159,13 @@ def test_actions_have_the_shape_and_dtype_of_any_box(bounds):
     for action in map(spaces.for_env, explorer(agent, np.zeros(20)).act(SAME[:20]).actions.tolist()):
         assert (action.shape, action.dtype) == (bounds.shape, bounds.dtype)
         assert (low <= action).all() and (action <= high).all()
-    assert np.isfinite(update(agent.trainer(OptimizerSettings()), random_batch(spaces, 5)).priorities).all()
+    assert np.isfinite(update(agent.make_trainer(OptimizerSettings()), random_batch(spaces, 5)).priorities).all()
 
 
 def test_the_deployed_policy_is_the_greedy_one():
     agent = make_agent(LEVERS, dpg={})
-    weights = agent.trainer(OptimizerSettings()).weights()
-    (policy := agent.greedy_policy(epsilon=0, seed=0)).load(weights)
-    (actions,) = agent.deployed(weights)(torch.from_numpy(BATCH["obs"]))
+    weights = agent.make_trainer(OptimizerSettings()).weights()
+    (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)
+    (actions,) = agent.make_deployed(weights)(torch.from_numpy(BATCH["obs"]))
     np.testing.assert_array_equal(actions, policy.act(BATCH["obs"]).actions)
     assert 0 < np.abs(actions.numpy() - MIDDLE).max() < 0.1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.heads import make_head
+from apex.agents.networks.heads import make_head
 from apex.agents.settings import OptimizerSettings
 from tests.support.agents import make_agent, update
 
@@ -16,7 +16,7 @@ def train(transitions, *, updates=500, **settings):
     """Each transition is (state, action, return, discount, next state). Returns the head and its predictions."""
     small = {"noisy": False, "target_every": 10, "quantiles": 10, "acting_quantiles": 10, "cosines": 16, "atoms": 41}
     agent = make_agent(**{**small, "v_min": -5, "v_max": 15, **settings})
-    trainer = agent.trainer(OptimizerSettings(learning_rate=2e-2, final_learning_rate=2e-4, decay_updates=updates))
+    trainer = agent.make_trainer(OptimizerSettings(learning_rate=2e-2, final_learning_rate=2e-4, decay_updates=updates))
     states, actions, returns, discounts, following = np.array(transitions * 4).T
     batch = {
         "obs": STATES[states.astype(int)],
@@ -29,7 +29,7 @@ def train(transitions, *, updates=500, **settings):
         update(trainer, batch, step)
     with torch.no_grad():
         features = trainer.online.encoder(torch.from_numpy(STATES))
-        return make_head(agent.settings, agent.device), trainer.online.predict(features, 2000)
+        return make_head(agent._common, agent.device), trainer.online.predict(features, 2000)
 
 
 # State 0 leads to state 1, whose actions pay 1 and 4. State 2 pays 1 for ever, and is only ever cut short.

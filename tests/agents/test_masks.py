@@ -20,7 +20,7 @@ def observations(count):
 def fixed_trainer(head, **settings):
     """Both networks value the actions at 1, 100 and -50, whatever they see."""
     agent = make_agent(MASKED, head=head, noisy=False, dueling=False, v_min=-100, v_max=100, atoms=201, **settings)
-    trainer, values = agent.trainer(OptimizerSettings()), torch.tensor([1.0, 100, -50])
+    trainer, values = agent.make_trainer(OptimizerSettings()), torch.tensor([1.0, 100, -50])
     for network in (trainer.online, trainer.target):
         layer = network.streams[0]
         bias = 50.0 * (values[:, None] == torch.arange(-100, 101)) if head == "c51" else values[:, None]
@@ -32,10 +32,10 @@ def fixed_trainer(head, **settings):
 @pytest.mark.parametrize("switch", [{"double": True}, {"double": False}, {"munchausen": True}])
 def test_the_target_and_the_first_priority_use_the_best_legal_action(head, switch):
     agent, trainer = fixed_trainer(head, gamma=0.5, n_step=1, **switch)
-    policy, seen = agent.greedy_policy(epsilon=0, seed=0), observations(1)
+    policy, seen = agent.make_greedy_policy(epsilon=0, seed=0), observations(1)
     policy.load(trainer.weights())
     outcome = Outcome(seen, np.array([3.0]), {0: Ending(seen[0], terminal=False)}, [])
-    (items,) = agent.adder(policy, block_items=8).add(seen, policy.act(seen), outcome)
+    (items,) = agent.make_adder(policy, block_items=8).add(seen, policy.act(seen), outcome)
     batch = {f"{role}/{name}": seen[name].copy() for role in ("obs", "next_obs") for name in seen.dtype.names}
     batch |= {"action": items.columns["action"], "n_step_return": np.float32([3]), "discount": np.float32([0.5])}
     assert [*items.priorities, *update(trainer, batch).priorities] == pytest.approx([3 + 0.5 * 1 - 1] * 2, abs=1e-3)
@@ -45,7 +45,7 @@ def test_the_target_and_the_first_priority_use_the_best_legal_action(head, switc
 @pytest.mark.parametrize("head", HEADS)
 def test_warm_up_and_exploration_choose_evenly_among_the_legal_actions(head):
     agent, trainer = fixed_trainer(head, epsilon=0.5)
-    policy = agent.exploring_policy(rungs=np.zeros(2000), noise_every=1, seed=0)
+    policy = agent.make_exploring_policy(positions=np.zeros(2000), noise_every=1, seed=0)
     for shares in ([0.5, 0, 0.5], [0.75, 0, 0.25]):
         counts = np.bincount(policy.act(observations(2000)).actions)
         assert counts[1] == 0

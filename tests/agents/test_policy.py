@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from apex.agents.dqn.policy import QPolicy
-from apex.agents.exploration import epsilons, rungs
+from apex.agents.exploration import epsilons, ladder_positions
 from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.experience.steps import Ending, Outcome
 from tests.support.agents import make_agent, update
@@ -12,20 +12,22 @@ SAME = np.ones((200, 3), np.float32)
 
 
 def trained_policy(agent, weights=None, **options):
-    policy = agent.exploring_policy(**{"rungs": np.zeros(len(SAME)), "noise_every": 1, "seed": 0, **options})
-    policy.load(weights or agent.trainer(OptimizerSettings()).weights())
+    policy = agent.make_exploring_policy(**{"positions": np.zeros(len(SAME)), "noise_every": 1, "seed": 0, **options})
+    policy.load(weights or agent.make_trainer(OptimizerSettings()).weights())
     return policy
 
 
 def test_a_policy_acts_at_random_until_it_has_weights():
     agent = make_agent()
-    assert 70 < agent.exploring_policy(rungs=np.zeros(200), noise_every=1, seed=0).act(SAME).actions.sum() < 130
+    assert (
+        70 < agent.make_exploring_policy(positions=np.zeros(200), noise_every=1, seed=0).act(SAME).actions.sum() < 130
+    )
     assert len(set(trained_policy(agent).act(SAME).actions)) == 1
 
 
 def test_noise_is_redrawn_as_often_as_set_and_differs_between_actors():
     agent = make_agent()
-    weights = agent.trainer(OptimizerSettings()).weights()
+    weights = agent.make_trainer(OptimizerSettings()).weights()
     policies, values = [trained_policy(agent, weights, noise_every=3) for _ in range(2)], []
     for policy in policies:
         for _ in range(6):
@@ -39,7 +41,7 @@ def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
     agent = make_agent()
     network = agent.build_network()
     network.encoder.body.extend([torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.5)])
-    policy = QPolicy(network, agent.head(), agent.settings, epsilons=np.zeros(200), noise_every=1, seed=0)
+    policy = QPolicy(network, agent._head, agent._common, epsilons=np.zeros(200), noise_every=1, seed=0)
     first = policy.state_values(SAME)
     policy.observe(None)
     assert np.ptp(first) < 1e-6 < abs(first[0] - policy.state_values(SAME)[0])
@@ -48,7 +50,7 @@ def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
 
 def test_the_epsilon_ladder_covers_its_range_however_many_actors_there_are():
     ladder = np.concatenate(
-        [epsilons(AgentSettings(epsilon_ladder=True), rungs(actor=actor, envs=4)) for actor in range(8)]
+        [epsilons(AgentSettings(epsilon_ladder=True), ladder_positions(actor=actor, envs=4)) for actor in range(8)]
     )
     places = np.sort((np.log(ladder) / np.log(0.4) - 1) / 7)
     assert ladder[0] == 0.4
@@ -60,11 +62,11 @@ def test_the_epsilon_ladder_covers_its_range_however_many_actors_there_are():
 def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, rescale_values):
     shaping = {"reward_clip": 2, "reward_scale": 0.5}
     agent = make_agent(head=head, noisy=False, rescale_values=rescale_values, n_step=1, **shaping)
-    trainer = agent.trainer(OptimizerSettings())
-    policy = trained_policy(agent, trainer.weights(), rungs=np.zeros(1))
+    trainer = agent.make_trainer(OptimizerSettings())
+    policy = trained_policy(agent, trainer.weights(), positions=np.zeros(1))
     obs, final = np.random.default_rng(0).random((2, 1, 3), np.float32)
     outcome = Outcome(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
-    (items,) = agent.adder(policy, block_items=8).add(obs, policy.act(obs), outcome)
+    (items,) = agent.make_adder(policy, block_items=8).add(obs, policy.act(obs), outcome)
     assert items.columns["n_step_return"] == [1]
     floats = {name: items.columns[name].astype(np.float32) for name in ("n_step_return", "discount")}
     batch = {"obs": obs, "next_obs": final, "action": items.columns["action"], **floats}

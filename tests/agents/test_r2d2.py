@@ -9,15 +9,15 @@ from apex.config.sources import read_preset
 from apex.experience.sequences import sequence_fields
 from apex.experience.spaces import Part, Spaces
 from apex.experience.steps import Ending, Outcome
-from tests.support.agents import VECTORS, make_agent, played_batch, update
+from tests.support.agents import VECTORS, make_agent, played_batch, update, windows
 
 MASKED = Spaces((), "", 3, parts=(Part("a/b", (2,), "float64"), Part("action_mask", (3,), "bool")), mask="observation")
 PLAIN = {"noisy": False, "epsilon": 0.5, "head": "scalar"}
 
 
 def trainer_and_batch(agent):
-    trainer = agent.trainer(OptimizerSettings())
-    fields = sequence_fields(agent.spaces, agent.r2d2.windows(agent.settings.n_step))
+    trainer = agent.make_trainer(OptimizerSettings())
+    fields = sequence_fields(agent._spaces, windows(agent))
     return trainer, *played_batch(agent, fields, trainer.weights())
 
 
@@ -44,13 +44,13 @@ def test_every_head_lowers_its_loss_on_sequences(switches):
 @pytest.mark.parametrize("returns", [1, 1000], ids=["unclipped", "clipped"])
 def test_the_papers_preset_takes_the_steps_of_a_loss_that_is_summed_over_time(returns):
     preset = Settings.from_values(read_preset("r2d2"))
-    agent = make_agent(r2d2={"length": preset.r2d2.length, "period": 40}, **PLAIN)
+    agent = make_agent(r2d2={"length": preset.own.length, "period": 40}, **PLAIN)
     trainer, batch, _ = trainer_and_batch(agent)
     batch["n_step_return"] *= returns / 10
     start, steps = trainer.state(), []
     summed = OptimizerSettings(learning_rate=1e-4, epsilon=1e-3, clip_norm=40)
-    for optimizer, weight in ((preset.optimizer, 1), (summed, preset.r2d2.length)):
-        (trainer := agent.trainer(optimizer)).restore(start)
+    for optimizer, weight in ((preset.optimizer, 1), (summed, preset.own.length)):
+        (trainer := agent.make_trainer(optimizer)).restore(start)
         trainer.update(batch, np.full(len(batch["action"]), weight, np.float32), 1)
         steps.append(
             np.concatenate([(new - start[f"online.{name}"]).ravel() for name, new in trainer.weights().items()])
@@ -82,7 +82,7 @@ def test_gradients_reach_back_through_the_learnt_steps_but_not_into_the_burn_in(
 
 
 def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
-    policy, same = make_agent(r2d2={}, **PLAIN).greedy_policy(epsilon=0, seed=0), np.ones((3, 3), np.float32)
+    policy, same = make_agent(r2d2={}, **PLAIN).make_greedy_policy(epsilon=0, seed=0), np.ones((3, 3), np.float32)
     fresh = policy.act(same).extras["state_values"][0]
     policy.observe(Outcome(same, np.ones(3), {0: Ending(same[0], terminal=False)}, [], {1: "broken"}))
     assert np.isclose(policy.act(same).extras["state_values"], fresh).tolist() == [True, True, False]
@@ -96,9 +96,9 @@ def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
 )
 def test_the_deployed_policy_follows_the_greedy_one_through_an_episode(r2d2, memory):
     agent, rng = make_agent(r2d2=r2d2, reward_clip=1, reward_scale=3), np.random.default_rng(0)
-    weights = agent.trainer(OptimizerSettings()).weights()
-    (policy := agent.greedy_policy(epsilon=0, seed=0)).load(weights)
-    module = agent.deployed(weights)
+    weights = agent.make_trainer(OptimizerSettings()).weights()
+    (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)
+    module = agent.make_deployed(weights)
     assert list(module.memory) == memory
     carried = [torch.zeros(2, *shape) for shape in module.memory.values()]
     for _ in range(6):

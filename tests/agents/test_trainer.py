@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.optimizer import Optimizer
+from apex.agents import OptimizerSpec
+from apex.agents.networks.weights import export_weights
 from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.agents.training.optimizer import Optimizer
 from apex.config.presets import preset_names
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.experience.spaces import Spaces
-from apex.launch import agents
-from apex.launch.items import item_fields
 from apex.run.tensors import decode, encode
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update
 
@@ -30,10 +30,10 @@ def test_every_preset_builds_takes_updates_and_acts(preset):
     settings = Settings.from_values(read_preset(preset))
     vectors = LEVERS if settings.agent.kind == "dpg" else VECTORS
     spaces = {"mlp": vectors, "minatar": MINATAR}.get(settings.network.encoder, ATARI)
-    agent = agents.make_agent(settings, spaces, torch.device("cpu"))
-    trainer = agent.trainer(settings.optimizer)
+    agent = settings.make_agent(spaces, torch.device("cpu"))
+    trainer = agent.make_trainer(settings.optimizer)
     before = trainer.weights()
-    batch, _ = played_batch(agent, item_fields(settings, spaces), decode(encode(before), "weights"), lengths=[2])
+    batch, _ = played_batch(agent, settings.item_fields(spaces), decode(encode(before), "weights"), lengths=[2])
     result = update(trainer, batch)
     assert result.priorities.shape == (len(batch["action"]),)
     assert (result.priorities > 0).all()
@@ -46,7 +46,7 @@ def test_channels_first_and_last_give_the_same_values(encoder):
     values = []
     for batch in (images, np.moveaxis(images, 1, -1).copy()):
         agent = make_agent(Spaces(batch.shape[1:], "uint8", 5), NetworkSettings(encoder=encoder, width=8))
-        values.append(agent.greedy_policy(epsilon=0, seed=0).state_values(batch))
+        values.append(agent.make_greedy_policy(epsilon=0, seed=0).state_values(batch))
     np.testing.assert_allclose(*values, rtol=1e-5)
     assert values[0][0] != values[0][1]
 
@@ -55,7 +55,7 @@ def test_channels_first_and_last_give_the_same_values(encoder):
 def test_a_restored_trainer_goes_on_exactly_as_the_original(name):
     optimizer = OptimizerSettings(name=name, final_learning_rate=0, decay_updates=10)
     agent = make_agent(target_every=4, network=NetworkSettings(width=8, subtract_background=True))
-    original, restored = agent.trainer(optimizer), agent.trainer(optimizer)
+    original, restored = agent.make_trainer(optimizer), agent.make_trainer(optimizer)
     for step in range(6):
         update(original, BATCH, step)
     restored.restore(decode(encode(original.state()), "state"))
@@ -67,7 +67,7 @@ def test_a_restored_trainer_goes_on_exactly_as_the_original(name):
 
 
 def test_online_and_target_noise_change_and_differ():
-    trainer, noises = make_agent().trainer(OptimizerSettings()), []
+    trainer, noises = make_agent().make_trainer(OptimizerSettings()), []
     for step in range(2):
         update(trainer, BATCH, step)
         noises += [tuple(network.streams[0].bias_noise.tolist()) for network in (trainer.online, trainer.target)]
@@ -76,12 +76,12 @@ def test_online_and_target_noise_change_and_differ():
 
 @pytest.mark.parametrize("rate", [1.0, 0.25])
 def test_the_target_moves_only_when_due_and_by_its_rate(rate):
-    trainer = make_agent(target_every=2, target_rate=rate).trainer(OptimizerSettings())
-    first = trainer.target.export()
+    trainer = make_agent(target_every=2, target_rate=rate).make_trainer(OptimizerSettings())
+    first = export_weights(trainer.target)
     update(trainer, BATCH, 0)
-    assert distance(first, trainer.target.export()) == 0
+    assert distance(first, export_weights(trainer.target)) == 0
     update(trainer, BATCH, 1)
-    moved = distance(first, trainer.target.export())
+    moved = distance(first, export_weights(trainer.target))
     assert moved == pytest.approx(rate * distance(first, trainer.weights()), rel=1e-3)
 
 
@@ -89,7 +89,7 @@ def test_the_target_moves_only_when_due_and_by_its_rate(rate):
 @pytest.mark.parametrize("priority", ["td", "loss"])
 def test_a_priority_is_the_td_error_or_the_loss_of_the_double_or_plain_target(double, error, priority):
     agent = make_agent(head="scalar", noisy=False, dueling=False, double=double, priority=priority)
-    trainer = agent.trainer(OptimizerSettings())
+    trainer = agent.make_trainer(OptimizerSettings())
     for network, values in ((trainer.online, [1.0, 3.0]), (trainer.target, [6.0, 2.0])):
         network.streams[0].load_state_dict({"weight": torch.zeros(2, 32), "bias": torch.tensor(values)})
     batch = BATCH | {"action": np.zeros(5, int), "n_step_return": np.ones(5, "f4"), "discount": np.full(5, 0.5, "f4")}
@@ -99,7 +99,7 @@ def test_a_priority_is_the_td_error_or_the_loss_of_the_double_or_plain_target(do
 def test_an_item_of_importance_weight_0_teaches_nothing():
     results = []
     for last_return in (0, 100):
-        trainer = make_agent().trainer(OptimizerSettings())
+        trainer = make_agent().make_trainer(OptimizerSettings())
         batch = BATCH | {"n_step_return": np.array([1, 1, 1, 1, last_return], np.float32)}
         trainer.update(batch, np.array([1, 1, 1, 1, 0], np.float32), 0)
         results.append(trainer.weights())
@@ -107,7 +107,7 @@ def test_an_item_of_importance_weight_0_teaches_nothing():
 
 
 def test_the_gradient_is_clipped_to_its_norm():
-    trainer = make_agent().trainer(OptimizerSettings(clip_norm=0.01))
+    trainer = make_agent().make_trainer(OptimizerSettings(clip_norm=0.01))
     update(trainer, BATCH)
     assert torch.cat([p.grad.flatten() for p in trainer.online.parameters()]).norm() == pytest.approx(0.01, rel=1e-3)
 
@@ -115,7 +115,7 @@ def test_the_gradient_is_clipped_to_its_norm():
 def test_bfloat16_gives_nearly_the_priorities_of_float32():
     network, batch = NetworkSettings(encoder="minatar", subtract_background=True), random_batch(MINATAR, 8)
     exact, reduced = (
-        update(make_agent(MINATAR, network).trainer(OptimizerSettings(), precision), batch).priorities
+        update(make_agent(MINATAR, network).make_trainer(OptimizerSettings(), precision), batch).priorities
         for precision in (torch.float32, torch.bfloat16)
     )
     assert 0 < np.abs(exact - reduced).max() < 0.02
@@ -126,7 +126,10 @@ def test_bfloat16_gives_nearly_the_priorities_of_float32():
 )
 def test_the_optimizer_steps_as_torchs_own_class_does(name, twin):
     ours, theirs = (torch.nn.Parameter(torch.arange(3.0)) for _ in range(2))
-    optimizer, twin = Optimizer([ours], OptimizerSettings(name=name, epsilon=0.1)), twin([theirs], lr=1e-3, eps=0.1)
+    optimizer, twin = (
+        Optimizer(OptimizerSpec([ours]), OptimizerSettings(name=name, epsilon=0.1)),
+        twin([theirs], lr=1e-3, eps=0.1),
+    )
     for step in range(3):
         ours.grad, theirs.grad = (torch.tensor([1.0, -2.0, step]) for _ in range(2))
         optimizer.descend(step)

@@ -11,27 +11,33 @@ from apex.config.limits import MAX_CHARACTERS, MAX_DEPTH, load_toml
 from apex.config.settings import Settings
 from apex.config.sources import read_assignments, read_file
 from apex.config.writing import to_toml
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 DEEP_KEY = "a." * 15_000 + "a"
 
 UNDER_A_CAP = """
-import contextlib, io, json, resource, sys
+import contextlib, io, json, multiprocessing, resource, sys
 import psutil
-import apex.launch.plan
+import apex.config.resolving
 from apex import train
 from apex.cli import main
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
-cap = psutil.Process().memory_info().vms + (300 << 20)
-resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-results = {}
-for case, arguments in json.load(sys.stdin).items():
+def set_cap():
+    cap = psutil.Process().memory_info().vms + (300 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+
+def command(arguments):
     try:
         with contextlib.redirect_stderr(io.StringIO()) as errors:
             main(["config", *arguments])
     except SystemExit as end:
-        results[case] = end.code, errors.getvalue()
+        return end.code, errors.getvalue()
+
+cases = json.load(sys.stdin)
+with multiprocessing.get_context("fork").Pool(1, set_cap, maxtasksperchild=1) as pool:
+    results = dict(zip(cases, pool.map(command, cases.values(), chunksize=1)))
+set_cap()
 endless, doubled = [], ["x" * 1000]
 endless.append(endless)
 for _ in range(30):

@@ -1,15 +1,16 @@
 import pytest
 
 from apex.config.presets import preset_names
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.config.settings import Settings
 from apex.config.sources import parse_duration, read_file, read_preset
 from apex.config.writing import library_versions, to_toml
-from apex.launch.plan import Request, make_plan
-from apex.store.errors import FormatError, UsageError
+from apex.errors import FormatError, UsageError
 
 
 def plan(*assignments, stored=None, **options):
-    return make_plan(Request.load(assignments=assignments, **options), stored).settings
+    return resolve(Request.load(assignments=assignments, **options), stored).settings
 
 
 def test_flags_beat_set_which_beats_the_file_which_beats_the_preset(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from apex.config.settings import Settings, dotted
 from apex.config.sources import read_assignments, read_file
 from apex.config.writing import to_toml
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 
 def settings(*assignments, before=None):

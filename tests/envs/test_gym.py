@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from apex.envs.gym import GymEnvs
 from apex.envs.registry import find_spec, make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
-from apex.store.errors import ApexError, UsageError
+from apex.errors import ApexError, UsageError
 
 
 class Scripted(gymnasium.Env):

@@ -21,8 +21,8 @@ from apex.envs.observer import observe
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.values import DiscreteAction, ListOrTuple
+from apex.errors import ApexError, UsageError
 from apex.experience.spaces import Spaces
-from apex.store.errors import ApexError, UsageError
 
 
 class Plain(gymnasium.Env):

@@ -5,6 +5,8 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
 import apex
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.config.settings import Settings
 from apex.config.sources import read_file
 from apex.config.writing import to_toml
@@ -12,9 +14,8 @@ from apex.envs.describing import describe
 from apex.envs.observer import observe
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
+from apex.errors import UsageError
 from apex.experience.spaces import Spaces
-from apex.launch.plan import Request, make_plan
-from apex.store.errors import UsageError
 from tests.support import toy_envs  # noqa: F401 (it registers them)
 from tests.support.processes import is_gone
 
@@ -47,7 +48,7 @@ def test_arguments_and_wrappers_come_from_settings_that_survive_being_saved(tmp_
     apex.register_wrapper("Bonus", lambda env, by: gymnasium.wrappers.TransformReward(env, lambda reward: reward + by))
     wrappers = '[{name = "ActionRepeat", times = 4}, {name = "Bonus", by = "$env"}]'
     assignments = ["env.id=Placed-v0", 'env.kwargs={place = ["$actor", "$env"]}', "env.kwargs.scale=9"]
-    settings = make_plan(Request.load(assignments=[*assignments, f"env.wrappers={wrappers}"])).settings
+    settings = resolve(Request.load(assignments=[*assignments, f"env.wrappers={wrappers}"])).settings
     (tmp_path / "saved.toml").write_text(to_toml(settings))
     assert Settings.from_values(read_file(tmp_path / "saved.toml")) == settings
     outcome = make_envs(settings.env, settings.atari, seeds=[0, 1], actor=7, first_env=2).step(np.zeros(2, int))
@@ -70,7 +71,7 @@ def test_arguments_and_wrappers_come_from_settings_that_survive_being_saved(tmp_
 )
 def test_bad_settings_are_refused_by_name(assignment, message):
     with pytest.raises(UsageError, match=message):
-        make_plan(Request.load(assignments=[assignment]))
+        resolve(Request.load(assignments=[assignment]))
 
 
 def test_nested_observations_are_stacked_per_image_and_info_is_collected():

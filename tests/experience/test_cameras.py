@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from apex.config.memory import estimate_item_bytes
 from apex.config.settings import Settings
 from apex.envs.observer import observe
 from apex.experience.nstep import NStepAdder, transition_fields
 from apex.experience.spaces import Part, Spaces
 from apex.experience.steps import Decision, Ending, Outcome
-from apex.launch.memory import estimate_item_bytes
 from apex.replay.blocks import MAX_BODY_BYTES, Layout, allocated_bytes
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.feed import Feed
+from apex.agents.training.transfer import DeviceTransfer
+from apex.errors import FormatError
 from apex.replay import Field
 from apex.replay.blocks import Layout
 from apex.replay.buffers import Buffers
 from apex.replay.reader import Reader
-from apex.store.errors import FormatError
 
 
 def sample_block(side):
@@ -97,12 +97,12 @@ def test_threads_read_any_mix_of_compressed_and_raw_blocks(side, stacks):
         blocks.append(layout.seal(layout.pack({"obs": obs, "next_obs": obs + n}, {"frames": frames})))
         wanted.append((count - 1, frames[obs[-1]], frames[obs[-1] + n]))
     offsets, *columns = map(np.array, zip(*wanted, strict=True))
-    reader, feed = Reader(layout, threads=3, stacks=stacks), Feed(torch.device("cpu"))
+    reader, transfer = Reader(layout, threads=3, stacks=stacks), DeviceTransfer(torch.device("cpu"))
     for count in (300, 700):
         read = reader.gather(blocks[:count], offsets[:count])
         assert stacks or read["obs"].rows.shape[1] == 4 + {300: 1, 700: 3}[count]
         for name, column in zip(("obs", "next_obs"), columns, strict=True):
-            np.testing.assert_array_equal(feed.send(read)[name], column[:count])
+            np.testing.assert_array_equal(transfer.send(read)[name], column[:count])
 
 
 def test_sound_blocks_are_decompressed_together(monkeypatch):

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from apex.errors import FormatError, StoreError
 from apex.replay import Replay
 from apex.replay.export import export_replay
 from apex.replay.shard import ENTRY, Fence
 from apex.store.connection import Store
-from apex.store.errors import FormatError, StoreError
 from tests.replay.test_replay import add, create
 from tests.support.servers import free_port
 

@@ -10,7 +10,7 @@ import resource, sys
 from pathlib import Path
 import psutil
 from apex.replay.npz import read_pages
-from apex.store.errors import UsageError
+from apex.errors import UsageError
 
 cap = psutil.Process().memory_info().vms + (24 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from apex.errors import ReplacedError, StoreError
 from apex.replay import Field, Replay
 from apex.replay.export import export_replay
 from apex.replay.shard import Fence
-from apex.store.errors import ReplacedError, StoreError
 from tests.support.servers import Proxy
 
 FIELDS = {"x": Field((), "int64")}

@@ -3,23 +3,23 @@ from types import SimpleNamespace
 
 import pytest
 
+from apex.actor.writer import Flush, Writer
+from apex.learner.metrics import MetricsReporter
+from apex.learner.stopping import RecentReturns
 from apex.report.evaluation_text import evaluation_line
 from apex.report.history import History
 from apex.report.number_text import number_text
 from apex.report.page import render_page
 from apex.report.status_text import status_facts
-from apex.roles.referee import Score
-from apex.roles.reporter import Reporter
-from apex.roles.stopwatch import Stopwatch
-from apex.roles.writer import Flush, Writer
 from apex.run.manifest import RunManifest
 from apex.run.status import read_status
+from apex.runtime.stopwatch import Stopwatch
 from tests.support.runs import claim, create_run, report_episodes
 
 
 def test_a_silent_actor_shows_for_how_long_and_keeps_its_rate_only_while_that_may_hold(store, name, monkeypatch):
     run, clock = create_run(store, name), SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr("apex.roles.writer.time", clock)
+    monkeypatch.setattr("apex.actor.writer.time", clock)
     claim(run, "learner")
     writer = Writer(claim(run, "actor 0"))
     writer.submit(Flush([], None, 16, [], {"steps_per_second": 8.0, "waiting_for": "the learner"}))
@@ -72,12 +72,19 @@ def test_small_and_huge_returns_show_their_digits(store, name):
 
 
 def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
-    run, throttle = create_run(store, name), SimpleNamespace(achieved_ratio=lambda progress: None)
-    reporter = Reporter(claim(run, "learner"), throttle, Stopwatch("update"), every=0)
+    run, updater = create_run(store, name), SimpleNamespace(stopwatch=Stopwatch("update"))
+    learner = SimpleNamespace(
+        updater=updater,
+        publisher=SimpleNamespace(progress=run.progress()),
+        throttle=SimpleNamespace(achieved_ratio=lambda progress: None),
+        waiting=SimpleNamespace(recent=None),
+        stop_conditions=SimpleNamespace(seconds_left=3),
+    )
+    reporter = MetricsReporter(claim(run, "learner"), learner, RecentReturns(run), every=0)
     for loss in (sys.float_info.max, "text", "text", 1):
-        reporter.count({"loss": loss})
-        reporter.count({"loss": loss, "rare": 2})
-        reporter.report(run.progress(), Score(0, 0), None, seconds_left=3)
+        updater.on_metrics({"loss": loss})
+        updater.on_metrics({"loss": loss, "rare": 2})
+        reporter.report()
     rows = [event.data for event in run.events("metrics", after="0-0", limit=10)]
     assert [row.get("loss") for row in rows] == [sys.float_info.max, None, None, 1]
     assert caplog.text.count("cannot complete the rows of metrics.csv") == 1

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from apex.errors import FormatError, ReplacedError, UsageError
 from apex.run import checkpoints
 from apex.run.checkpoints import Checkpoint, Checkpoints
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import DivergedError
-from apex.store.errors import FormatError, ReplacedError, UsageError
 
 
 def save(folder, step, *names, value=1.0):
@@ -96,7 +96,7 @@ def test_a_save_that_fails_leaves_the_previous_checkpoint(folder, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"last.safetensors \(No space.*check the space"):
+    with pytest.raises(OSError, match=r"last.safetensors: No space.*check the space"):
         save(folder, 40, "last")
     assert folder.newest().counters.learner_steps == 35
     assert len(list(folder.folder.iterdir())) == 4

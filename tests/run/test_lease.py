@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from apex.errors import ReplacedError
 from apex.run.lease import Lease
 from apex.run.state import Run
 from apex.store.connection import Store
-from apex.store.errors import ReplacedError
 from tests.support.runs import claim, create_run, report_episodes
 from tests.support.servers import Proxy
 

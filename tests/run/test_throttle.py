@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from apex.errors import UsageError
 from apex.replay.storage import Stats
 from apex.run.progress import Anchor, Progress
 from apex.run.throttle import Throttle
-from apex.store.errors import UsageError
 
 THROTTLE = Throttle(samples_per_insert=4, batch_size=32, min_size=100, flush=8, slack=20, step_budget=None)
 

@@ -1,7 +1,7 @@
 import pytest
 
+from apex.errors import UsageError
 from apex.store.address import connection_options, without_password
-from apex.store.errors import UsageError
 from apex.store.keys import check_name, key, name_in
 
 

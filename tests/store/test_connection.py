@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 import trustme
 
+from apex.errors import StoreError, UnreachableError
 from apex.store.connection import Store
-from apex.store.errors import StoreError, UnreachableError
 from apex.store.programs import find_server
 from apex.store.server import LocalServer, saving_config
 from tests.support.servers import Proxy, free_port

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from apex.errors import FormatError, StoreError
 from apex.store import snapshot as snapshots
 from apex.store.connection import Store
-from apex.store.errors import FormatError, StoreError
 from apex.store.snapshot import Snapshot
 
 DATA = Path(__file__).parents[1] / "data"

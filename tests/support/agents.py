@@ -2,9 +2,11 @@ import numpy as np
 import torch
 
 from apex.agents.dpg.agent import DpgAgent
+from apex.agents.dpg.traits import DpgSettings
 from apex.agents.dqn.agent import QAgent
 from apex.agents.r2d2.agent import R2d2Agent
-from apex.agents.settings import AgentSettings, DpgSettings, NetworkSettings, R2d2Settings
+from apex.agents.r2d2.traits import R2d2Settings
+from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.experience.spaces import Bounds, Spaces
 from apex.experience.steps import Ending, Outcome
 from apex.replay.blocks import Layout
@@ -14,16 +16,20 @@ VECTORS = Spaces((3,), "float32", 2)
 LEVERS = Spaces((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
 
 
-def make_agent(spaces=VECTORS, network=None, *, dpg=None, r2d2=None, **settings):
+def make_agent(spaces=VECTORS, network=None, *, dpg=None, r2d2=None, device="cpu", **settings):
     """`dpg` or `r2d2`, as a dict of settings, chooses that agent."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    shared = spaces, AgentSettings(**settings), network or NetworkSettings(width=32, layers=1), torch.device("cpu")
+    shared = AgentSettings(**settings), network or NetworkSettings(width=32, layers=1), torch.device(device)
     if dpg is not None:
-        return DpgAgent(*shared, DpgSettings(**{"policy_layers": [16], "critic_layers": [32]} | dpg))
+        return DpgAgent(spaces, DpgSettings(**{"policy_layers": [16], "critic_layers": [32]} | dpg), *shared)
     if r2d2 is not None:
-        return R2d2Agent(*shared, R2d2Settings(**{"size": 8, "length": 4, "period": 2, "burn_in": 5} | r2d2))
-    return QAgent(*shared)
+        return R2d2Agent(spaces, R2d2Settings(**{"size": 8, "length": 4, "period": 2, "burn_in": 5} | r2d2), *shared)
+    return QAgent(spaces, None, *shared)
+
+
+def windows(agent):
+    return agent.sequence_windows(agent._common, agent.settings)
 
 
 def random_batch(spaces, size, seed=0):
@@ -44,10 +50,10 @@ def random_batch(spaces, size, seed=0):
 
 def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
     """The items of episodes of these lengths, with the actor's priorities. Every other episode is only cut short."""
-    rng, spaces, blocks = np.random.default_rng(0), agent.spaces, []
-    policy = agent.exploring_policy(rungs=np.zeros(1), noise_every=1, seed=0)
+    rng, spaces, blocks = np.random.default_rng(0), agent._spaces, []
+    policy = agent.make_exploring_policy(positions=np.zeros(1), noise_every=1, seed=0)
     policy.load(weights)
-    adder = agent.adder(policy, block_items=1)
+    adder = agent.make_adder(policy, block_items=1)
 
     def observe():
         observations = spaces.empty(1)

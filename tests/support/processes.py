@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from apex.errors import NotFoundError
 from apex.run.state import Run
 from apex.run.status import read_status, status_without_run
 from apex.store.connection import Store
-from apex.store.errors import NotFoundError
 
 TOY_ENVS = str(Path(__file__).with_name("toy_envs.py"))
 

@@ -1,6 +1,7 @@
 import threading
 
-from apex.launch.plan import Request, make_plan
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.replay.storage import Storage
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
@@ -9,11 +10,11 @@ from apex.run.state import Run, server_time
 
 def create_run(store, name, *assignments):
     """A CartPole run that no process has joined."""
-    plan = make_plan(Request.load(assignments=assignments))
+    spec = resolve(Request.load(assignments=assignments))
     manifest = RunManifest(
-        name, server_time(store, name), "", plan.settings.sections(), plan.spaces.to_dict(), plan.item_bytes
+        name, server_time(store, name), "", spec.settings.sections(), spec.spaces.to_dict(), spec.item_bytes
     )
-    return Run.create(Storage.create(store, name, plan.replay_manifest(name)), manifest)
+    return Run.create(Storage.create(store, name, spec.replay_manifest(name)), manifest)
 
 
 def claim(run, member):

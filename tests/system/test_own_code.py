@@ -34,6 +34,22 @@ def test_the_guide_leads_from_an_environment_to_a_policy(apex):
     assert apex.run("-c", python[1], program=[sys.executable]).split() == ["True"] * 10
 
 
+def test_the_guide_leads_to_an_agent_of_the_users(apex):
+    guide = (ROOT / "docs" / "own-agent.md").read_text()
+    python, shell = (re.search(rf"```{kind}\n(.*?)```", guide, re.S)[1] for kind in ("python", "sh"))
+    (apex.folder / "my_agent.py").write_text(python)
+    output = apex.run("-ec", shell, program=["sh"], private=True, PATH=PATH)
+    assert "the budget of 5,000 environment steps is spent" in output and "3 episodes" in output
+    assert "temperature = 0.2" in (apex.folder / "runs" / "sarsa" / "config.toml").read_text()
+
+
+def test_the_example_agent_learns(apex):
+    code = [f"--import={ROOT}/examples/own_agent.py", f"--config={ROOT}/examples/own_agent.toml"]
+    output = apex.run("train", *code, "--stop-at-return=50", "--actors=1", "--out=run", private=True)
+    assert "the mean return of the last 100 episodes reached" in output
+    assert float(read_csv(apex.folder / "run" / "metrics.csv")[-1]["disagreement"]) > 0
+
+
 def test_the_driving_example_learns_through_its_simulators_crashes(apex):
     settings = {"run.steps": 60_000, "run.stop_at_return": 20, "run.tensorboard": True, "env.kwargs.crash_chance": 1e-3}
     settings["env.kwargs.first_port"] = free_port()

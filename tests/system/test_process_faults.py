@@ -90,9 +90,9 @@ def test_train_restarts_a_killed_actor_or_writer_and_gives_up_on_one_that_keeps_
     train = apex.start(
         "train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, PACED, ROOMY, "--steps=1e9", "--actors=1"
     )
-    for victim in ("actor", "apex.roles.writer_process"):
+    for victim in ("actor", "apex.actor.writer_process"):
         apex.trains(100)
-        pair = [train.descendant("actor"), train.descendant("apex.roles.writer_process")]
+        pair = [train.descendant("actor"), train.descendant("apex.actor.writer_process")]
         train.descendant(victim).kill()
         wait_for(lambda pair=pair: all(map(is_gone, pair)), "the actor and its writer to be gone")
     apex.trains(100)
@@ -106,14 +106,14 @@ def test_train_restarts_a_killed_actor_or_writer_and_gives_up_on_one_that_keeps_
 
 def test_an_environment_that_raises_or_hangs_loses_one_episode_and_status_shows_why(apex):
     learner, actor = apex.learner(ROOMY, "--set=env.step_timeout=2", env="Troubled-v0"), apex.actor()
-    for trouble, error in (("raise", "the simulator crashed"), ("hang", "hung for more than 2 s")):
+    hung, crashed = "hung for more than 2 s", "the simulator crashed"
+    for trouble, error in (("hang", hung), ("raise", crashed), ("hang with the lock", hung)):
         apex.trains()
         (apex.folder / "trouble").write_text(trouble)
         apex.until(lambda s, error=error: s["actors"] and error in str(s["actors"][0]["error"]), error)
     apex.trains(100)
-    (apex.folder / "trouble").write_text("hang with the lock")
-    assert "toy_envs.py" in actor.ends(1)  # The traceback shows where it hung.
-    stop_and_audit(apex, learner)
+    assert actor.output.count('toy_envs.py", line') >= 2  # Tracebacks show where it hung.
+    assert stop_and_audit(apex, actor, learner) == apex.status()["env_steps"]
 
 
 def test_a_step_of_20_seconds_is_not_taken_for_death_and_does_not_hold_up_a_stop(apex):

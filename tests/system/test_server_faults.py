@@ -4,13 +4,13 @@ import signal
 
 import numpy as np
 
-from apex.launch.joining import Place
-from apex.launch.learner import run_learner
-from apex.launch.plan import Request
-from apex.launch.signals import Stop
-from apex.roles.learner import Learner
-from apex.roles.team import Alone
+from apex.config.request import Request
+from apex.learner.build import run_learner
+from apex.learner.loop import Learner
+from apex.learner.ranks import SingleRank
 from apex.run.folder import RunFolder
+from apex.runtime.connecting import RunAddress
+from apex.runtime.signals import Stop
 from tests.support.audit import audit_counting
 from tests.support.processes import read_csv, wait_for
 from tests.support.servers import Proxy
@@ -81,7 +81,7 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
 
     learners, stop = [], Stop()
     monkeypatch.setattr(Learner, "step", step)
-    run_learner(Request.load(), Place(own_server.url, name), RunFolder(tmp_path / "run"), stop, Alone())
+    run_learner(Request.load(), RunAddress(own_server.url, name), RunFolder(tmp_path / "run"), stop, SingleRank())
     assert len(set(learners)) == 2 and len(set(clocks)) == 1
 
 

@@ -1,48 +1,52 @@
-"""Builds the parts of a DPG agent."""
+"""The DPG agent."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from apex.agents.agent import Agent
-from apex.agents.deployed import Deployed
+from apex.agents.contract import Choice, Losses, Tree
 from apex.agents.dpg.network import DpgNetwork
 from apex.agents.dpg.objective import DpgObjective
 from apex.agents.dpg.policy import DpgPolicy
-from apex.agents.encoders import Observations
-from apex.agents.exploration import epsilons, sigmas
-from apex.agents.settings import DpgSettings
+from apex.agents.dpg.traits import DpgSettings, DpgTraits
+from apex.agents.exploration import epsilons
+from apex.agents.networks.encoders import Observations
+from apex.agents.registry import register_agent
 from apex.replay.fields import Array
-from apex.run.tensors import Tensors
 
 
-@dataclass(frozen=True)
-class DpgAgent(Agent[DpgNetwork]):
-    dpg: DpgSettings
+class DpgAgent(DpgTraits, Agent[DpgNetwork]):
+    settings: DpgSettings
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._acting_critics = 1 if self._common.first_priority == "actor" else 0
+        self.unpublished = ("critics.1.",) if self._acting_critics else ("critics.",)
 
     def build_network(self) -> DpgNetwork:
-        return self._network(critics=2 if self.dpg.twin_critics else 1)
+        return self._network(critics=2 if self.settings.twin_critics else 1)
 
-    def objective(self) -> DpgObjective:
-        return DpgObjective(self.head(), self.settings, self.dpg)
+    def loss(self, online: DpgNetwork, target: DpgNetwork, batch: Tree, step: Tensor) -> Losses:
+        return DpgObjective(self._head, self._common, self.settings)(online, target, batch)
 
-    def exploring_policy(self, *, rungs: Array, noise_every: int, seed: int) -> DpgPolicy:
-        network = self._network(critics=1 if self.settings.first_priority == "actor" else 0)
-        noise, chances = sigmas(self.dpg, rungs), epsilons(self.settings, rungs)
-        return DpgPolicy(network, self.head(), sigmas=noise, epsilons=chances, seed=seed)
+    def act(self, network: DpgNetwork, observations: Observations, exploration: Tensor | None) -> Choice:
+        """Only a deployed policy comes here. Actors have one that also values the noisy action."""
+        return Choice(network.to_bounds(network.choose(network.encoder(observations))))
 
-    def greedy_policy(self, *, epsilon: float, seed: int) -> DpgPolicy:
-        network = self._network(critics=0)
-        return DpgPolicy(network, self.head(), sigmas=np.zeros(1), epsilons=np.array(epsilon), seed=seed)
+    def make_exploring_policy(self, *, positions: Array, noise_every: int, seed: int) -> DpgPolicy:
+        sigmas, chances = self.settings.sigmas(positions), epsilons(self._common, positions)
+        return DpgPolicy(self._network(self._acting_critics), self._head, sigmas=sigmas, epsilons=chances, seed=seed)
 
-    def deployed(self, weights: Tensors) -> Deployed[DpgNetwork]:
-        return _Noiseless(self._network(critics=0), weights, self.spaces)
+    def make_greedy_policy(self, *, epsilon: float, seed: int) -> DpgPolicy:
+        return DpgPolicy(
+            self._network(critics=0), self._head, sigmas=np.zeros(1), epsilons=np.array(epsilon), seed=seed
+        )
 
-    def _network(self, *, critics: int) -> DpgNetwork:
-        return DpgNetwork(self.spaces, self.settings, self.network, self.dpg, critics=critics).to(self.device)
+    def _network(self, critics: int) -> DpgNetwork:
+        network = DpgNetwork(self._spaces, self._common, self._network_settings, self.settings, critics=critics)
+        return network.to(self.device)
 
 
-class _Noiseless(Deployed[DpgNetwork]):
-    def decide(self, observations: Observations, memory: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        return (self.network.to_bounds(self.network.choose(self.network.encoder(observations))),)
+register_agent("dpg", DpgAgent)

@@ -1,21 +1,23 @@
 """A deterministic policy and its critics, on one encoder."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.bodies import dense_layers
-from apex.agents.encoders import Encoder
-from apex.agents.network import Network, to_array
-from apex.agents.settings import AgentSettings, DpgSettings, NetworkSettings
+from apex.agents.dpg.traits import DpgSettings
+from apex.agents.networks.bodies import dense_layers
+from apex.agents.networks.encoders import Encoder
+from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.experience.spaces import Spaces
-from apex.run.tensors import Tensors
 
 _FIRST_ACTIONS = 0.01  # Scales the policy's last layer, so that it starts in the middle, where tanh has a slope.
 _TWIN_LIKENESS = 0.99  # A twin that is an exact copy would get the same gradients, and stay one.
 
 
-class DpgNetwork(Network):
+class DpgNetwork(nn.Module):
     """Inside it, an action is flat and lies in [-1, 1]: a unit action."""
 
     low: Tensor
@@ -28,7 +30,6 @@ class DpgNetwork(Network):
     ) -> None:
         super().__init__()
         assert spaces.bounds
-        self.unpublished = ("critics.1.",) if agent.first_priority == "actor" else ("critics.",)
         self.encoder = Encoder(spaces, network)
         self.policy = _mlp(self.encoder.features, *dpg.policy_layers, spaces.actions)
         self.critics = nn.ModuleList(
@@ -42,16 +43,17 @@ class DpgNetwork(Network):
         for name, values in {"low": low, "high": high, "middle": (low + high) / 2, "reach": (high - low) / 2}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
 
-    def load(self, weights: Tensors) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """The weights may have more critics or fewer. A missing twin starts near the first, whose values are learnt."""
         critics = tuple(f"critics.{index}." for index in range(len(self.critics)))
-        missing = tuple(critic for critic in critics if not any(name.startswith(critic) for name in weights))
-        kept = {name: to_array(tensor) for name, tensor in self.state_dict().items() if name.startswith(missing)}
-        given = {name: weights[name] for name in weights if name.startswith(critics) or not name.startswith("critics.")}
-        super().load(kept | given)
+        missing = tuple(critic for critic in critics if not any(name.startswith(critic) for name in state_dict))
+        kept = {name: tensor for name, tensor in self.state_dict().items() if name.startswith(missing)}
+        given = {k: v for k, v in state_dict.items() if k.startswith(critics) or not k.startswith("critics.")}
+        misfits = super().load_state_dict(kept | given, strict, assign)
         if missing == ("critics.1.",):
             for twin, first in zip(self.critics[1].parameters(), self.critics[0].parameters(), strict=True):
                 twin.data.lerp_(first.data, _TWIN_LIKENESS)
+        return misfits
 
     def choose(self, features: Tensor) -> Tensor:
         return torch.tanh(self.policy(features))

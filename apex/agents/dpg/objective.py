@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from apex.agents.contract import Losses, Tree
 from apex.agents.dpg.network import DpgNetwork
-from apex.agents.heads import Head, Target, back_up
-from apex.agents.settings import AgentSettings, DpgSettings
-from apex.agents.trainer import Losses, Tree
+from apex.agents.dpg.traits import DpgSettings
+from apex.agents.networks.heads import Head, Target, back_up
+from apex.agents.settings import AgentSettings
 
 
 class DpgObjective:
@@ -28,7 +29,7 @@ class DpgObjective:
         with torch.no_grad():
             values = self._head.values(outputs[0])
             errors = losses if self._agent.priority == "loss" else self._head.td_errors(values, wanted)
-            return Losses(losses, errors.abs(), {"value": values.mean()}, policy_loss)
+            return Losses(losses, errors, {"value": values.mean()}, {"policy": policy_loss})
 
     def _policy_loss(self, online: DpgNetwork, features: Tensor) -> Tensor:
         critic, inputs = online.critics[0], online.critic_inputs(features, online.choose(features))

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from apex.agents.dpg.network import DpgNetwork
-from apex.agents.heads import Head
-from apex.agents.network import to_tensors
+from apex.agents.networks.heads import Head
+from apex.agents.networks.weights import load_weights, to_tensors
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors
@@ -17,6 +17,8 @@ class DpgPolicy:
 
     Both have one value per environment, or one for all. If the network has no critic, every value is 0.
     """
+
+    has_values = True
 
     def __init__(self, network: DpgNetwork, head: Head, *, sigmas: Array, epsilons: Array, seed: int) -> None:
         self._network = network.eval().requires_grad_(False)
@@ -43,7 +45,7 @@ class DpgPolicy:
         pass
 
     def load(self, weights: Tensors) -> None:
-        self._network.load(weights)
+        load_weights(self._network, weights)
         self._has_weights = True
 
     def state_values(self, observations: Array) -> Array:

@@ -1,34 +1,44 @@
-"""Builds the parts of a Q-learning agent."""
+"""The Q-learning agent."""
 
 import numpy as np
+from torch import Tensor
 
 from apex.agents.agent import Agent
+from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.deployed import Greedy
 from apex.agents.dqn.network import QNetwork
 from apex.agents.dqn.objective import QObjective
 from apex.agents.dqn.policy import QPolicy
+from apex.agents.dqn.traits import QTraits
 from apex.agents.exploration import epsilons
-from apex.agents.trainer import Objective
+from apex.agents.registry import register_agent
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors
 
 
-class QAgent(Agent[QNetwork]):
+class QAgent(QTraits, Agent[QNetwork]):
+    _policy_class = QPolicy
+
     def build_network(self) -> QNetwork:
-        return QNetwork(self.spaces, self.settings, self.network).to(self.device)
+        return QNetwork(self._spaces, self._common, self._network_settings)
 
-    def objective(self) -> Objective[QNetwork]:
-        return QObjective(self.head(), self.settings)
+    def loss(self, online: QNetwork, target: QNetwork, batch: Tree, step: Tensor) -> Losses:
+        return QObjective(self._head, self._common)(online, target, batch)
 
-    def exploring_policy(self, *, rungs: Array, noise_every: int, seed: int) -> QPolicy:
-        return self._policy(epsilons(self.settings, rungs), noise_every, seed)
+    def make_exploring_policy(self, *, positions: Array, noise_every: int, seed: int) -> QPolicy:
+        return self._policy(epsilons(self._common, positions), noise_every, seed)
 
-    def greedy_policy(self, *, epsilon: float, seed: int) -> QPolicy:
+    def make_greedy_policy(self, *, epsilon: float, seed: int) -> QPolicy:
         return self._policy(np.array(epsilon), None, seed)
 
-    def deployed(self, weights: Tensors) -> Greedy:
-        return Greedy(self.build_network(), weights, self.spaces, self.head(), self.settings)
+    def make_deployed(self, weights: Tensors) -> Greedy:
+        return Greedy(self.make_network(), weights, self._spaces, self._head, self._common)
 
     def _policy(self, chances: Array, noise_every: int | None, seed: int) -> QPolicy:
-        network = self.build_network()
-        return QPolicy(network, self.head(), self.settings, epsilons=chances, noise_every=noise_every, seed=seed)
+        network = self.make_network()
+        return self._policy_class(
+            network, self._head, self._common, epsilons=chances, noise_every=noise_every, seed=seed
+        )
+
+
+register_agent("dqn", QAgent)

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from apex.agents.deployed import Deployed
 from apex.agents.dqn.network import QNetwork
-from apex.agents.encoders import Observations
-from apex.agents.heads import Head
+from apex.agents.networks.encoders import Observations
+from apex.agents.networks.heads import Head
 from apex.agents.settings import AgentSettings
 from apex.experience.spaces import Spaces
 from apex.run.tensors import Tensors

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from apex.agents.encoders import Encoder, Observations
-from apex.agents.network import Network
-from apex.agents.noisy import NoisyLinear
+from apex.agents.networks.encoders import Encoder, Observations
+from apex.agents.networks.noisy import NoisyLinear
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.experience.spaces import MASK, Spaces
 
@@ -20,7 +19,7 @@ class Prediction(NamedTuple):
     """[batch, N]: the levels of the quantiles, if they were drawn."""
 
 
-class QNetwork(Network):
+class QNetwork(nn.Module):
     def __init__(self, spaces: Spaces, agent: AgentSettings, network: NetworkSettings, width: int = 0) -> None:
         """`width` is that of the features that `predict` gets, if they are not the encoder's."""
         super().__init__()
@@ -49,7 +48,6 @@ class QNetwork(Network):
         split = agent.dueling and network.hidden
         rows = [1, spaces.actions] if split else [spaces.actions + agent.dueling]
         self.streams = nn.ModuleList(stream(count) for count in rows)
-        self.find_noisy_layers()
 
     def predict(self, features: Tensor, samples: int) -> Prediction:
         """`samples` is how many quantiles an implicit quantile network draws. Other networks ignore it."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.network import Prediction, QNetwork
-from apex.agents.heads import Head, Target, back_up
+from apex.agents.networks.heads import Head, Target, back_up
 from apex.agents.settings import AgentSettings
-from apex.agents.trainer import Losses, Tree
 
 
 class Features(NamedTuple):

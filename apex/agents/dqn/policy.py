@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from apex.agents.dqn.network import QNetwork
-from apex.agents.encoders import Observations
-from apex.agents.heads import Head
-from apex.agents.network import to_tensors
+from apex.agents.networks.encoders import Observations
+from apex.agents.networks.heads import Head
+from apex.agents.networks.noisy import ActingNoise
+from apex.agents.networks.weights import load_weights, to_tensors
 from apex.agents.settings import AgentSettings
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
@@ -19,6 +20,8 @@ class QPolicy:
 
     Without `noise_every`, the noisy layers use their mean weights.
     """
+
+    has_values = True
 
     def __init__(
         self,
@@ -35,26 +38,22 @@ class QPolicy:
         self._head = head
         self._agent = agent
         self._epsilons = epsilons
-        self._noise_every = noise_every
+        self._noise = ActingNoise(network, noise_every)
         self._rng = np.random.default_rng(seed)
         self._has_weights = False
-        self._steps = 0
-        self._redraw_noise()
 
     def act(self, observations: Array) -> Decision:
         return self._choose(self._action_values(observations))
 
     def observe(self, outcome: Outcome) -> None:
-        self._steps += 1
-        if self._noise_every and self._steps % self._noise_every == 0:
-            self._redraw_noise()
+        self._noise.step()
 
     def reset(self) -> None:
         pass
 
     def load(self, weights: Tensors) -> None:
-        self._network.load(weights)
-        self._network.fold_noise()
+        load_weights(self._network, weights)
+        self._noise.fold()
         self._has_weights = True
 
     def state_values(self, observations: Array) -> Array:
@@ -79,8 +78,3 @@ class QPolicy:
     def _legal_values(self, features: Tensor, inputs: Observations) -> Array:
         values = self._head.values(self._network.predict(features, self._agent.acting_quantiles).outputs)
         return self._network.legal(values, inputs).cpu().numpy()
-
-    def _redraw_noise(self) -> None:
-        if self._noise_every:
-            self._network.redraw_noise()
-        self._network.fold_noise()

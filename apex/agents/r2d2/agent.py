@@ -1,45 +1,47 @@
-"""Builds the parts of an R2D2 agent."""
+"""The R2D2 agent."""
 
-from dataclasses import dataclass
+from torch import Tensor
 
+from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.agent import QAgent
+from apex.agents.dqn.network import QNetwork
 from apex.agents.dqn.objective import QObjective
 from apex.agents.r2d2.deployed import RecurrentGreedy
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.agents.r2d2.objective import SequenceObjective
 from apex.agents.r2d2.policy import RecurrentPolicy
-from apex.agents.settings import R2d2Settings
+from apex.agents.r2d2.traits import R2d2Settings, R2d2Traits
+from apex.agents.registry import register_agent
 from apex.experience.sequences import SequenceAdder
-from apex.replay.fields import Array
 from apex.run.tensors import Tensors
 
 
-@dataclass(frozen=True)
-class R2d2Agent(QAgent):
-    r2d2: R2d2Settings
-
+class R2d2Agent(R2d2Traits, QAgent):
+    settings: R2d2Settings
     compiles = False
+    _policy_class = RecurrentPolicy
 
     def build_network(self) -> RecurrentQNetwork:
-        return RecurrentQNetwork(self.spaces, self.settings, self.network, self.r2d2).to(self.device)
+        return RecurrentQNetwork(self._spaces, self._common, self._network_settings, self.settings)
 
-    def objective(self) -> SequenceObjective:
-        return SequenceObjective(QObjective(self.head(), self.settings), self.r2d2, has_masks=bool(self.spaces.mask))
+    def loss(self, online: QNetwork, target: QNetwork, batch: Tree, step: Tensor) -> Losses:
+        per_step = QObjective(self._head, self._common)
+        return SequenceObjective(per_step, self.settings, has_masks=bool(self._spaces.mask))(online, target, batch)
 
-    def deployed(self, weights: Tensors) -> RecurrentGreedy:
-        return RecurrentGreedy(self.build_network(), weights, self.spaces, self.head(), self.settings, self.r2d2)
+    def make_deployed(self, weights: Tensors) -> RecurrentGreedy:
+        network = self.build_network().to(self.device)
+        return RecurrentGreedy(network, weights, self._spaces, self._head, self._common, self.settings)
 
-    def adder(self, policy: RecurrentPolicy, *, block_items: int) -> SequenceAdder:
+    def make_adder(self, policy: RecurrentPolicy, *, block_items: int) -> SequenceAdder:
         return SequenceAdder(
-            self.spaces,
-            self.r2d2.windows(self.settings.n_step),
-            gamma=self.settings.gamma,
-            max_share=self.r2d2.max_share,
+            self._spaces,
+            self.sequence_windows(self._common, self.settings),
+            gamma=self._common.gamma,
+            max_share=self.settings.max_share,
             evaluate=policy.state_values_after,
-            shape_rewards=self.settings.shape_rewards,
-            squash=self.head().squash_array,
+            shape_rewards=self._common.shape_rewards,
+            squash=self._head.squash_array,
         )
 
-    def _policy(self, chances: Array, noise_every: int | None, seed: int) -> RecurrentPolicy:
-        network, head = self.build_network(), self.head()
-        return RecurrentPolicy(network, head, self.settings, epsilons=chances, noise_every=noise_every, seed=seed)
+
+register_agent("r2d2", R2d2Agent)

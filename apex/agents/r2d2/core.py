@@ -6,8 +6,8 @@ Shapes: B is the batch, T the steps, A the actions, and S a state, which for an 
 import torch
 from torch import Tensor, nn
 
-from apex.agents.bodies import dense_layers
-from apex.agents.settings import R2d2Settings
+from apex.agents.networks.bodies import dense_layers
+from apex.agents.r2d2.traits import R2d2Settings
 
 
 class Core(nn.Module):

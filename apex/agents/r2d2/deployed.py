@@ -5,10 +5,11 @@ from torch import Tensor
 
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE
 from apex.agents.dqn.deployed import Greedy
-from apex.agents.encoders import Observations
-from apex.agents.heads import Head
+from apex.agents.networks.encoders import Observations
+from apex.agents.networks.heads import Head
 from apex.agents.r2d2.network import RecurrentQNetwork
-from apex.agents.settings import AgentSettings, R2d2Settings
+from apex.agents.r2d2.traits import R2d2Settings
+from apex.agents.settings import AgentSettings
 from apex.experience.spaces import Spaces
 from apex.run.tensors import Tensors
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from apex.agents.contract import Tree
 from apex.agents.dqn.network import QNetwork
-from apex.agents.encoders import Observations
+from apex.agents.networks.encoders import Observations
 from apex.agents.r2d2.core import Core, NoCore
-from apex.agents.settings import AgentSettings, NetworkSettings, R2d2Settings
-from apex.agents.trainer import Tree
+from apex.agents.r2d2.traits import R2d2Settings
+from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.experience.spaces import Spaces
 
 
@@ -22,9 +23,6 @@ class RecurrentQNetwork(QNetwork):
         self.core = Core(features, spaces.actions, r2d2) if r2d2.core else NoCore(features, r2d2)
         self.state_size = r2d2.state_size
         self.register_buffer("actions", torch.arange(spaces.actions), persistent=False)
-
-    def calibrate(self, observations: Observations) -> None:
-        super().calibrate(each_part(observations, lambda part: part.flatten(0, 1)))
 
     def one_hot(self, actions: Tensor) -> Tensor:
         """All zeros for `NO_ACTION`."""

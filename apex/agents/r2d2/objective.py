@@ -5,11 +5,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.network import QNetwork
 from apex.agents.dqn.objective import Features, QObjective
 from apex.agents.r2d2.network import RecurrentQNetwork
-from apex.agents.settings import R2d2Settings
-from apex.agents.trainer import Losses, Tree
+from apex.agents.r2d2.traits import R2d2Settings
 from apex.experience.spaces import MASK
 
 

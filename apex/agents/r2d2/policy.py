@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from apex.agents.dqn.policy import QPolicy
-from apex.agents.network import to_tensors
+from apex.agents.networks.weights import to_tensors
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.experience.sequences import NO_ACTION, Memory
 from apex.experience.steps import Decision, Outcome

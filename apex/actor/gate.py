@@ -1,0 +1,84 @@
+"""The actor's side of the throttle."""
+
+from apex.envs.vector import Envs
+from apex.experience.steps import Outcome
+from apex.run.progress import Progress
+from apex.run.throttle import Throttle
+from apex.runtime.progress import ProgressClient
+from apex.runtime.waiting import Waiting
+from apex.runtime.weights import WeightClient
+
+
+class ThrottleGate:
+    """Once open, it stays so until it is closed, so that Redis is asked only once per flush."""
+
+    def __init__(self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, waiting: Waiting) -> None:
+        self._throttle = throttle
+        self._progress = progress
+        self._weights = weights
+        self._waiting = waiting
+        self._is_open = False
+
+    @property
+    def waiting_for(self) -> str | None:
+        return self._waiting.recent
+
+    @property
+    def ending(self) -> str:
+        """Why the run ended, or empty."""
+        return self._progress.latest.finished
+
+    def is_open(self) -> bool:
+        """If it is not, this has waited for a moment."""
+        if not (self._is_open or (progress := self._progress.poll()).finished):
+            if reason := self._reason_to_wait(progress):
+                self._waiting.on(reason if progress.learner_is_alive else "the learner, which has stopped")
+            else:
+                self._open()
+        return self._is_open
+
+    def close(self) -> None:
+        self._is_open = False
+
+    def observe(self, outcome: Outcome) -> None:
+        pass
+
+    def wants_flush(self) -> bool:
+        return False
+
+    def _reason_to_wait(self, progress: Progress) -> str | None:
+        return self._throttle.actors_wait_for(progress)
+
+    def _open(self) -> None:
+        if self._waiting.over() or not self._weights.version:
+            self._weights.wait_for_latest()
+        self._is_open = True
+
+
+class RealTimeGate(ThrottleGate):
+    """For one environment that does not pause. It waits only between episodes, and resets once more after a wait."""
+
+    def __init__(
+        self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, waiting: Waiting, envs: Envs
+    ) -> None:
+        super().__init__(throttle, progress, weights, waiting)
+        self._envs = envs
+        self._is_in_episode = self._has_waited = False
+
+    def observe(self, outcome: Outcome) -> None:
+        self._is_in_episode = not (outcome.endings or outcome.failures)
+
+    def wants_flush(self) -> bool:
+        """At an episode's end, since the throttle is asked only after a flush."""
+        return self._is_open and not self._is_in_episode
+
+    def _reason_to_wait(self, progress: Progress) -> str | None:
+        reason = None if self._is_in_episode else super()._reason_to_wait(progress)
+        self._has_waited |= bool(reason)
+        return reason
+
+    def _open(self) -> None:
+        super()._open()
+        if self._has_waited:
+            self._envs.restart()
+        self._has_waited = False

@@ -1,0 +1,56 @@
+"""The actor's loop: Algorithm 1 of Horgan et al. (2018)."""
+
+from dataclasses import dataclass
+
+from apex.actor.env_groups import EnvGroups
+from apex.actor.gate import ThrottleGate
+from apex.actor.outbox import Outbox
+from apex.runtime.stopwatch import Stopwatch
+from apex.runtime.weights import WeightClient
+
+STAGES = ("throttle", "weights", "inference", "environment", "experience", "queue")
+
+
+@dataclass
+class Actor:
+    """It talks to Redis once per flush, not once per step."""
+
+    gate: ThrottleGate
+    weights: WeightClient
+    groups: EnvGroups
+    outbox: Outbox
+    stopwatch: Stopwatch
+
+    def step(self) -> None:
+        """Step a group of environments, or wait for a moment."""
+        self.stopwatch.enter("throttle")
+        if self.gate.is_open():
+            self._act()
+        if self.outbox.is_due() or self.gate.wants_flush():
+            self._flush()
+
+    def finish(self) -> None:
+        """Cut every episode where it stands, and hand over all that is left."""
+        self.outbox.add_items(self.groups.finish())
+        self._flush()
+
+    def _act(self) -> None:
+        self.stopwatch.enter("weights")
+        self.weights.refresh()
+        self.stopwatch.enter("inference")
+        group, decision = self.groups.next_decision()
+        self.stopwatch.enter("environment")
+        observations, outcome = group.envs.observations, group.envs.step(decision.actions)
+        self.stopwatch.enter("inference")
+        group.policy.observe(outcome)
+        self.stopwatch.enter("experience")
+        self.outbox.add_items(group.adder.add(observations, decision, outcome))
+        self.outbox.add_outcome(outcome, group.first_env)
+        self.weights.count(outcome.steps)
+        self.gate.observe(outcome)
+
+    def _flush(self) -> None:
+        self.stopwatch.enter("queue")
+        weights = {"weights_version": self.weights.version, "weights_steps": self.weights.learner_steps}
+        self.outbox.flush({"waiting_for": self.gate.waiting_for, **weights, "time": self.stopwatch.shares()})
+        self.gate.close()

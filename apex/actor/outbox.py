@@ -1,0 +1,94 @@
+"""Gathers what an actor produces, and decides when to hand it to the writer."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from apex.actor.writer import Flush
+from apex.config.settings import Settings
+from apex.experience.adder import Items
+from apex.experience.steps import Outcome
+from apex.replay.blocks import Layout
+from apex.runtime.stopwatch import Rates
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WARNINGS = 10.0
+_LONGEST_SILENCE = 0.25  # Seconds. Slow environments and long waits still show in `apex status`.
+_UNTHROTTLED_PAUSE = 0.05  # Seconds between flushes, if there is no ratio to keep.
+
+
+class Sink(Protocol):
+    """A writer, in this process or in its own."""
+
+    def submit(self, flush: Flush) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Outbox:
+    """`close_blocks` returns the items of unfinished blocks. With a constant `clock`, timing decides nothing."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        layout: Layout,
+        settings: Settings,
+        *,
+        actor: int,
+        with_priorities: bool,
+        close_blocks: Callable[[], list[Items]],
+        clock: Callable[[], float],
+    ) -> None:
+        self.steps = self._flushed_steps = 0
+        self._sink = sink
+        self._layout = layout
+        self._settings = settings.actor
+        self._pause = 0 if settings.replay.samples_per_insert else _UNTHROTTLED_PAUSE
+        self._actor = actor
+        self._with_priorities = with_priorities
+        self._close_blocks = close_blocks
+        self._clock = clock
+        self._items: list[Items] = []
+        self._episodes: list[dict[str, Any]] = []
+        self._error: str | None = None
+        self._warned_at = -math.inf
+        self._flushed_at = self._blocks_closed_at = clock()
+        self._rates = Rates({"steps_per_second": 0})
+
+    def add_items(self, items: list[Items]) -> None:
+        self._items += items
+
+    def add_outcome(self, outcome: Outcome, first_env: int) -> None:
+        self.steps += outcome.steps
+        for episode in outcome.episodes:
+            row = {"actor": self._actor, "return": episode.score, "length": episode.length}
+            self._episodes.append(row | episode.extras)
+        for env, cause in (outcome.failures | outcome.reset_failures).items():
+            self._error = f"environment {first_env + env} failed: {cause}"[:500]
+            if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+                log.warning("%s; it was built again", self._error)
+                self._warned_at = time.monotonic()
+
+    def is_due(self) -> bool:
+        silence, is_full = self._clock() - self._flushed_at, self.steps - self._flushed_steps >= self._settings.flush
+        return silence > _LONGEST_SILENCE or (is_full and not 0 < silence < self._pause)
+
+    def flush(self, note: dict[str, Any]) -> None:
+        """`note` is what the actor has to add for `apex status`."""
+        if self._clock() - self._blocks_closed_at > self._settings.max_block_age:
+            self._items += self._close_blocks()
+            self._blocks_closed_at = self._clock()
+        blocks = [items.pack(self._layout) for items in self._items]
+        priorities = (
+            np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
+        )
+        note = note | self._rates.of({"steps_per_second": self.steps}) | {"error": self._error}
+        flush = Flush(blocks, priorities, self.steps - self._flushed_steps, self._episodes, note)
+        self._flushed_steps, self._items, self._episodes = self.steps, [], []
+        self._sink.submit(flush)
+        self._flushed_at = self._clock()

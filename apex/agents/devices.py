@@ -1,0 +1,150 @@
+"""Chooses the device and the precision, and sets torch up for them."""
+
+import ctypes
+import logging
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from apex.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NO_GPU = ("Found no NVIDIA driver", "GPUs are available")
+"""What torch says on a machine that has none, which is no fault."""
+_REMEDIES = {
+    "driver on your system is too old": "update the NVIDIA driver to one for CUDA {cuda}, or install a torch for "
+    "the CUDA version that nvidia-smi shows",
+    "no kernel image": "install a torch that supports this GPU from pytorch.org, since this one, for CUDA {cuda}, "
+    "does not",
+    "not compiled with CUDA": "install a torch with CUDA from pytorch.org, or use --device cpu",
+    "out of memory": "end what else uses the GPU, or choose another, as with --device cuda:1",
+}
+_TRY_AUTO = "from apex.agents.devices import choose_device; print(choose_device('auto').type)"
+
+
+def check_device(name: str) -> str:
+    """The type of the device that `name` stands for. It opens no CUDA context, which would hold GPU memory."""
+    if name == "cpu":
+        return name
+    import torch
+
+    if name == "auto":
+        return _auto_in_a_child() if torch.cuda.is_available() else "cpu"
+    device = _parse_device(name)
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return choose_device(name).type
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(f"there is no device {name!r}: the last GPU here is cuda:{count - 1}")
+    return device.type
+
+
+def choose_device(name: str) -> "torch.device":
+    import torch
+
+    if name == "auto":
+        name = "cuda" if _cuda_works() else "cpu"
+    elif fault := _fault(_parse_device(name)):
+        raise UsageError(f"device {name!r} cannot be used {_explained(fault)}")
+    # Other threads have no current GPU, so it is named.
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+
+
+def _parse_device(name: str) -> "torch.device":
+    import torch
+
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"{name[:100]!r} is not a device: use --device auto, cpu, cuda, cuda:N or mps") from None
+
+
+def _cuda_works() -> bool:
+    """MPS is never chosen in its place: it has no float64, and some of its pooling is silently wrong."""
+    import torch
+
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return False
+    fault = _fault(torch.device("cuda"))
+    if fault and not any(words in fault for words in _NO_GPU):
+        log.warning("using the CPU, since CUDA does not work %s", _explained(fault))
+    return not fault
+
+
+def _auto_in_a_child() -> str:
+    """Only a computation tells whether a GPU works, and its context lasts as long as its process."""
+    child = subprocess.run([sys.executable, "-P", "-c", _TRY_AUTO], capture_output=True, text=True)
+    return "cuda" if child.stdout.endswith("cuda\n") else "cpu"
+
+
+def _fault(device: "torch.device") -> str | None:
+    """Why a small computation fails there, if it does."""
+    import torch
+
+    try:
+        ones = torch.ones(2, 2, dtype=torch.float32, device=device)
+        (ones @ ones).sum().cpu()
+    except Exception as error:  # Each backend has kinds of its own.
+        return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+    return None
+
+
+def _explained(fault: str) -> str:
+    import torch
+
+    other = "check its driver and your build of torch, or use --device cpu"
+    remedy = next((remedy for words, remedy in _REMEDIES.items() if words in fault), other)
+    return f"({fault}): {remedy.format(cuda=torch.version.cuda)}"
+
+
+def choose_precision(name: str, device: "torch.device", *, is_convolutional: bool) -> "torch.dtype":
+    import torch
+
+    if name == "auto":
+        capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        is_native = device.type == "cpu" and capabilities.get("avx512_bf16")
+        is_native = is_native or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
+        name = "bfloat16" if is_native and is_convolutional else "float32"
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+    # An optimizer's moments for dead units decay into denormals, which some CPUs are slow at.
+    torch.set_flush_denormal(trains)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each large temporary tensor goes back to the kernel, and is faulted in again at the next step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+@contextmanager
+def keeping_torch() -> Iterator[None]:
+    """Undoes `set_up_torch`, for a run in its caller's process."""
+    import torch
+
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    benchmark, flushes_denormals = torch.backends.cudnn.benchmark, sys.float_info.min / 2 == 0
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices=list(gpus)):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.benchmark = benchmark
+        torch.set_flush_denormal(flushes_denormals)

@@ -1,0 +1,1 @@
+"""The layers that agents build their networks from."""

@@ -1,0 +1,128 @@
+"""From a batch of observations, as the environment gives them, to a batch of feature vectors."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from apex.agents.networks.bodies import BODIES
+from apex.agents.networks.images import channels_are_last, convolved
+from apex.agents.registry import find_encoder
+from apex.agents.settings import NetworkSettings
+from apex.errors import UsageError
+from apex.experience.spaces import Part, Spaces
+
+Observations = Any
+"""A tensor, or nested dicts of them."""
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Encoder(nn.Module):
+    """With a `precision` below float32, it computes in that. Its parameters and its features stay float32."""
+
+    def __init__(self, spaces: Spaces, settings: NetworkSettings) -> None:
+        super().__init__()
+        images = convolved(spaces, settings)
+        self.precision = torch.float32
+        self._paths = list(spaces.inputs)
+        self.inputs = nn.ModuleList(_Input(part, images.get(path), settings) for path, part in spaces.inputs.items())
+        shapes: Shapes = {path: each.shape for path, each in zip(self._paths, self._each_input(), strict=True)}
+        subtracting = [path for path in shapes if settings.subtract_background and (path in images or not path)]
+        self._backgrounds = {
+            path: f"background_{index}" if path else "background" for index, path in enumerate(subtracting)
+        }
+        for path, name in self._backgrounds.items():
+            self.register_buffer(name, torch.zeros(shapes[path]))
+        if custom := find_encoder(settings.encoder):
+            self.body, self.features = _custom_body(custom, shapes, settings)
+        else:
+            self.body = BODIES[settings.encoder](shapes[""], settings) if "" in shapes else _Branches(shapes, settings)
+            self.features = _features(self.body, shapes)
+
+    def forward(self, observations: Observations) -> Tensor:
+        inputs = {}
+        for path, each in zip(self._paths, self._each_input(), strict=True):
+            dtype = self.precision if len(each.shape) > 1 else torch.float32  # A vector may pass through no layer.
+            values = each(observations).to(dtype, copy=True, memory_format=torch.contiguous_format)
+            if path in self._backgrounds:
+                values.sub_(getattr(self, self._backgrounds[path]).to(dtype))
+            inputs[path] = values if each.scale == 1 else values.mul_(each.scale)
+        with torch.autocast(values.device.type, self.precision) if self.precision != torch.float32 else nullcontext():
+            features: Tensor = self.body(inputs.get("", inputs))
+        return features.float()
+
+    def calibrate(self, observations: Observations) -> None:
+        """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
+        for path, each in zip(self._paths, self._each_input(), strict=True):
+            if path in self._backgrounds and not (background := self.get_buffer(self._backgrounds[path])).any():
+                background.copy_(each(observations).float().cpu().median(0).values)
+
+    def _each_input(self) -> list["_Input"]:
+        return [module for module in self.inputs if isinstance(module, _Input)]
+
+
+class _Input(nn.Module):
+    """Picks one part, and arranges it: an image with its channels first, classes one-hot, and anything else flat."""
+
+    elements: Tensor
+    values: Tensor
+
+    def __init__(self, part: Part, image: tuple[int, int, int] | None, settings: NetworkSettings) -> None:
+        super().__init__()
+        self._keys = part.name.split("/") if part.name else []
+        self._moves_channels = image is not None and channels_are_last(part, settings)
+        self._elements = len(part.classes)
+        self.scale = 1 / 255 if part.dtype == "uint8" and len(part.frame_shape) > 1 else 1.0
+        self.shape: tuple[int, ...] = image or (sum(count for _, count in part.classes) or math.prod(part.shape),)
+        if part.classes:
+            columns = [(at, first + value) for at, (first, count) in enumerate(part.classes) for value in range(count)]
+            for name, column in zip(("elements", "values"), zip(*columns, strict=True), strict=True):
+                self.register_buffer(name, torch.tensor(column), persistent=False)
+
+    def forward(self, observations: Observations) -> Tensor:
+        for key in self._keys:
+            observations = observations[key]
+        part: Tensor = observations
+        if self._elements:
+            return part.reshape(-1, self._elements).index_select(1, self.elements) == self.values
+        return (part.movedim(-1, -3) if self._moves_channels else part).reshape(-1, *self.shape)
+
+
+class _Branches(nn.Module):
+    """A network for each image, and one for all else together. Their features lie side by side."""
+
+    def __init__(self, shapes: Shapes, settings: NetworkSettings) -> None:
+        super().__init__()
+        self._images = [path for path, shape in shapes.items() if len(shape) > 1]
+        self._vectors = [path for path in shapes if path not in self._images]
+        self.images = nn.ModuleList(BODIES[settings.encoder](shapes[path], settings) for path in self._images)
+        width = sum(shapes[path][0] for path in self._vectors)
+        self.vectors = BODIES["mlp"]((width,), settings) if width else None
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        features = [body(inputs[path]) for path, body in zip(self._images, self.images, strict=True)]
+        if self.vectors is not None:
+            features.append(self.vectors(torch.cat([inputs[path] for path in self._vectors], 1)))
+        return torch.cat(features, 1)
+
+
+def _custom_body(make: Callable[..., nn.Module], shapes: Shapes, settings: NetworkSettings) -> tuple[nn.Module, int]:
+    try:
+        body = make(shapes.get("", shapes), **settings.options)
+        return body, _features(body, shapes)
+    except Exception as error:
+        given = shapes.get("", shapes)
+        raise UsageError(f"encoder {settings.encoder!r} fails on {given}: {type(error).__name__}: {error}") from error
+
+
+def _features(body: nn.Module, shapes: Shapes) -> int:
+    inputs = {path: torch.zeros(2, *shape) for path, shape in shapes.items()}
+    with torch.no_grad():
+        features = body.eval()(inputs.get("", inputs))
+    body.train()
+    if features.ndim != 2 or len(features) != 2:
+        raise ValueError(f"for a batch of 2 it returns the shape {tuple(features.shape)}, and not (2, features)")
+    return int(features.shape[1])

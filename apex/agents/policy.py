@@ -1,0 +1,75 @@
+"""The `Policy` of an agent that has an `act` method."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from apex.agents.contract import Choice, checked_choice
+from apex.agents.networks.encoders import Observations
+from apex.agents.networks.noisy import ActingNoise
+from apex.agents.networks.weights import load_weights, to_tensors
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Decision, Outcome
+from apex.replay.fields import Array
+from apex.run.tensors import Tensors
+
+
+class ActPolicy:
+    """It acts at random until it has weights, and then with a chance of `epsilons`. `name` is that of `act`."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        act: Callable[[Any, Observations, Tensor | None], Choice],
+        spaces: Spaces,
+        *,
+        name: str,
+        unpublished: tuple[str, ...],
+        positions: Array | None,
+        epsilons: Array,
+        noise_every: int | None,
+        seed: int,
+    ) -> None:
+        self._network = network.eval().requires_grad_(False)
+        self._device = next(network.parameters()).device
+        self._act = act
+        self._spaces = spaces
+        self._name = name
+        self._unpublished = unpublished
+        self._positions = None if positions is None else to_tensors(positions.astype(np.float32), self._device)
+        self._epsilons = epsilons
+        self._noise = ActingNoise(network, noise_every)
+        self._rng = np.random.default_rng(seed)
+        self._has_weights = False
+        self.has_values = self._choose(np.ones_like(spaces.empty(2)), None)[1] is not None
+
+    def act(self, observations: Array) -> Decision:
+        actions, values = self._choose(observations, self._positions)
+        if (at_random := self._rng.random(len(actions)) < (self._epsilons if self._has_weights else 1)).any():
+            actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
+        if values is None:
+            values = self.state_values(observations)
+        return Decision(actions, {"action_values": values, "state_values": values})
+
+    def observe(self, outcome: Outcome) -> None:
+        self._noise.step()
+
+    def reset(self) -> None:
+        pass
+
+    def load(self, weights: Tensors) -> None:
+        load_weights(self._network, weights, optional=self._unpublished)
+        self._noise.fold()
+        self._has_weights = True
+
+    def state_values(self, observations: Array) -> Array:
+        values = self._choose(observations, None)[1] if self.has_values else None
+        return np.zeros(len(observations), np.float32) if values is None else values
+
+    def _choose(self, observations: Array, positions: Tensor | None) -> tuple[Array, Array | None]:
+        with torch.no_grad():  # On a copy, since the observations are yet to be stored.
+            choice = self._act(self._network, to_tensors(observations.copy(), self._device), positions)
+        return checked_choice(self._name, choice, observations, self._spaces)

@@ -1,0 +1,1 @@
+"""Gradient descent on any agent's loss, on one device or several."""

@@ -1,0 +1,203 @@
+"""The commands that make up a run."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from apex.cli import options
+from apex.cli.running import own_output, until_signalled
+from apex.files import absolute
+from apex.run.folder import RunFolder
+from apex.store.address import without_password
+
+if TYPE_CHECKING:
+    from apex.config.request import Request
+
+
+@click.command()
+@options.settings_options
+@options.allow_change_option
+@click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
+@click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
+@click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
+@click.option(
+    "--save-every", type=options.duration, help="Between saves of the replay. [default: 10s, doubling up to 5m]"
+)
+@options.redis_option("a private one")
+@options.run_option("the folder's name")
+@options.wait_option
+def train(
+    load_request: Callable[[], "Request"],
+    out: Path | None,
+    actors: int | None,
+    serial: bool,
+    save_every: float | None,
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Run a server, a learner and actors on this machine."""
+    if url and save_every:
+        raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
+    with until_signalled("train", user_code=True) as stop:
+        from apex.supervise import train as supervisor
+
+        request = replace(load_request(), steps_here=serial)
+        plan, folder = supervisor.prepare(request, url, name, out)
+        supervisor.train(
+            request,
+            plan,
+            folder,
+            stop,
+            url=url,
+            name=name,
+            wait=wait,
+            actors=actors,
+            serial=serial,
+            save_every=save_every,
+            output=own_output(),
+        )
+        if folder.label():
+            _name_results(folder)
+            _say(f"resume with  {_resume_command(folder, url, request.imports)}")
+
+
+@click.command()
+@options.settings_options
+@options.allow_change_option
+@click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
+@click.option("--probed", type=options.FILE, hidden=True)
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def learner(
+    load_request: Callable[[], "Request"],
+    out: Path | None,
+    probed: Path | None,
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Create a run, or resume it, and train. Under torchrun, several processes train together."""
+    with until_signalled("learner", goes_last=True, user_code=True) as stop:
+        from apex.runtime.connecting import RunAddress
+
+        address, request = RunAddress.find(url, name, None, wait), load_request()
+        request = replace(request, probed=probed.read_text()) if probed else request
+        from apex.learner.build import run_learner
+        from apex.learner.torchrun import open_ranks, run_rank
+
+        with open_ranks(stop) as ranks:
+            if ranks.rank:
+                request.import_code()
+                return run_rank(ranks, address, stop)
+            folder = RunFolder(out or Path("runs", address.name))
+            run_learner(request, address, folder, stop, ranks)
+        return None if stop.is_supervised else _name_results(folder)
+
+
+@click.command()
+@click.option(
+    "--id", "actor_id", type=click.IntRange(0, 10**9), help="Unique among the run's actors. [default: a free one]"
+)
+@click.option("--count", type=click.IntRange(1, 1024), help="Run and supervise this many, with ids from --id up.")
+@click.option("--device", default="cpu", show_default=True, help="For the policy.")
+@options.import_option
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def actor(
+    actor_id: int | None,
+    count: int | None,
+    device: str,
+    imports: list[str],
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Join a run, and act in it. The settings come from the run."""
+    role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
+    with until_signalled(role, deadline=12 if count else 9, user_code=not count) as stop:
+        from apex.envs.user_code import import_user_code
+        from apex.runtime.connecting import RunAddress
+        from apex.supervise.fleet import role_arguments, run_fleet
+
+        address = RunAddress.find(url, name, None, wait)
+        if count:
+            arguments = [f"--device={device}", *role_arguments(address, imports)]
+            return run_fleet(address.url, arguments, stop, first_id=actor_id, count=count)
+        import_user_code(imports)
+        from apex.actor.build import run_actor
+
+        return run_actor(address, actor_id, device, stop)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
+@click.option("--bind", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Any other needs a password.")
+@click.option(
+    "--password-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Holds the password."
+)
+@click.option("--dir", "folder", type=options.FOLDER, help="Save here on stopping, and load from here on starting.")
+@click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
+@click.option("--save-every", type=options.duration, help="Also save this often, such as 10m.")
+def server(
+    port: int,
+    bind: str,
+    password_file: Path | None,
+    folder: Path | None,
+    max_memory: str | None,
+    save_every: float | None,
+) -> None:
+    """Run a Redis that is set up for replay."""
+    with until_signalled("server") as stop:
+        from apex.supervise.server import run_server
+
+        run_server(
+            stop,
+            port=port,
+            bind=bind,
+            password_file=password_file,
+            folder=folder,
+            max_memory=max_memory,
+            save_every=save_every,
+        )
+
+
+def _name_results(folder: RunFolder) -> None:
+    results = {
+        "episodes": folder.csv("episodes"),
+        "metrics": folder.csv("metrics"),
+        "plot": folder.plot,
+        "report": folder.report,
+        "checkpoint": folder.checkpoints.path("last"),
+    }
+    for what, path in results.items():
+        if path.is_file():
+            _say(f"{what:<12} {_as_typed(path)}")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # The run has gone well, though nobody reads this.
+        click.echo(line, own_output())
+
+
+def _as_typed(path: Path) -> Path:
+    return path.relative_to(absolute()) if path.is_relative_to(absolute()) else path
+
+
+def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) -> str:
+    words = [
+        "apex",
+        "train",
+        "--out",
+        str(_as_typed(folder.path)),
+        *(["--redis", without_password(url)] if url else []),
+    ]
+    words += [word for module in imports for word in ("--import", module)]
+    return shlex.join(words)

@@ -1,0 +1,66 @@
+"""Which preset, agent and encoder suit an environment."""
+
+import logging
+from dataclasses import replace
+
+from apex.agents.devices import check_device
+from apex.agents.networks.images import SMALLEST_SIDES, convolved, image_shape
+from apex.agents.registry import built_in_traits, find_encoder, require_traits
+from apex.agents.settings import AgentSettings, NetworkSettings
+from apex.agents.traits import Traits
+from apex.config.settings import Settings, Values, is_read
+from apex.config.sources import read_preset
+from apex.envs.registry import family
+from apex.errors import UsageError
+from apex.experience.spaces import Spaces
+
+log = logging.getLogger(__name__)
+
+
+def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: Spaces) -> Values:
+    """The preset, or else the default one, as far as the agent reads it. `chosen` are the values that go on top."""
+    encoder = _natural_network(spaces, settings.network).encoder
+    if not preset:
+        asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
+        able = (traits for traits in (asked, *built_in_traits().values()) if _takes(traits, spaces))
+        situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
+        default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
+        preset = read_preset(default["run.preset"]) | default
+    kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
+    return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
+
+
+def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
+    if not _takes(require_traits(kind), spaces):
+        able = " or ".join(name for name, traits in built_in_traits().items() if _takes(traits, spaces))
+        raise UsageError(
+            f"{env_id} has {type(spaces.action_space()).__name__} actions, which the {kind} agent cannot take: "
+            f"choose a --preset or agent.kind for {able}{', or the DiscretizeAction wrapper' * bool(spaces.bounds)}"
+        )
+
+
+def _takes(traits: type[Traits], spaces: Spaces) -> bool:
+    return isinstance(spaces.action_space(), tuple(traits.action_spaces))
+
+
+def _natural_network(spaces: Spaces, network: NetworkSettings) -> NetworkSettings:
+    images = [image_shape(part, network) for part in spaces.inputs.values() if part.is_image]
+    side = max((min(image[1:]) for image in images if image), default=0)
+    return replace(network, encoder="small" if side > 32 else "minatar" if side >= 3 else "mlp")
+
+
+def suitable_network(network: NetworkSettings, spaces: Spaces, *, is_chosen: bool) -> NetworkSettings:
+    """A preset's encoder gives way to one that fits, so that any agent runs on any environment."""
+    if find_encoder(network.encoder) is None and network.options:
+        raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")
+    if network.encoder == "mlp" and not network.layers and network.width != NetworkSettings.width:
+        log.warning("network.width does nothing with network.layers = 0: see the agent's own settings")
+    if network.encoder not in SMALLEST_SIDES or convolved(spaces, network):
+        return network
+    natural = _natural_network(spaces, network)
+    shapes = ", ".join(str(part.shape) for part in spaces.leaves)
+    problem = f"the {network.encoder} encoder cannot take observations of shape {shapes}"
+    if is_chosen:
+        raise UsageError(f"{problem}: try --set network.encoder={natural.encoder}")
+    log.warning("%s, so this run uses %s", problem, natural.encoder)
+    return natural

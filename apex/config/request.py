@@ -1,0 +1,43 @@
+"""What a command asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from apex.config.settings import Values
+from apex.config.sources import read_assignments, read_file
+from apex.envs.user_code import import_user_code
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that a command names itself. They go on top of a preset, or of a stored run's settings."""
+
+    values: Values
+    imports: tuple[str, ...]
+    allowed_changes: tuple[str, ...]
+    steps_here: bool = False
+    """Whether this process will step environments, and so has a use for the one that shows their spaces."""
+    probed: str | None = None
+    """`RunSpec.probed`, from a supervisor that has seen the environment."""
+
+    def import_code(self) -> None:
+        import_user_code(self.imports, seed=0 if self.steps_here else None)
+
+    @classmethod
+    def load(
+        cls,
+        *,
+        config: Path | None = None,
+        assignments: Sequence[str] = (),
+        flags: Values | None = None,
+        imports: Sequence[str] = (),
+        allowed_changes: Sequence[str] = (),
+    ) -> "Request":
+        values = (read_file(config) if config else {}) | read_assignments(list(assignments)) | (flags or {})
+        if isinstance(env_id := values.get("env.id"), str) and ":" in env_id:
+            module, _, values["env.id"] = env_id.rpartition(":")
+            imports = [*imports, module]
+        if isinstance(source := values.get("run.start_from"), str):
+            values["run.start_from"] = str(Path(source).expanduser().resolve())
+        return cls(values, tuple(imports), tuple(allowed_changes))

@@ -1,0 +1,169 @@
+"""From what a command asks for to checked settings. Whatever is wrong with them shows here, before anything starts."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from apex.agents.devices import check_device
+from apex.agents.settings import AgentSettings
+from apex.config.changes import NETWORK_SHAPING, check_changes
+from apex.config.defaults import check_actions, starting_values, suitable_network
+from apex.config.memory import estimate_item_bytes
+from apex.config.request import Request
+from apex.config.settings import Settings, Values, matches
+from apex.config.sources import read_file, read_preset
+from apex.envs.probing import probe
+from apex.envs.registry import find_spec, import_extra
+from apex.errors import UsageError
+from apex.experience.spaces import Spaces
+from apex.replay.ids import MAX_SHARDS
+from apex.replay.manifest import Manifest
+from apex.run.checkpoints import load_checkpoint
+from apex.run.folder import RunFolder
+from apex.run.manifest import RunManifest
+from apex.run.state import read_manifest
+from apex.store.connection import Store
+
+_BEFORE_PRESET = ("env.", "atari.", "learner.device")
+"""The settings that the choice of a preset follows."""
+_Estimate = Callable[[Settings], int]
+"""Gives an item's bytes."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """All that it takes to create a run."""
+
+    settings: Settings
+    spaces: Spaces
+    item_bytes: int
+    imports: tuple[str, ...] = ()
+
+    def probed(self) -> str:
+        return json.dumps([self.spaces.to_dict(), self.item_bytes])
+
+    def replay_manifest(self, name: str, primaries: int = 1) -> Manifest:
+        replay = self.settings.replay
+        fields = self.settings.item_fields(self.spaces)
+        shards = replay.shards or min(primaries, MAX_SHARDS, replay.capacity)
+        manifest = Manifest.new(name, fields, capacity=replay.capacity, alpha=replay.alpha, shards=shards)
+        if replay.min_size > manifest.assured_size:
+            raise UsageError(
+                f"replay.min_size = {replay.min_size:,} might never be reached: whole blocks are evicted, so with "
+                f"replay.capacity = {replay.capacity:,} it may be at most {manifest.assured_size:,}"
+            )
+        return manifest
+
+
+def saved_settings(folder: RunFolder) -> Settings | None:
+    return Settings.from_values(read_file(folder.config)) if folder.label() and folder.config.exists() else None
+
+
+def resolve_in_folder(request: Request, folder: RunFolder | None) -> RunSpec:
+    if folder is None or (stored := saved_settings(folder)) is None:
+        return resolve(request)
+    return resolve(request, stored, saved.manifest if (saved := folder.checkpoints.header()) else None)
+
+
+def resolve_with_server(request: Request, spec: RunSpec, store: Store, name: str, folder: RunFolder) -> RunSpec:
+    """Check that the server's run of this name, if it has one, is the folder's. Its settings then come first."""
+    store.check_server()
+    found = read_manifest(store, name)
+    if found is None:
+        if folder.label() is None:
+            folder.check_owner(None, name)
+        return spec
+    folder.check_owner(found.id, name)
+    if folder.label() is None and found.folder != str(folder.path.resolve()):
+        raise UsageError(
+            f"{store.address} already has a run named {name!r}, whose folder is {found.folder}: "
+            "resume it with that as --out, or choose another --run"
+        )
+    if saved_settings(folder):
+        check_changes(Settings.from_sections(found.settings), spec.settings, request.allowed_changes)
+        return spec
+    return resolve(request, Settings.from_sections(found.settings), found)
+
+
+def resolve(request: Request, stored: Settings | None = None, manifest: RunManifest | None = None) -> RunSpec:
+    """For a new run, or for resuming one with `stored` settings and perhaps a `manifest`."""
+    values = request.values
+    preset = read_preset(values["run.preset"]) if "run.preset" in values else {}
+    settings, spaces, estimate = _resumed(request, preset, stored, manifest) if stored else _new(request, preset)
+    if settings.run.tensorboard:
+        import_extra("tensorboard", "tensorboard")
+    if settings.learner.device not in ("auto", "cpu"):
+        check_device(settings.learner.device)
+    network = suitable_network(settings.network, spaces, is_chosen="network.encoder" in values)
+    spec = RunSpec(replace(settings, network=network), spaces, estimate(settings), request.imports)
+    spec.replay_manifest("check")
+    return spec
+
+
+def _new(request: Request, preset: Values) -> tuple[Settings, Spaces, _Estimate]:
+    chosen = _inherited_values(request.values, preset) | request.values
+    early = Settings.from_values({name: value for name, value in chosen.items() if name.startswith(_BEFORE_PRESET)})
+    spaces, estimate = _probe(request, early, None)
+    values = starting_values(preset, chosen, early, spaces) | chosen
+    check_actions(str(values.get("agent.kind", AgentSettings.kind)), early.env.id, spaces)
+    return Settings.from_values(values), spaces, estimate
+
+
+def _resumed(
+    request: Request, preset: Values, stored: Settings, manifest: RunManifest | None
+) -> tuple[Settings, Spaces, _Estimate]:
+    """The manifest saves building an environment, whose simulator a live actor may be using."""
+
+    def checked() -> Settings:
+        before = Settings.from_values(stored.values())
+        other_preset = {} if preset.get("run.preset") == before.run.preset else preset
+        after = Settings.from_values(before.values() | other_preset | request.values)
+        check_changes(before, after, request.allowed_changes)
+        return after
+
+    settings = checked()
+    if manifest and _shaping(Settings.from_sections(manifest.settings)) == _shaping(settings):
+        request.import_code()
+        find_spec(settings.env.id)
+        spaces, estimate = Spaces.from_dict(manifest.spaces), _constant(manifest.item_bytes)
+    else:
+        spaces, estimate = _probe(request, settings, Spaces.from_dict(manifest.spaces) if manifest else None)
+    check_actions(settings.agent.kind, settings.env.id, spaces)
+    return checked(), spaces, estimate  # Only now is the code there that checks a user's agent's own settings.
+
+
+def _constant(item_bytes: int) -> _Estimate:
+    return lambda _: item_bytes
+
+
+def _shaping(settings: Settings) -> tuple[object, ...]:
+    env = settings.env
+    return env.id, env.kwargs, env.wrappers, env.frame_stack, env.action_masks, settings.atari
+
+
+def _inherited_values(values: Values, preset: Values) -> Values:
+    """The settings that make the network that of `run.start_from`, unless another agent is asked for."""
+    if not isinstance(path := values.get("run.start_from"), str):
+        return {}
+    source = Settings.from_sections(load_checkpoint(Path(path)).manifest.settings)
+    kind = source.agent.kind
+    if values.get("agent.kind", preset.get("agent.kind", AgentSettings.kind) if preset else kind) != kind:
+        return {}
+    patterns = (*NETWORK_SHAPING, "agent.v_m*", *(f"{kind}.{each}" for each in source.traits.inherited_settings))
+    return {name: value for name, value in source.values().items() if matches(name, patterns)}
+
+
+def _probe(request: Request, settings: Settings, stored: Spaces | None) -> tuple[Spaces, _Estimate]:
+    """The spaces, and the way to estimate an item's bytes. The user's code is imported afterwards, if not before."""
+    if request.probed:
+        request.import_code()
+        described, item_bytes = json.loads(request.probed)
+        return Spaces.from_dict(described), _constant(item_bytes)
+    if request.steps_here:
+        request.import_code()
+    spaces, observations = probe(
+        settings.env, settings.atari, imports=() if request.steps_here else request.imports, stored=stored
+    )
+    request.import_code()
+    return spaces, lambda final: estimate_item_bytes(final, spaces, observations)

@@ -1,0 +1,124 @@
+"""The settings of a run and its processes. Those of environments and agents are defined beside them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from annotated_types import Interval
+
+from apex.agents.settings import Count, NonNegative, Positive, Share
+
+Threads = Annotated[int, Interval(ge=1, le=1024)]
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    preset: str = "control"
+    """The preset that the settings started from. By default it follows the environment and the device."""
+    seed: Annotated[int, Interval(ge=0, le=2**64 - 1)] = 0
+    """Seeds the learner, and together with its id, each actor."""
+    steps: Count | None = None
+    """End after this many environment steps, counted over all actors."""
+    updates: Count | None = None
+    """End after this many updates."""
+    stop_at_return: float | None = None
+    """End once the mean return of the last 100 episodes is this high."""
+    time_limit: Positive | None = None
+    """End after the learner process has run this long: seconds, or a duration such as "48h"."""
+    start_from: str | None = None
+    """Another run's folder, or a checkpoint, whose weights this run begins with."""
+    tensorboard: bool = False
+    """Also write TensorBoard events into the run's folder."""
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    capacity: Count = 100_000
+    """The most items that are stored. An item is a transition, or for a recurrent agent a sequence."""
+    min_size: Count = 1_000
+    """The items that it takes before the learner starts."""
+    samples_per_insert: NonNegative = 8.0
+    """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off."""
+    slack: Count | None = None
+    """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
+    alpha: Annotated[float, Interval(ge=0, le=4)] = 0.6
+    """An item is drawn in proportion to its priority to this power. 0 samples uniformly."""
+    beta: Share = 0.4
+    """The exponent of the importance weights at the first update."""
+    final_beta: Share = 1.0
+    """That exponent after beta_updates, reached in a straight line."""
+    beta_updates: Count = 100_000
+    """The horizon of that schedule."""
+    shards: Count | None = None
+    """The parts that the replay is split into. Unset, one per primary of the server."""
+
+    def __post_init__(self) -> None:
+        if 0 < self.samples_per_insert < 1e-9:
+            raise ValueError("replay.samples_per_insert must be at least 1e-9, or 0 to turn the throttle off")
+
+    def beta_at(self, step: int) -> float:
+        return self.beta + (self.final_beta - self.beta) * min(1, step / self.beta_updates)
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 128
+    """Items per update, over all learner processes."""
+    device: str = "auto"
+    """A torch device. auto takes CUDA if it works, and else the CPU."""
+    threads: Threads | None = None
+    """Threads for torch. Unset, half of the cores, and at most 8."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the learner's encoder computes in. auto takes bfloat16 for images, if the device has it built in."""
+    compile: bool | None = None
+    """Compile the update, which takes a while at the start. Unset, on CUDA, unless the agent is recurrent."""
+    resident: bool | None = None
+    """Keep sampled items in the learner's memory, to fetch each only once. Unset, if they fit."""
+    priority_lag: Annotated[int, Interval(ge=0, le=2**20)] = 4096
+    """The most items that may be drawn before an update's new priorities take effect. More is faster. With 0, each
+    batch is drawn only after the last one's priorities are stored."""
+    publish_every: Count = 20
+    """Updates between publishing the weights."""
+    publish_half: bool = False
+    """Publish the weights as float16, which halves what actors download."""
+    report_every: Positive = 2.0
+    """Seconds between rows of metrics.csv."""
+
+
+@dataclass(frozen=True)
+class ActorSettings:
+    envs: Annotated[int, Interval(ge=1, le=4096)] = 16
+    """Environments per actor, served by one batched forward pass."""
+    threads: Threads = 1
+    """Threads for torch and for Atari emulators, per actor."""
+    overlap: bool | None = None
+    """Step one half of the environments while the other half's actions are computed. Unset, on CUDA."""
+    pull_every: Count = 256
+    """An actor's environment steps between looks for new weights."""
+    noise_every: Count = 1
+    """Forward passes between draws of new noise."""
+    flush: Count = 64
+    """An actor's environment steps between handing full blocks to its writer, and checking the throttle."""
+    throttle_between_episodes: bool = False
+    """For a simulator that runs in real time: never wait within an episode. It needs actor.envs = 1."""
+    max_block_age: Positive = 30.0
+    """Seconds after which a slow environment's block is sent, though it is not full."""
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: Count = 10_000
+    """Updates between periodic checkpoints."""
+    keep: Count = 3
+    """How many periodic checkpoints are kept."""
+    last_every: Positive = 30.0
+    """Seconds between saves of the last checkpoint. It is also saved when the learner stops."""
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    every: Count | None = None
+    """Environment steps between evaluations of the live weights. Unset, `apex train` makes none."""
+    episodes: Count = 10
+    """Episodes per evaluation."""
+    epsilon: Share = 0.0
+    """The chance of a random action in evaluations. Noisy layers use their mean weights."""

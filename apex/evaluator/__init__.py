@@ -1,0 +1,1 @@
+"""`apex eval`: scores a checkpoint, or a live run's weights."""

@@ -1,0 +1,175 @@
+"""Scores a checkpoint, or follows a live run's weights."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apex.agents.devices import choose_device, set_up_torch
+from apex.agents.protocols import WEIGHTS_PREFIX, Policy, with_prefix
+from apex.config.settings import Settings
+from apex.envs.registry import find_spec, is_built_in, may_never_end
+from apex.evaluator.loop import Evaluator
+from apex.evaluator.scoring import play, summarise
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Episode
+from apex.files import absolute
+from apex.report.screen import Screen, Video, Window
+from apex.run.folder import RunFolder
+from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.state import EVALUATOR, Run
+from apex.runtime.background import BackgroundTasks
+from apex.runtime.connecting import RunAddress, join_run
+from apex.runtime.environments import beside_an_actor, envs_of
+from apex.runtime.progress import ProgressClient
+from apex.runtime.waiting import Waiting
+from apex.runtime.weights import WeightClient
+
+log = logging.getLogger(__name__)
+
+_MAX_ENVS = 16
+_DEFAULT_EVERY = 50_000
+_ENDLESS_STEPS = 100_000
+
+
+def evaluate_checkpoint(
+    folder: RunFolder,
+    name: str,
+    stop: threading.Event,
+    *,
+    episodes: int | None,
+    seed: int,
+    device: str,
+    actor: int,
+    video: Path | None,
+    render: bool,
+    max_episode_steps: int | None = None,
+) -> dict[str, Any] | None:
+    """Returns None if it was stopped. A video or window shows the first environment's episodes."""
+    checkpoint = folder.checkpoints.load(name)
+    settings = _cut_at(max_episode_steps, Settings.from_sections(checkpoint.manifest.settings))
+    episodes = episodes or settings.eval.episodes
+    seeds, is_shown = _seeds(seed, episodes, settings), bool(video or render)
+    with ExitStack() as stack:
+        first_seeds = seeds[: _at_once(settings, is_shown=is_shown)]
+        envs = envs_of(checkpoint.manifest, settings, first_seeds, render=is_shown, actor=actor)
+        stack.callback(envs.close)
+        fps = 15 if envs.spaces.frames_per_step > 1 else 30
+        screens: list[Screen] = []
+        if video:
+            screens.append(stack.enter_context(closing(Video(absolute(video), fps))))
+        if render:
+            screens.append(stack.enter_context(closing(Window(settings.env.id, fps))))
+        set_up_torch(threads=settings.actor.threads, seed=seed)
+        policy = _greedy_policy(envs.spaces, settings, device, seed)
+        policy.load(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+
+        def on_step(first_is_playing: bool) -> bool:
+            for screen in screens if first_is_playing else ():
+                screen.show(envs.render())
+            return not stop.is_set()
+
+        longest = _longest(settings, checkpoint.counters.env_steps)
+        played = play(envs, policy, episodes, on_step=on_step, seeds=seeds, longest=longest)
+    if played is None:
+        return None
+    return {"env": settings.env.id, "learner_steps": checkpoint.counters.learner_steps, **summarise(played)}
+
+
+def follow_weights(
+    address: RunAddress,
+    stop: threading.Event,
+    report: Callable[[dict[str, Any]], None],
+    *,
+    seed: int,
+    **how: Any,
+) -> None:
+    """`how` is as for `open_evaluator`."""
+    set_up_torch(threads=1, seed=seed)
+
+    def evaluate(run: Run) -> None:
+        with open_evaluator(run, stop, seed=seed, **how) as evaluator:
+            while not (stop.is_set() or evaluator.ending):
+                if row := evaluator.step():
+                    report(row)
+
+    join_run(address, stop, evaluate)
+
+
+@contextmanager
+def open_evaluator(
+    run: Run,
+    stop: threading.Event,
+    *,
+    episodes: int | None = None,
+    every: int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    actor: int = 0,
+    max_episode_steps: int | None = None,
+    serial: bool = False,
+    is_late: Callable[[], bool] = lambda: False,
+) -> Iterator[Evaluator]:
+    """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
+    settings = _cut_at(max_episode_steps, Settings.from_sections(run.manifest.settings))
+    settings = beside_an_actor(settings) if serial else settings
+    count = episodes or settings.eval.episodes
+    seeds = _seeds(seed, count, settings)
+    find_spec(settings.env.id)
+    policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
+    lease, tasks = Lease.claim(run, EVALUATOR, stop), BackgroundTasks()
+    tasks.add(lambda: lease.report({}), every=RENEW_SECONDS)
+
+    def keep_going(_: bool) -> bool:
+        tasks.poll()
+        return not (stop.is_set() or is_late())
+
+    def evaluate(env_steps: int) -> list[Episode] | None:
+        with closing(envs_of(run.manifest, settings, seeds[: _at_once(settings)], actor=actor)) as envs:
+            return play(envs, policy, count, on_step=keep_going, seeds=seeds, longest=_longest(settings, env_steps))
+
+    try:
+        yield Evaluator(
+            lease=lease,
+            progress=(progress := ProgressClient(run, patience=run.store.patience)),
+            weights=WeightClient(run, progress, policy.load),
+            evaluate=evaluate,
+            waiting=Waiting(sleeps=not serial, says=False),
+            every=every or settings.eval.every or _DEFAULT_EVERY,
+        )
+    finally:
+        tasks.close()
+        lease.release()
+
+
+def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -> Policy:
+    agent = settings.make_agent(spaces, choose_device(device))
+    return agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
+
+
+def _cut_at(steps: int | None, settings: Settings) -> Settings:
+    return replace(settings, env=replace(settings.env, max_episode_steps=steps)) if steps else settings
+
+
+def _longest(settings: Settings, env_steps: int) -> int | None:
+    """Without a time limit, an episode is taken for endless once it is longer than all of training, and long."""
+    return max(_ENDLESS_STEPS, env_steps) if may_never_end(settings.env) else None
+
+
+def _at_once(settings: Settings, *, is_shown: bool = False) -> int:
+    """A simulator may have one world per process, so no more share one than in training. Shown ones have no workers."""
+    if is_built_in(settings.env):
+        return _MAX_ENVS
+    return max(1, settings.actor.envs // (settings.env.workers or 1)) if is_shown else settings.actor.envs
+
+
+def _seeds(seed: int, episodes: int, settings: Settings) -> list[int]:
+    """Environments that are told their place have a simulator each, so there are no more than an actor has."""
+    is_placed = any(word in str((settings.env.kwargs, settings.env.wrappers)) for word in ("$actor", "$env"))
+    count = min(episodes, settings.actor.envs if is_placed else _MAX_ENVS)
+    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(count)]

@@ -1,0 +1,67 @@
+"""This process on its machine: its share of cores and memory, also in a container or a job, and its parent."""
+
+import math
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PARENT = "APEX_PARENT"
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def half_the_cores() -> int:
+    """The learner takes one half, and actors, their writers and Redis the other."""
+    return max(1, min(8, cores() // 2))
+
+
+def free_memory() -> int:
+    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *(limit for (limit,) in limits)])
+
+
+def _limits(controller: str, *files: str) -> list[list[int]]:
+    """The numbers in these files, for each group from this process's own up to the root that sets a limit."""
+    group, limits = _own_group(controller), []
+    for level in (group, *group.parents):
+        words = [word for file in files for word in _read(_CGROUPS / controller / level / file).split()]
+        if words and all(word.isdigit() for word in words):  # No limit is "max" or -1.
+            limits.append([int(word) for word in words])
+    return limits
+
+
+def _own_group(controller: str) -> Path:
+    """Relative to the root. Version 1 of cgroups has a tree per controller, and version 2 has one, with no name."""
+    for line in _read(_MEMBERSHIPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            return Path(path.lstrip("/"))
+    return Path()
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return os.fsdecode(path.read_bytes())
+    return ""
+
+
+def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+    """Run one of apex's modules in a child, which can ask whether it `is_orphaned`. `options` are Popen's."""
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | {_PARENT: str(os.getpid())}, **options)
+
+
+def is_orphaned() -> bool:
+    """The end of a pipe does not tell, since a simulator that the parent has forked may hold that open."""
+    return os.getppid() != int(os.environ[_PARENT])

@@ -1,0 +1,1 @@
+"""`apex learner`: samples, updates, and publishes weights. Start at `loop`."""

@@ -1,0 +1,134 @@
+"""Builds a learner, and runs it."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from apex.config.request import Request
+from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
+from apex.errors import NotFoundError, ReplacedError, StoreError, UsageError
+from apex.learner.checkpointer import Checkpointer
+from apex.learner.loop import Learner
+from apex.learner.metrics import MetricsReporter
+from apex.learner.publisher import Publisher
+from apex.learner.ranks import Ranks, SingleRank
+from apex.learner.restore import restore_run
+from apex.learner.stopping import RecentReturns, StopConditions
+from apex.learner.torchrun import leading
+from apex.learner.training import build_prefetcher, build_trainer
+from apex.learner.updater import Updater
+from apex.monitor.recorder import FolderRecorder
+from apex.run.folder import RunFolder
+from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.tensors import DivergedError
+from apex.runtime.background import BackgroundTasks
+from apex.runtime.connecting import RunAddress
+from apex.runtime.signals import STARTED
+from apex.runtime.waiting import Waiting
+from apex.store.connection import Store
+
+log = logging.getLogger(__name__)
+
+_SINGLE_RANK = SingleRank()
+
+
+def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:
+    spec = resolve_in_folder(request, folder)
+    started = float(os.environ[STARTED]) if STARTED in os.environ else None
+    with closing(address.connect(stop)) as store:
+        while not stop.is_set():
+            spec = resolve_with_server(request, spec, store, address.name, folder)
+            try:
+                with open_learner(spec, store, address.name, folder, stop, ranks=ranks, started=started) as learner:
+                    started = learner.stop_conditions.started
+                    while not (stop.is_set() or learner.stop_conditions.ending):
+                        learner.step()
+                return
+            except NotFoundError as error:
+                log.warning("%s; restoring it", error)
+
+
+@contextmanager
+def open_learner(
+    spec: RunSpec,
+    store: Store,
+    name: str,
+    folder: RunFolder,
+    stop: threading.Event,
+    *,
+    serial: bool = False,
+    ranks: Ranks = _SINGLE_RANK,
+    started: float | None = None,
+) -> Iterator[Learner]:
+    """On leaving, the checkpoints and the folder's files are up to date.
+
+    In a `serial` learner, what can change the course of the run happens within `step`, and not on threads.
+    """
+    settings, throttle = spec.settings, spec.settings.throttle()
+    if (batch_size := settings.learner.batch_size) % ranks.size:
+        raise UsageError(f"learner.batch_size = {batch_size} cannot be split evenly over {ranks.size} ranks")
+    trainer, transfer = build_trainer(settings, spec.spaces, seed=settings.run.seed)
+    with ExitStack() as stack:
+        stack.callback(folder.unlock, "files")
+        stack.callback(folder.unlock, "learner")
+        lease, best = restore_run(spec, trainer, store, name, folder, stop)
+        stack.callback(_release, lease)
+        where = settings.env.id, transfer.device, settings.run.preset, folder.path
+        log.info("training %s on %s with preset %s, into %s", *where)
+
+        run, before = lease.run, lease.run.progress()
+        seed, returns = settings.run.seed + before.learner_steps, RecentReturns(run)
+        batches = build_prefetcher(run.storage, settings.learner, transfer, seed=seed, ranks=ranks.size, serial=serial)
+        learner = Learner(
+            updater := Updater(trainer, batches, ranks, settings.replay, before.learner_steps),
+            Publisher(lease, throttle, trainer, updater, settings.learner),
+            Checkpointer(trainer, folder, run.manifest, settings.checkpoint, returns, best=best, steps=updater.steps),
+            StopConditions(settings.run, throttle, returns, started=started or time.monotonic()),
+            throttle,
+            Waiting(sleeps=not serial),
+            BackgroundTasks(),
+        )
+        metrics = MetricsReporter(lease, learner, returns, every=settings.learner.report_every)
+        files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
+
+        returns.refresh(before)
+        with _saved_at_the_end(learner), closing(learner.background) as tasks:
+            tasks.add(learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, inline=serial)
+            tasks.add(lambda: returns.refresh(learner.publisher.progress), every=0.1, inline=serial)
+            tasks.add(metrics.report, every=RENEW_SECONDS)
+            tasks.add(files.step, every=1)
+            with leading(ranks, lease, trainer, updater.steps):
+                yield learner
+
+        updater.close()
+        learner.publisher.close(learner.stop_conditions, stop)
+        returns.refresh(after := learner.publisher.progress)
+        metrics.report(is_last=True)
+        files.step(is_last=True)
+        if 0 < before.episodes == after.episodes and after.env_steps > before.env_steps:
+            log.warning("no episode has ended since the run was resumed, so its mean return is that of older ones")
+
+
+@contextmanager
+def _saved_at_the_end(learner: Learner) -> Iterator[None]:
+    """Also after a failure, which is then the one to raise."""
+    try:
+        yield
+    except (DivergedError, ReplacedError):
+        raise
+    except BaseException as failure:
+        try:
+            learner.save()
+        except Exception as error:
+            if str(error) != str(failure):
+                log.warning("the updates since the last checkpoint are lost: %s", error)
+        raise
+    learner.save()
+
+
+def _release(lease: Lease) -> None:
+    with suppress(StoreError, NotFoundError):  # Then the lease lapses by itself.
+        lease.release()

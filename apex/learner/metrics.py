@@ -1,0 +1,78 @@
+"""Turns the learner's updates and the run's counters into its note for `apex status`, and rows of metrics."""
+
+import math
+import time
+from collections import defaultdict, deque
+from statistics import mean
+from typing import Any
+
+from apex.learner.loop import Learner
+from apex.learner.stopping import RecentReturns, Score
+from apex.report.outputs import Outputs
+from apex.run.bottleneck import mean_shares
+from apex.run.lease import Lease
+from apex.run.progress import Progress
+from apex.run.state import ACTOR
+from apex.runtime.stopwatch import Rates
+
+
+class MetricsReporter:
+    """It hears of each update in the learner's thread. Another thread calls `report`."""
+
+    def __init__(self, lease: Lease, learner: Learner, returns: RecentReturns, *, every: float) -> None:
+        self._lease = lease
+        self._learner = learner
+        self._returns = returns
+        self._every = every
+        self._metrics: deque[dict[str, float]] = deque()
+        learner.updater.on_metrics = self._metrics.append
+        self._rates = Rates(_counts(lease.run.progress()))
+        self._reported_at = time.monotonic()
+        self._outputs = Outputs()
+
+    def report(self, *, is_last: bool = False) -> None:
+        """The lease is renewed even if a figure cannot be worked out."""
+        learner, progress = self._learner, self._learner.publisher.progress
+        rates: dict[str, Any] = {}
+        shares: dict[str, float] = {}
+        with self._outputs.attempt("measure the learner's speed"):
+            rates = {**self._rates.of(_counts(progress)), "ratio": learner.throttle.achieved_ratio(progress)}
+            shares = learner.updater.stopwatch.shares()
+        is_due = is_last or time.monotonic() - self._reported_at >= self._every
+        rows = [self._row(progress, self._returns.score, rates, shares)] if is_due else []
+        note = {**rates, "waiting_for": learner.waiting.recent, "time": shares}
+        note["seconds_left"] = learner.stop_conditions.seconds_left
+        self._lease.report(note, stream="metrics", events=rows)
+
+    def _row(self, progress: Progress, score: Score, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
+        replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
+        row = {"mean_return": score.mean if score.episodes else None, **replay, "sampled": progress.sampled, **rates}
+        with self._outputs.attempt("complete the rows of metrics.csv"):
+            row |= self._means()
+            row |= self._times(shares)
+        self._reported_at = time.monotonic()
+        return row
+
+    def _means(self) -> dict[str, float]:
+        """Unlike `fmean`, `mean` cannot overflow."""
+        values = defaultdict(list)
+        for update in [self._metrics.popleft() for _ in range(len(self._metrics))]:
+            for name, value in update.items():
+                if math.isfinite(value):
+                    values[name].append(float(value))
+        return {name: mean(each) for name, each in values.items()}
+
+    def _times(self, learner: dict[str, float]) -> dict[str, float]:
+        members = self._lease.run.members().items()
+        actors = mean_shares(member.note.get("time") for name, member in members if name.startswith(ACTOR))
+        roles = {"learner": learner, "actor": actors}
+        return {f"time_{role}_{stage}": share for role, shares in roles.items() for stage, share in shares.items()}
+
+
+def _counts(progress: Progress) -> dict[str, float]:
+    return {
+        "produced_per_second": progress.env_steps,
+        "received_per_second": progress.replay.received,
+        "consumed_per_second": progress.sampled,
+        "updates_per_second": progress.learner_steps,
+    }

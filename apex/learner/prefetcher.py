@@ -1,0 +1,106 @@
+"""Samples ahead of the learner, and writes its priorities back."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex.replay.fields import Array
+from apex.replay.reader import Columns
+from apex.replay.sampler import Batch, Sampler
+from apex.replay.storage import Storage
+
+_REQUESTS_PER_REPLAY = 16
+_BYTES_PER_REQUEST = 32 << 20
+
+
+class Drawn(NamedTuple):
+    """A batch without importance weights, which need the beta of the update that uses it."""
+
+    data: dict[str, Any]
+    ids: Array
+    probabilities: Array
+
+
+class Prefetcher:
+    """Fetches several batches per request. The next request runs on `executor` while those are used.
+
+    An item's new priority thus counts from the request after next, so a request takes at most half of `priority_lag`,
+    and a small share of the replay. `send` takes a request's columns to the learner's device, on that executor too.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        sampler: Sampler,
+        executor: Executor,
+        *,
+        batch_size: int,
+        priority_lag: int,
+        send: Callable[[Columns], dict[str, Any]] = dict,
+    ) -> None:
+        self.reads_ahead = priority_lag >= 2 * batch_size
+        self._storage = storage
+        self._sampler = sampler
+        self._executor = executor
+        self._batch_size = batch_size
+        self._send = send
+        self._most_items = min(priority_lag // 2, _BYTES_PER_REQUEST // storage.layout.item_bytes)
+        self._drawn: Batch | None = None
+        self._used = 0
+        self._request: Future[Batch] | None = None
+        self._updates: deque[tuple[Array, Array]] = deque()
+        self._writing: Callable[[], object] | None = None
+
+    def next(self) -> Drawn | None:
+        """None means that the replay is empty, as after a server's restart from an early snapshot."""
+        if self._drawn is None or self._used == len(self._drawn.ids):
+            request, self._request, self._drawn = self._request or self._start_request(), None, None
+            try:
+                self._drawn, self._used = request.result(), 0
+            except TimeoutError:
+                return None
+            self._request = self._start_request() if self.reads_ahead else None
+        drawn, part = self._drawn, slice(self._used, self._used + self._batch_size)
+        self._used = part.stop
+        data = {name: column[part] for name, column in drawn.data.items()}
+        return Drawn(data, drawn.ids[part], drawn.probabilities[part])
+
+    def update_priorities(self, ids: Array, priorities: Array) -> None:
+        self._updates.append((ids, priorities))
+
+    def close(self) -> None:
+        """Write back the priorities that are left."""
+        self._executor.shutdown()
+        self._start_writing(len(self._updates))
+        self._finish_writing()
+
+    def _start_request(self) -> Future[Batch]:
+        return self._executor.submit(self._exchange, len(self._updates))
+
+    def _exchange(self, due: int) -> Batch:
+        """The `due` updates count for this request's draws. The server takes later ones while these are made."""
+        self._start_writing(due)
+        self._finish_writing()
+        batch = self._sampler.sample(
+            self._request_items(), beta=0, timeout=0, after_look=lambda: self._start_writing(len(self._updates))
+        )
+        return replace(batch, data=self._send(batch.data))
+
+    def _request_items(self) -> int:
+        share = 1 << (self._sampler.size // _REQUESTS_PER_REPLAY).bit_length() >> 1  # A power of 2, to reuse buffers.
+        return self._batch_size * max(1, min(self._most_items, share) // self._batch_size)
+
+    def _start_writing(self, count: int) -> None:
+        if count:
+            self._finish_writing()
+            ids, priorities = zip(*(self._updates.popleft() for _ in range(count)), strict=True)
+            self._writing = self._storage.start_update(np.concatenate(ids), np.concatenate(priorities))
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing()

@@ -1,0 +1,150 @@
+"""Creates a run, or puts one back together from what Redis and its folder still hold."""
+
+import json
+import logging
+import secrets
+import threading
+from pathlib import Path
+
+from apex.agents.protocols import WEIGHTS_PREFIX, Trainer, with_prefix
+from apex.config.changes import describe_changes
+from apex.config.memory import check_memory
+from apex.config.resolving import RunSpec, saved_settings
+from apex.config.settings import Settings
+from apex.config.writing import library_versions, to_toml
+from apex.errors import FormatError, UsageError
+from apex.files import replace_file
+from apex.learner.stopping import Score
+from apex.replay.storage import Storage
+from apex.report.csv_log import CsvLog, last_row
+from apex.run.checkpoints import Checkpoint, load_checkpoint
+from apex.run.folder import Label, RunFolder
+from apex.run.lease import Lease
+from apex.run.manifest import RunManifest
+from apex.run.progress import Counters, Progress
+from apex.run.state import LEARNER, Run, read_manifest, server_time
+from apex.run.tensors import encode, halved
+from apex.store.connection import Store
+
+log = logging.getLogger(__name__)
+
+
+def restore_run(
+    spec: RunSpec, trainer: Trainer, store: Store, name: str, folder: RunFolder, stop: threading.Event
+) -> tuple[Lease, Score]:
+    """Hold the run as its learner, with the trainer, Redis and the folder all at the same point.
+
+    Returns the lease, and the best score so far.
+    """
+    found = read_manifest(store, name)
+    label = folder.label()
+    known = found or label
+    # A learner of the same run may be frozen, with the lock in its hands. Between those two, the lease decides.
+    if not folder.try_lock("learner") and not (found and label and label.name == name):
+        raise UsageError(f"another learner is using {folder.path}: stop it, or choose another --out")
+    manifest = RunManifest(
+        id=known.id if known else secrets.token_hex(8),
+        created=known.created if known else server_time(store, name),
+        folder=str(folder.path.resolve()),
+        settings=spec.settings.sections(),
+        spaces=spec.spaces.to_dict(),
+        item_bytes=spec.item_bytes,
+        imports=spec.imports,
+    )
+    check_memory(store, name, spec.spaces, item_bytes=spec.item_bytes, capacity=spec.settings.replay.capacity)
+    saved = folder.checkpoints.header()
+    if saved:  # Before anything is created, so that a refusal leaves no run behind.
+        _check_same_run(saved.manifest, manifest, spec)
+    source = None if saved and saved.counters.learner_steps else spec.settings.run.start_from
+    if source:
+        _start_from(trainer, source)
+    if found:
+        _check_same_run(found, manifest, spec)
+        run = Run.open(store, name)
+        run.storage.complete()
+    else:
+        run = Run.create(Storage.create(store, name, spec.replay_manifest(name, len(store.primaries()))), manifest)
+        _check_same_run(run.manifest, manifest, spec)
+    lease = Lease.claim(run, LEARNER, stop)
+    try:
+        before = saved_settings(folder) or Settings.from_sections(run.manifest.settings)
+        folder.adopt(Label(manifest.id, manifest.created, name, store.address))
+        folder.checkpoints.take_over(lease.generation)
+        checkpoint = folder.checkpoints.newest()  # Only now can the last learner save no more.
+        steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
+        replace_file(folder.config, to_toml(spec.settings, library_versions()).encode())
+        run.manifest, progress = manifest, run.progress()
+        lost = _lost_counts(progress, folder, checkpoint)
+        if missing := lost.get("env_steps", progress.env_steps) - progress.env_steps:
+            log.warning("the replay has lost the last %s steps, which its server had not saved", f"{missing:,}")
+        _record_changes(before, spec.settings, folder, env_steps=progress.env_steps + missing, learner_steps=steps)
+        counts = {"learner_steps": steps, "sampled": sampled, **lost}
+        as_published = halved if spec.settings.learner.publish_half else dict
+        weights = encode(as_published(trainer.weights())) if steps or source else b""
+        lease.publish(
+            {**manifest.state(), **counts, "anchor": "", "finished": ""}, weights=weights, weights_steps=steps
+        )
+    except Exception:
+        lease.release()
+        raise
+    return lease, Score(*checkpoint.best) if checkpoint else Score()
+
+
+def _record_changes(before: Settings, after: Settings, folder: RunFolder, **counters: int) -> None:
+    old, new, rows = before.values(), after.values(), []
+    for name, change in describe_changes(before, after).items():
+        log.info("changing %s", change)
+        rows.append({**counters, "setting": name, "before": json.dumps(old[name]), "after": json.dumps(new[name])})
+    try:
+        if rows:
+            CsvLog(folder.csv("changes"), list(rows[0])).append(rows)
+    except (FormatError, OSError) as error:
+        log.warning("the changes are not recorded: %s", error)
+
+
+def _start_from(trainer: Trainer, source: str) -> None:
+    try:
+        trainer.start_from(with_prefix(load_checkpoint(Path(source)).tensors, WEIGHTS_PREFIX))
+    except FormatError as error:
+        raise UsageError(f"cannot start from {source}: {error}") from None
+    log.info("starting from the weights in %s", source)
+
+
+def _check_same_run(stored: RunManifest, manifest: RunManifest, spec: RunSpec) -> None:
+    if stored.id != manifest.id:
+        raise UsageError(f"the run of {stored.folder} is not that of {manifest.folder}: choose another --out or --run")
+    if differences := spec.spaces.differences(stored.spaces):
+        raise UsageError(f"{spec.settings.env.id} does not fit what the run has stored: it has {differences}")
+
+
+def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_new: bool) -> tuple[int, int]:
+    """Load the best state there is into the trainer. Returns the updates and samples that it has behind it."""
+    progress = run.progress()
+    replay = f"a replay of {progress.replay.size:,} items" if progress.replay.size else "an empty replay"
+    if checkpoint and (steps := checkpoint.counters.learner_steps):
+        trainer.restore(checkpoint.tensors)
+        lost = f"; {progress.learner_steps - steps:,} later updates are lost" if progress.learner_steps > steps else ""
+        log.info("resumed run %r from its checkpoint at update %s, with %s%s", run.name, f"{steps:,}", replay, lost)
+        return steps, checkpoint.counters.sampled
+    if weights := run.weights():
+        trainer.start_from(weights.tensors)
+        source = f"the published weights of update {weights.learner_steps:,}"
+        log.warning(
+            "resumed run %r without a checkpoint, from %s, with %s and a new optimizer", run.name, source, replay
+        )
+        return weights.learner_steps, progress.sampled * weights.learner_steps // max(1, progress.learner_steps)
+    if is_new:
+        log.info("created run %r at %s", run.name, run.store.address)
+    else:
+        log.info("resumed run %r with %s and no trained weights", run.name, replay)
+    return 0, 0
+
+
+def _lost_counts(progress: Progress, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, int]:
+    """The counts in which the folder is ahead of a server that lost data. The run counts on from these."""
+    saved = checkpoint.counters if checkpoint else Counters()
+    env_steps, episodes = saved.env_steps, saved.episodes
+    row = last_row(folder.csv("episodes")) or {}
+    if row.get("env_steps", "").isdecimal() and row.get("number", "").isdecimal():
+        env_steps, episodes = max(env_steps, int(row["env_steps"])), max(episodes, int(row["number"]))
+    return progress.counts_behind(env_steps=env_steps, episodes=episodes)

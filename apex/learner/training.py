@@ -1,0 +1,71 @@
+"""Builds the two parts that take updates: a trainer, and the prefetcher that feeds it."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from apex.agents.devices import choose_device, choose_precision, set_up_torch
+from apex.agents.protocols import Trainer
+from apex.agents.training.transfer import DeviceTransfer
+from apex.config.sections import LearnerSettings
+from apex.config.settings import Settings
+from apex.errors import UsageError
+from apex.experience.spaces import Spaces
+from apex.host import half_the_cores
+from apex.learner.prefetcher import Prefetcher
+from apex.learner.sizing import check_publishable, check_size
+from apex.replay.reader import Reader
+from apex.replay.resident import fits_in_memory
+from apex.replay.sampler import Sampler
+from apex.replay.storage import Storage
+from apex.runtime.background import InlineExecutor
+
+
+def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, DeviceTransfer]:
+    learner = settings.learner
+    device = choose_device(learner.device)
+    if (
+        device.type == "cuda"
+        and _local_ranks() > 1
+        and (":" in learner.device or _local_ranks() > torch.cuda.device_count())
+    ):
+        raise UsageError(
+            f"each of {_local_ranks()} ranks needs a GPU of its own, of {torch.cuda.device_count()} here: "
+            "lower --nproc-per-node, and give --device no number"
+        )
+    check_size(settings, spaces, device)
+    threads = learner.threads or max(1, half_the_cores() // _local_ranks())
+    set_up_torch(threads=threads, seed=seed % 2**64, trains=True)  # A rank's seed is above the run's.
+    precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
+    agent = settings.make_agent(spaces, device)
+    trainer = agent.make_trainer(settings.optimizer, precision)
+    check_publishable(trainer.online, agent.unpublished, settings)  # Only now is the user's code part of it.
+    if (device.type == "cuda" and agent.compiles) if learner.compile is None else learner.compile:
+        trainer.compile()
+    return trainer, DeviceTransfer(device)
+
+
+def build_prefetcher(
+    storage: Storage,
+    settings: LearnerSettings,
+    transfer: DeviceTransfer,
+    *,
+    seed: int,
+    ranks: int = 1,
+    serial: bool = False,
+) -> Prefetcher:
+    threads = 1 if transfer.device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
+    reader = Reader(storage.layout, threads=threads, stacks=not transfer.stacks_frames, allocate=transfer.allocate)
+    fits = fits_in_memory(storage.layout, storage.manifest.capacity * _local_ranks())
+    sampler = Sampler(
+        storage, seed=seed, resident=fits if settings.resident is None else settings.resident, reader=reader
+    )
+    executor = InlineExecutor() if serial else ThreadPoolExecutor(1, initializer=transfer.enter_thread)
+    batch_size, lag = settings.batch_size // ranks, settings.priority_lag // ranks
+    return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
+
+
+def _local_ranks() -> int:
+    """The learner's processes on this machine, which share its cores and memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,0 +1,1 @@
+"""`apex monitor`: reads a run's events, and keeps its CSV files, plot and page."""

@@ -1,1 +1,0 @@
-"""The loops of a run: actor, writer, learner, monitor and evaluator."""

@@ -1,0 +1,1 @@
+"""What all processes share: connecting, signals, background threads, waiting, timing and fetching weights."""

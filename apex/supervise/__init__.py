@@ -1,0 +1,1 @@
+"""`apex train`, fleets of actors and `apex server`: what starts other processes and keeps them running."""

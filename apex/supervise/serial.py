@@ -1,0 +1,46 @@
+"""A whole run in one process. Its parts take turns, so a debugger works and a seed fixes the result."""
+
+from contextlib import ExitStack
+
+from apex.actor.build import open_actor
+from apex.config.resolving import RunSpec
+from apex.evaluator.build import open_evaluator
+from apex.learner.build import open_learner
+from apex.report.view import View
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from apex.run.status import read_status
+from apex.runtime.background import BackgroundTasks
+from apex.runtime.signals import Stop
+from apex.store.connection import Store
+
+
+def run_serially(
+    spec: RunSpec, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View
+) -> None:
+    with ExitStack() as stack:
+        learner = stack.enter_context(open_learner(spec, store, name, folder, stop, serial=True))
+        stack.enter_context(stop.rescuing(learner.save))
+        # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
+        steps = [learner.step]
+        for actor_id in range(actors):
+            steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, serial=True)).step)
+        evaluator = None
+        if spec.settings.eval.every:
+            evaluator = stack.enter_context(
+                open_evaluator(
+                    Run.open(store, name),
+                    stop,
+                    actor=actors,
+                    serial=True,
+                    is_late=lambda: learner.stop_conditions.seconds_left == 0,
+                )
+            )
+        display, run = BackgroundTasks(), Run.open(store, name)
+        stack.callback(display.close)
+        display.add(lambda: show(read_status(run)), every=0.5)
+        while not (stop.is_set() or learner.stop_conditions.ending):
+            for step in steps:
+                step()
+            if evaluator:
+                evaluator.step()

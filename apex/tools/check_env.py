@@ -1,0 +1,122 @@
+"""`apex check`: plays an environment at random, and says what a run on it would be like."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from apex.actor.build import actor_seeds
+from apex.agents.devices import choose_device, set_up_torch
+from apex.agents.exploration import ladder_positions
+from apex.agents.networks.images import convolved
+from apex.config.resolving import RunSpec
+from apex.envs.registry import make_envs, may_never_end
+from apex.experience.adder import Items
+from apex.experience.spaces import Part, Spaces
+from apex.experience.steps import Episode
+from apex.learner.sizing import check_size
+from apex.replay.blocks import Layout
+from apex.replay.reader import Reader
+from apex.report.number_text import number_text
+from apex.report.status_text import size_text
+
+_SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
+_SLOW_STEP = 0.005
+
+
+@dataclass
+class _Trial:
+    steps: int = 0
+    seconds: float = 0.0
+    items: int = 0
+    stored_bytes: int = 0
+    last_block: bytes = b""
+    episodes: list[Episode] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
+    """What there is to say, and the environment's failures."""
+    settings, spaces = spec.settings, spec.spaces
+    trial, parameters = _try(spec, seconds)
+    per_step = trial.seconds / max(1, trial.steps)
+    item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else spec.item_bytes
+    item_bytes += _SERVER_BYTES_PER_ITEM
+    images = convolved(spaces, settings.network)
+    facts = {
+        "env": settings.env.id,
+        **{f"obs {path}".strip(): _part_text(part, path in images) for path, part in spaces.inputs.items()},
+        "actions": _actions_text(spaces),
+        "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
+        "episodes": _episodes_text(trial),
+        "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
+        "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
+        f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
+    }
+    if per_step > _SLOW_STEP and settings.actor.envs > 1 and not settings.env.workers:
+        facts["advice"] = (
+            f"an actor's {settings.actor.envs} environments would take turns: set env.workers, or actor.envs=1"
+        )
+    if trial.episodes and may_never_end(settings.env):
+        facts["time limit"] = "none: if a good policy ends no episode, set env.max_episode_steps"
+    for key in (*settings.env.info_last, *settings.env.info_sum):
+        if trial.episodes and not any(f"info_{key}" in episode.extras for episode in trial.episodes):
+            facts[f"info {key}"] = "no episode gave a number for it"
+    return facts, trial.failures
+
+
+def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
+    """With the real policy, adder and update, so that a faulty encoder or agent shows too. It acts at random."""
+    settings, manifest, trial = spec.settings, spec.replay_manifest("check"), _Trial()
+    check_size(settings, spec.spaces, choose_device("cpu"))
+    set_up_torch(threads=1, seed=0)
+    agent = settings.make_agent(spec.spaces, choose_device("cpu"))
+    policy = agent.make_exploring_policy(positions=ladder_positions(actor=0, envs=1), noise_every=1000, seed=0)
+    adder, layout = agent.make_adder(policy, block_items=manifest.block_items), Layout(manifest.fields)
+
+    def count(blocks: list[Items]) -> None:
+        for items in blocks:
+            trial.items += len(items.priorities)
+            trial.last_block = layout.seal(items.pack(layout).data)
+            trial.stored_bytes += len(trial.last_block) + _SERVER_BYTES_PER_BLOCK
+
+    seeds = actor_seeds(settings.run.seed, 0, 1, 0, 3)[2:]
+    with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
+        deadline = time.monotonic() + seconds
+        while not trial.steps or time.monotonic() < deadline:
+            observations, decision = envs.observations, policy.act(envs.observations)
+            began = time.perf_counter()
+            outcome = envs.step(decision.actions)
+            trial.seconds += 0 if outcome.failures else time.perf_counter() - began
+            trial.steps += outcome.steps
+            trial.episodes += outcome.episodes
+            trial.failures += [*outcome.failures.values(), *outcome.reset_failures.values()]
+            policy.observe(outcome)
+            count(adder.add(observations, decision, outcome))
+        count(adder.finish())
+    trainer = agent.make_trainer(settings.optimizer)
+    if trial.last_block:
+        trainer.update(Reader(layout).gather([trial.last_block] * 3, np.zeros(3, int)), np.ones(3, np.float32), 0)
+    return trial, sum(parameter.numel() for parameter in trainer.online.parameters())
+
+
+def _part_text(part: Part, is_convolved: bool) -> str:
+    if part.classes:
+        return f"one-hot, {' + '.join(str(count) for _, count in part.classes)} values"
+    stack = f", stacked by {part.shape[0]}" if part.stacked else ""
+    return f"{part.dtype} {'image ' if is_convolved else ''}of shape {part.frame_shape}{stack}"
+
+
+def _actions_text(spaces: Spaces) -> str:
+    if bounds := spaces.bounds:
+        return f"{bounds.dtype} of shape {bounds.shape}, between {min(bounds.low):g} and {max(bounds.high):g}"
+    masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""
+    return f"{spaces.actions}, from {spaces.first_action}{masks}"
+
+
+def _episodes_text(trial: _Trial) -> str:
+    if not (episodes := trial.episodes):
+        return "none ended" + ("" if trial.failures else "; if none ever does, set env.max_episode_steps")
+    length, score = np.mean([(episode.length, episode.score) for episode in episodes], axis=0)
+    return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {number_text(score)}"

@@ -1,0 +1,76 @@
+"""Torch's answers are staged here, so these tests say nothing about real cards."""
+
+import pytest
+import torch
+
+from apex.agents.devices import check_device, choose_device
+from apex.errors import UsageError
+
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
+OLD_GPU = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might be"
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stages one GPU, on which a computation raises `fault`. Returns the list of those that were tried."""
+
+    def stage(fault=None, *, available=True):
+        tried, ones = [], torch.ones
+
+        def compute(*shape, device, **options):
+            tried.append(device.type)
+            if fault:
+                raise RuntimeError(fault)
+            return ones(*shape, **options)
+
+        monkeypatch.setattr(torch, "ones", compute)
+        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+        for name, answer in {"is_available": available, "device_count": 1, "current_device": 0}.items():
+            monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+        return tried
+
+    return stage
+
+
+def test_auto_takes_a_gpu_on_which_a_computation_works(cuda):
+    tried = cuda()
+    assert (choose_device("auto"), tried) == (torch.device("cuda:0"), ["cuda"])
+
+
+@pytest.mark.parametrize("fault", ["Found no NVIDIA driver on your system. Please", "No CUDA GPUs are available"])
+def test_without_a_gpu_auto_takes_the_cpu_quietly_and_never_mps(cuda, fault, caplog):
+    cuda(fault, available=False)
+    assert (choose_device("auto").type, check_device("auto"), caplog.text) == ("cpu", "cpu", "")
+
+
+@pytest.mark.parametrize(
+    ("fault", "available", "words"),
+    [
+        (OLD_DRIVER, False, "12040.*update the NVIDIA driver"),
+        (OLD_GPU, True, "no kernel image.*a torch that supports this GPU"),
+        ("CUDA error: unknown error", True, "unknown error.*--device cpu"),
+    ],
+)
+def test_a_gpu_that_does_not_work_is_named_with_its_cause_and_remedy(cuda, fault, available, words, caplog):
+    cuda(fault, available=available)
+    with pytest.raises(UsageError, match=words) as refusal:
+        (choose_device if available else check_device)("cuda")
+    assert "auto" not in str(refusal.value)
+    assert choose_device("auto").type == "cpu"
+    assert str(refusal.value).partition("cannot be used")[2] in caplog.text
+
+
+def test_checking_a_name_computes_nothing_on_a_gpu(cuda):
+    tried = cuda()
+    assert [check_device(name) for name in ("cuda", "cuda:0", "cpu")] == ["cuda", "cuda", "cpu"]
+    for name, words in {"cuda:1": "the last GPU here is cuda:0", "gpu": "not a device"}.items():
+        with pytest.raises(UsageError, match=words):
+            check_device(name)
+    assert tried == []
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the child would find a real GPU")
+def test_checking_auto_asks_a_child_whether_the_gpu_works(cuda):
+    tried = cuda()
+    assert (check_device("auto"), tried) == ("cpu", [])

@@ -1,0 +1,65 @@
+"""DPG and R2D2 on Dict observations, from a run and its resumption to a score, a policy and an ONNX file."""
+
+import threading
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pytest
+
+import apex
+from apex.evaluator.build import evaluate_checkpoint
+from apex.run.folder import RunFolder
+from apex.tools.export_onnx import export_policy
+from tests.support.toy_envs import Aim, gated_onnx_inputs
+
+SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "network.width": 16, "agent.gamma": 0}
+
+
+def train_and_resume(env, settings, steps, folder):
+    first = apex.train(env, steps=steps // 2, settings=SMALL | settings, out=folder)
+    second = apex.train(steps=steps, out=folder)
+    assert 0 < first.learner_steps < second.learner_steps
+    assert (np.diff(second.metrics["learner_steps"]) >= 0).all() and np.isfinite(second.metrics["loss"][-1])
+    export_policy(folder, "last", folder / "it.onnx")
+    return apex.load_policy(folder), onnxruntime.InferenceSession(folder / "it.onnx")
+
+
+def score(folder):
+    options = {"episodes": 4, "seed": 0, "device": "cpu", "actor": 0, "video": None, "render": False}
+    return evaluate_checkpoint(RunFolder(folder), "last", threading.Event(), **options)["mean"]
+
+
+def test_dpg_is_chosen_for_a_box_and_learns_to_aim_within_its_bounds(tmp_path):
+    sizes = {"dpg.policy_layers": [16], "dpg.critic_layers": [32, 32], "optimizer.learning_rate": 3e-3}
+    policy, session = train_and_resume("Aim-v0", sizes | {"replay.samples_per_insert": 4}, 2400, tmp_path)
+    assert score(tmp_path) > 2.5  # The best is 4, and always aiming at the middle earns 0.
+    for goal, wanted in enumerate(Aim.goals):
+        camera = np.zeros((4, 4, 1), np.uint8)
+        action = policy.act({"goal": goal, "camera": camera})
+        assert Aim.action_space.contains(action) and action.dtype == np.float64
+        assert np.abs(action - wanted).sum() < np.abs(action - Aim.goals[1 - goal]).sum()
+        (exported,) = session.run(["action"], {"goal": np.int64([goal]), "camera": camera[None]})
+        np.testing.assert_allclose(exported, [action], atol=1e-5)
+
+
+def test_r2d2_obeys_masks_and_its_onnx_file_carries_the_state(tmp_path):
+    sizes = {"r2d2.size": 16, "r2d2.length": 3, "r2d2.period": 2, "r2d2.burn_in": 2, "agent.n_step": 1}
+    settings = {"agent.kind": "r2d2", "env.frame_stack": 2, "replay.samples_per_insert": 3, "actor.flush": 16}
+    policy, session = train_and_resume("Gated-v0", sizes | settings | {"optimizer.learning_rate": 1e-2}, 1000, tmp_path)
+    assert score(tmp_path) > 11  # The best legal action earns 13.3 on average, and a random one 10.
+    env = gymnasium.make("Gated-v0", disable_env_checker=True)
+    for seed in range(2):
+        policy.reset()
+        (observation, info), reward, state = env.reset(seed=seed), 0, np.zeros((1, 2 * 16 + 3), np.float32)
+        for t in range(5):
+            memory = {"recurrent_state": state, "last_reward": np.float32([reward])}
+            inputs = gated_onnx_inputs(observation, info, t) | memory
+            exported, state = session.run(["action", "next_recurrent_state"], inputs)
+            assert exported[0] == policy.act(observation, info, reward=np.array([reward]) if seed else reward)
+            np.testing.assert_allclose(state, policy._memory["recurrent_state"], atol=1e-4)
+            observation, reward, *_, info = env.step(exported[0])
+    with pytest.raises(ValueError, match="the reward is nan"):
+        policy.act(observation, info, reward=np.nan)
+    with pytest.warns(UserWarning, match="sees the last reward"):
+        policy.act(observation, info)

@@ -1,0 +1,126 @@
+"""The learner's real parts, in turn in this process, around a trainer that only takes notes."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from apex.actor.build import actor_seeds, open_actor
+from apex.agents.dqn.agent import QAgent
+from apex.config.request import Request
+from apex.config.resolving import resolve
+from apex.errors import ReplacedError
+from apex.learner.build import open_learner
+from apex.replay.export import export_replay
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from apex.run.tensors import DivergedError
+from apex.runtime.signals import Stop
+from tests.support.processes import QUICK
+
+
+@pytest.fixture
+def train(store, name, tmp_path, monkeypatch):
+    """Runs CartPole to its end, with `spy(trainer, real_update, data, weights, step)` in place of each update."""
+
+    def train(spy, *assignments):
+        build = QAgent.make_trainer
+
+        def spied(*arguments):
+            trainer = build(*arguments)
+            real = trainer.update
+            trainer.update = lambda *batch: spy(trainer, real, *batch)
+            return trainer
+
+        monkeypatch.setattr(QAgent, "make_trainer", spied)
+        quick = [option.removeprefix("--set=") for option in QUICK]
+        spec = resolve(Request.load(assignments=[*quick, "run.steps=3400", *assignments]))
+        with (
+            open_learner(spec, store, name, RunFolder(tmp_path), Stop(), serial=True) as learner,
+            open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+        ):
+            while not learner.stop_conditions.ending:
+                actor.step()
+                learner.step()
+
+    return train
+
+
+def test_the_weights_that_are_trained_on_follow_betas_schedule_and_stop_at_its_end(train):
+    # With the priorities 1 and 16 and alpha 1, the only weights are 1 and 16 ** -beta.
+    betas = {}
+
+    def spy(trainer, real, data, weights, step):
+        result = real(data, weights, step)
+        result.priorities[:] = np.where(data["action"], 1, 16)
+        betas[step] = -np.log(weights.min()) / np.log(16)
+        return result
+
+    train(spy, "replay.alpha=1", "replay.beta=0.2", "replay.beta_updates=80", "agent.first_priority=max")
+    prioritized = {step: beta for step, beta in betas.items() if beta > 0}
+    assert min(prioritized) < 60 and max(prioritized) > 90
+    assert prioritized == pytest.approx({step: min(1, 0.2 + step / 100) for step in prioritized}, abs=1e-5)
+
+
+@pytest.mark.parametrize("step_of_harm", [38, 39], ids=["seen in the loss", "seen in the weights"])
+def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, store, name, tmp_path, step_of_harm):
+    def spy(trainer, real, data, weights, step):
+        result = real(data, weights, step)
+        if step == step_of_harm:
+            next(trainer.online.parameters()).data.fill_(np.nan)
+        return result
+
+    with pytest.raises(DivergedError, match="not finite"):
+        train(spy, "checkpoint.every=10", "learner.publish_every=10")
+    published, saved = Run.open(store, name).weights(), RunFolder(tmp_path).checkpoints.newest()
+    assert (published.learner_steps, saved.counters.learner_steps) == (30, 30)
+    assert all(np.isfinite(tensor).all() for tensor in [*published.tensors.values(), *saved.tensors.values()])
+
+
+def test_priorities_that_come_late_reach_their_own_items(train, store, name, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        real(data, weights, step)
+        return SimpleNamespace(is_ready=False, priorities=1000 + data["action"].float().numpy(), metrics={})
+
+    train(spy)
+    export_replay(Run.open(store, name).storage, tmp_path / "all.npz")
+    stored = np.load(tmp_path / "all.npz")
+    updated = stored["priority"] >= 1000
+    assert updated.sum() > 100
+    np.testing.assert_array_equal(stored["priority"][updated], 1000 + stored["action"][updated])
+
+
+def test_weights_are_published_at_half_precision_and_saved_whole(train, store, name, tmp_path):
+    train(lambda trainer, real, *batch: real(*batch), "learner.publish_half=true")
+    saved = RunFolder(tmp_path).checkpoints.newest().tensors
+    for part, published in Run.open(store, name).weights().tensors.items():
+        assert (published.dtype, saved[f"online.{part}"].dtype) == (np.float16, np.float32)
+        np.testing.assert_array_equal(published, saved[f"online.{part}"].astype(np.float16))
+
+
+def test_a_learner_that_lost_its_folder_saves_nothing_more(train, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        if step == 0:
+            RunFolder(tmp_path).checkpoints.take_over(2**62)
+        return real(data, weights, step)
+
+    with pytest.raises(ReplacedError):
+        train(spy, "checkpoint.every=10")
+    assert RunFolder(tmp_path).checkpoints.newest() is None
+
+
+def test_any_failure_but_divergence_leaves_a_checkpoint(train, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        return real(data, weights, step) if step < 7 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        train(spy)
+    assert RunFolder(tmp_path).checkpoints.newest().counters.learner_steps == 7
+
+
+def test_no_two_actors_or_starts_share_a_seed():
+    starts = [
+        (seed, actor, start, steps) for seed in (0, 1) for actor in (0, 1) for start in (1, 2) for steps in (0, 9)
+    ]
+    seeds = [seed for start in starts for seed in actor_seeds(*start, 16)]
+    assert len(set(seeds)) == len(seeds)

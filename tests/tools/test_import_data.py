@@ -1,0 +1,147 @@
+from dataclasses import replace
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+from minari.data_collector import EpisodeBuffer
+
+from apex.config.settings import Settings
+from apex.errors import FormatError, UsageError
+from apex.replay.export import export_replay
+from apex.tools.import_data import import_into
+from tests.support.runs import create_run
+
+OBS = np.arange(7.0)[:, None].repeat(4, axis=1).astype(np.float32)
+STEPS = {
+    "obs": OBS[[0, 1, 2, 4, 5]],
+    "action": np.array([0, 1, 0, 1, 1]),
+    "reward": np.array([1.0, 2, 4, 8, 16]),
+    "next_obs": OBS[[1, 2, 3, 5, 6]],
+    "terminated": np.array([0, 0, 1, 0, 0], bool),
+    "truncated": np.zeros(5, bool),
+}
+
+
+@pytest.fixture
+def run(store, name):
+    return create_run(store, name, "agent.n_step=2", "agent.gamma=0.5", "agent.reward_scale=2", "replay.min_size=3")
+
+
+def exported(run, path):
+    export_replay(run.storage, path)
+    return dict(np.load(path))
+
+
+def assert_holds_the_steps(stored):
+    assert stored["obs"][:, 0].tolist() == [0, 1, 2, 4, 5]
+    assert stored["next_obs"][:, 0].tolist() == [2, 3, 3, 6, 6]
+    assert stored["n_step_return"].tolist() == [4, 8, 8, 32, 32]
+    assert stored["discount"].tolist() == [0.25, 0, 0, 0.25, 0.5]
+
+
+def test_steps_become_transitions_and_an_export_comes_back_whole(run, store, name, tmp_path, monkeypatch):
+    monkeypatch.setattr("apex.replay.npz._PAGE_BYTES", 100)
+    np.savez_compressed(tmp_path / "steps.npz", **STEPS)
+    assert import_into(run, str(tmp_path / "steps.npz")) == 5
+    run.storage.update_priorities(run.storage.shards[0].look().epoch << 48 | np.arange(5), np.arange(1, 6))
+    assert_holds_the_steps(stored := exported(run, tmp_path / "first.npz"))
+    assert stored["priority"].tolist() == [1, 2, 3, 4, 5]
+    other = create_run(store, f"{name}-other")
+    import_into(other, str(tmp_path / "first.npz"))
+    np.testing.assert_equal(exported(other, tmp_path / "second.npz"), stored)
+
+
+def test_an_import_makes_nobody_wait_and_owes_no_updates(run, tmp_path):
+    throttle, empty = Settings.from_sections(run.manifest.settings).throttle(), run.progress()
+    np.savez(tmp_path / "steps.npz", **STEPS)
+    import_into(run, str(tmp_path / "steps.npz"))
+    anchor = throttle.next_anchor(empty, run.progress())
+    import_into(run, str(tmp_path / "steps.npz"))
+    assert run.progress().replay.size == 10
+    assert anchor and throttle.lead(replace(run.progress(), anchor=anchor)) == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minari_dataset_is_read(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = [
+        EpisodeBuffer(
+            observations=observations,
+            **{f"{name}s": list(STEPS[name][part]) for name in ("action", "reward")},
+            terminations=list(STEPS["terminated"][part]),
+            truncations=list(~STEPS["terminated"][part] & (STEPS["reward"][part] == 16)),
+        )
+        for observations, part in ((OBS[:4], slice(3)), (OBS[4:], slice(3, 5)))
+    ]
+    minari.create_dataset_from_buffers("mine/demo-v0", episodes, env=gymnasium.make("CartPole-v1"))
+    assert import_into(run, "mine/demo-v0") == 5
+    assert_holds_the_steps(exported(run, tmp_path / "all.npz"))
+    with pytest.raises(UsageError, match="neither a file nor a Minari dataset"):
+        import_into(run, "mine/other-v0")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reward": np.array([1, 1, 1, 1, np.nan])}, "in step 4, the reward is nan"),
+        ({"action": np.array([0, 0, 0, 0, 2])}, "in step 4, the action is 2"),
+        ({"next_obs": OBS[:5, :3]}, r"shape \(3,\), not \(4,\)"),
+        ({"terminated": np.zeros(5, bool)}, "in step 3, obs is not the next_obs of the step before"),
+        ({"action": np.zeros(4)}, "differ in length"),
+        ({"action": np.array([None] * 5)}, "array of numbers"),
+        ({"truncated": None}, "lacks the array 'truncated'"),
+        ({"n_step_return": np.ones(5)}, "this run's items have"),
+    ],
+)
+def test_a_bad_file_is_refused_and_nothing_is_stored(run, tmp_path, monkeypatch, change, message):
+    monkeypatch.setattr("apex.tools.import_data._BLOCKS_PER_PAGE", 1)
+    np.savez(tmp_path / "bad.npz", **{name: array for name, array in (STEPS | change).items() if array is not None})
+    with pytest.raises(UsageError, match=message):
+        import_into(run, str(tmp_path / "bad.npz"))
+    assert run.progress().replay.inserted == 0
+
+
+def test_a_cut_or_newer_file_is_refused(run, tmp_path):
+    export_replay(run.storage, path := tmp_path / "it.npz")
+    path.write_bytes(path.read_bytes().replace(b'{"format": 1}', b'{"format": 2}'))
+    with pytest.raises(FormatError, match="upgrade"):
+        import_into(run, str(path))
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UsageError, match="cannot be read"):
+        import_into(run, str(path))
+
+
+def test_steps_become_sequences_and_their_export_comes_back_whole(store, name, tmp_path):
+    sizes = ["agent.kind=r2d2", "agent.n_step=1", "r2d2.length=2", "r2d2.period=2", "r2d2.burn_in=1"]
+    run, other = (create_run(store, each, *sizes) for each in (name, f"{name}-other"))
+    np.savez(tmp_path / "steps.npz", **STEPS)
+    assert import_into(run, str(tmp_path / "steps.npz")) == 3
+    stored = exported(run, tmp_path / "first.npz")
+    assert stored["obs"][..., 0].tolist() == [[0, 0, 1, 2], [1, 2, 3, 3], [4, 4, 5, 6]]
+    assert stored["n_step_return"].tolist() == [[1, 2], [4, 0], [8, 16]]
+    assert stored["mask"].tolist() == [[True, True], [True, False], [True, True]]
+    for field, message in [("next_step", "between 2 and 3"), ("mask", "leaves no step")]:
+        np.savez(tmp_path / "bad.npz", **stored | {field: np.zeros_like(stored[field])})
+        with pytest.raises(UsageError, match=message):
+            import_into(other, str(tmp_path / "bad.npz"))
+    import_into(other, str(tmp_path / "first.npz"))
+    np.testing.assert_equal(exported(other, tmp_path / "second.npz"), stored)
+
+
+def test_continuous_actions_are_imported_in_their_own_units_and_only_within_the_bounds(store, name, tmp_path, caplog):
+    run, actions = create_run(store, name, "env.id=Pendulum-v1"), np.array([[-2], [0.5], [2], [0], [1]])
+    steps = STEPS | {"obs": STEPS["obs"][:, :3], "next_obs": STEPS["next_obs"][:, :3]}
+    np.savez(tmp_path / "steps.npz", **steps | {"action": actions})
+    import_into(run, str(tmp_path / "steps.npz"))
+    stored = exported(run, tmp_path / "all.npz")
+    assert stored["action"].tolist() == actions.tolist()
+    for source, message in [(steps, "outside the environment's bounds"), (stored, "'action' must lie between")]:
+        np.savez(tmp_path / "bad.npz", **source | {"action": 1.1 * actions})
+        with pytest.raises(UsageError, match=message):
+            import_into(run, str(tmp_path / "bad.npz"))
+    assert run.progress().replay.inserted == 5
+    np.savez(tmp_path / "unclipped.npz", **steps | {"action": 1.1 * actions})
+    import_into(run, str(tmp_path / "unclipped.npz"), clip_actions=True)
+    assert exported(run, tmp_path / "all.npz")["action"][5:, 0] == pytest.approx([-2, 0.55, 2, 0, 1.1])
+    assert "2 actions lay outside" in caplog.text
