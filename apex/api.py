@@ -89,9 +89,9 @@ def train(
         stack.enter_context(hosting())
         imported = tuple(map(_for_other_processes, request.imports))
         request = replace(request, imports=imported, steps_here=serial or not imported)
-        plan, folder = supervisor.prepare(request, redis, run, Path(out) if out else None)
+        spec, folder = supervisor.prepare(request, redis, run, Path(out) if out else None)
         stack.callback(folder.unlock, "train")
-        if not serial and not request.imports and _needs_user_code(plan.settings):
+        if not serial and not request.imports and _needs_user_code(spec.settings):
             log.warning(
                 "training in this process alone: for more, put what you register in a module, and name it in `imports`"
             )
@@ -100,7 +100,7 @@ def train(
             stack.enter_context(keeping_torch())
         wait = 30 if redis else math.inf
         status = supervisor.train(
-            request, plan, folder, stop, url=redis, name=run, wait=wait, actors=actors, serial=serial
+            request, spec, folder, stop, url=redis, name=run, wait=wait, actors=actors, serial=serial
         )
     if status is None:
         raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")

@@ -4,6 +4,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads. Its idle threads would spin, in hundreds of processes.
+
 import pytest
 
 from apex.store.connection import Store

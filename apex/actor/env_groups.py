@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
-from apex.agents.protocols import Policy
+from apex.agents.policy import Policy
 from apex.envs.vector import Envs
 from apex.experience.adder import Adder, Items
 from apex.experience.steps import Decision

@@ -31,11 +31,12 @@ class Flush:
     episodes: list[dict[str, Any]]
     note: dict[str, Any]
 
-    def to_parts(self) -> list[bytes | memoryview]:
+    def to_bytes(self) -> bytes:
         sizes = [(len(block.data), block.items) for block in self.blocks]
         header = json.dumps([sizes, self.env_steps, self.episodes, self.note]).encode()
         priorities = b"" if self.priorities is None else self.priorities.astype(np.float64).tobytes()
-        return [_LENGTHS.pack(len(header), len(priorities)), header, priorities, *(block.data for block in self.blocks)]
+        lengths = _LENGTHS.pack(len(header), len(priorities))
+        return b"".join([lengths, header, priorities, *(block.data for block in self.blocks)])
 
     @classmethod
     def from_message(cls, message: memoryview) -> "Flush":

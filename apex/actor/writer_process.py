@@ -16,11 +16,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
 import psutil
 
 from apex import errors
-from apex.actor.messages import MessageSocket
 from apex.actor.writer import Flush, Writer
 from apex.errors import ApexError, NotFoundError
 from apex.host import is_orphaned, start_module
@@ -38,7 +38,9 @@ class WriterProcess:
 
     def __init__(self, lease: Lease, stop: threading.Event) -> None:
         ours, theirs = socket.socketpair()
-        self._channel = MessageSocket(ours)
+        with suppress(OSError):  # With room for a flush of frames, sending does not wait. The system may allow less.
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        self._channel = Connection(ours.detach())
         self._stop = stop
         self._in_flight = 0
         self._failure: ApexError | None = None
@@ -55,27 +57,27 @@ class WriterProcess:
         self._read_answers(timeout=0)
         while self._in_flight >= _MAX_IN_FLIGHT and not self._stop.is_set():
             self._read_answers(timeout=0.1)
-        self._send(*flush.to_parts())
+        self._send(flush.to_bytes())
         self._in_flight += 1
 
     def close(self) -> None:
         """Returns once everything is stored and the lease is released."""
         try:
-            self._send()
+            self._send(b"")
             while self._in_flight:
                 self._read_answers(timeout=0.1)
         finally:
             self._channel.close()
             self._process.wait()
 
-    def _send(self, *parts: bytes | memoryview) -> None:
+    def _send(self, message: bytes) -> None:
         with suppress(OSError):  # The writer has exited. Reading will tell why.
-            self._channel.send(parts)
+            self._channel.send_bytes(message)
 
     def _read_answers(self, timeout: float) -> None:
         while not self._failure and self._in_flight and self._channel.poll(timeout):
             try:
-                if answer := bytes(self._channel.receive()):
+                if answer := self._channel.recv_bytes():
                     kind, message = json.loads(answer)
                     self._failure = _ERRORS.get(kind, ApexError)(message)
             except (EOFError, OSError):
@@ -89,8 +91,8 @@ class WriterProcess:
 class _Inbox:
     """Reads the socket on a thread, so that the actor's sends never wait for Redis."""
 
-    def __init__(self, channel: MessageSocket) -> None:
-        self.messages: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
+    def __init__(self, channel: Connection) -> None:
+        self.messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.actor = psutil.Process(os.getppid())
         self._channel = channel
         self._closed_at = math.inf
@@ -104,15 +106,15 @@ class _Inbox:
         with suppress(EOFError, OSError):
             while self._channel.poll(0.5) or not is_orphaned():
                 if self._channel.poll():
-                    if not (message := self._channel.receive()):
+                    if not (message := self._channel.recv_bytes()):
                         break
                     self.messages.put(message)
         self._closed_at = time.monotonic()
-        self.messages.put(memoryview(b""))
+        self.messages.put(b"")
 
 
-def _serve(channel: MessageSocket) -> None:
-    setup = json.loads(bytes(channel.receive()))
+def _serve(channel: Connection) -> None:
+    setup = json.loads(channel.recv_bytes())
     logging.basicConfig(format=f"{setup['member']}'s writer: %(message)s", level=logging.INFO)
     inbox = _Inbox(channel)
     store = Store(setup["url"], patience=setup["patience"], give_up=inbox.is_overdue)
@@ -133,11 +135,11 @@ def _serve(channel: MessageSocket) -> None:
             continue
         # A writer that has fallen behind, as on a slow network, stores all that waits in one round trip.
         messages += [inbox.messages.get() for _ in range(inbox.messages.qsize())]
-        if flushes := [Flush.from_message(message) for message in messages if message]:
+        if flushes := [Flush.from_message(memoryview(message)) for message in messages if message]:
             writer.submit(Flush.merged(flushes))
         with suppress(OSError):  # What a killed actor had handed over is still stored.
             for _ in flushes:
-                channel.send([])
+                channel.send_bytes(b"")
         if not messages[-1]:
             return writer.close()
 
@@ -146,12 +148,12 @@ def _main() -> None:
     # A signal to the whole group must leave the writer running, to store the actor's last flush.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    channel = MessageSocket(socket.socket(fileno=int(sys.argv[1])))
+    channel = Connection(int(sys.argv[1]))
     try:
         _serve(channel)
     except ApexError as error:
         with suppress(OSError):
-            channel.send([json.dumps([type(error).__name__, str(error)]).encode()])
+            channel.send_bytes(json.dumps([type(error).__name__, str(error)]).encode())
         sys.exit(1)
 
 

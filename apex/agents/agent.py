@@ -13,10 +13,9 @@ from apex.agents.deployed import Deployed, DeployedAct
 from apex.agents.exploration import epsilons
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.heads import make_head
-from apex.agents.policy import ActPolicy
-from apex.agents.protocols import Policy
+from apex.agents.policy import ActPolicy, Policy
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
-from apex.agents.training.trainer import GradientTrainer
+from apex.agents.training.trainer import Trainer
 from apex.agents.traits import Traits
 from apex.errors import UsageError
 from apex.experience.adder import Adder
@@ -84,13 +83,13 @@ class Agent(Traits, ABC, Generic[N]):
         check_network(self._method("build_network"), network := self.build_network())
         return network.to(self.device)
 
-    def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> GradientTrainer[N]:
+    def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> Trainer:
         network = self.make_network()
         for module in network.modules():
             if isinstance(module, Encoder):
                 module.precision = precision
         specs = checked_optimizers(self._method("optimizers"), self.optimizers(network), network)
-        return GradientTrainer(
+        return Trainer(
             network, self.loss, specs, self._common, optimizer, name=self._method("loss"), unpublished=self.unpublished
         )
 

@@ -1,7 +1,7 @@
-"""The `Policy` of an agent that has an `act` method."""
+"""What the loops know of acting, and the policy that is made from an agent's `act`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,25 @@ from apex.experience.spaces import Spaces
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
 from apex.run.tensors import Tensors
+
+
+class Policy(Protocol):
+    """Acts in a fixed batch of environments. Whatever it remembers between steps is its own affair."""
+
+    has_values: bool
+    """Whether its decisions carry the values that first priorities are made from."""
+
+    def act(self, observations: Array) -> Decision:
+        """Until it has been given weights, a policy acts at random."""
+
+    def observe(self, outcome: Outcome) -> None:
+        """Hear what came of the last decision."""
+
+    def reset(self) -> None:
+        """The next observations are of other environments, which all begin an episode."""
+
+    def load(self, weights: Tensors) -> None:
+        """Take what `Trainer.weights` returned."""
 
 
 class ActPolicy:

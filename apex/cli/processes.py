@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -32,36 +32,17 @@ if TYPE_CHECKING:
 @options.run_option("the folder's name")
 @options.wait_option
 def train(
-    load_request: Callable[[], "Request"],
-    out: Path | None,
-    actors: int | None,
-    serial: bool,
-    save_every: float | None,
-    url: str | None,
-    name: str | None,
-    wait: float,
+    load_request: Callable[[], "Request"], out: Path | None, url: str | None, name: str | None, **how: Any
 ) -> None:
     """Run a server, a learner and actors on this machine."""
-    if url and save_every:
+    if url and how["save_every"]:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
         from apex.supervise import train as supervisor
 
-        request = replace(load_request(), steps_here=serial)
-        plan, folder = supervisor.prepare(request, url, name, out)
-        supervisor.train(
-            request,
-            plan,
-            folder,
-            stop,
-            url=url,
-            name=name,
-            wait=wait,
-            actors=actors,
-            serial=serial,
-            save_every=save_every,
-            output=own_output(),
-        )
+        request = replace(load_request(), steps_here=how["serial"])
+        spec, folder = supervisor.prepare(request, url, name, out)
+        supervisor.train(request, spec, folder, stop, url=url, name=name, output=own_output(), **how)
         if folder.label():
             _name_results(folder)
             _say(f"resume with  {_resume_command(folder, url, request.imports)}")
@@ -146,27 +127,12 @@ def actor(
 @click.option("--dir", "folder", type=options.FOLDER, help="Save here on stopping, and load from here on starting.")
 @click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
 @click.option("--save-every", type=options.duration, help="Also save this often, such as 10m.")
-def server(
-    port: int,
-    bind: str,
-    password_file: Path | None,
-    folder: Path | None,
-    max_memory: str | None,
-    save_every: float | None,
-) -> None:
+def server(**how: Any) -> None:
     """Run a Redis that is set up for replay."""
     with until_signalled("server") as stop:
         from apex.supervise.server import run_server
 
-        run_server(
-            stop,
-            port=port,
-            bind=bind,
-            password_file=password_file,
-            folder=folder,
-            max_memory=max_memory,
-            save_every=save_every,
-        )
+        run_server(stop, **how)
 
 
 def _name_results(folder: RunFolder) -> None:
@@ -199,5 +165,4 @@ def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) 
         str(_as_typed(folder.path)),
         *(["--redis", without_password(url)] if url else []),
     ]
-    words += [word for module in imports for word in ("--import", module)]
-    return shlex.join(words)
+    return shlex.join([*words, *(word for module in imports for word in ("--import", module))])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from apex.agents.devices import choose_device, set_up_torch
-from apex.agents.protocols import WEIGHTS_PREFIX, Policy, with_prefix
+from apex.agents.policy import Policy
 from apex.config.settings import Settings
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.evaluator.loop import Evaluator
@@ -23,6 +23,7 @@ from apex.report.screen import Screen, Video, Window
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import EVALUATOR, Run
+from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 from apex.runtime.background import BackgroundTasks
 from apex.runtime.connecting import RunAddress, join_run
 from apex.runtime.environments import beside_an_actor, envs_of

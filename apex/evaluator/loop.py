@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from apex.evaluator.scoring import EndlessEpisodeError, summarise
@@ -14,43 +15,36 @@ from apex.runtime.weights import WeightClient
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Evaluator:
     """Evaluates the published weights each time the run passes a multiple of `every` environment steps."""
 
-    def __init__(
-        self,
-        *,
-        lease: Lease,
-        progress: ProgressClient,
-        weights: WeightClient,
-        evaluate: Callable[[int], list[Episode] | None],
-        waiting: Waiting,
-        every: int,
-    ) -> None:
-        """`evaluate` takes the run's steps, and plays the policy's episodes, or gives up."""
-        self._lease = lease
-        self._progress = progress
-        self._weights = weights
-        self._evaluate = evaluate
-        self._waiting = waiting
-        self._every = every
-        latest = lease.run.latest_events("evaluations", 1)
+    lease: Lease
+    progress: ProgressClient
+    weights: WeightClient
+    evaluate: Callable[[int], list[Episode] | None]
+    """Takes the run's steps, and plays the policy's episodes, or gives up."""
+    waiting: Waiting
+    every: int
+
+    def __post_init__(self) -> None:
+        latest = self.lease.run.latest_events("evaluations", 1)
         self._due = self._next_after(latest[0].data["env_steps"] if latest else 0)
 
     @property
     def ending(self) -> str:
-        return self._progress.latest.finished
+        return self.progress.latest.finished
 
     def step(self) -> dict[str, Any] | None:
         """Returns the row that was reported, if an evaluation was due."""
-        progress = self._progress.poll()
-        if progress.env_steps < self._due or progress.weights_version in (0, self._weights.version):
-            self._waiting.on("the next evaluation to be due")
+        progress = self.progress.poll()
+        if progress.env_steps < self._due or progress.weights_version in (0, self.weights.version):
+            self.waiting.on("the next evaluation to be due")
             return None
-        self._weights.wait_for_latest()
+        self.weights.wait_for_latest()
         self._due = self._next_after(progress.env_steps)
         try:
-            episodes = self._evaluate(progress.env_steps)
+            episodes = self.evaluate(progress.env_steps)
         except EndlessEpisodeError as error:
             log.warning("this evaluation is left out, since %s", error)
             return None
@@ -59,10 +53,10 @@ class Evaluator:
         summary = summarise(episodes)
         mean = summary["mean"]
         interval = {name: mean if summary[name] is None else summary[name] for name in ("ci_low", "ci_high")}
-        counters = {"env_steps": progress.env_steps, "learner_steps": self._weights.learner_steps}
+        counters = {"env_steps": progress.env_steps, "learner_steps": self.weights.learner_steps}
         row = {**counters, "mean_return": mean, **interval, "episodes": len(episodes), **summary["extras"]}
-        self._lease.report({}, stream="evaluations", events=[row])
+        self.lease.report({}, stream="evaluations", events=[row])
         return row
 
     def _next_after(self, env_steps: int) -> int:
-        return (env_steps // self._every + 1) * self._every
+        return (env_steps // self.every + 1) * self.every

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from apex.agents.protocols import Policy
+from apex.agents.policy import Policy
 from apex.envs.vector import Envs
 from apex.errors import ApexError
 from apex.experience.steps import Episode
@@ -41,7 +41,7 @@ def play(
     """
     width = len(envs.observations)
     count, played = len(seeds) or width, []
-    shares = [len(range(lane, episodes, count)) for lane in range(count)] + [0] * width
+    shares = [len(range(first, episodes, count)) for first in range(count)] + [0] * width
     for first in range(0, count, width):
         if first:
             envs.restart([*seeds[first:], *seeds][:width])

@@ -14,7 +14,7 @@ from apex.learner.checkpointer import Checkpointer
 from apex.learner.loop import Learner
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
-from apex.learner.ranks import Ranks, SingleRank
+from apex.learner.ranks import Ranks
 from apex.learner.restore import restore_run
 from apex.learner.stopping import RecentReturns, StopConditions
 from apex.learner.torchrun import leading
@@ -32,7 +32,7 @@ from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
 
-_SINGLE_RANK = SingleRank()
+_SINGLE_RANK = Ranks()
 
 
 def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:

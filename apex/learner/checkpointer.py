@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from apex.agents.protocols import Trainer
+from apex.agents.training.trainer import Trainer
 from apex.config.sections import CheckpointSettings
 from apex.learner.stopping import RecentReturns, Score
 from apex.run.checkpoints import Checkpoint

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from apex.agents.protocols import Trainer
+from apex.agents.training.trainer import Trainer
 from apex.config.sections import LearnerSettings
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater

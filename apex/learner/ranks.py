@@ -1,7 +1,6 @@
 """The processes of one learner. Rank 0 runs the learner's loop, and the others take each update with it."""
 
 from enum import IntEnum
-from typing import Protocol
 
 
 class Vote(IntEnum):
@@ -14,30 +13,18 @@ class Vote(IntEnum):
     GO = 3
 
 
-class Ranks(Protocol):
-    """Every rank makes the same calls in the same order. A call returns when all have made it."""
+class Ranks:
+    """Every rank makes the same calls in the same order, and a call returns when all have. This base is just one."""
 
-    rank: int
-    size: int
-
-    def begin(self, message: bytes = b"") -> bytes:
-        """Start a stretch of votes, and give every rank the message of rank 0. An empty one dismisses them."""
-
-    def agree(self, vote: Vote, least_probability: float = 1.0) -> tuple[Vote, float]:
-        """The lowest of each over all ranks. STOP ends the stretch, and then every call returns it at once."""
-
-    def abandon(self) -> None:
-        """Make no more calls, since the others may be in the middle of an update. They fail when this process ends."""
-
-
-class SingleRank:
     rank, size = 0, 1
 
     def begin(self, message: bytes = b"") -> bytes:
+        """Start a stretch of votes, and give every rank the message of rank 0. An empty one dismisses them."""
         return message
 
     def agree(self, vote: Vote, least_probability: float = 1.0) -> tuple[Vote, float]:
+        """The lowest of each over all ranks. STOP ends the stretch, and then every call returns it at once."""
         return vote, least_probability
 
     def abandon(self) -> None:
-        pass
+        """Make no more calls, since the others may be in the middle of an update. They fail when this process ends."""

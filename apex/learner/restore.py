@@ -6,7 +6,7 @@ import secrets
 import threading
 from pathlib import Path
 
-from apex.agents.protocols import WEIGHTS_PREFIX, Trainer, with_prefix
+from apex.agents.training.trainer import Trainer
 from apex.config.changes import describe_changes
 from apex.config.memory import check_memory
 from apex.config.resolving import RunSpec, saved_settings
@@ -23,7 +23,7 @@ from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
-from apex.run.tensors import encode, halved
+from apex.run.tensors import WEIGHTS_PREFIX, encode, halved, with_prefix
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ import torch
 from torch import distributed
 
 from apex.agents.devices import check_device
-from apex.agents.protocols import Trainer
 from apex.agents.training.distributed import broadcast, lowest
+from apex.agents.training.trainer import Trainer
 from apex.config.settings import Settings
 from apex.errors import ApexError, NotFoundError, UnreachableError
 from apex.experience.spaces import Spaces
-from apex.learner.ranks import Ranks, SingleRank, Vote
+from apex.learner.ranks import Ranks, Vote
 from apex.learner.training import build_prefetcher, build_trainer
 from apex.learner.updater import Updater
 from apex.replay.shard import Fence
@@ -34,7 +34,7 @@ _NO_TIMEOUT = timedelta(days=30)  # Before it begins, rank 0 may wait for Redis 
 _SECONDS_TO_NOTICE = 30.0
 
 
-class _DistributedRanks:
+class _DistributedRanks(Ranks):
     def __init__(self, stop: Stop) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._stop = stop
@@ -64,7 +64,7 @@ class _DistributedRanks:
 @contextmanager
 def open_ranks(stop: Stop) -> Iterator[Ranks]:
     if stop.is_supervised or "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
-        yield SingleRank()
+        yield Ranks()
         return
     has_gpus = distributed.is_nccl_available() and check_device("auto") == "cuda"
     if has_gpus:

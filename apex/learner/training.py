@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from apex.agents.devices import choose_device, choose_precision, set_up_torch
-from apex.agents.protocols import Trainer
+from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
 from apex.config.sections import LearnerSettings
 from apex.config.settings import Settings

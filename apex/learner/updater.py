@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from apex.agents.protocols import Trainer, Update
+from apex.agents.training.trainer import Trainer
+from apex.agents.training.transfer import LateUpdate
 from apex.config.sections import ReplaySettings
 from apex.learner.prefetcher import Drawn, Prefetcher
 from apex.learner.ranks import Ranks, Vote
@@ -28,7 +29,7 @@ class Updater:
         self._ranks = ranks
         self._settings = settings
         self._batch: Drawn | None = None
-        self._unread: deque[tuple[int, Array, Update]] = deque()
+        self._unread: deque[tuple[int, Array, LateUpdate]] = deque()
 
     def update(self) -> Vote:
         """Returns GO if the update was taken. It is not if any rank lacks a batch, or has voted otherwise."""

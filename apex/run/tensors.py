@@ -11,6 +11,8 @@ from apex.errors import ApexError, FormatError
 from apex.replay.fields import Array
 
 Tensors = dict[str, Array]
+WEIGHTS_PREFIX = "online."
+"""Begins the names, in a checkpoint, of what a policy can load."""
 
 
 class DivergedError(ApexError):
@@ -28,6 +30,11 @@ def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> bytes
         if not np.isfinite(tensor).all():
             raise DivergedError(f"tensor {name!r}")
     return safetensors.numpy.save(tensors, dict(metadata or {}) or None)
+
+
+def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    """The tensors whose names start with `prefix`, named without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def halved(tensors: Tensors) -> Tensors:

@@ -10,12 +10,12 @@ import torch
 
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.devices import choose_device
-from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
 from apex.config.settings import Settings
 from apex.envs.observer import observe, reward_of
 from apex.experience.spaces import Spaces
 from apex.replay.fields import Array
 from apex.run.checkpoints import load_checkpoint
+from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 
 
 class TrainedPolicy:

@@ -12,6 +12,7 @@ import numpy as np
 
 from apex.actor.outbox import Outbox
 from apex.actor.writer_process import WriterProcess
+from apex.config.sections import LearnerSettings
 from apex.learner.prefetcher import Prefetcher
 from apex.replay import Replay
 from apex.replay.sampler import Sampler, importance_weights
@@ -27,6 +28,7 @@ from scripts.benchmark.workers.timing import rate
 
 KINDS = {"vectors": ("LunarLander-v3", 100_000), "Atari": ("ALE/SpaceInvaders-v5", 32_000)}
 INSERT_FLUSH = 256
+LAG = LearnerSettings.priority_lag
 RNG = np.random.default_rng(0)
 
 
@@ -35,7 +37,7 @@ def direct_rate(replay: Replay, size: int, seconds: float) -> float:
 
 
 def prefetched_rate(storage: Storage, sampler: Sampler, size: int, seconds: float) -> float:
-    with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=size)) as batches:
+    with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=size, priority_lag=LAG)) as batches:
 
         def one_round() -> None:
             batch = batches.next()
@@ -67,7 +69,15 @@ def _inserting(results: Results, kind: str, env: str, recording: Recording, reve
         with setup.learner(serial=True):
             run = setup.run()
         with closing(WriterProcess(Lease.claim(run, "actor 0", Event()), Event())) as writer:
-            outbox = Outbox(writer, run.storage.layout, actor=0, with_priorities=True)
+            outbox = Outbox(
+                writer,
+                run.storage.layout,
+                setup.spec.settings,
+                actor=0,
+                with_priorities=True,
+                close_blocks=list,
+                clock=time.monotonic,
+            )
 
             def insert() -> float:
                 before, started, count = run.storage.stats().inserted, time.perf_counter(), 0

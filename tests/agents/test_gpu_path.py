@@ -41,6 +41,7 @@ def priorities_of_three_updates(trainer, spaces):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_the_update_compiles_as_one_graph_and_matches_eager(preset, caplog):
     eager = priorities_of_three_updates(small_trainer(preset, torch.bfloat16), FRAMES)
     trainer, backend = small_trainer(preset, torch.bfloat16), CompileCounterWithBackend("aot_eager")
@@ -50,6 +51,7 @@ def test_the_update_compiles_as_one_graph_and_matches_eager(preset, caplog):
     assert "eagerly" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_update_of_dpg_compiles_as_one_graph_and_matches_eager():
     agent, backend = make_agent(LEVERS, dpg={"twin_critics": True}), CompileCounterWithBackend("aot_eager")
     eager, trainer = agent.make_trainer(OptimizerSettings()), agent.make_trainer(OptimizerSettings())
@@ -60,6 +62,7 @@ def test_the_update_of_dpg_compiles_as_one_graph_and_matches_eager():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_an_update_never_reads_a_value_back(preset, monkeypatch):
     """A fake tensor has no values, so whatever would wait for a GPU raises."""
     results = []
@@ -79,6 +82,7 @@ def test_an_update_never_reads_a_value_back(preset, monkeypatch):
     assert results[0].shape == (5 + 2,)
 
 
+@pytest.mark.slow
 def test_if_compiling_fails_it_warns_and_runs_eagerly(caplog):
     def broken(graph, inputs):
         raise OSError("no compiler")

@@ -18,6 +18,8 @@ from apex.run.tensors import DivergedError
 from apex.runtime.signals import Stop
 from tests.support.processes import QUICK
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(store, name, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from apex.learner.ranks import SingleRank
+from apex.learner.ranks import Ranks
 from tests.support.processes import QUICK, TOY_ENVS
 from tests.support.rank_probe import KINDS, train
 from tests.support.servers import free_port
@@ -24,7 +24,7 @@ def test_two_ranks_stay_identical_and_match_one_rank_on_the_same_data(apex):
     port, root = free_port(), str(Path(__file__).parents[2])
     probe = [sys.executable, "-m", "tests.support.rank_probe"]
     ranks = [apex.start(str(apex.folder), program=probe, PYTHONPATH=root, **meeting(rank, port)) for rank in (0, 1)]
-    alone = {kind: train(SingleRank(), kind=kind) for kind in KINDS}
+    alone = {kind: train(Ranks(), kind=kind) for kind in KINDS}
     for rank in ranks:
         rank.ends()
     for kind in ("calibrated", *KINDS):

@@ -7,7 +7,7 @@ import numpy as np
 from apex.config.request import Request
 from apex.learner.build import run_learner
 from apex.learner.loop import Learner
-from apex.learner.ranks import SingleRank
+from apex.learner.ranks import Ranks
 from apex.run.folder import RunFolder
 from apex.runtime.connecting import RunAddress
 from apex.runtime.signals import Stop
@@ -81,7 +81,7 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
 
     learners, stop = [], Stop()
     monkeypatch.setattr(Learner, "step", step)
-    run_learner(Request.load(), RunAddress(own_server.url, name), RunFolder(tmp_path / "run"), stop, SingleRank())
+    run_learner(Request.load(), RunAddress(own_server.url, name), RunFolder(tmp_path / "run"), stop, Ranks())
     assert len(set(learners)) == 2 and len(set(clocks)) == 1
 
 

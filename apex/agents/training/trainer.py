@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,27 @@ from apex.agents.contract import ContractError, Losses, OptimizerSpec, Tree, che
 from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.noisy import noisy_layers
 from apex.agents.networks.weights import export_weights, load_weights
-from apex.agents.protocols import WEIGHTS_PREFIX, with_prefix
 from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.agents.training.distributed import average
 from apex.agents.training.optimizer import Optimizer
 from apex.agents.training.transfer import LateUpdate, to_device
 from apex.replay.fields import Array, nest
 from apex.run.events import metric_name
-from apex.run.tensors import Tensors
+from apex.run.tensors import WEIGHTS_PREFIX, Tensors, with_prefix
 
 log = logging.getLogger(__name__)
 
-N = TypeVar("N", bound=nn.Module)
 
+class Trainer:
+    """`name` is that of `loss`, for errors. Of the `optimizers`, the main one is named "".
 
-class GradientTrainer(Generic[N]):
-    """`name` is that of `loss`, for errors. Of the `optimizers`, the main one is named ""."""
+    The arrays that it returns are copies, which other threads may read while training goes on.
+    """
 
     def __init__(
         self,
-        network: N,
-        loss: Callable[[N, N, Tree, Tensor], Losses],
+        network: nn.Module,
+        loss: Callable[[Any, Any, Tree, Tensor], Losses],
         optimizers: dict[str, OptimizerSpec],
         agent: AgentSettings,
         optimizer: OptimizerSettings,
@@ -62,6 +62,7 @@ class GradientTrainer(Generic[N]):
         self._compiled = torch.compile(self._forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
 
     def update(self, data: dict[str, Any], weights: Array, step: int) -> LateUpdate:
+        """Learn from flat columns with these importance weights. `step` is the number of updates before this one."""
         batch = nest({name: to_device(column, self._device) for name, column in data.items()})
         if step == 0:
             self._calibrate(batch)
@@ -90,6 +91,7 @@ class GradientTrainer(Generic[N]):
             optimizer.restore(with_prefix(state, _prefix(name)))
 
     def start_from(self, weights: Tensors) -> None:
+        """Go on from weights alone, without the rest of the state."""
         for network in (self.online, self.target):
             load_weights(network, weights, optional=self._unpublished)
 

@@ -56,7 +56,7 @@ def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
 
 
 class LateUpdate:
-    """An `Update` from one tensor: the priorities, then the metrics of these `names`."""
+    """An update's priorities, then its metrics of these `names`. Until it `is_ready`, reading it waits for the GPU."""
 
     def __init__(self, results: Tensor, names: list[str], known: dict[str, float]) -> None:
         self._names = names
