@@ -15,7 +15,7 @@ from apex.cli.stored import replay, rm, runs
 @click.version_option(package_name="apex-replay")
 def main() -> None:
     """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
-    # Torch makes so many objects that collecting among them takes a fifth of its import, and as long at exit.
+    # With torch and matplotlib loaded, collecting garbage is slow, and at exit it is of no use.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, own_output, until_signalled
+from apex.cli.running import errors_as_exit_codes, importing_torch, own_output, until_signalled
 from apex.report.evaluation_text import evaluation_line, evaluation_text
 from apex.report.status_text import status_text
 from apex.run.folder import RunFolder
@@ -107,9 +107,10 @@ def evaluate(
     if not follow and (run_dir is None or every):
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
-        from apex.envs.user_code import import_user_code
-        from apex.evaluator.build import evaluate_checkpoint, follow_weights
-        from apex.runtime.connecting import RunAddress
+        with importing_torch():
+            from apex.envs.user_code import import_user_code
+            from apex.evaluator.build import evaluate_checkpoint, follow_weights
+            from apex.runtime.connecting import RunAddress
 
         import_user_code(imports, seed=None if follow else 0)
         if follow:

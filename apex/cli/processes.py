@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.cli import options
-from apex.cli.running import own_output, until_signalled
+from apex.cli.running import importing_torch, own_output, until_signalled
 from apex.files import absolute
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
@@ -42,6 +42,9 @@ def train(
 
         request = replace(load_request(), steps_here=how["serial"])
         spec, folder = supervisor.prepare(request, url, name, out)
+        if how["serial"]:
+            with importing_torch():
+                import apex.supervise.serial  # noqa: F401
         supervisor.train(request, spec, folder, stop, url=url, name=name, output=own_output(), **how)
         if folder.label():
             _name_results(folder)
@@ -70,8 +73,9 @@ def learner(
 
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request
-        from apex.learner.build import run_learner
-        from apex.learner.torchrun import open_ranks, run_rank
+        with importing_torch():
+            from apex.learner.build import run_learner
+            from apex.learner.torchrun import open_ranks, run_rank
 
         with open_ranks(stop) as ranks:
             if ranks.rank:
@@ -113,7 +117,8 @@ def actor(
             arguments = [f"--device={device}", *role_arguments(address, imports)]
             return run_fleet(address.url, arguments, stop, first_id=actor_id, count=count)
         import_user_code(imports)
-        from apex.actor.build import run_actor
+        with importing_torch():
+            from apex.actor.build import run_actor
 
         return run_actor(address, actor_id, device, stop)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, own_output
+from apex.cli.running import errors_as_exit_codes, importing_torch, own_output
 from apex.errors import ApexError
 from apex.files import absolute
 from apex.report.status_text import facts_text
@@ -26,7 +26,8 @@ def check(load_request: Callable[[], "Request"], seconds: float) -> None:
         from apex.config.resolving import resolve
 
         spec = resolve(replace(load_request(), steps_here=True))
-        from apex.tools import check_env
+        with importing_torch():
+            from apex.tools import check_env
 
         facts, failures = check_env.check(spec, seconds)
         click.echo(facts_text(facts), own_output())
@@ -47,8 +48,9 @@ def policy() -> None:
 def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> None:
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
     with errors_as_exit_codes("export", user_code=True):
-        from apex.envs.user_code import import_user_code
-        from apex.tools.export_onnx import export_policy
+        with importing_torch():
+            from apex.envs.user_code import import_user_code
+            from apex.tools.export_onnx import export_policy
 
         import_user_code(imports)
         inputs = export_policy(absolute(run_dir), checkpoint, absolute(file))

@@ -1,5 +1,6 @@
 """What every command shares: log lines, signals, one-line errors, exit codes, and living with the user's code."""
 
+import gc
 import logging
 import os
 import sys
@@ -80,6 +81,17 @@ def until_signalled(
             if not stop.is_set():  # Otherwise the signal is why it gave up waiting.
                 raise
         sys.exit(stop.exit_code)
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Torch makes so many lasting objects that collecting garbage among them takes a fifth of its import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _host_user_code(stack: ExitStack) -> None:

@@ -169,9 +169,9 @@ class Sampler:
     def _blocks(self, first_ids: Array) -> Array:
         """From all shards at once, in as few round trips as their size allows."""
         shards, blocks = self._storage.shards, np.empty(len(first_ids), object)
-        per_trip = max(1, _MAX_FETCH_BYTES // self._block_bytes)
-        for start in range(0, len(first_ids), per_trip):
-            groups = list(split_ids(first_ids[start : start + per_trip]))
+        per_request = max(1, _MAX_FETCH_BYTES // self._block_bytes)
+        for start in range(0, len(first_ids), per_request):
+            groups = list(split_ids(first_ids[start : start + per_request]))
             requests = [shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in groups]
             for (_, _, positions, _), found in zip(groups, self._storage.store.start(requests)(), strict=True):
                 blocks[start + positions] = found

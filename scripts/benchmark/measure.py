@@ -19,10 +19,19 @@ class Results:
         return {name: [turn[name] for turn in turns[1:]] for name in contestants}
 
     def add(
-        self, measure: str, unit: str, ours: list[float], peer: str = "", theirs: list[float] | None = None
+        self,
+        measure: str,
+        unit: str,
+        ours: list[float],
+        peer: str = "",
+        theirs: list[float] | None = None,
+        *,
+        is_time: bool = False,
     ) -> None:
-        """Ratios are taken turn by turn."""
-        ratios = [our / their for our, their in zip(ours, theirs, strict=True)] if theirs else []
+        """Ratios are taken turn by turn. One of times is turned over, so that higher is better there too."""
+        ratios = (
+            [their / our if is_time else our / their for our, their in zip(ours, theirs, strict=True)] if theirs else []
+        )
         self.rows.append(
             {"measure": measure, "unit": unit, "ours": ours, "peer": peer, "theirs": theirs, "ratios": ratios}
         )

@@ -38,7 +38,7 @@ def race(results: Results) -> None:
                 results.versions["Stable-Baselines3"] = worker.version
                 finishes["SB3"].append(worker.ask("race", env, seed, goal, EPISODES, every, limit))
         seconds = {name: [finish["seconds"] for finish in runs] for name, runs in finishes.items()}
-        results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], "SB3", seconds["SB3"])
+        results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], "SB3", seconds["SB3"], is_time=True)
         results.rows[-1]["finishes"] = finishes
         for name, runs in finishes.items():
             for seed, finish in zip(SEEDS, runs, strict=True):

@@ -124,15 +124,15 @@ def test_a_bad_stored_priority_is_named_as_damage(url, name, tmp_path, write, ba
         export_replay(replay._storage, tmp_path / "all.npz")
 
 
-@pytest.mark.parametrize("per_trip", [5, 1000])
-def test_each_block_is_fetched_once_per_batch(url, name, monkeypatch, per_trip):
+@pytest.mark.parametrize("per_request", [5, 1000])
+def test_each_block_is_fetched_once_per_batch(url, name, monkeypatch, per_request):
     replay, fetched = create(url, name, capacity=1000, shards=2, resident=False), []
     ids = add(replay, range(1000))
-    monkeypatch.setattr("apex.replay.sampler._MAX_FETCH_BYTES", per_trip * 16 * 8)  # 16 items of 8 bytes in a block
+    monkeypatch.setattr("apex.replay.sampler._MAX_FETCH_BYTES", per_request * 16 * 8)  # 16 items of 8 bytes in a block
     for shard in replay._storage.shards:
 
         def fetching(epoch, firsts, shard=shard, real=shard.fetching):
-            assert len(firsts) <= per_trip
+            assert len(firsts) <= per_request
             fetched.extend((shard.index, first) for first in firsts)
             return real(epoch, firsts)
 

@@ -134,7 +134,7 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
 
     before = read_csv(out / "episodes.csv")
     steps = int(before[-1]["env_steps"]) + 2000
-    output = apex.run("train", *arguments, f"--steps={steps}", private=True)
+    output = apex.run("train", *arguments, f"--steps={steps}", "--serial", private=True)
     assert "from its checkpoint" in output
     assert "with a replay of" in output
     assert f"changing run.steps from 1000000000 to {steps}" in output

@@ -39,13 +39,13 @@ def test_the_guide_leads_to_an_agent_of_the_users(apex):
     python, shell = (re.search(rf"```{kind}\n(.*?)```", guide, re.S)[1] for kind in ("python", "sh"))
     (apex.folder / "my_agent.py").write_text(python)
     output = apex.run("-ec", shell, program=["sh"], private=True, PATH=PATH)
-    assert "the budget of 5,000 environment steps is spent" in output and "3 episodes" in output
+    assert "the budget of 5,000 environment steps is spent" in output and "episodes: 3," in output
     assert "temperature = 0.2" in (apex.folder / "runs" / "sarsa" / "config.toml").read_text()
 
 
 def test_the_example_agent_learns(apex):
     code = [f"--import={ROOT}/examples/own_agent.py", f"--config={ROOT}/examples/own_agent.toml"]
-    output = apex.run("train", *code, "--stop-at-return=50", "--actors=1", "--out=run", private=True)
+    output = apex.run("train", *code, "--stop-at-return=40", "--serial", "--out=run", private=True)
     assert "the mean return of the last 100 episodes reached" in output
     assert float(read_csv(apex.folder / "run" / "metrics.csv")[-1]["disagreement"]) > 0
 

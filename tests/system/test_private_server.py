@@ -70,7 +70,7 @@ def test_a_save_that_fails_is_a_warning_but_the_last_is_an_error(apex):
     apex.trains(20)
     train.signal(signal.SIGINT)
     last = train.ends(1).splitlines()[-1]
-    assert f"cannot write {snapshot}" in last and "space and permissions" in last and "The replay is lost" in last
+    assert f"cannot write {snapshot}" in last and "move that away" in last and "The replay is lost" in last
 
 
 @pytest.mark.parametrize("how", ["--serial", "--actors=1"])

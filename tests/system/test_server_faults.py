@@ -71,7 +71,7 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
     clocks, real_step = [], Learner.step
 
     def step(learner):
-        clocks.append(learner._referee._started)
+        clocks.append(learner.stop_conditions.started)
         if len(clocks) == 1:
             own_server.call("FLUSHALL")
         elif learner is not learners[0]:
