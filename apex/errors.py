@@ -65,7 +65,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
     """For a name that the user's code could have registered."""
-    hint = "If your own code registers it, load that with --import MODULE"
+    hint = "If your own code registers it, load that with --import MODULE, or in Python import it first"
     return UsageError(f"unknown {what} {name[:200]!r}: {suggest(name, known)}. {hint}")
 
 

@@ -31,11 +31,15 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
-    if not _takes(require_traits(kind), spaces):
+    if not _takes(traits := require_traits(kind), spaces):
+        space = type(spaces.action_space()).__name__
+        problem = f"{env_id} has {space} actions, which the {kind} agent cannot take"
+        if not traits.__module__.startswith("apex.agents."):
+            raise UsageError(f"{problem}: if it can, give its class `action_spaces = (gymnasium.spaces.{space},)`")
         able = " or ".join(name for name, traits in built_in_traits().items() if _takes(traits, spaces))
         raise UsageError(
-            f"{env_id} has {type(spaces.action_space()).__name__} actions, which the {kind} agent cannot take: "
-            f"choose a --preset or agent.kind for {able}{', or the DiscretizeAction wrapper' * bool(spaces.bounds)}"
+            f"{problem}: choose a --preset or agent.kind for {able}"
+            + ", or the DiscretizeAction wrapper" * bool(spaces.bounds)
         )
 
 

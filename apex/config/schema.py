@@ -1,5 +1,6 @@
 """Checks one section of settings against the dataclass that defines it."""
 
+from dataclasses import fields
 from decimal import Decimal
 from functools import cache
 from typing import Any
@@ -10,11 +11,17 @@ from apex.agents.settings import MAX_FLOAT
 from apex.config.limits import brief
 from apex.errors import UsageError
 
+UNSET = "none"
+"""How a setting without a value is written, since TOML has no null."""
+
 _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def validated(section: str, kind: type, options: dict[str, Any]) -> Any:
+    options = dict(options)
     for option, value in options.items():
+        if isinstance(value, str) and value.lower() == UNSET and "null" in _types(schemas(kind)[option]):
+            options[option] = None
         if isinstance(value, bool) and _types(schemas(kind)[option]).isdisjoint(("boolean", None)):
             raise UsageError(f"{section}.{option} = {value!r} is not valid: it is not a switch")
     try:
@@ -29,7 +36,7 @@ def validated(section: str, kind: type, options: dict[str, Any]) -> Any:
 def as_options(section: Any) -> dict[str, Any]:
     """In the types that JSON and TOML have."""
     options: dict[str, Any] = _adapter(section.__class__).dump_python([section], mode="json", warnings=False)[0]
-    return options
+    return {field.name: options[field.name] for field in fields(section) if field.init}
 
 
 @cache
@@ -43,7 +50,7 @@ def schemas(kind: type) -> dict[str, dict[str, Any]]:
             f"{kind.__qualname__} may hold only numbers, text, switches, lists and tables: {cause}"
         ) from None
     properties: dict[str, Any] = schema["$defs"][schema["items"]["$ref"].rpartition("/")[2]].get("properties", {})
-    return properties
+    return {field.name: properties[field.name] for field in fields(kind) if field.init}
 
 
 def help_text(kind: type, option: str) -> str:

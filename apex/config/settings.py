@@ -64,7 +64,9 @@ class Settings:
         options = _by_section(values)
         shared = {name: validated(name, each, options.pop(name, {})) for name, each in SHARED_SECTIONS.items()}
         own = options.pop(kind, {})
-        settings = cls(**shared, own=validated(kind, traits.Settings, own) if traits else own)
+        if traits:  # Twice, so that a default that could not be read back is refused now.
+            own = validated(kind, traits.Settings, as_options(validated(kind, traits.Settings, own)))
+        settings = cls(**shared, own=own)
         check_sizes(settings.values())  # With the defaults, as they will be stored.
         if traits:
             settings._refuse_unread(options)

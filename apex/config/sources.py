@@ -13,12 +13,11 @@ import numpy as np
 
 from apex.config.limits import MAX_FILE_BYTES, MOVE_DATA, brief, check_sizes, load_toml
 from apex.config.presets import FOLDER, preset_names
-from apex.config.settings import Values, check_names, dotted
+from apex.config.schema import UNSET
+from apex.config.settings import SHARED_SECTIONS, Values, check_names, dotted
 from apex.errors import UsageError, check_format, suggest
 
 FORMAT = 1
-UNSET = "none"
-"""How a setting without a value is written, since TOML has no null."""
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -97,6 +96,6 @@ def _value(name: str, value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, str) and value.lower() == UNSET and name.count(".") == 1:
-        return None
+    if isinstance(value, str) and value.lower() == UNSET and name.rpartition(".")[0] in SHARED_SECTIONS:
+        return None  # In an agent's own section, only its schema tells this from the word.
     return parse_duration(value) if name == "run.time_limit" and isinstance(value, str) else value

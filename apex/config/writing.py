@@ -7,9 +7,9 @@ from importlib import metadata
 
 import tomli_w
 
-from apex.config.schema import help_text
+from apex.config.schema import UNSET, help_text
 from apex.config.settings import Settings, is_read, section_class
-from apex.config.sources import FORMAT, UNSET
+from apex.config.sources import FORMAT
 
 _LIBRARIES = ("apex-replay", "torch", "numpy", "gymnasium", "ale-py", "minatar", "redis", "lz4", "safetensors")
 

@@ -1,6 +1,7 @@
 """From an environment's id to the environments themselves."""
 
 import importlib
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -8,6 +9,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
+import cloudpickle
 import gymnasium
 
 from apex.envs.closing import Env, close_all, idle_envs
@@ -15,6 +17,7 @@ from apex.envs.failing import FAILURES, refuse_if_lasting
 from apex.envs.gym import GymEnvs
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import AtariSettings, EnvSettings
+from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
@@ -102,8 +105,28 @@ def make_envs(
     builder = _Builder(env, spec, wrappers, render=render, actor=actor, asks_method=asks_method)
     if in_workers:
         idle_envs.close()
-        return ParallelEnvs(env, builder.envs, seeds=seeds, first_env=first_env)
+        by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored)
+        return ParallelEnvs(env, _for_workers(builder, by_id), seeds=seeds, first_env=first_env)
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
+
+
+def _for_workers(builder: "_Builder", by_id: Callable[..., Envs]) -> Callable[[int, list[int]], Envs]:
+    """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
+    imports, pickled = imported_so_far(), None
+    try:
+        pickled = cloudpickle.dumps(builder)
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        if not imports:
+            raise UsageError(
+                f"{builder.settings.id} cannot be sent to a worker process ({error}): register it in a module, "
+                "and name that with --import or `imports`"
+            ) from None
+
+    def make(first_env: int, seeds: list[int]) -> Envs:
+        import_user_code(imports)
+        return pickle.loads(pickled).envs(first_env, seeds) if pickled else by_id(seeds=seeds, first_env=first_env)
+
+    return make
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,30 @@
 
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from apex.envs.boundary import Generators, boundary
 from apex.envs.failing import FAILURES
 from apex.errors import UsageError
 from apex.files import absolute
+
+_imported: list[list[str]] = []
+
+
+@contextmanager
+def remembering_imports() -> Iterator[None]:
+    _imported.append([])
+    try:
+        yield
+    finally:
+        _imported.pop()
+
+
+def imported_so_far() -> list[str]:
+    """Within `remembering_imports`: what a worker must import to know the same names as this process."""
+    return list(dict.fromkeys(_imported[-1])) if _imported else []
 
 
 def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None:
@@ -30,6 +47,9 @@ def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None
             with boundary.crossed(generators):
                 found = getattr(importlib.import_module(name), "__file__", None)
         except FAILURES as error:
-            raise UsageError(f"cannot import {module!r}: {type(error).__name__}: {error}") from error
+            kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+            raise UsageError(f"cannot import {module!r}: {kind}{error}") from error
         if file and (found is None or Path(found).resolve() != file):
             raise UsageError(f"cannot import {module!r}: another module is named {name!r}, so rename the file")
+        if _imported:
+            _imported[-1].append(module)

@@ -71,6 +71,8 @@ def restore_run(
         folder.adopt(Label(manifest.id, manifest.created, name, store.address))
         folder.checkpoints.take_over(lease.generation)
         checkpoint = folder.checkpoints.newest()  # Only now can the last learner save no more.
+        if checkpoint:
+            _check_same_run(checkpoint.manifest, manifest, spec)
         steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
         replace_file(folder.config, to_toml(spec.settings, library_versions()).encode())
         run.manifest, progress = manifest, run.progress()

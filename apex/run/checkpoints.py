@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
+_OWN_CHECKSUM = "description_crc32"
 _SUFFIX = ".safetensors"
 _STAGING = ".learner-"
 
@@ -29,24 +30,30 @@ class Checkpoint:
     tensors: Tensors
 
     def to_bytes(self) -> bytes:
-        described = {"manifest": json.loads(self.manifest.to_json()), "counters": asdict(self.counters)}
-        description = json.dumps({"format": FORMAT, **described, "best": self.best})
+        described = {"format": FORMAT, "manifest": json.loads(self.manifest.to_json())}
+        described |= {"counters": asdict(self.counters), "best": self.best}
+        description = json.dumps(described | {_OWN_CHECKSUM: checksum({}, json.dumps(described))})
         return encode(self.tensors, {"apex": description, "crc32": checksum(self.tensors, description)})
 
     @classmethod
     def read(cls, path: Path, *, header_only: bool = False) -> "Checkpoint":
-        """The file is opened once, since a learner may replace it at any moment. A header alone is not checked."""
+        """The file is opened once, since a learner may replace it at any moment."""
         what = f"checkpoint {path}"
         with path.open("rb") as file:
             size = file.read(8)
             header = file.read(min(int.from_bytes(size, "little"), _MAX_HEADER_BYTES))
+            header_only = header_only and _OWN_CHECKSUM.encode() in header  # Otherwise only the whole can be checked.
             file.seek(0)
             tensors = {} if header_only else decode(file.read(), what)
         try:
             metadata = json.loads(header)["__metadata__"]
             stored = json.loads(metadata["apex"])
             check_format(what, stored["format"], FORMAT)
-            if not header_only and metadata["crc32"] != checksum(tensors, metadata["apex"]):
+            if header_only:
+                is_whole = stored.pop(_OWN_CHECKSUM) == checksum({}, json.dumps(stored))
+            else:
+                is_whole = metadata["crc32"] == checksum(tensors, metadata["apex"])
+            if not is_whole:
                 raise FormatError(f"{what} is damaged: its checksum is wrong")
             manifest = RunManifest.from_json(json.dumps(stored["manifest"]))
             episodes, mean = stored["best"]
@@ -123,7 +130,7 @@ class Checkpoints:
         return max(whole, key=lambda checkpoint: checkpoint.counters.learner_steps, default=None)
 
     def header(self) -> Checkpoint | None:
-        """The first that has a sound header, without its tensors."""
+        """The first that has a sound header. Its tensors may be left out."""
         for name in self._names():
             try:
                 return Checkpoint.read(self.path(name), header_only=True)

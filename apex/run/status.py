@@ -91,6 +91,7 @@ def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -
         (limits.get("updates"), progress.learner_steps, learner.note.get("updates_per_second")),
     )
     times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
+    times += [0.0 for budget, spent, _ in budgets if budget and spent >= budget]
     if (until_time_limit := learner.note.get("seconds_left")) is not None:
         times.append(until_time_limit)
     return max(0.0, min(times)) if times else None

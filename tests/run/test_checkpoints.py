@@ -45,6 +45,13 @@ def test_no_damage_goes_unnoticed(folder):
                 folder.load("last")
 
 
+def test_a_header_that_is_damaged_but_still_parses_is_not_trusted(folder):
+    path, whole = folder.path("last"), folder.header()
+    assert not whole.tensors
+    path.write_bytes(path.read_bytes().replace(b'\\"id\\": \\"' + whole.manifest.id[:1].encode(), b'\\"id\\": \\"!', 1))
+    assert b'\\"!' in path.read_bytes() and folder.header().manifest.id == whole.manifest.id
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before_with_a_warning(folder, caplog):
     folder.path("last").write_bytes(b"\xff" * 100)
     assert folder.newest().counters.learner_steps == 30
