@@ -26,6 +26,12 @@ def half_the_cores() -> int:
     return max(1, min(8, cores() // 2))
 
 
+def cache_folder() -> Path:
+    """For what apex can make again."""
+    home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises for a user that has none)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path(home, ".cache"), "apex")
+
+
 def free_memory() -> int:
     limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
     return min([int(psutil.virtual_memory().available), *(limit for (limit,) in limits)])

@@ -8,7 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.contract import Choice, Losses, OptimizerSpec, Tree, check_network, checked_optimizers
+from apex.agents.contract import (
+    Choice,
+    Losses,
+    OptimizerSpec,
+    Tree,
+    check_network,
+    check_unpublished,
+    checked_optimizers,
+)
 from apex.agents.deployed import Deployed, DeployedAct
 from apex.agents.exploration import epsilons
 from apex.agents.networks.encoders import Encoder, Observations
@@ -36,7 +44,7 @@ class Agent(Traits, ABC, Generic[N]):
     unpublished: tuple[str, ...] = ()
     """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
     compiles = True
-    """Whether the learner compiles the loss by default on CUDA."""
+    """Whether the learner compiles the update by default."""
 
     def __init__(
         self, spaces: Spaces, settings: Any, common: AgentSettings, network: NetworkSettings, device: torch.device
@@ -81,6 +89,7 @@ class Agent(Traits, ABC, Generic[N]):
 
     def make_network(self) -> N:
         check_network(self._method("build_network"), network := self.build_network())
+        check_unpublished(self._method("unpublished"), self.unpublished, network)
         return network.to(self.device)
 
     def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> Trainer:

@@ -60,6 +60,16 @@ def check_network(method: str, network: Any) -> None:
         raise ContractError(method, f"a {type(network).__name__} with nothing to train", "a module with parameters")
 
 
+def check_unpublished(name: str, beginnings: Any, network: nn.Module) -> None:
+    if not (isinstance(beginnings, tuple) and all(isinstance(each, str) for each in beginnings)):
+        raise UsageError(f'{name} must be a tuple of strings, as in ("critic.",), not {beginnings!r}')
+    names = list(network.state_dict())
+    for beginning in beginnings:
+        if not any(each.startswith(beginning) for each in names):
+            parts = ", ".join(dict.fromkeys(each.partition(".")[0] for each in names))
+            raise UsageError(f"{name} has {beginning!r}, but no name in the network begins so: its parts are {parts}")
+
+
 def check_losses(method: str, losses: Any, batch_size: int) -> None:
     if not isinstance(losses, Losses):
         raise ContractError(method, _described(losses), "apex.agents.Losses(per_item, priorities)")
@@ -81,18 +91,22 @@ def check_names(method: str, names: Iterable[object]) -> None:
 
 def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str, OptimizerSpec]:
     """With lists of the parameters that can be trained. The name "" has those that no other has taken."""
-    if not (isinstance(specs, Mapping) and all(isinstance(spec, OptimizerSpec) for spec in specs.values())):
+    if not isinstance(specs, Mapping):
         raise ContractError(method, _described(specs), "a dict of apex.agents.OptimizerSpec")
     check_names(method, specs)
     free, checked = {id(parameter): parameter for parameter in network.parameters()}, {}
     for name, spec in specs.items():
-        given = [spec.parameters] if isinstance(spec.parameters, Tensor) else list(spec.parameters)
+        if not isinstance(spec, OptimizerSpec):
+            raise ContractError(method, f"{_described(spec)} for {name!r}", "apex.agents.OptimizerSpec(parameters)")
+        given: list[Any] = [spec.parameters] if isinstance(spec.parameters, Tensor) else list(spec.parameters)
         if not given or any(free.pop(id(parameter), None) is None for parameter in given):
             raise ContractError(method, f"no, foreign or shared parameters for {name!r}", "the network's, each once")
         if not (isinstance(spec.every, int) and spec.every >= 1 and (spec.learning_rate or 0) >= 0):
             found = f"every={spec.every!r} and learning_rate={spec.learning_rate!r} for {name!r}"
             raise ContractError(method, found, "a whole number from 1, and a rate from 0")
         checked[name] = spec._replace(parameters=given)
+    if not any(parameter.requires_grad for parameter in free.values()):
+        raise ContractError(method, "every parameter", "all but those that per_item trains, which have the main one")
     return {"": OptimizerSpec(list(free.values())), **checked}
 
 

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.contract import Choice, checked_choice
+from apex.agents.compiling.recording import record
+from apex.agents.contract import Choice, ContractError, checked_choice
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.noisy import ActingNoise
 from apex.agents.networks.weights import load_weights, to_tensors
+from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
@@ -60,10 +62,12 @@ class ActPolicy:
         self._unpublished = unpublished
         self._positions = None if positions is None else to_tensors(positions.astype(np.float32), self._device)
         self._epsilons = epsilons
-        self._noise = ActingNoise(network, noise_every)
         self._rng = np.random.default_rng(seed)
         self._has_weights = False
-        self.has_values = self._choose(np.ones_like(spaces.empty(2)), None)[1] is not None
+        self.has_values = self._probe(None)
+        if positions is not None and self._probe(torch.tensor([0.25, 0.75], device=self._device)) != self.has_values:
+            raise ContractError(name, "values in only one of its modes", "them with and without exploration, or never")
+        self._noise = ActingNoise(network, noise_every)
 
     def act(self, observations: Array) -> Decision:
         actions, values = self._choose(observations, self._positions)
@@ -87,6 +91,22 @@ class ActPolicy:
     def state_values(self, observations: Array) -> Array:
         values = self._choose(observations, None)[1] if self.has_values else None
         return np.zeros(len(observations), np.float32) if values is None else values
+
+    def _probe(self, positions: Tensor | None) -> bool:
+        """Try `act` on made-up observations. Returns whether it gives values."""
+        observations, values = np.ones_like(self._spaces.empty(2)), []
+
+        def choose() -> list[Tensor]:
+            values.append(self._choose(observations, positions)[1])
+            return []
+
+        used = {tensor.data_ptr() for tensor in record(choose, [])[1].state}
+        tensors = self._network.state_dict()
+        used -= {tensor.data_ptr() for name, tensor in tensors.items() if not name.startswith(self._unpublished)}
+        for name, tensor in tensors.items():
+            if tensor.numel() and tensor.data_ptr() in used:
+                raise UsageError(f"{self._name} uses {name}, which actors never get: take it out of `unpublished`")
+        return values[0] is not None
 
     def _choose(self, observations: Array, positions: Tensor | None) -> tuple[Array, Array | None]:
         with torch.no_grad():  # On a copy, since the observations are yet to be stored.

@@ -70,18 +70,23 @@ class LearnerSettings:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the learner's encoder computes in. auto takes bfloat16 for images, if the device has it built in."""
     compile: bool | None = None
-    """Compile the update, which takes a while at the start. Unset, on CUDA, unless the agent is recurrent."""
+    """Compile the update. With true, training waits for that. Unset, it is compiled in the background where that pays,
+    but never in a serial run."""
     resident: bool | None = None
     """Keep sampled items in the learner's memory, to fetch each only once. Unset, if they fit."""
-    priority_lag: Annotated[int, Interval(ge=0, le=2**20)] = 4096
+    priority_lag: Annotated[int, Interval(ge=0, le=2**20)] | None = None
     """The most items that may be drawn before an update's new priorities take effect. More is faster. With 0, each
-    batch is drawn only after the last one's priorities are stored."""
+    batch is drawn only after the last one's priorities are stored. Unset, 4,096, or two batches if that is more."""
     publish_every: Count = 20
     """Updates between publishing the weights."""
     publish_half: bool = False
     """Publish the weights as float16, which halves what actors download."""
     report_every: Positive = 2.0
     """Seconds between rows of metrics.csv."""
+
+    @property
+    def lag_in_items(self) -> int:
+        return max(4096, 2 * self.batch_size) if self.priority_lag is None else self.priority_lag
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from apex.learner.ranks import Ranks
 from apex.learner.restore import restore_run
 from apex.learner.stopping import RecentReturns, StopConditions
 from apex.learner.torchrun import leading
-from apex.learner.training import build_prefetcher, build_trainer
+from apex.learner.training import build_prefetcher, build_trainer, compiling
 from apex.learner.updater import Updater
 from apex.monitor.recorder import FolderRecorder
 from apex.run.folder import RunFolder
@@ -76,8 +76,8 @@ def open_learner(
         stack.callback(folder.unlock, "learner")
         lease, best = restore_run(spec, trainer, store, name, folder, stop)
         stack.callback(_release, lease)
-        where = settings.env.id, transfer.device, settings.run.preset, folder.path
-        log.info("training %s on %s with preset %s, into %s", *where)
+        where = settings.env.id, transfer.device, settings.run.preset, settings.agent.kind, folder.path
+        log.info("training %s on %s with preset %s and agent %s, into %s", *where)
 
         run, before = lease.run, lease.run.progress()
         seed, returns = settings.run.seed + before.learner_steps, RecentReturns(run)
@@ -91,6 +91,12 @@ def open_learner(
             Waiting(sleeps=not serial),
             BackgroundTasks(),
         )
+
+        def wait_for_compiler() -> bool:
+            learner.waiting.on("the compiler")
+            return not stop.is_set() and learner.stop_conditions.seconds_left != 0
+
+        stack.enter_context(compiling(trainer, settings, transfer.device, wait=wait_for_compiler, serial=serial))
         metrics = MetricsReporter(lease, learner, returns, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 

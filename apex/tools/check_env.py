@@ -50,6 +50,7 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         "actions": _actions_text(spaces),
         "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
         "episodes": _episodes_text(trial),
+        "agent": f"{settings.agent.kind}, which has acted{' and taken two updates' if trial.last_block else ''}",
         "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
         "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
         f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
@@ -97,7 +98,9 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
         count(adder.finish())
     trainer = agent.make_trainer(settings.optimizer)
     if trial.last_block:
-        trainer.update(Reader(layout).gather([trial.last_block] * 3, np.zeros(3, int)), np.ones(3, np.float32), 0)
+        batch = Reader(layout).gather([trial.last_block] * 3, np.zeros(3, int))
+        for step in range(2):  # An optimizer may step at only some updates.
+            trainer.update(batch, np.ones(3, np.float32), step)
     return trial, sum(parameter.numel() for parameter in trainer.online.parameters())
 
 

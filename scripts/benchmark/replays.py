@@ -28,7 +28,7 @@ from scripts.benchmark.workers.timing import rate
 
 KINDS = {"vectors": ("LunarLander-v3", 100_000), "Atari": ("ALE/SpaceInvaders-v5", 32_000)}
 INSERT_FLUSH = 256
-LAG = LearnerSettings.priority_lag
+LAG = LearnerSettings().lag_in_items
 RNG = np.random.default_rng(0)
 
 

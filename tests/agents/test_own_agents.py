@@ -1,6 +1,6 @@
 """`apex.register_agent`, with public names only."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Literal
 
 import numpy as np
@@ -21,7 +21,7 @@ from apex.run.folder import RunFolder
 from apex.tools.check_env import check
 from apex.tools.compare_runs import compare
 from apex.tools.export_onnx import export_policy
-from tests.support.agents import LEVERS, VECTORS, random_batch, update
+from tests.support.agents import LEVERS, random_batch, update
 from tests.support.toy_envs import Aim
 
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "network.width": 16, "agent.gamma": 0}
@@ -124,6 +124,21 @@ def test_own_settings_are_checked_shown_and_read_back(tmp_path):
     assert resolve(Request.load(config=tmp_path / "saved.toml")).settings == settings
 
 
+def test_the_word_none_and_derived_fields_are_read_back(tmp_path):
+    @dataclass
+    class Words:
+        norm: Literal["none", "layer"] = "none"
+        label: str = ""
+        limit: float | None = 1.0
+        derived: int = field(init=False, default=3)
+
+    settings = resolved(broken(Settings=Words), "mine.label=None", "mine.limit=none").settings
+    assert settings.own == Words("none", "None", None)
+    (tmp_path / "saved.toml").write_text(to_toml(settings))
+    assert resolve(Request.load(config=tmp_path / "saved.toml")).settings == settings
+    assert Settings.from_sections(settings.sections()) == settings
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
@@ -134,7 +149,7 @@ def test_own_settings_are_checked_shown_and_read_back(tmp_path):
         ("mine.mode=c", "'a' or 'b'"),
         ("agent.head=c51", "does not apply to agent.kind = 'mine'"),
         ("dpg.sigma=1", "does not apply"),
-        ("env.id=Pendulum-v1", "Box actions, which the mine agent cannot take"),
+        ("env.id=Pendulum-v1", "Box actions, which the mine agent cannot take: .* `action_spaces = "),
         ("agent.kind=mines", "'mine'.*--import"),
         ("agent.kind=replay", "unknown agent.kind"),
     ],
@@ -199,7 +214,17 @@ def acting(actions, values=lambda rows: None):
         (changed_loss(metrics=lambda each: {"=cmd": each[0]}), "the name '=cmd'"),
         (broken(optimizers=lambda self, network: [1]), "Broken.optimizers returned a value of type list"),
         (broken(optimizers=lambda *_: {"a": OptimizerSpec(nn.Linear(1, 1).parameters())}), "foreign"),
-        (broken(optimizers=lambda _, net: {"a": OptimizerSpec(net[1].parameters())}), r"no others\['a'\]"),
+        (broken(optimizers=lambda _, net: {"a": OptimizerSpec(net[1].parameters())}), r"no others\['a'\] at step 0"),
+        (broken(optimizers=lambda _, net: {"a": torch.nn.ReLU()}), "a value of type ReLU for 'a'"),
+        (broken(optimizers=lambda _, net: {"a": OptimizerSpec(net.parameters())}), "returned every parameter"),
+        (broken(unpublished=["1."]), "Broken.unpublished must be a tuple"),
+        (broken(unpublished=("critic.",)), "no name in the network begins so: its parts are 0, 1"),
+        (broken(unpublished=("1.bias",)), r"Broken.act uses 1.bias, which actors never get"),
+        (
+            broken(act=lambda _, __, rows, exploration: Choice(torch.zeros(len(rows)).long(), exploration)),
+            "values in only one of its modes",
+        ),
+        (broken(Settings=make_dataclass("Endless", [("cap", float, np.inf)])), "mine.cap = inf is not valid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -241,16 +266,6 @@ def test_a_restored_trainer_with_several_optimizers_goes_on_exactly():
         torch.manual_seed(1)
         update(trainer, batch, 4)
     np.testing.assert_equal(original.state(), restored.state())
-
-
-@pytest.mark.slow
-def test_a_users_loss_compiles_once_for_all_steps(caplog):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    torch.compiler.reset()
-    (trainer := trainer_of(Plain, VECTORS)).compile(backend := CompileCounterWithBackend("aot_eager"))
-    assert [update(trainer, random_batch(VECTORS, 5), step).metrics["agent_time"] for step in range(3)] == [0, 1, 2]
-    assert backend.frame_count == 1 and "eagerly" not in caplog.text
 
 
 @pytest.mark.slow

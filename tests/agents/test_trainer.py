@@ -109,7 +109,8 @@ def test_an_item_of_importance_weight_0_teaches_nothing():
 def test_the_gradient_is_clipped_to_its_norm():
     trainer = make_agent().make_trainer(OptimizerSettings(clip_norm=0.01))
     update(trainer, BATCH)
-    assert torch.cat([p.grad.flatten() for p in trainer.online.parameters()]).norm() == pytest.approx(0.01, rel=1e-3)
+    means = [each.ravel() for name, each in trainer.state().items() if name.endswith(".exp_avg")]
+    assert np.linalg.norm(np.concatenate(means)) == pytest.approx(0.1 * 0.01, rel=1e-3)  # Adam keeps a tenth of it.
 
 
 def test_bfloat16_gives_nearly_the_priorities_of_float32():
@@ -127,11 +128,11 @@ def test_bfloat16_gives_nearly_the_priorities_of_float32():
 def test_the_optimizer_steps_as_torchs_own_class_does(name, twin):
     ours, theirs = (torch.nn.Parameter(torch.arange(3.0)) for _ in range(2))
     optimizer, twin = (
-        Optimizer(OptimizerSpec([ours]), OptimizerSettings(name=name, epsilon=0.1)),
+        Optimizer(OptimizerSpec([ours]), OptimizerSettings(name=name, epsilon=0.1), ours.device),
         twin([theirs], lr=1e-3, eps=0.1),
     )
     for step in range(3):
-        ours.grad, theirs.grad = (torch.tensor([1.0, -2.0, step]) for _ in range(2))
-        optimizer.descend(step)
+        theirs.grad = torch.tensor([1.0, -2.0, step])
+        optimizer.descend({0: theirs.grad.clone()})
         twin.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)

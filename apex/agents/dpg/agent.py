@@ -23,10 +23,11 @@ class DpgAgent(DpgTraits, Agent[DpgNetwork]):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._acting_critics = 1 if self._common.first_priority == "actor" else 0
-        self.unpublished = ("critics.1.",) if self._acting_critics else ("critics.",)
+        self._critics = 2 if self.settings.twin_critics else 1
+        self.unpublished = tuple(f"critics.{index}." for index in range(self._acting_critics, self._critics))
 
     def build_network(self) -> DpgNetwork:
-        return self._network(critics=2 if self.settings.twin_critics else 1)
+        return self._network(critics=self._critics)
 
     def loss(self, online: DpgNetwork, target: DpgNetwork, batch: Tree, step: Tensor) -> Losses:
         return DpgObjective(self._head, self._common, self.settings)(online, target, batch)

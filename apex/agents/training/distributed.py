@@ -18,9 +18,13 @@ def _collective() -> Iterator[None]:
         raise ApexError(f"another rank of the learner has failed, or cannot be reached ({cause})") from None
 
 
+def has_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def average(tensors: list[Tensor]) -> None:
     """In place, over all ranks, in one exchange. It does nothing in a learner of one process."""
-    if tensors and distributed.is_available() and distributed.is_initialized():
+    if tensors and has_ranks():
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         with _collective():
             distributed.all_reduce(flat)

@@ -4,65 +4,87 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.adam import adam
-from torch.optim.rmsprop import rmsprop
+from torch import Tensor
 
 from apex.agents.contract import OptimizerSpec
 from apex.agents.networks.weights import to_array
 from apex.agents.settings import OptimizerSettings
-from apex.agents.training.distributed import average
 from apex.run.tensors import Tensors
 
+Gradients = dict[int, Tensor]
+"""By the number of the parameter, for those that the loss reaches."""
+
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg", "grad_avg")}
-_ADAM: dict[str, Any] = {"fused": True, "amsgrad": False, "beta1": 0.9, "beta2": 0.999}
-_RMSPROP: dict[str, Any] = {"foreach": True, "centered": True, "momentum": 0}
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
-    """Calls torch's optimizers as functions. Their classes would import its compiler, which takes seconds."""
+    """All that changes between steps is in tensors, so that one graph serves them all.
 
-    def __init__(self, spec: OptimizerSpec, settings: OptimizerSettings) -> None:
+    torch's optimizer classes would import its compiler, which takes seconds.
+    """
+
+    def __init__(self, spec: OptimizerSpec, settings: OptimizerSettings, device: torch.device) -> None:
         if spec.learning_rate is not None:
             settings = replace(settings, learning_rate=spec.learning_rate, final_learning_rate=None)
         self.every = spec.every
+        self.learning_rate = settings.learning_rate
+        self._rate = torch.tensor(self.learning_rate, device=device)
         self._parameters: list[Tensor] = list(spec.parameters)
         self._settings = settings
         self._states = [
             {name: torch.zeros_like(parameter) for name in _MOMENTS[settings.name]}
-            | {"step": torch.zeros((), device=parameter.device if settings.name == "adam" else "cpu")}
+            | {"step": torch.zeros((), device=device)}
             for parameter in self._parameters
         ]
 
-    def learning_rate(self, step: int) -> float:
+    def schedule(self, step: int) -> None:
+        """Take the learning rate of this update."""
         first, last = self._settings.learning_rate, self._settings.final_learning_rate
-        return first if last is None else first + (last - first) * min(1, step / self._settings.decay_updates)
+        if last is not None:
+            self.learning_rate = first + (last - first) * min(1, step / self._settings.decay_updates)
+            self._rate.fill_(self.learning_rate)
 
-    def differentiate(self, loss: Tensor, *, is_alone: bool) -> bool:
-        """Returns whether the loss reaches any of its parameters. It leaves those of other optimizers alone."""
-        for parameter in self._parameters:
-            parameter.grad = None
+    def differentiate(self, loss: Tensor, *, is_alone: bool) -> Gradients:
+        """It leaves the parameters of other optimizers alone."""
+        self._forget_gradients()
         trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         if trained and loss.requires_grad:
             torch.autograd.backward(loss, retain_graph=not is_alone, inputs=None if is_alone else trained)
-        return any(parameter.grad is not None for parameter in trained)
+        gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
+        self._forget_gradients()
+        return gradients
 
     @torch.no_grad()
-    def descend(self, step: int) -> None:
-        settings, rate = self._settings, self.learning_rate(step)
-        used = [
-            (p, p.grad, state) for p, state in zip(self._parameters, self._states, strict=True) if p.grad is not None
-        ]
-        parameters, gradients, states = map(list, zip(*used, strict=True))
+    def descend(self, by_number: Gradients) -> None:
+        settings, gradients = self._settings, list(by_number.values())
+        parameters, states = [self._parameters[i] for i in by_number], [self._states[i] for i in by_number]
         first, second, steps = ([state[name] for state in states] for name in (*_MOMENTS[settings.name], "step"))
-        average(gradients)
         if settings.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, settings.clip_norm, foreach=not parameters[0].is_mps)
-        shared: dict[str, Any] = {"lr": rate, "eps": settings.epsilon, "weight_decay": 0, "maximize": False}
+            norm = torch.nn.utils.get_total_norm(gradients, foreach=not parameters[0].is_mps)
+            torch._foreach_mul_(gradients, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
+        torch._foreach_add_(steps, 1)
         if settings.name == "adam":
-            adam(parameters, gradients, first, second, [], steps, **shared | _ADAM)
+            torch._fused_adam_(
+                parameters, gradients, first, second, [], steps, lr=self._rate, eps=settings.epsilon, **_ADAM
+            )
         else:
-            rmsprop(parameters, gradients, first, second, [], steps, alpha=settings.rmsprop_decay, **shared | _RMSPROP)
+            self._rmsprop(parameters, gradients, first, second)
+
+    def _forget_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _rmsprop(
+        self, parameters: list[Tensor], gradients: list[Tensor], squares: list[Tensor], means: list[Tensor]
+    ) -> None:
+        """Centered, as in torch, whose own would read the rate's value."""
+        share = 1 - self._settings.rmsprop_decay
+        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), share)
+        torch._foreach_lerp_(means, gradients, share)
+        deviations = torch._foreach_sqrt(torch._foreach_addcmul(squares, means, means, value=-1))
+        torch._foreach_add_(deviations, self._settings.epsilon)
+        torch._foreach_addcdiv_(parameters, torch._foreach_mul(gradients, self._rate), deviations, value=-1)
 
     def state(self) -> Tensors:
         return {

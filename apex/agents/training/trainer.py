@@ -1,26 +1,30 @@
 """Gradient descent on any agent's loss, with a target network."""
 
 import copy
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from apex.agents.compiling.compiler import Compiler
+from apex.agents.compiling.function import CompiledFunction
+from apex.agents.compiling.recording import TensorFunction
 from apex.agents.contract import ContractError, Losses, OptimizerSpec, Tree, check_losses, check_names
 from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.noisy import noisy_layers
 from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.settings import AgentSettings, OptimizerSettings
-from apex.agents.training.distributed import average
-from apex.agents.training.optimizer import Optimizer
+from apex.agents.training.distributed import average, has_ranks
+from apex.agents.training.optimizer import Gradients, Optimizer
 from apex.agents.training.transfer import LateUpdate, to_device
 from apex.replay.fields import Array, nest
 from apex.run.events import metric_name
 from apex.run.tensors import WEIGHTS_PREFIX, Tensors, with_prefix
 
-log = logging.getLogger(__name__)
+Due = tuple[str, ...]
+"""The names of the optimizers that step at an update."""
 
 
 class Trainer:
@@ -50,29 +54,36 @@ class Trainer:
         self._name = name
         self._unpublished = unpublished
         self._settings = agent
-        self._optimizers = {name: Optimizer(spec, optimizer) for name, spec in optimizers.items()}
+        self._optimizers = {name: Optimizer(spec, optimizer, self._device) for name, spec in optimizers.items()}
         self._step = torch.zeros((), dtype=torch.int64, device=self._device)  # A tensor, so one graph serves all steps.
-        self._compiled: Callable[[Tree, Tensor], tuple[dict[str, Tensor], Tensor, list[str]]] | None = None
-        self._checked_names: list[str] = []
+        self._compiler: Compiler | None = None
+        self._functions: dict[Due, TensorFunction] = {}
+        self._metric_names: dict[Due, list[str]] = {}
+        self._reached: dict[str, list[int]] = {}
 
-    def compile(self, backend: str | Callable[..., Any] = "inductor") -> None:
-        """Run the loss and its gradient as one graph each from now on, and on CUDA, replay them as CUDA graphs."""
-        log.info("compiling the update at its first call, which can take minutes (learner.compile = false skips it)")
-        mode = "reduce-overhead" if self._device.type == "cuda" and backend == "inductor" else None
-        self._compiled = torch.compile(self._forward, backend=backend, mode=mode, fullgraph=True, dynamic=False)
+    def compile(self, compiler: Compiler) -> None:
+        """Let it replace the update with one graph for each set of optimizers that step together."""
+        self._compiler, self._functions = compiler, {}
+
+    @property
+    def is_compiled(self) -> bool:
+        functions = self._functions.values()
+        return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_compiled for each in functions)
 
     def update(self, data: dict[str, Any], weights: Array, step: int) -> LateUpdate:
         """Learn from flat columns with these importance weights. `step` is the number of updates before this one."""
-        batch = nest({name: to_device(column, self._device) for name, column in data.items()})
+        columns = [to_device(column, self._device) for column in data.values()]
         if step == 0:
-            self._calibrate(batch)
+            self._calibrate(nest(dict(zip(data, columns, strict=True))))
         self._step.fill_(step)
-        due = {name: optimizer for name, optimizer in self._optimizers.items() if step % optimizer.every == 0}
-        results, names = self._differentiate(batch, to_device(weights, self._device), due)
-        update = LateUpdate(results, names, {"learning_rate": self._optimizers[""].learning_rate(step)})
-        for optimizer in due.values():
-            optimizer.descend(step)
-        if (step + 1) % self._settings.target_every == 0:
+        for optimizer in self._optimizers.values():
+            optimizer.schedule(step)
+        due = tuple(name for name, optimizer in self._optimizers.items() if step % optimizer.every == 0)
+        results, *gradients = self._function(due, list(data))(to_device(weights, self._device), *columns)
+        update = LateUpdate(results, self._metric_names[due], {"learning_rate": self._optimizers[""].learning_rate})
+        if gradients:
+            self._descend_together(due, gradients)
+        if (step + 1) % self._settings.target_every == 0 and not self._graph_refreshes_target:
             self._refresh_target()
         return update
 
@@ -95,27 +106,52 @@ class Trainer:
         for network in (self.online, self.target):
             load_weights(network, weights, optional=self._unpublished)
 
-    def _differentiate(self, batch: Tree, weights: Tensor, due: dict[str, Optimizer]) -> tuple[Tensor, list[str]]:
-        try:
-            if self._compiled and self._device.type == "cuda":
-                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
-            losses, results, names = (self._compiled or self._forward)(batch, weights)
-            for name, optimizer in due.items():
-                if not (name in losses and optimizer.differentiate(losses[name], is_alone=len(self._optimizers) == 1)):
-                    what = f"others[{name!r}]" if name else "per_item"
-                    wanted = "a loss that depends on the online parameters of its optimizer"
-                    raise ContractError(self._name, f"no {what} with a gradient", wanted)
-        except Exception as error:
-            if not self._compiled:
-                raise
-            cause = str(error).strip().partition("\n")[0]
-            log.warning("the update could not be compiled, so it runs eagerly (%s: %s)", type(error).__name__, cause)
-            self._compiled = None
-            return self._differentiate(batch, weights, due)
-        if names != self._checked_names:
-            check_names(self._name, names)
-            self._checked_names = names
-        return results, names
+    @property
+    def _graph_refreshes_target(self) -> bool:
+        """A rarer refresh costs next to nothing outside the graph, and would need a second one."""
+        return self._settings.target_every == 1 and not has_ranks()
+
+    def _function(self, due: Due, columns: list[str]) -> TensorFunction:
+        if due not in self._functions:
+            function: TensorFunction = partial(self._learn, due, columns)
+            if self._compiler:
+                agent = getattr(self._loss, "__self__", None)
+                function = CompiledFunction(function, self._compiler, owners=[agent, self.online, self.target])
+            self._functions[due] = function
+        return self._functions[due]
+
+    def _learn(self, due: Due, names: list[str], weights: Tensor, *columns: Tensor) -> list[Tensor]:
+        """A whole update. With several ranks it ends early, and returns the gradients after the results."""
+        losses, results, metric_names = self._forward(nest(dict(zip(names, columns, strict=True))), weights)
+        if metric_names != self._metric_names.get(due):
+            check_names(self._name, metric_names)
+            self._metric_names[due] = metric_names
+        gradients = {name: self._differentiate(name, losses) for name in due}
+        if has_ranks():
+            self._reached |= {name: list(each) for name, each in gradients.items()}
+            return [results, *(gradient for each in gradients.values() for gradient in each.values())]
+        for name, each in gradients.items():
+            self._optimizers[name].descend(each)
+        if self._graph_refreshes_target:
+            self._refresh_target()
+        return [results]
+
+    def _differentiate(self, name: str, losses: dict[str, Tensor]) -> Gradients:
+        if name not in losses:
+            wanted = f"that loss at every update at which the optimizer {name!r} steps"
+            raise ContractError(self._name, f"no others[{name!r}] at step {int(self._step)}", wanted)
+        if not (gradients := self._optimizers[name].differentiate(losses[name], is_alone=len(self._optimizers) == 1)):
+            what = f"others[{name!r}]" if name else "per_item"
+            wanted = "a loss that depends on the online parameters of its optimizer"
+            raise ContractError(self._name, f"no {what} with a gradient", wanted)
+        return gradients
+
+    def _descend_together(self, due: Due, gradients: Sequence[Tensor]) -> None:
+        """Never compiled, so that the ranks' weights stay equal to the bit, whenever each one's graph is ready."""
+        average(gradients := [gradient.clone() for gradient in gradients])
+        remaining = iter(gradients)
+        for name in due:
+            self._optimizers[name].descend({number: next(remaining) for number in self._reached[name]})
 
     def _forward(self, batch: Tree, weights: Tensor) -> tuple[dict[str, Tensor], Tensor, list[str]]:
         """The loss of each optimizer, and what `LateUpdate` takes."""

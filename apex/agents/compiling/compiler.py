@@ -1,0 +1,130 @@
+"""Gets the machine code for a recorded graph: from the cache, or else from a child process."""
+
+import logging
+import os
+import pickle
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from apex.agents.compiling.cache import cache_fault, find_compiler, package_path
+from apex.agents.compiling.loading import Kernel, load_package
+from apex.agents.compiling.recording import Graph
+from apex.errors import ApexError
+from apex.files import try_lock
+from apex.host import start_module
+
+log = logging.getLogger(__name__)
+
+_NICENESS = 10
+"""On a busy core, this leaves nine tenths of the time to training."""
+
+
+class CompileError(ApexError):
+    pass
+
+
+class Job(NamedTuple):
+    """What `compile_graph` takes."""
+
+    graph: Graph
+    threads: int
+    matmul_precision: str
+
+
+class Compiler:
+    """Compiles one graph at a time. `what` names the graphs in the log.
+
+    With `wait`, a caller waits for its graph, and calls that again and again until it returns false. Without, the
+    graph is compiled in the background.
+    """
+
+    def __init__(self, what: str, device: torch.device, *, wait: Callable[[], bool] | None = None) -> None:
+        self.device = device
+        self.wait = wait
+        self._what = what
+        self._executor = ThreadPoolExecutor(1)
+        self._closed = threading.Event()
+        self._said: set[str] = set()
+
+    def find(self, graph: Graph) -> Kernel | None:
+        """The code, if the cache has it."""
+        return self._load(self._job(graph))
+
+    def submit(self, graph: Graph) -> Future[Kernel]:
+        return self._executor.submit(self._make, self._job(graph))
+
+    def close(self) -> None:
+        """Give up what is being compiled."""
+        self._closed.set()
+        self._executor.shutdown(cancel_futures=True)
+
+    def say_it_runs_eagerly(self, reason: object) -> None:
+        self._say_once(f"{self._what} runs eagerly, which is slower: {reason}", is_warning=self.wait is not None)
+
+    def _job(self, graph: Graph) -> Job:
+        return Job(graph, torch.get_num_threads(), torch.get_float32_matmul_precision())
+
+    def _path(self, job: Job) -> Path:
+        return package_path(job, torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "")
+
+    def _load(self, job: Job) -> Kernel | None:
+        path = self._path(job)
+        try:
+            kernel = load_package(path, self.device, outputs=len(job.graph.outputs))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except Exception as error:
+            self._say_once(f"{path} cannot be loaded ({error})")
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        self._say_once(f"{self._what} runs as compiled code")
+        return kernel
+
+    def _make(self, job: Job) -> Kernel:
+        if not find_compiler():
+            raise CompileError("there is no C++ compiler. Install g++, or name one in CXX")
+        if fault := cache_fault():
+            raise CompileError(f"{fault}. Set XDG_CACHE_HOME to a folder that can be written")
+        meanwhile = "training waits for it" if self.wait else "training goes on meanwhile"
+        self._say_once(f"compiling {self._what}, which takes a minute or more and is then cached; {meanwhile}")
+        lock_path = (path := self._path(job)).with_suffix(".lock")
+        while not (lock := try_lock(lock_path)):  # Another rank or run is compiling the same.
+            self._pause()
+        with lock:
+            try:
+                if not (kernel := self._load(job)):
+                    self._run_child(path, job._asdict())
+            finally:
+                lock_path.unlink(missing_ok=True)
+        if not (kernel := kernel or self._load(job)):
+            raise CompileError("the compiler has left no code that loads")
+        return kernel
+
+    def _run_child(self, path: Path, arguments: dict[str, Any]) -> None:
+        message, niceness = pickle.dumps(arguments), 0 if self.wait else _NICENESS
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with start_module(f"{__package__}.child", path, niceness, start_new_session=True, **pipes) as child:
+            assert child.stdin and child.stdout
+            child.stdin.write(b"%d\n%b" % (len(message), message))
+            child.stdin.flush()
+            while child.poll() is None:
+                self._pause()
+            if cause := child.stdout.read().decode(errors="replace").strip():
+                raise CompileError(f"the compiler failed ({cause})")
+
+    def _pause(self) -> None:
+        if self._closed.wait(0.1):
+            raise CompileError("compiling was given up")
+
+    def _say_once(self, message: str, *, is_warning: bool = False) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(logging.WARNING if is_warning else logging.INFO, "%s", message)

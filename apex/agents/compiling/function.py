@@ -1,0 +1,109 @@
+"""A function of tensors that starts eagerly, and switches to compiled code when that is ready."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+
+from torch import Tensor
+
+from apex.agents.compiling.compiler import Compiler
+from apex.agents.compiling.cuda_graph import CudaGraph
+from apex.agents.compiling.loading import Kernel
+from apex.agents.compiling.purity import first_change, python_state
+from apex.agents.compiling.recording import Recording, TensorFunction, record
+
+SECONDS_BEFORE_COMPILING = 20.0
+"""Compiling costs about a minute of one core. A function that has not yet used this much may never repay that."""
+
+
+class CompiledFunction:
+    """`owners` are the objects whose attributes the function might change. Whatever fails, it still runs eagerly.
+
+    `_stage` is what the next call does: warm up, record twice, run eagerly until there is code, then run that.
+    """
+
+    def __init__(self, function: TensorFunction, compiler: Compiler, owners: Sequence[object]) -> None:
+        self.is_compiled = False
+        self._function = self._eager = function
+        self._compiler = compiler
+        self._owners = owners
+        self._stage: TensorFunction = self._warm_up
+        self._recording: Recording
+        self._code: Future[Kernel] | None = None
+        self._seconds_left = 0.0 if compiler.wait or compiler.device.type == "cuda" else SECONDS_BEFORE_COMPILING
+        self._signature: list[object] = []
+
+    def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        signature: list[object] = [(argument.shape, argument.dtype) for argument in arguments]
+        self._signature = self._signature or signature
+        if signature != self._signature:
+            return self._function(*arguments)
+        return self._stage(*arguments)
+
+    def _warm_up(self, *arguments: Tensor) -> Sequence[Tensor]:
+        """A first call may set things up that later ones do not."""
+        outputs, self._stage = self._function(*arguments), self._record
+        return outputs
+
+    def _record(self, *arguments: Tensor) -> Sequence[Tensor]:
+        outputs, self._recording = self._checked_recording(arguments)
+        self._stage = self._confirm
+        return outputs
+
+    def _confirm(self, *arguments: Tensor) -> Sequence[Tensor]:
+        outputs, again = self._checked_recording(arguments)
+        obstacle = self._recording.obstacle or again.obstacle
+        if obstacle or repr(again.graph) != repr(self._recording.graph):  # In text, NaN equals NaN.
+            self._give_up(obstacle or "it does not run the same operators with the same numbers each time")
+        elif kernel := self._compiler.find(again.graph):
+            self._switch_to(kernel)
+        else:
+            self._stage, self._eager = self._await_code, self._on_device(self._function)
+        return outputs
+
+    def _checked_recording(self, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Recording]:
+        before = python_state(self._owners)
+        outputs, recording = record(self._function, arguments)
+        if changed := first_change(before, python_state(self._owners)):
+            recording = recording._replace(obstacle=f"it changes {changed}, which is not a tensor")
+        return outputs, recording
+
+    def _await_code(self, *arguments: Tensor) -> Sequence[Tensor]:
+        if self._code is None and self._seconds_left <= 0:
+            self._code = self._compiler.submit(self._recording.graph)
+            while self._compiler.wait and not self._code.done() and self._compiler.wait():
+                wait([self._code], timeout=0.1)
+        if self._code and self._code.done():
+            if error := self._code.exception():
+                self._compiler.say_it_runs_eagerly(error)
+                self._stage = self._eager
+            else:
+                self._switch_to(self._code.result())
+            return self._stage(*arguments)
+        started, outputs = time.monotonic(), self._eager(*arguments)
+        self._seconds_left -= time.monotonic() - started
+        return outputs
+
+    def _switch_to(self, kernel: Kernel) -> None:
+        state = self._recording.state
+        compiled = self._on_device(lambda *arguments: kernel([*map(Tensor.contiguous, arguments), *state]))
+        self._stage = self._or_eagerly(compiled)
+        self.is_compiled = True
+
+    def _on_device(self, function: TensorFunction) -> TensorFunction:
+        """On CUDA, most of the gain is from launching all kernels at once, which needs no compiler."""
+        return self._or_eagerly(CudaGraph(function)) if self._compiler.device.type == "cuda" else function
+
+    def _or_eagerly(self, function: TensorFunction) -> TensorFunction:
+        def run(*arguments: Tensor) -> Sequence[Tensor]:
+            try:
+                return function(*arguments)
+            except RuntimeError as error:
+                self._give_up(str(error).strip().partition("\n")[0])
+            return self._function(*arguments)
+
+        return run
+
+    def _give_up(self, reason: str) -> None:
+        self._compiler.say_it_runs_eagerly(reason)
+        self._stage, self.is_compiled = self._function, False

@@ -1,0 +1,67 @@
+"""Turns a recorded graph into a package of machine code, with torch's ahead-of-time compiler, AOTInductor."""
+
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from apex.agents.compiling.recording import Graph, Variable
+
+_OPTIONS = {
+    "fallback_random": True,  # The same draws as without compiling.
+    "compile_threads": 1,
+    # These three halve the time that compiling takes. The wrapper only calls the kernels, which are optimized.
+    "cpp.vec_isa_ok": True,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
+
+
+class Interpreter(nn.Module):
+    """Runs a graph's operators, for torch to trace."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._graph = [graph]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        (graph,) = self._graph
+        values = {each.variable: tensor for each, tensor in zip(graph.inputs, inputs, strict=True)}
+        for call in graph.calls:
+            operator: Any = _STAND_INS.get(call.operator) or reduce(getattr, call.operator.split("."), torch.ops)
+            arguments, keywords = tree_map_only(Variable, values.__getitem__, (call.arguments, call.keywords))
+            results = zip(call.results, tree_leaves(operator(*arguments, **keywords)), strict=False)
+            values |= {variable: result for variable, result in results if variable}
+        return tuple(values[variable] for variable in graph.outputs)
+
+
+def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision: str) -> None:
+    torch.set_num_threads(threads)
+    torch.set_float32_matmul_precision(matmul_precision)
+    with torch._subclasses.FakeTensorMode():
+        inputs = [torch.empty_strided(i.shape, i.strides, dtype=i.dtype, device=i.device) for i in graph.inputs]
+    with torch.no_grad():
+        program = torch.export.export(Interpreter(graph), tuple(inputs))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(_OPTIONS))
+
+
+def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]) -> Tensor:
+    shape, strides, dtype, device = like
+    constant = torch.tensor(values, dtype=dtype, device=device).reshape(shape)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device).copy_(constant)
+
+
+def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **_: object) -> None:
+    """torch's fused Adam is opaque to Inductor. Spelt out, it joins the kernels that finish each gradient."""
+    parameters, gradients, means, squares, _unused, steps = lists
+    for parameter, gradient, mean, square, step in zip(parameters, gradients, means, squares, steps, strict=True):
+        mean.copy_(mean + (1 - beta1) * (gradient - mean))
+        square.copy_(beta2 * square + (1 - beta2) * gradient * gradient)
+        size, correction = (lr / (1 - beta1 ** step.double())).float(), (1 - beta2 ** step.double()).rsqrt().float()
+        parameter.sub_(size * mean / (square.sqrt() * correction + eps))
+
+
+_STAND_INS = {"constant": _constant, "aten._fused_adam_.tensor_lr": _adam}
