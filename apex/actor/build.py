@@ -26,6 +26,7 @@ from apex.run.lease import Lease
 from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
 from apex.runtime.background import InlineExecutor
+from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress, join_run
 from apex.runtime.environments import beside_an_actor, envs_of
 from apex.runtime.progress import ProgressClient
@@ -85,6 +86,13 @@ def open_actor(
         if not serial:
             set_up_torch(threads=settings.actor.threads, seed=torch_seed)
         groups = _open_groups(run, settings, actor_id, seeds, device, stack, serial=serial)
+        if (place := choose_device(device)).type == "cpu":  # On a GPU, stepping overlaps with acting, and hides it.
+            policies, asked = [group.policy for group in groups], settings.actor.compile
+            stack.enter_context(
+                compiling(
+                    "acting", policies, settings, place, asked=asked, wait=lambda: not stop.is_set(), serial=serial
+                )
+            )
         actor = _assemble(run, settings, actor_id, groups, progress, sink, serial=serial)
         stack.enter_context(stop.rescuing(actor.finish, sink.close))
         try:

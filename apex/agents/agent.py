@@ -44,7 +44,7 @@ class Agent(Traits, ABC, Generic[N]):
     unpublished: tuple[str, ...] = ()
     """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
     compiles = True
-    """Whether the learner compiles the update by default."""
+    """Whether the update and acting are compiled by default."""
 
     def __init__(
         self, spaces: Spaces, settings: Any, common: AgentSettings, network: NetworkSettings, device: torch.device

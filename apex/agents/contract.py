@@ -110,15 +110,18 @@ def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str,
     return {"": OptimizerSpec(list(free.values())), **checked}
 
 
-def checked_choice(method: str, choice: Any, observations: Array, spaces: Spaces) -> tuple[Array, Array | None]:
-    """The actions and values as arrays. A Box's actions are clipped to its bounds."""
+def check_choice(method: str, choice: Any, count: int, spaces: Spaces) -> None:
     if not isinstance(choice, Choice):
         raise ContractError(method, _described(choice), "apex.agents.Choice(actions)")
-    count, values = len(observations), None
     _check_shape(method, "actions", choice.actions, (count, *(spaces.bounds.shape if spaces.bounds else ())))
     if choice.values is not None:
         _check_shape(method, "values", choice.values, (count,))
-        values = _finite(method, "values", choice.values)
+
+
+def choice_as_arrays(method: str, choice: Choice, observations: Array, spaces: Spaces) -> tuple[Array, Array | None]:
+    """It checks what `check_choice` cannot: the numbers. A Box's actions are clipped to its bounds."""
+    count = len(observations)
+    values = None if choice.values is None else _finite(method, "values", choice.values)
     if spaces.bounds:
         return _finite(method, "actions", choice.actions).clip(*spaces.bounds.stored_limits), values
     if choice.actions.is_floating_point():

@@ -6,9 +6,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.compiling.recording import record
-from apex.agents.contract import Choice, ContractError, checked_choice
+from apex.agents.contract import Choice, ContractError, check_choice, choice_as_arrays
+from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.noisy import ActingNoise
 from apex.agents.networks.weights import load_weights, to_tensors
@@ -33,6 +36,9 @@ class Policy(Protocol):
 
     def reset(self) -> None:
         """The next observations are of other environments, which all begin an episode."""
+
+    def compile(self, compiler: Compiler) -> None:
+        """Let it replace the network's work in `act` with one graph."""
 
     def load(self, weights: Tensors) -> None:
         """Take what `Trainer.weights` returned."""
@@ -68,9 +74,12 @@ class ActPolicy:
         if positions is not None and self._probe(torch.tensor([0.25, 0.75], device=self._device)) != self.has_values:
             raise ContractError(name, "values in only one of its modes", "them with and without exploration, or never")
         self._noise = ActingNoise(network, noise_every)
+        self._inference = Inference(self._forward, self._device, getattr(act, "__self__", None), network)
 
     def act(self, observations: Array) -> Decision:
-        actions, values = self._choose(observations, self._positions)
+        with torch.no_grad():  # On a copy, since the observations are yet to be stored.
+            choice = Choice(*self._inference(observations.copy()))
+        actions, values = choice_as_arrays(self._name, choice, observations, self._spaces)
         if (at_random := self._rng.random(len(actions)) < (self._epsilons if self._has_weights else 1)).any():
             actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
         if values is None:
@@ -82,6 +91,9 @@ class ActPolicy:
 
     def reset(self) -> None:
         pass
+
+    def compile(self, compiler: Compiler) -> None:
+        self._inference.compile(compiler)
 
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights, optional=self._unpublished)
@@ -108,7 +120,17 @@ class ActPolicy:
                 raise UsageError(f"{self._name} uses {name}, which actors never get: take it out of `unpublished`")
         return values[0] is not None
 
+    def _forward(self, observations: Observations) -> list[Tensor]:
+        choice = self._checked(observations, self._positions)
+        self._noise.after_forward()
+        return [part for part in choice if part is not None]
+
     def _choose(self, observations: Array, positions: Tensor | None) -> tuple[Array, Array | None]:
-        with torch.no_grad():  # On a copy, since the observations are yet to be stored.
-            choice = self._act(self._network, to_tensors(observations.copy(), self._device), positions)
-        return checked_choice(self._name, choice, observations, self._spaces)
+        with torch.no_grad():
+            choice = self._checked(to_tensors(observations.copy(), self._device), positions)
+        return choice_as_arrays(self._name, choice, observations, self._spaces)
+
+    def _checked(self, observations: Observations, positions: Tensor | None) -> Choice:
+        count = len(tree_leaves(observations)[0])
+        check_choice(self._name, choice := self._act(self._network, observations, positions), count, self._spaces)
+        return choice

@@ -97,6 +97,8 @@ class ActorSettings:
     """Threads for torch and for Atari emulators, per actor."""
     overlap: bool | None = None
     """Step one half of the environments while the other half's actions are computed. Unset, on CUDA."""
+    compile: bool | None = None
+    """As learner.compile, for the policy of an actor on a CPU."""
     pull_every: Count = 256
     """An actor's environment steps between looks for new weights."""
     noise_every: Count = 1

@@ -18,13 +18,14 @@ from apex.learner.ranks import Ranks
 from apex.learner.restore import restore_run
 from apex.learner.stopping import RecentReturns, StopConditions
 from apex.learner.torchrun import leading
-from apex.learner.training import build_prefetcher, build_trainer, compiling
+from apex.learner.training import build_prefetcher, build_trainer
 from apex.learner.updater import Updater
 from apex.monitor.recorder import FolderRecorder
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.tensors import DivergedError
 from apex.runtime.background import BackgroundTasks
+from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress
 from apex.runtime.signals import STARTED
 from apex.runtime.waiting import Waiting
@@ -96,7 +97,12 @@ def open_learner(
             learner.waiting.on("the compiler")
             return not stop.is_set() and learner.stop_conditions.seconds_left != 0
 
-        stack.enter_context(compiling(trainer, settings, transfer.device, wait=wait_for_compiler, serial=serial))
+        asked = settings.learner.compile
+        stack.enter_context(
+            compiling(
+                "the update", [trainer], settings, transfer.device, asked=asked, wait=wait_for_compiler, serial=serial
+            )
+        )
         metrics = MetricsReporter(lease, learner, returns, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 

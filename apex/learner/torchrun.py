@@ -18,12 +18,13 @@ from apex.config.settings import Settings
 from apex.errors import ApexError, NotFoundError, UnreachableError
 from apex.experience.spaces import Spaces
 from apex.learner.ranks import Ranks, Vote
-from apex.learner.training import build_prefetcher, build_trainer, compiling
+from apex.learner.training import build_prefetcher, build_trainer
 from apex.learner.updater import Updater
 from apex.replay.shard import Fence
 from apex.run.lease import Lease
 from apex.run.state import Run
 from apex.run.tensors import decode, encode
+from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress
 from apex.runtime.signals import Stop
 from apex.store.connection import Store
@@ -129,7 +130,8 @@ def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -
     updater = Updater(trainer, batches, ranks, settings.replay, step)
     while ranks.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
         pass
-    with compiling(trainer, settings, transfer.device, wait=lambda: not stop.is_set()):
+    asked = settings.learner.compile
+    with compiling("the update", [trainer], settings, transfer.device, asked=asked, wait=lambda: not stop.is_set()):
         while (ranks.agree(Vote.STOP)[0] if stop.is_set() else updater.update()) is not Vote.STOP:
             pass
     updater.close()

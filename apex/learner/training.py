@@ -1,15 +1,11 @@
 """Builds the two parts that take updates: a trainer, and the prefetcher that feeds it."""
 
 import os
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import torch
 
-from apex.agents.compiling.compiler import Compiler
 from apex.agents.devices import choose_device, choose_precision, set_up_torch
-from apex.agents.registry import find_agent
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
 from apex.config.sections import LearnerSettings
@@ -46,29 +42,6 @@ def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Tra
     trainer = agent.make_trainer(settings.optimizer, precision)
     check_publishable(trainer.online, agent.unpublished, settings)  # Only now is the user's code part of it.
     return trainer, DeviceTransfer(device)
-
-
-@contextmanager
-def compiling(
-    trainer: Trainer, settings: Settings, device: torch.device, *, wait: Callable[[], bool], serial: bool = False
-) -> Iterator[None]:
-    """Within this, the update is compiled if `learner.compile` says so. `wait` is as for `Compiler`.
-
-    Compiled code rounds differently. A `serial` run must repeat, so it never switches at a moment that chance decides.
-    """
-    asked = settings.learner.compile
-    with closing(Compiler("the update", device, wait=wait if asked else None)) as compiler:
-        if asked or (asked is None and not serial and _compiling_pays(settings, device)):
-            trainer.compile(compiler)
-        yield
-
-
-def _compiling_pays(settings: Settings, device: torch.device) -> bool:
-    """A CPU spends its time on large images in convolutions, which compiling does not change."""
-    is_heavy = settings.network.encoder in ("nature", "impala")
-    return find_agent(settings.agent.kind).compiles and (
-        device.type == "cuda" or (device.type == "cpu" and not is_heavy)
-    )
 
 
 def build_prefetcher(

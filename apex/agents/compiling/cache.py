@@ -11,7 +11,7 @@ from pathlib import Path
 from apex.host import cache_folder
 
 FORMAT = 1
-"""Part of each file's name. Raise it when the same recording would compile to other code."""
+"""Part of each file's name, so that no version loads a file of another layout."""
 MOST_PACKAGES = 64
 
 
@@ -24,7 +24,8 @@ def package_path(*description: object) -> Path:
     import torch
 
     processor = sorted(item for item in torch.cpu.get_capabilities().items() if not item[0].startswith("num_"))
-    identity = repr((torch.__version__, platform.libc_ver(), processor, description))
+    recipe = Path(__file__).with_name("inductor.py").read_bytes()
+    identity = repr((recipe, torch.__version__, platform.libc_ver(), processor, description))
     return packages_folder() / f"{FORMAT}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.pt2"
 
 

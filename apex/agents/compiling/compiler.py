@@ -18,12 +18,13 @@ from apex.agents.compiling.loading import Kernel, load_package
 from apex.agents.compiling.recording import Graph
 from apex.errors import ApexError
 from apex.files import try_lock
-from apex.host import start_module
+from apex.host import free_memory, start_module
 
 log = logging.getLogger(__name__)
 
 _NICENESS = 10
 """On a busy core, this leaves nine tenths of the time to training."""
+_MEMORY = 2 << 30
 
 
 class CompileError(ApexError):
@@ -93,6 +94,8 @@ class Compiler:
             raise CompileError("there is no C++ compiler. Install g++, or name one in CXX")
         if fault := cache_fault():
             raise CompileError(f"{fault}. Set XDG_CACHE_HOME to a folder that can be written")
+        if free_memory() < _MEMORY:
+            raise CompileError(f"compiling needs {_MEMORY >> 30} GiB of free memory")
         meanwhile = "training waits for it" if self.wait else "training goes on meanwhile"
         self._say_once(f"compiling {self._what}, which takes a minute or more and is then cached; {meanwhile}")
         lock_path = (path := self._path(job)).with_suffix(".lock")

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.inductor_prims import force_stride_order
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apex.agents.compiling.recording import Graph, Variable
 
 _OPTIONS = {
     "fallback_random": True,  # The same draws as without compiling.
+    "pattern_matcher": False,  # It would undo `_addmm`.
     "compile_threads": 1,
-    # These three halve the time that compiling takes. The wrapper only calls the kernels, which are optimized.
+    # These two spare work that pays only with Inductor's own cache: probing the compiler, and saving its headers.
     "cpp.vec_isa_ok": True,
     "aot_inductor.precompile_headers": False,
-    "aot_inductor.compile_wrapper_opt_level": "O0",
 }
 
 
@@ -43,9 +44,11 @@ def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision
     torch.set_float32_matmul_precision(matmul_precision)
     with torch._subclasses.FakeTensorMode():
         inputs = [torch.empty_strided(i.shape, i.strides, dtype=i.dtype, device=i.device) for i in graph.inputs]
+    # On a CPU, moving the channels of small images last and back costs more than it saves.
+    options = _OPTIONS | {"layout_optimization": any(each.device.type != "cpu" for each in graph.inputs)}
     with torch.no_grad():
         program = torch.export.export(Interpreter(graph), tuple(inputs))
-        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=dict(_OPTIONS))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
 
 
 def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]) -> Tensor:
@@ -57,11 +60,18 @@ def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torc
 def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **_: object) -> None:
     """torch's fused Adam is opaque to Inductor. Spelt out, it joins the kernels that finish each gradient."""
     parameters, gradients, means, squares, _unused, steps = lists
-    for parameter, gradient, mean, square, step in zip(parameters, gradients, means, squares, steps, strict=True):
+    counts = torch.stack(steps).double()
+    scalars = torch.stack([lr / (1 - beta1**counts), (1 - beta2**counts).rsqrt()], 1).float()
+    scalars = force_stride_order(scalars, scalars.stride())  # Or Inductor would work them out anew for each element.
+    for parameter, gradient, mean, square, own in zip(parameters, gradients, means, squares, scalars, strict=True):
         mean.copy_(mean + (1 - beta1) * (gradient - mean))
         square.copy_(beta2 * square + (1 - beta2) * gradient * gradient)
-        size, correction = (lr / (1 - beta1 ** step.double())).float(), (1 - beta2 ** step.double()).rsqrt().float()
-        parameter.sub_(size * mean / (square.sqrt() * correction + eps))
+        parameter.sub_(own[0] * mean / (square.sqrt() * own[1] + eps))
 
 
-_STAND_INS = {"constant": _constant, "aten._fused_adam_.tensor_lr": _adam}
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """Apart from the product, the bias joins the next kernel, and is not first copied into every row."""
+    return alpha * (left @ right) + (beta * bias if beta else 0)
+
+
+_STAND_INS = {"constant": _constant, "aten._fused_adam_.tensor_lr": _adam, "aten.addmm.default": _addmm}

@@ -94,7 +94,8 @@ class _Recorder(TorchDispatchMode):
         if self.obstacles:
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
-            name, arguments, keywords = "constant", (args[0].tolist(),), {"like": _layout(args[0])}
+            with torch._C.DisableTorchFunction():  # This reading is not the function's own.
+                name, arguments, keywords = "constant", (args[0].tolist(),), {"like": _layout(args[0])}
         else:
             name, (arguments, keywords) = str(func), tree_map_only(Tensor, self.variable, (args, kwargs))
         result = func(*args, **kwargs)

@@ -4,7 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.dpg.network import DpgNetwork
+from apex.agents.inference import Inference
+from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.experience.steps import Decision, Outcome
@@ -28,14 +31,12 @@ class DpgPolicy:
         self._epsilons = epsilons.reshape(-1, 1)
         self._rng = np.random.default_rng(seed)
         self._has_weights = False
+        self._inference = Inference(self._forward, self._device, network)
 
     def act(self, observations: Array) -> Decision:
         with torch.inference_mode():
-            features = self._network.encoder(to_tensors(observations, self._device))
-            best = self._network.choose(features)
-            taken = torch.from_numpy(self._explore(best.cpu().numpy())).to(self._device)
-            values = self._values(torch.cat([features, features]), torch.cat([taken, best])).reshape(2, -1)
-            actions = self._network.to_bounds(taken).cpu().numpy()
+            outputs = self._inference(observations, *self._exploration(len(observations)))
+        actions, values = (each.cpu().numpy() for each in outputs)
         return Decision(actions, {"action_values": values[0], "state_values": values[1]})
 
     def observe(self, outcome: Outcome) -> None:
@@ -44,6 +45,9 @@ class DpgPolicy:
     def reset(self) -> None:
         pass
 
+    def compile(self, compiler: Compiler) -> None:
+        self._inference.compile(compiler)
+
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights)
         self._has_weights = True
@@ -51,15 +55,22 @@ class DpgPolicy:
     def state_values(self, observations: Array) -> Array:
         with torch.inference_mode():
             features = self._network.encoder(to_tensors(observations, self._device))
-            return self._values(features, self._network.choose(features))
+            return self._values(features, self._network.choose(features)).cpu().numpy()
 
-    def _explore(self, best: Array) -> Array:
-        noisy = (best + self._sigmas * self._rng.standard_normal(best.shape)).clip(-1, 1)
-        at_random = self._rng.random((len(best), 1)) < (self._epsilons if self._has_weights else 1)
-        return np.where(at_random, self._rng.uniform(-1, 1, best.shape), noisy).astype(np.float32)
+    def _exploration(self, count: int) -> tuple[Array, Array]:
+        """Which rows act at random, and for each row that action, or else its noise."""
+        shape = count, len(self._network.middle)
+        noise = self._sigmas * self._rng.standard_normal(shape)
+        at_random = self._rng.random((count, 1)) < (self._epsilons if self._has_weights else 1)
+        return at_random, np.where(at_random, self._rng.uniform(-1, 1, shape), noise).astype(np.float32)
 
-    def _values(self, features: Tensor, units: Tensor) -> Array:
+    def _forward(self, observations: Observations, at_random: Tensor, draws: Tensor) -> list[Tensor]:
+        best = self._network.choose(features := self._network.encoder(observations))
+        taken = torch.where(at_random, draws, (best + draws).clamp(-1, 1))
+        values = self._values(torch.cat([features, features]), torch.cat([taken, best]))
+        return [self._network.to_bounds(taken), values.view(2, -1)]
+
+    def _values(self, features: Tensor, units: Tensor) -> Tensor:
         if not self._network.critics:
-            return np.zeros(len(units), np.float32)
-        outputs = self._network.critics[0](self._network.critic_inputs(features, units))
-        return self._head.values(outputs).cpu().numpy()
+            return units.new_zeros(len(units))
+        return self._head.values(self._network.critics[0](self._network.critic_inputs(features, units)))

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.dqn.network import QNetwork
+from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
 from apex.agents.networks.noisy import ActingNoise
@@ -41,9 +43,12 @@ class QPolicy:
         self._noise = ActingNoise(network, noise_every)
         self._rng = np.random.default_rng(seed)
         self._has_weights = False
+        self._inference = Inference(self._forward, self._device, network)
 
     def act(self, observations: Array) -> Decision:
-        return self._choose(self._action_values(observations))
+        with torch.inference_mode():
+            (values,) = self._inference(observations)
+        return self._choose(values.cpu().numpy())
 
     def observe(self, outcome: Outcome) -> None:
         self._noise.step()
@@ -51,14 +56,18 @@ class QPolicy:
     def reset(self) -> None:
         pass
 
+    def compile(self, compiler: Compiler) -> None:
+        self._inference.compile(compiler)
+
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights)
         self._noise.fold()
         self._has_weights = True
 
     def state_values(self, observations: Array) -> Array:
-        values: Array = self._action_values(observations).max(axis=1)
-        return values
+        with torch.inference_mode():
+            inputs = to_tensors(observations, self._device)
+            return self._legal_values(self._network.encoder(inputs), inputs).amax(1).cpu().numpy()
 
     def _choose(self, values: Array) -> Decision:
         count, choices = values.shape
@@ -70,11 +79,11 @@ class QPolicy:
         extras = {"action_values": values[np.arange(count), actions], "state_values": values.max(axis=1)}
         return Decision(actions, extras)
 
-    def _action_values(self, observations: Array) -> Array:
-        with torch.inference_mode():
-            inputs = to_tensors(observations, self._device)
-            return self._legal_values(self._network.encoder(inputs), inputs)
+    def _forward(self, inputs: Observations, *memory: Tensor) -> list[Tensor]:
+        values = self._legal_values(self._network.encoder(inputs), inputs)
+        self._noise.after_forward()
+        return [values]
 
-    def _legal_values(self, features: Tensor, inputs: Observations) -> Array:
+    def _legal_values(self, features: Tensor, inputs: Observations) -> Tensor:
         values = self._head.values(self._network.predict(features, self._agent.acting_quantiles).outputs)
-        return self._network.legal(values, inputs).cpu().numpy()
+        return self._network.legal(values, inputs)

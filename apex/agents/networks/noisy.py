@@ -31,7 +31,10 @@ class NoisyLinear(nn.Module):
     def fold(self) -> None:
         """For acting: add the noise to the weights now, not at every step. Repeat after changing either."""
         with torch.no_grad():
-            self._folded = self._noisy_parameters()
+            if self._folded:  # In place, for a compiled policy.
+                torch._foreach_copy_(self._folded, self._noisy_parameters())
+            else:
+                self._folded = self._noisy_parameters()
 
     def forward(self, inputs: Tensor) -> Tensor:
         return nn.functional.linear(inputs, *(self._folded or self._noisy_parameters()))
@@ -53,18 +56,27 @@ class ActingNoise:
     def __init__(self, network: nn.Module, every: int | None) -> None:
         self._layers = noisy_layers(network)
         self._every = every
-        self._steps = -1
+        self._steps = 0
         self.fold()
-        self.step()
+        if every:
+            self._redraw()
+
+    def after_forward(self) -> None:
+        """Noise that is redrawn at every step is redrawn here, where it can be compiled with the forward pass."""
+        if self._every == 1:
+            self._redraw()
 
     def step(self) -> None:
         self._steps += 1
-        if self._every and self._steps % self._every == 0:
-            for layer in self._layers:
-                layer.redraw()
-            self.fold()
+        if self._every and self._every > 1 and self._steps % self._every == 0:
+            self._redraw()
 
     def fold(self) -> None:
         """To be called whenever the weights have changed."""
         for layer in self._layers:
             layer.fold()
+
+    def _redraw(self) -> None:
+        for layer in self._layers:
+            layer.redraw()
+        self.fold()

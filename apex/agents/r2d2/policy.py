@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from apex.agents.dqn.policy import QPolicy
+from apex.agents.networks.encoders import Observations
 from apex.agents.networks.weights import to_tensors
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.experience.sequences import NO_ACTION, Memory
@@ -21,7 +23,8 @@ class RecurrentPolicy(QPolicy):
         count = len(observations)
         blank = np.zeros((count, self._network.state_size), np.float32)
         before = self._memory or Memory(blank, np.full(count, NO_ACTION), np.zeros(count))
-        values, states = self._step(observations, before)
+        with torch.inference_mode():
+            values, states = (each.cpu().numpy() for each in self._inference(observations, *_arrays(before)))
         decision = self._choose(values)
         self._memory = Memory(states, decision.actions, before.last_rewards)
         return Decision(decision.actions, decision.extras | {"states": before.states, "next_states": states})
@@ -41,13 +44,19 @@ class RecurrentPolicy(QPolicy):
         self._memory = None
 
     def state_values_after(self, observations: Array, memory: Memory) -> Array:
-        values: Array = self._step(observations, memory)[0].max(axis=1)
-        return values
-
-    def _step(self, observations: Array, memory: Memory) -> tuple[Array, Array]:
         with torch.inference_mode():
-            inputs = to_tensors(observations, self._device)
-            arrays = memory.states, memory.last_actions, memory.last_rewards.astype(np.float32)
-            states, actions, rewards = (to_tensors(array, self._device) for array in arrays)
-            features, states = self._network.step(inputs, states, self._network.one_hot(actions), rewards)
-            return self._legal_values(features, inputs), states.cpu().numpy()
+            inputs = (to_tensors(array, self._device) for array in (observations, *_arrays(memory)))
+            return self._step(*inputs)[0].amax(1).cpu().numpy()
+
+    def _forward(self, inputs: Observations, *memory: Tensor) -> list[Tensor]:
+        outputs = self._step(inputs, *memory)
+        self._noise.after_forward()
+        return outputs
+
+    def _step(self, inputs: Observations, states: Tensor, actions: Tensor, rewards: Tensor) -> list[Tensor]:
+        features, states = self._network.step(inputs, states, self._network.one_hot(actions), rewards)
+        return [self._legal_values(features, inputs), states]
+
+
+def _arrays(memory: Memory) -> tuple[Array, Array, Array]:
+    return memory.states, memory.last_actions, memory.last_rewards.astype(np.float32)
