@@ -1,6 +1,6 @@
 """Measures apex and its peers in one run, prints medians, ranges and ratios, and writes them as JSON.
 
-    python -m scripts.benchmark                  # all but gpu: about 45 minutes on two cores
+    python -m scripts.benchmark                  # all but gpu: over an hour on two cores
     python -m scripts.benchmark replay memory    # some parts
     python -m scripts.benchmark gpu              # needs no peer, and so no network
 
@@ -17,14 +17,17 @@ from apex.config.writing import library_versions
 from apex.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark import loops, race, replays
+from scripts.benchmark import loops, race, replays, training
 from scripts.benchmark.measure import Results
 
 PARTS = {
     "replay": replays.against_peers,
+    "torchrl": replays.against_torchrl,
     "growth": replays.as_it_grows,
     "memory": loops.memory,
     "loops": loops.on_the_cpu,
+    "train": training.whole_runs,
+    "updates": training.against_sbx,
     "race": race.race,
     "gpu": loops.on_a_gpu,
 }
@@ -35,6 +38,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of one turn")
+    parser.add_argument("--against", metavar="COMMIT", help="compare `train` with this commit, not with eager runs")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmark.json"))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
@@ -42,7 +46,7 @@ def main() -> None:
     with LocalServer() as server:
         (info,) = Store(server.url).primaries().values()
     machine = {"server": info["redis_version"], "machine": f"{platform.machine()}, {cores()} cores"}
-    results = Results(arguments.repeats, arguments.seconds, library_versions() | machine)
+    results = Results(arguments.repeats, arguments.seconds, library_versions() | machine, arguments.against)
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     print("| Measure | apex | Against | Ratio |\n|---|---|---|---|")
     for part in arguments.parts or [part for part in PARTS if part != "gpu"]:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from apex.actor.build import open_actor
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.learner.training import build_trainer
@@ -55,6 +56,8 @@ def learner_rates(results: Results, title: str, env: str, assignments: Sequence[
         trainer, transfer = build_trainer(settings, setup.spec.spaces, seed=0)
         batch = Sampler(setup.run().storage, resident=False).sample(settings.learner.batch_size, beta=0.4)
         data, updates = transfer.send(batch.data), []
+        if settings.learner.compile:
+            trainer.compile(Compiler("the update", transfer.device, wait=lambda: True))
 
         def bare_update() -> None:
             updates.append(trainer.update(data, batch.weights, 1))
@@ -74,7 +77,7 @@ def learner_rates(results: Results, title: str, env: str, assignments: Sequence[
 
 def on_the_cpu(results: Results) -> None:
     for preset, env, items in (("control", "LunarLander-v3", 20_000), ("atari-cpu", "ALE/SpaceInvaders-v5", 8_000)):
-        assignments = [f"run.preset={preset}", "learner.device=cpu"]
+        assignments = [f"run.preset={preset}", "learner.device=cpu", "learner.compile=false", "actor.compile=false"]
         actor_rates(results, f"`{preset}`", env, assignments)
         learner_rates(results, f"`{preset}`", env, assignments, items)
 
@@ -84,12 +87,12 @@ def on_a_gpu(results: Results) -> None:
 
     results.versions["GPU"] = torch.cuda.get_device_name(choose_device("cuda"))
     env = "ALE/SpaceInvaders-v5"
-    for preset in ("rainbow-iqn", "btr", "apex-dqn"):
+    for preset in ("atari-gpu", "rainbow-iqn", "btr", "apex-dqn"):
         for compiled in ("false", "true"):
             assignments = [f"run.preset={preset}", "learner.device=cuda", f"learner.compile={compiled}"]
             learner_rates(results, f"`{preset}`, compile = {compiled}", env, assignments, 8_000)
-    assignments = ["run.preset=rainbow-iqn", "learner.device=cuda", "actor.envs=128", "actor.threads=8"]
-    actor_rates(results, "`rainbow-iqn`, 128 games, CUDA", env, assignments, "cuda")
+    assignments = ["run.preset=atari-gpu", "learner.device=cuda", "actor.envs=128", "actor.threads=8"]
+    actor_rates(results, "`atari-gpu`, 128 games, CUDA", env, assignments, "cuda")
 
 
 def memory(results: Results, items: int = 20_000) -> None:

@@ -11,12 +11,16 @@ class Results:
     repeats: int
     seconds: float
     versions: dict[str, str] = field(default_factory=dict)
+    against: str | None = None
+    """A commit, to compare whole runs with."""
     rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def take_turns(self, contestants: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+    def take_turns(
+        self, contestants: Mapping[str, Callable[[], float]], *, warms_up: bool = True
+    ) -> dict[str, list[float]]:
         """A change in the machine's speed hits all of them. The first turn warms up, and does not count."""
-        turns = [{name: measure() for name, measure in contestants.items()} for _ in range(self.repeats + 1)]
-        return {name: [turn[name] for turn in turns[1:]] for name in contestants}
+        turns = [{name: measure() for name, measure in contestants.items()} for _ in range(self.repeats + warms_up)]
+        return {name: [turn[name] for turn in turns[warms_up:]] for name in contestants}
 
     def add(
         self,

@@ -1,4 +1,4 @@
-"""The replay against Reverb and cpprb, and against itself as it grows."""
+"""The replay against Reverb, cpprb and TorchRL, and against itself as it grows."""
 
 import tempfile
 import time
@@ -61,6 +61,21 @@ def against_peers(results: Results) -> None:
             results.versions |= {name: worker.version for name, worker in peers.items()}
             _sampling(results, kind, storage, peers)
             _inserting(results, kind, env, recording, peers["Reverb"])
+
+
+def against_torchrl(results: Results) -> None:
+    """It stores a field of all items uncompressed in one string, of at most 512 MB, so the Atari replay is small."""
+    for kind, (env, items) in (KINDS | {"Atari": (KINDS["Atari"][0], 8_000)}).items():
+        with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
+            (recording := Recording(env, items)).save(path := Path(folder, "steps.npz"))
+            storage = recording.replay(Store(server.url), "sampled", items)
+            with closing(Worker("torchrl", path, server.url.removeprefix("unix://"))) as peer:
+                results.versions["TorchRL"] = peer.version
+                ours = partial(prefetched_rate, storage, Sampler(storage, resident=False), 512, results.seconds)
+                turns = results.take_turns({"ours": ours, "theirs": partial(peer.ask, "sample", 512, results.seconds)})
+        results.add(
+            f"Sample + update, fetched, {kind}, batch 512", "items/s", turns["ours"], "TorchRL", turns["theirs"]
+        )
 
 
 def _inserting(results: Results, kind: str, env: str, recording: Recording, reverb: Worker) -> None:

@@ -74,4 +74,13 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha:
     return alpha * (left @ right) + (beta * bias if beta else 0)
 
 
-_STAND_INS = {"constant": _constant, "aten._fused_adam_.tensor_lr": _adam, "aten.addmm.default": _addmm}
+def _norms(tensors: list[Tensor], order: float = 2) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+
+
+_STAND_INS = {
+    "constant": _constant,
+    "aten._fused_adam_.tensor_lr": _adam,
+    "aten._foreach_norm.Scalar": _norms,
+    "aten.addmm.default": _addmm,
+}

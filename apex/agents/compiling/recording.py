@@ -20,6 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 TensorFunction = Callable[..., Sequence[Tensor]]
 
+MOST_CALLS = 6_000
+"""Each takes about 0.05 s to compile."""
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__)
 """These read a tensor's memory without running an operator."""
 
@@ -61,7 +63,7 @@ class Recording(NamedTuple):
 def record(function: TensorFunction, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Recording]:
     """The call is a real one, and runs to its end whatever obstacle it meets."""
     recorder = _Recorder([argument.clone(memory_format=torch.contiguous_format) for argument in arguments])
-    with _unvalidated_distributions(), _ReadDetector(recorder), recorder:
+    with _plain_operators(), _ReadDetector(recorder), recorder:
         outputs = function(*recorder.tensors[: len(arguments)])
     graph = Graph(recorder.inputs, recorder.calls, [recorder.variable(output) for output in outputs])
     if recorder.has_survivors(outputs) and (gc.collect(), recorder.has_survivors(outputs))[1]:
@@ -91,6 +93,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.obstacles and (obstacle := _obstacle(func, args, kwargs)):
             self.obstacles.append(obstacle)
+        if len(self.calls) == MOST_CALLS:
+            self.obstacles.append(f"it has more than {MOST_CALLS:,} operators")
         if self.obstacles:
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
@@ -169,11 +173,13 @@ def _view(tensor: Tensor) -> object:
 
 
 @contextmanager
-def _unvalidated_distributions() -> Iterator[None]:
-    """A distribution checks its arguments by reading their values. torch.compile turns that off too."""
-    validates = Distribution._validate_args
+def _plain_operators() -> Iterator[None]:
+    """A distribution checks its arguments by reading their values, and oneDNN's fused LSTM cannot be compiled."""
+    validates, fuses = Distribution._validate_args, torch._C._get_mkldnn_enabled()
     Distribution.set_default_validate_args(False)
+    torch._C._set_mkldnn_enabled(False)
     try:
         yield
     finally:
         Distribution.set_default_validate_args(validates)
+        torch._C._set_mkldnn_enabled(fuses)

@@ -18,7 +18,6 @@ from apex.run.tensors import Tensors
 
 class R2d2Agent(R2d2Traits, QAgent):
     settings: R2d2Settings
-    compiles = False
     _policy_class = RecurrentPolicy
 
     def build_network(self) -> RecurrentQNetwork:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import cpprb
 import numpy as np
-from line import serve
+from serving import serve
 from timing import rate
 
 steps, rng = dict(np.load(sys.argv[1])), np.random.default_rng(0)

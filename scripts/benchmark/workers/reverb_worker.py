@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import reverb
 import tensorflow as tf
-from line import serve
 from reverb import structured_writer
+from serving import serve
 from timing import rate
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1

@@ -1,42 +1,9 @@
-"""Stable-Baselines3's DQN, with the settings of RL Zoo 2.9's hyperparams/dqn.yml."""
+"""Stable-Baselines3."""
 
-import time
+from functools import partial
 from importlib.metadata import version
-from typing import Any
 
-from line import serve
+from serving import serve
+from zoo import race
 
-_SHARED = {"gamma": 0.99, "policy_kwargs": {"net_arch": [256, 256]}}
-_NAMES = (
-    *("learning_rate", "batch_size", "buffer_size", "learning_starts", "target_update_interval"),
-    *("train_freq", "gradient_steps", "exploration_fraction", "exploration_final_eps"),
-)
-_ZOO = {
-    "CartPole-v1": (50_000, (2.3e-3, 64, 100_000, 1000, 10, 256, 128, 0.16, 0.04)),
-    "LunarLander-v3": (100_000, (6.3e-4, 128, 50_000, 0, 250, 4, -1, 0.12, 0.1)),
-}
-
-
-def race(env: str, seed: int, goal: float, episodes: int, every: float, limit: float) -> dict[str, Any]:
-    started = time.monotonic()
-    from stable_baselines3 import DQN  # Importing is part of the time, as it is for apex.
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.evaluation import evaluate_policy
-
-    budget, values = _ZOO[env]
-    model = DQN("MlpPolicy", env, seed=seed, **dict(zip(_NAMES, values, strict=True)), **_SHARED)
-    scores: list[float] = []
-    due = time.monotonic() + every
-
-    def goes_on(*_: object) -> bool:
-        nonlocal started, due
-        if (now := time.monotonic()) >= due:
-            scores.append(evaluate_policy(model, make_vec_env(env, episodes, seed=1000), episodes)[0])
-            started, due = started + time.monotonic() - now, time.monotonic() + every
-        return not scores or (scores[-1] < goal and time.monotonic() - started < limit)
-
-    model.learn(budget, callback=goes_on)
-    return {"seconds": time.monotonic() - started, "score": float(max(scores))}
-
-
-serve(version("stable-baselines3"), race=race)
+serve(version("stable-baselines3"), race=partial(race, "stable_baselines3"))

@@ -1,4 +1,4 @@
-"""A worker's end of the line to the benchmark. Workers run in their peers' environments, without apex."""
+"""Answers the benchmark's requests. Workers run in their peers' environments, without apex."""
 
 import json
 import os

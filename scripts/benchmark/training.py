@@ -1,0 +1,88 @@
+"""Whole runs of `apex train`, and the learner's updates against SBX's."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from apex.report.tables import read_table
+from scripts.benchmark.measure import Results
+from scripts.benchmark.peers import Worker
+from scripts.benchmark.runs import bench
+from scripts.benchmark.workers.timing import rate
+
+ROOT = Path(__file__).parents[2]
+TASKS = {
+    "control": ("LunarLander-v3", 40_000),
+    "dpg": ("Hopper-v5", 14_000),
+    "minatar": ("MinAtar/Breakout-v0", 30_000),
+}
+"""The environment of each preset, and the steps of a run."""
+_AS_SBX = (
+    *("agent.head=scalar", "agent.double=false", "agent.dueling=false", "agent.noisy=false"),
+    *("network.width=256", "learner.batch_size=128", "learner.device=cpu"),
+)
+
+
+def fill_cache(env: str) -> None:
+    """After this, a run on `env` with its default preset starts with compiled code."""
+    with tempfile.TemporaryDirectory() as folder:
+        _train(ROOT, folder, f"--env={env}", "--set=run.updates=10", *_compile("true"))
+
+
+def whole_runs(results: Results) -> None:
+    with tempfile.TemporaryDirectory() as earlier:
+        if results.against:
+            archive = subprocess.run(["git", "archive", results.against], cwd=ROOT, capture_output=True, check=True)
+            subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
+        for preset, (env, steps) in TASKS.items():
+            fill_cache(env)
+            run = partial(_steps_per_second, env, steps)
+            other = partial(run, Path(earlier), []) if results.against else partial(run, ROOT, _compile("false"))
+            turns = results.take_turns({"ours": partial(run, ROOT, []), "other": other}, warms_up=False)
+            name = results.against or "not compiled"
+            results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns["other"])
+
+
+def against_sbx(results: Results, env: str = "LunarLander-v3", items: int = 20_000) -> None:
+    seconds = 2 * results.seconds
+    with bench(env, "replay.samples_per_insert=0", "learner.compile=true", *_AS_SBX) as setup:
+        setup.fill(items)
+
+        def ours() -> float:
+            with setup.learner() as learner:  # Opened anew, so that its threads do not slow SBX's turns.
+                for _ in range(5):
+                    learner.step()
+                rate(learner.step, seconds)  # Until most items are resident.
+                return rate(learner.step, seconds)
+
+        with closing(Worker("sbx")) as sbx:
+            results.versions["SBX"] = sbx.version
+            theirs = {f"SBX, {n} per call": partial(sbx.ask, "updates", env, items, 128, n, seconds) for n in (4, 128)}
+            turns = results.take_turns({"ours": ours, **theirs})
+    for name in theirs:
+        results.add("Learner, SBX's network", "updates/s", turns["ours"], name, turns[name])
+
+
+def _steps_per_second(env: str, steps: int, tree: Path, options: Sequence[str]) -> float:
+    """The median of the rows of metrics.csv, without the warm-up and the last row."""
+    with tempfile.TemporaryDirectory() as folder:
+        _train(tree, folder, f"--env={env}", f"--steps={steps}", "--set=learner.report_every=1", *options)
+        rows = read_table(Path(folder, "metrics.csv"))
+    is_training = rows["learner_steps"] > rows["learner_steps"][-1] / 3
+    return statistics.median(rows["produced_per_second"][is_training][:-1].tolist())
+
+
+def _train(tree: Path, folder: str, *options: str) -> None:
+    """With the code in `tree`, whose children find it through PYTHONPATH."""
+    command = ["env", f"PYTHONPATH={tree}", sys.executable, "-m", "apex", "train", "--device=cpu", f"--out={folder}"]
+    if (done := subprocess.run([*command, *options], cwd=tree, capture_output=True, text=True)).returncode:
+        sys.exit(f"apex train failed:\n{done.stderr[-2000:]}")
+
+
+def _compile(value: str) -> list[str]:
+    return [f"--set={role}.compile={value}" for role in ("learner", "actor")]
