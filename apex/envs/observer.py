@@ -41,7 +41,7 @@ def observe(
 
 def reward_of(raw: Any) -> float:
     """Environments give numbers, arrays of one element, and tensors."""
-    return check_reward(float(np.asarray(raw).item()))
+    return check_reward(float(raw if isinstance(raw, float) else np.asarray(raw).item()))
 
 
 def look_up(tree: Any, keys: Sequence[str]) -> Any:

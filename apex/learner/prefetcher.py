@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex.replay.fields import Array
 from apex.replay.reader import Columns
-from apex.replay.sampler import Batch, Sampler
+from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
 
 _REQUESTS_PER_REPLAY = 16
@@ -49,25 +48,21 @@ class Prefetcher:
         self._batch_size = batch_size
         self._send = send
         self._most_items = min(priority_lag // 2, _BYTES_PER_REQUEST // storage.layout.item_bytes)
-        self._drawn: Batch | None = None
-        self._used = 0
-        self._request: Future[Batch] | None = None
+        self._drawn: deque[Drawn] = deque()
+        self._request: Future[deque[Drawn]] | None = None
         self._updates: deque[tuple[Array, Array]] = deque()
         self._writing: Callable[[], object] | None = None
 
     def next(self) -> Drawn | None:
         """None means that the replay is empty, as after a server's restart from an early snapshot."""
-        if self._drawn is None or self._used == len(self._drawn.ids):
-            request, self._request, self._drawn = self._request or self._start_request(), None, None
+        if not self._drawn:
+            request, self._request = self._request or self._start_request(), None
             try:
-                self._drawn, self._used = request.result(), 0
+                self._drawn = request.result()
             except TimeoutError:
                 return None
             self._request = self._start_request() if self.reads_ahead else None
-        drawn, part = self._drawn, slice(self._used, self._used + self._batch_size)
-        self._used = part.stop
-        data = {name: column[part] for name, column in drawn.data.items()}
-        return Drawn(data, drawn.ids[part], drawn.probabilities[part])
+        return self._drawn.popleft()
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         self._updates.append((ids, priorities))
@@ -78,17 +73,22 @@ class Prefetcher:
         self._start_writing(len(self._updates))
         self._finish_writing()
 
-    def _start_request(self) -> Future[Batch]:
+    def _start_request(self) -> Future[deque[Drawn]]:
         return self._executor.submit(self._exchange, len(self._updates))
 
-    def _exchange(self, due: int) -> Batch:
+    def _exchange(self, due: int) -> deque[Drawn]:
         """The `due` updates count for this request's draws. The server takes later ones while these are made."""
         self._start_writing(due)
         self._finish_writing()
         batch = self._sampler.sample(
             self._request_items(), beta=0, timeout=0, after_look=lambda: self._start_writing(len(self._updates))
         )
-        return replace(batch, data=self._send(batch.data))
+        data, size = self._send(batch.data), self._batch_size
+        parts = (slice(start, start + size) for start in range(0, len(batch.ids), size))
+        return deque(
+            Drawn({name: column[part] for name, column in data.items()}, batch.ids[part], batch.probabilities[part])
+            for part in parts
+        )
 
     def _request_items(self) -> int:
         share = 1 << (self._sampler.size // _REQUESTS_PER_REPLAY).bit_length() >> 1  # A power of 2, to reuse buffers.

@@ -24,7 +24,7 @@ TASKS = {
 """The environment of each preset, and the steps of a run."""
 _AS_SBX = (
     *("agent.head=scalar", "agent.double=false", "agent.dueling=false", "agent.noisy=false"),
-    *("network.width=256", "learner.batch_size=128", "learner.device=cpu"),
+    *("learner.batch_size=128", "learner.device=cpu", "learner.compile=true", "replay.samples_per_insert=0"),
 )
 
 
@@ -48,9 +48,15 @@ def whole_runs(results: Results) -> None:
             results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns["other"])
 
 
-def against_sbx(results: Results, env: str = "LunarLander-v3", items: int = 20_000) -> None:
+def against_sbx(results: Results) -> None:
+    """With the width of the `control` preset, and with SBX's own."""
+    for width in (128, 256):
+        _against_sbx(results, width)
+
+
+def _against_sbx(results: Results, width: int, env: str = "LunarLander-v3", items: int = 20_000) -> None:
     seconds = 2 * results.seconds
-    with bench(env, "replay.samples_per_insert=0", "learner.compile=true", *_AS_SBX) as setup:
+    with bench(env, f"network.width={width}", *_AS_SBX) as setup:
         setup.fill(items)
 
         def ours() -> float:
@@ -62,10 +68,13 @@ def against_sbx(results: Results, env: str = "LunarLander-v3", items: int = 20_0
 
         with closing(Worker("sbx")) as sbx:
             results.versions["SBX"] = sbx.version
-            theirs = {f"SBX, {n} per call": partial(sbx.ask, "updates", env, items, 128, n, seconds) for n in (4, 128)}
+            theirs = {
+                f"SBX, {n} per call": partial(sbx.ask, "updates", env, items, width, 128, n, seconds)
+                for n in (1, 4, 128)
+            }
             turns = results.take_turns({"ours": ours, **theirs})
     for name in theirs:
-        results.add("Learner, SBX's network", "updates/s", turns["ours"], name, turns[name])
+        results.add(f"Learner, width {width}", "updates/s", turns["ours"], name, turns[name])
 
 
 def _steps_per_second(env: str, steps: int, tree: Path, options: Sequence[str]) -> float:

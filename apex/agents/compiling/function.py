@@ -86,7 +86,7 @@ class CompiledFunction:
 
     def _switch_to(self, kernel: Kernel) -> None:
         state = self._recording.state
-        compiled = self._on_device(lambda *arguments: kernel([*map(Tensor.contiguous, arguments), *state]))
+        compiled = self._on_device(lambda *arguments: kernel([*map(_contiguous, arguments), *state]))
         self._stage = self._or_eagerly(compiled)
         self.is_compiled = True
 
@@ -107,3 +107,8 @@ class CompiledFunction:
     def _give_up(self, reason: str) -> None:
         self._compiler.say_it_runs_eagerly(reason)
         self._stage, self.is_compiled = self._function, False
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    """`contiguous` lets go of the interpreter lock even with nothing to do, and another thread may then keep it."""
+    return tensor if tensor.is_contiguous() else tensor.contiguous()

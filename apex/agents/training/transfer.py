@@ -61,7 +61,7 @@ class LateUpdate:
     def __init__(self, results: Tensor, names: list[str], known: dict[str, float]) -> None:
         self._names = names
         self._known = known
-        self._results = results.to("cpu", non_blocking=results.is_cuda)
+        self._results = results if results.is_cpu else results.to("cpu", non_blocking=results.is_cuda)
         self._copied = torch.cuda.current_stream(results.device).record_event() if results.is_cuda else None
 
     @property
