@@ -8,6 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads. Its idle threads woul
 
 import pytest
 
+from apex.agents.compiling.cache import find_compiler
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from tests.support.cluster import Cluster
@@ -21,7 +22,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "system":
             item.add_marker("slow")
-    items.sort(key=lambda item: (item.path.parent.name != "system", not item.get_closest_marker("slow")))
+        if "compiler" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(900))
+    items.sort(
+        key=lambda item: (
+            "compiler" not in item.fixturenames,
+            item.path.parent.name != "system",
+            not item.get_closest_marker("slow"),
+        )
+    )
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +67,23 @@ def each_server(request, monkeypatch):
     if not folder.exists():
         pytest.skip(f"{request.param} is not installed")
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def users_compiler(tmp_path_factory):
+    """Only the tests that ask for `compiler` compile, and none touches the user's cache."""
+    found = find_compiler()
+    os.environ.update(CXX="no-compiler", XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    return found
+
+
+@pytest.fixture
+def compiler(users_compiler, monkeypatch):
+    """The C++ compiler, and a cache that lasts from one run of the tests to the next."""
+    if not users_compiler:
+        pytest.skip("there is no C++ compiler")
+    monkeypatch.setenv("CXX", users_compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path(sys.prefix, "test-cache")))
 
 
 @pytest.fixture

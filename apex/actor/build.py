@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from apex.actor.env_groups import EnvGroup, EnvGroups
 from apex.actor.gate import RealTimeGate, ThrottleGate
@@ -38,9 +39,10 @@ from apex.runtime.weights import SHARED_WEIGHTS, WeightClient
 log = logging.getLogger(__name__)
 
 
-def run_actor(address: RunAddress, actor_id: int | None, device: str, stop: Stop) -> None:
+def run_actor(address: RunAddress, actor_id: int | None, device: str | None, stop: Stop) -> None:
     """Without an id it takes a free one, and another if that is taken while it is cut off."""
-    choose_device(device)
+    if device:
+        choose_device(device)
 
     def act(run: Run) -> None:
         with open_actor(run, actor_id, stop, device=device) as actor:
@@ -61,7 +63,7 @@ def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count
 
 @contextmanager
 def open_actor(
-    run: Run, actor_id: int | None, stop: Stop, *, device: str = "cpu", serial: bool = False
+    run: Run, actor_id: int | None, stop: Stop, *, device: str | None = None, serial: bool = False
 ) -> Iterator[Actor]:
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process and no threads."""
     settings = Settings.from_sections(run.manifest.settings)
@@ -85,8 +87,9 @@ def open_actor(
         )
         if not serial:
             set_up_torch(threads=settings.actor.threads, seed=torch_seed)
-        groups = _open_groups(run, settings, actor_id, seeds, device, stack, serial=serial)
-        if (place := choose_device(device)).type == "cpu":  # On a GPU, stepping overlaps with acting, and hides it.
+        place = choose_device(device or settings.actor.device)
+        groups = _open_groups(run, settings, actor_id, seeds, place, stack, serial=serial)
+        if place.type == "cpu":  # On a GPU, stepping overlaps with acting, and hides it.
             policies, asked = [group.policy for group in groups], settings.actor.compile
             stack.enter_context(
                 compiling(
@@ -105,10 +108,17 @@ def open_actor(
 
 
 def _open_groups(
-    run: Run, settings: Settings, actor_id: int, seeds: list[int], device_name: str, stack: ExitStack, *, serial: bool
+    run: Run,
+    settings: Settings,
+    actor_id: int,
+    seeds: list[int],
+    device: torch.device,
+    stack: ExitStack,
+    *,
+    serial: bool,
 ) -> list[EnvGroup]:
     """In a `serial` run, a long step is more likely a breakpoint than a hang."""
-    (policy_seed, *env_seeds), count, device = seeds, settings.actor.envs, choose_device(device_name)
+    (policy_seed, *env_seeds), count = seeds, settings.actor.envs
     overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
     groups = []
     for first, last in pairwise([0, count // 2, count] if overlaps and count > 1 else [0, count]):

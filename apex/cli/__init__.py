@@ -5,6 +5,7 @@ import gc
 
 import click
 
+from apex.cli.doctor import doctor
 from apex.cli.inspect import config, evaluate, monitor, status
 from apex.cli.processes import actor, learner, server, train
 from apex.cli.results import check, plot, policy
@@ -33,6 +34,7 @@ for command in (
     rm,
     config,
     check,
+    doctor,
     policy,
     plot,
 ):

@@ -77,6 +77,7 @@ _FLAGS = {
     "time_limit": "run.time_limit",
     "seed": "run.seed",
     "device": "learner.device",
+    "actor_device": "actor.device",
     "start_from": "run.start_from",
 }
 _SETTINGS_OPTIONS = (
@@ -93,6 +94,7 @@ _SETTINGS_OPTIONS = (
     click.option("--time-limit", type=duration, help="End after this long, such as 48h."),
     click.option("--seed", type=int, help="Seeds the learner and the actors. [default: 0]"),
     click.option("--device", help="The learner's. [default: CUDA if it works, else the CPU]"),
+    click.option("--actor-device", metavar="DEVICE", help="The actors', such as cuda. [default: the preset's]"),
     click.option("--start-from", metavar="PATH", help="Begin with the weights of this run's folder or checkpoint."),
     import_option,
 )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @options.settings_options
 @options.allow_change_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
-@click.option("--actors", type=click.IntRange(0, 1024), help="[default: half of the cores, at most 8]")
+@click.option("--actors", type=click.IntRange(0, 1024), help="[default: as many as fill half of the cores, at most 8]")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
 @click.option(
     "--save-every", type=options.duration, help="Between saves of the replay. [default: 10s, doubling up to 5m]"
@@ -91,7 +91,7 @@ def learner(
     "--id", "actor_id", type=click.IntRange(0, 10**9), help="Unique among the run's actors. [default: a free one]"
 )
 @click.option("--count", type=click.IntRange(1, 1024), help="Run and supervise this many, with ids from --id up.")
-@click.option("--device", default="cpu", show_default=True, help="For the policy.")
+@click.option("--device", help="For the policy. [default: the run's actor.device]")
 @options.import_option
 @options.redis_option()
 @options.run_option()
@@ -99,7 +99,7 @@ def learner(
 def actor(
     actor_id: int | None,
     count: int | None,
-    device: str,
+    device: str | None,
     imports: list[str],
     url: str | None,
     name: str | None,
@@ -114,7 +114,7 @@ def actor(
 
         address = RunAddress.find(url, name, None, wait)
         if count:
-            arguments = [f"--device={device}", *role_arguments(address, imports)]
+            arguments = [*[f"--device={device}"] * bool(device), *role_arguments(address, imports)]
             return run_fleet(address.url, arguments, stop, first_id=actor_id, count=count)
         import_user_code(imports)
         with importing_torch():

@@ -8,7 +8,14 @@ from apex.errors import UsageError
 OPERATING = (
     *("run.steps", "run.stop_at_return", "run.time_limit", "env.step_timeout", "replay.slack"),
     *("learner.device", "learner.precision", "learner.threads", "learner.resident", "learner.*_every"),
-    *("learner.compile", "learner.publish_half", "learner.priority_lag", "actor.overlap", "actor.compile"),
+    *(
+        "learner.compile",
+        "learner.publish_half",
+        "learner.priority_lag",
+        "actor.overlap",
+        "actor.compile",
+        "actor.device",
+    ),
     *("run.updates", "run.tensorboard", "env.workers", "env.info_*", "actor.throttle_between_episodes"),
     *("actor.envs", "actor.threads", "actor.pull_every", "actor.flush", "actor.max_block_age"),
     *("checkpoint.*", "eval.*"),

@@ -10,8 +10,10 @@ from itertools import count
 from pathlib import Path
 from typing import TextIO
 
+from apex.agents.devices import check_device
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
+from apex.config.sections import ActorSettings
 from apex.config.writing import to_toml
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
 from apex.files import absolute
@@ -44,6 +46,8 @@ def prepare(request: Request, url: str | None, name: str | None, out: Path | Non
     if name is not None:
         check_name(name)
     spec = resolve_in_folder(request, RunFolder(out) if out else None)
+    if spec.settings.actor.device != "auto":  # A learner alone does not check it, since its actors may be elsewhere.
+        check_device(spec.settings.actor.device)
     folder = RunFolder(out or _new_folder(spec.settings.env.id))
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
@@ -78,7 +82,7 @@ def train(
 
             run_serially(spec, store, name, folder, actors or 1, stop, show)
         else:
-            actors = half_the_cores() if actors is None else actors
+            actors = _default_actors(spec.settings.actor) if actors is None else actors
             with _children(request, spec, address, folder, actors) as (learner, helpers):
                 _supervise(learner, helpers, address, server, stop, show)
             if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):
@@ -87,6 +91,11 @@ def train(
             show(status := read_status(Run.open(store, name)))
             return status
     return None
+
+
+def _default_actors(settings: ActorSettings) -> int:
+    """Actors on a GPU take turns on it, and each holds some of its memory. A few with several threads do better."""
+    return max(1, half_the_cores() // (1 if settings.device == "cpu" else settings.threads))
 
 
 @contextmanager

@@ -1,10 +1,15 @@
 """Torch's answers are staged here, so these tests say nothing about real cards."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from apex.agents.devices import check_device, choose_device
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.errors import UsageError
+from apex.supervise.train import _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 OLD_GPU = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might be"
@@ -75,3 +80,17 @@ def test_checking_a_name_computes_nothing_on_a_gpu(cuda):
 def test_checking_auto_asks_a_child_whether_the_gpu_works(cuda):
     tried = cuda()
     assert (check_device("auto"), tried) == ("cpu", [])
+
+
+def test_atari_with_a_gpu_gets_a_preset_whose_actors_use_it(monkeypatch):
+    monkeypatch.setattr("apex.config.defaults.check_device", lambda name: "cuda")
+    monkeypatch.setattr("apex.supervise.train.half_the_cores", lambda: 8)
+    settings = resolve(Request.load(assignments=["env.id=ALE/Pong-v5"])).settings
+    assert (settings.run.preset, settings.actor.device, _default_actors(settings.actor)) == ("atari-gpu", "auto", 2)
+    assert _default_actors(replace(settings.actor, device="cpu")) == 8
+
+
+def test_train_refuses_an_actors_device_that_is_not_there_before_it_starts(tmp_path):
+    with pytest.raises(UsageError, match="'gpu' is not a device"):
+        prepare(Request.load(flags={"actor.device": "gpu"}), None, None, tmp_path / "run")
+    assert not (tmp_path / "run").exists()

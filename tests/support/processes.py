@@ -89,8 +89,8 @@ class Process:
         wait_for(lambda: text in self.output or not self.is_running, repr(text))
         assert text in self.output
 
-    def ends(self, code=0):
-        wait_for(lambda: not self.is_running, f"{self.popen.args[3:5]} to end", timeout=200)
+    def ends(self, code=0, timeout=200):
+        wait_for(lambda: not self.is_running, f"{self.popen.args[3:5]} to end", timeout=timeout)
         assert self.popen.returncode == code, self.output
         return self.output
 

@@ -13,7 +13,7 @@ class QTraits(Traits):
     @classmethod
     def default_preset(cls, family: str, encoder: str, device: Callable[[], str]) -> dict[str, Any]:
         if family == "atari":
-            return {"run.preset": "rainbow-iqn" if device() == "cuda" else "atari-cpu"}
+            return {"run.preset": "atari-gpu" if device() == "cuda" else "atari-cpu"}
         if family == "minatar":
             return {"run.preset": "minatar"}
         # Both of these predict quantiles, which suit rewards of any size and sign.

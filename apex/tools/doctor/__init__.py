@@ -1,0 +1,1 @@
+"""`apex doctor`: checks a machine, and can prove a device."""

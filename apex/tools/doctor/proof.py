@@ -1,0 +1,113 @@
+"""Proves a device with every built-in agent. Each step is a process, so a crash or a hang is only a finding."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from apex.errors import ApexError
+from apex.report.tables import read_table
+from apex.run.checkpoints import load_checkpoint
+from apex.tools.doctor.findings import Finding
+
+SECONDS = 450.0
+"""With the quick checks and a last process's time to stop, that is under 8 minutes."""
+_SECONDS_TO_STOP = 15.0
+_TOLERANCE = 0.1
+"""Rounding, as in a GPU's TF32, can turn a choice of action. A wrong update differs by about its own size."""
+
+
+class Case(NamedTuple):
+    settings: tuple[str, ...]
+    steps: int
+    is_compared: bool = True
+
+
+CASES = {
+    "dqn": Case(("env.id=CartPole-v1", "agent.noisy=false", "agent.epsilon=0.1", "agent.target_every=7"), 10_000),
+    "dpg": Case(("env.id=Pendulum-v1", "replay.min_size=500"), 2_000),
+    "r2d2": Case(("run.preset=r2d2-small", "r2d2.length=4", "r2d2.period=2", "r2d2.burn_in=2"), 2_000),
+    # Images, noisy layers, and the switch to compiled code that does not wait for it.
+    "atari": Case(("env.id=ALE/Pong-v5", "replay.min_size=500", "replay.capacity=10000"), 1_000, is_compared=False),
+}
+
+
+def prove(device: str, seconds: float = SECONDS) -> Iterator[Finding]:
+    deadline = time.monotonic() + seconds
+    for name, case in CASES.items():
+        if name == "atari" and not importlib.util.find_spec("ale_py"):
+            continue
+        settings = [*case.settings, f"learner.device={device}"]
+        steps = [("update", _compare)] * case.is_compared + [("run", _run_and_resume)]
+        for topic, step in steps:
+            try:
+                yield step(case, settings, deadline)._replace(topic=f"{name} {topic}")
+            except ApexError as error:
+                yield Finding("FAILED", f"{name} {topic}", str(error))
+
+
+def _compare(case: Case, settings: list[str], deadline: float) -> Finding:
+    output, log = _python(f"{__package__}.comparison", *settings, deadline=deadline)
+    result = json.loads(output.splitlines()[-1])
+    text = (
+        f"differs from the eager update on the CPU by {result['difference']:.1e}; "
+        f"{result['rate']:,.0f} updates/s, against its {result['reference_rate']:,.0f}"
+    )
+    if result["difference"] > _TOLERANCE:
+        return Finding("FAILED", "", text, "set learner.compile = false, and report this")
+    return Finding("ok", "", text) if result["is_compiled"] else Finding("slow", "", text, _last_line(log))
+
+
+def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding:
+    device = settings[-1].partition("=")[2]
+    settings = [*settings, f"actor.device={device}", "learner.report_every=1"]
+    settings += ["learner.compile=true"] * case.is_compared
+    with tempfile.TemporaryDirectory() as folder:
+        train = ["apex", "train", f"--out={folder}", "--actors=1", *(f"--set={each}" for each in settings)]
+        _python(*train, f"--steps={case.steps}", deadline=deadline)
+        first = load_checkpoint(Path(folder)).counters
+        _, log = _python(*train, f"--steps={first.env_steps + case.steps}", deadline=deadline)
+        last, rows = load_checkpoint(Path(folder)).counters, read_table(Path(folder, "metrics.csv"))
+    if f"from its checkpoint at update {first.learner_steps:,}" not in log or last.learner_steps <= first.learner_steps:
+        raise ApexError(f"it did not go on from update {first.learner_steps:,}")
+    steps, updates = (np.nanmax(rows[f"{name}_per_second"]) for name in ("produced", "updates"))
+    text = f"resumed, to {last.env_steps:,} steps and {last.learner_steps:,} updates"
+    return Finding("ok", "", f"{text}; up to {steps:,.0f} steps/s and {updates:,.0f} updates/s")
+
+
+def _python(*arguments: str, deadline: float) -> tuple[str, str]:
+    """A module's output and its log. The runs are on private servers, whatever the user's variables say."""
+    if time.monotonic() >= deadline:
+        raise ApexError("there was no time left. What was compiled is cached, so a second try gets further")
+    variables = {name: value for name, value in os.environ.items() if name not in ("APEX_REDIS_URL", "APEX_RUN")}
+    command, pipe = [sys.executable, "-P", "-m", *arguments], subprocess.PIPE
+    with subprocess.Popen(command, env=variables, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
+        try:
+            output, log = process.communicate(timeout=deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise ApexError("it did not finish in time") from None
+        finally:
+            _end(process)
+    if process.returncode:
+        raise ApexError(f"exit code {process.returncode}: {_last_line(log)}")
+    return output, log
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    process.terminate()
+    try:
+        process.wait(_SECONDS_TO_STOP)
+    except subprocess.TimeoutExpired:
+        process.kill()
+
+
+def _last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2][:500]
