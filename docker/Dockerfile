@@ -3,7 +3,7 @@
 #   docker build -f docker/Dockerfile --target cuda -t apex:cuda .
 
 FROM python:3.12-slim-bookworm AS base
-# Compiling the update needs a C compiler.
+# Compiling the update needs a C++ compiler.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ redis-server tini \
     && rm -rf /var/lib/apt/lists/* \

@@ -1,4 +1,4 @@
-"""Trains each task through the real processes, and reports every seed against the task's target.
+"""Trains each task through the real processes, and reports every seed against the task's goal.
 
     python -m scripts.learning                      # everything: up to six hours on two cores
     python -m scripts.learning cartpole acrobot     # some tasks
@@ -28,16 +28,16 @@ from matplotlib.ticker import EngFormatter
 @dataclass(frozen=True)
 class Task:
     env: str
-    target: float
+    goal: float
     steps: int
     seeds: int = 3
     window: int = 100
     """The episodes in the mean."""
-    stops_at_target: bool = False
+    stops_at_goal: bool = False
     """Such a task is about time, so its runs have the machine to themselves."""
     options: tuple[str, ...] = ()
     greedy: int = 0
-    """If the target is for the last checkpoint's greedy policy, the episodes that it plays."""
+    """If the goal is for the last checkpoint's greedy policy, the episodes that it plays."""
     variant: str = ""
 
     @property
@@ -58,7 +58,7 @@ TAXI = tuple(
 DRIVING = ("--import=examples/driving.py", "--config=examples/driving.toml", "--actors=2")
 MEMORY = ("--import=examples/memory.py", "--preset=r2d2-small")
 TASKS = {
-    "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_target=True),
+    "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
     "lunarlander": Task("LunarLander-v3", 200, 400_000),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
@@ -72,7 +72,7 @@ TASKS = {
         10_000_000,
         seeds=1,
         window=20,
-        stops_at_target=True,
+        stops_at_goal=True,
         options=("--preset=atari-cpu", "--set=atari.actions=minimal", "--time-limit=40m"),
     ),
     "pendulum": Task("Pendulum-v1", -170, 39_000, window=20, greedy=100),
@@ -97,7 +97,7 @@ class Result:
     final: float
     best: float
     reached_at: int | None
-    """The environment steps at which the mean first met the target."""
+    """The environment steps at which the mean first met the goal."""
     greedy: float | None = None
 
 
@@ -128,12 +128,12 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     command = [sys.executable, "-m", "apex", "train", f"--env={task.env}", f"--steps={task.steps}", f"--seed={seed}"]
     command += [f"--out={folder}", *task.options, *extra]
     apex_can_stop = task.window == 100
-    if task.stops_at_target and apex_can_stop:
-        command.append(f"--stop-at-return={task.target}")
+    if task.stops_at_goal and apex_can_stop:
+        command.append(f"--stop-at-return={task.goal}")
     started = time.monotonic()
     with (folder / "log.txt").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        while task.stops_at_target and not apex_can_stop and process.poll() is None:
-            if (running_mean(folder, task.window)[1] >= task.target).any():
+        while task.stops_at_goal and not apex_can_stop and process.poll() is None:
+            if (running_mean(folder, task.window)[1] >= task.goal).any():
                 process.send_signal(signal.SIGINT)
                 break
             time.sleep(5)
@@ -141,7 +141,7 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
         sys.exit(f"{task.env} with seed {seed} failed: see {folder / 'log.txt'}")
     seconds = time.monotonic() - started
     steps, means = running_mean(folder, task.window)
-    reached = steps[(means >= task.target) & (steps <= task.steps)]
+    reached = steps[(means >= task.goal) & (steps <= task.steps)]
     result = Result(
         seconds, means[-1], means.max(), int(reached[0]) if len(reached) else None, greedy_mean(task, folder)
     )
@@ -156,14 +156,14 @@ def table_row(task: Task, results: list[Result]) -> str:
         ]
         return f"**{texts[0]}**" + (f" ({'; '.join(texts[1:])})" if len(values) > 1 else "")
 
-    style = ".2f" if abs(task.target) < 1 else ",.1f"
+    style = ".2f" if abs(task.goal) < 1 else ",.1f"
     cells = [
         cell([result.reached_at or math.inf for result in results], ",.0f"),
         cell([result.final for result in results], style),
         cell([result.greedy for result in results], style) if task.greedy else "",
         cell([result.seconds for result in results], ",.0f"),
     ]
-    return f"| {task.title} | {task.target:g} | {' | '.join(cells)} |"
+    return f"| {task.title} | {task.goal:g} | {' | '.join(cells)} |"
 
 
 def draw(names: list[str], out: Path) -> None:
@@ -176,7 +176,7 @@ def draw(names: list[str], out: Path) -> None:
         axes.set_ylabel(f"mean of {task.window} episodes")
         for folder in sorted(out.glob(f"{name}-*")):
             axes.plot(*running_mean(folder, task.window), linewidth=1)
-        axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
+        axes.axhline(task.goal, color="grey", linestyle="--", linewidth=1)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlim(left=0)
     figure.savefig(out / "curves.png", dpi=100)
@@ -200,11 +200,11 @@ def main() -> None:
         return train(TASKS[name], seed, arguments.out / f"{name}-{seed}", extra)
 
     jobs = [(name, seed) for name in names for seed in arguments.seeds or range(TASKS[name].seeds)]
-    results = {job: run(job) for job in jobs if TASKS[job[0]].stops_at_target}
+    results = {job: run(job) for job in jobs if TASKS[job[0]].stops_at_goal}
     shared = [job for job in jobs if job not in results]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results |= zip(shared, pool.map(run, shared), strict=True)
-    print("| Task | Target | Steps to reach it | Final mean | Greedy mean | Seconds |\n|---|---|---|---|---|---|")
+    print("| Task | Goal | Steps to reach it | Final mean | Greedy mean | Seconds |\n|---|---|---|---|---|---|")
     for name in names:
         print(table_row(TASKS[name], [results[job] for job in jobs if job[0] == name]))
     draw(names, arguments.out)

@@ -11,6 +11,7 @@ import argparse
 import json
 import platform
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from apex.config.writing import library_versions
@@ -28,7 +29,8 @@ PARTS = {
     "loops": loops.on_the_cpu,
     "train": training.whole_runs,
     "updates": training.against_sbx,
-    "race": race.race,
+    "race": partial(race.race, peer="SBX"),
+    "race-sb3": partial(race.race, peer="SB3"),
     "gpu": loops.on_a_gpu,
 }
 
@@ -38,7 +40,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of one turn")
-    parser.add_argument("--against", metavar="COMMIT", help="compare `train` with this commit, not with eager runs")
+    parser.add_argument("--against", metavar="COMMIT", help="also compare `train` with this commit")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmark.json"))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

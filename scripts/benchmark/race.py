@@ -1,4 +1,4 @@
-"""Wall time to a greedy score, against Stable-Baselines3 and SBX. Start-up counts, and the evaluations do not."""
+"""Wall time to a greedy score, against SBX or Stable-Baselines3. Start-up counts, and the evaluations do not."""
 
 import subprocess
 import sys
@@ -23,27 +23,24 @@ from scripts.benchmark.peers import Worker
 from scripts.benchmark.training import fill_cache
 
 EPISODES, SEEDS = 10, (0, 1, 2)
-PEERS = ("SBX", "SB3")
 PATIENCE = 2.2
 """A peer is stopped after this many times what apex took."""
 RACES = {"CartPole-v1": (475, 2.0), "LunarLander-v3": (150, 5.0)}
 """The goal, and the seconds between evaluations. RL Zoo's DQN ends at about 150 on LunarLander."""
 
 
-def race(results: Results) -> None:
+def race(results: Results, peer: str) -> None:
     for env, (goal, every) in RACES.items():
         fill_cache(env)
-        finishes = {"apex": [], **{peer: [] for peer in PEERS}}
+        finishes = {"apex": [], peer: []}
         for seed in SEEDS:
             finishes["apex"].append(_race_apex(env, seed, goal, every))
             limit = PATIENCE * finishes["apex"][-1]["seconds"]
-            for peer in PEERS:
-                with closing(Worker(peer.lower())) as worker:
-                    results.versions[peer] = worker.version
-                    finishes[peer].append(worker.ask("race", env, seed, goal, EPISODES, every, limit))
+            with closing(Worker(peer.lower())) as worker:
+                results.versions[peer] = worker.version
+                finishes[peer].append(worker.ask("race", env, seed, goal, EPISODES, every, limit))
         seconds = {name: [finish["seconds"] for finish in runs] for name, runs in finishes.items()}
-        for peer in PEERS:
-            results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], peer, seconds[peer], is_time=True)
+        results.add(f"Time to a greedy {goal} on {env}", "s", seconds["apex"], peer, seconds[peer], is_time=True)
         results.rows[-1]["finishes"] = finishes
         for name, runs in finishes.items():
             for seed, finish in zip(SEEDS, runs, strict=True):

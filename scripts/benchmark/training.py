@@ -17,9 +17,9 @@ from scripts.benchmark.workers.timing import rate
 
 ROOT = Path(__file__).parents[2]
 TASKS = {
-    "control": ("LunarLander-v3", 40_000),
-    "dpg": ("Hopper-v5", 14_000),
-    "minatar": ("MinAtar/Breakout-v0", 30_000),
+    "control": ("LunarLander-v3", 30_000),
+    "dpg": ("Hopper-v5", 12_000),
+    "minatar": ("MinAtar/Breakout-v0", 25_000),
 }
 """The environment of each preset, and the steps of a run."""
 _AS_SBX = (
@@ -42,10 +42,11 @@ def whole_runs(results: Results) -> None:
         for preset, (env, steps) in TASKS.items():
             fill_cache(env)
             run = partial(_steps_per_second, env, steps)
-            other = partial(run, Path(earlier), []) if results.against else partial(run, ROOT, _compile("false"))
-            turns = results.take_turns({"ours": partial(run, ROOT, []), "other": other}, warms_up=False)
-            name = results.against or "not compiled"
-            results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns["other"])
+            others = {"not compiled": partial(run, ROOT, _compile("false"))}
+            others |= {results.against: partial(run, Path(earlier), [])} if results.against else {}
+            turns = results.take_turns({"ours": partial(run, ROOT, []), **others}, warms_up=False)
+            for name in others:
+                results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns[name])
 
 
 def against_sbx(results: Results) -> None:
