@@ -94,7 +94,8 @@ class ActorSettings:
     envs: Annotated[int, Interval(ge=1, le=4096)] = 16
     """Environments per actor, served by one batched forward pass."""
     device: str = "cpu"
-    """Where the policy runs: a torch device, or auto for CUDA if it works. `apex actor --device` overrides it."""
+    """Where the policy runs: a torch device, or auto for CUDA if it works. Under `apex train`, auto is the learner's
+    device. `apex actor --device` overrides it."""
     threads: Threads = 1
     """Threads for torch and for Atari emulators, per actor."""
     overlap: bool | None = None

@@ -53,13 +53,13 @@ class MetricsReporter:
         return row
 
     def _means(self) -> dict[str, float]:
-        """The values come from float32, so their sums cannot overflow."""
+        """Dividing first keeps the sums from overflowing."""
         values = defaultdict(list)
         for update in [self._metrics.popleft() for _ in range(len(self._metrics))]:
             for name, value in update.items():
                 if math.isfinite(value):
                     values[name].append(float(value))
-        return {name: math.fsum(each) / len(each) for name, each in values.items()}
+        return {name: math.fsum(value / len(each) for value in each) for name, each in values.items()}
 
     def _times(self, learner: dict[str, float]) -> dict[str, float]:
         members = self._lease.run.members().items()

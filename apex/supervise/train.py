@@ -104,12 +104,13 @@ def _children(
 ) -> Iterator[tuple[Child, list[Child]]]:
     """The learner and its helpers. Those are stopped first, so that the learner's files have their last episodes."""
     common = role_arguments(address, request.imports)
+    device = [f"--device={spec.settings.learner.device}"] * (spec.settings.actor.device == "auto")
     with _as_file(to_toml(spec.settings)) as config, _as_file(spec.probed()) as probed:
         arguments = ["learner", f"--config=/dev/fd/{config}", f"--probed=/dev/fd/{probed}", f"--out={folder.path}"]
         arguments += [*common, *(f"--allow-change={name}" for name in request.allowed_changes)]
         learner = Child(LEARNER, arguments, address.url, pass_fds=[config, probed])
         try:
-            with running_actors(address.url, common, first_id=0, count=actors) as helpers:
+            with running_actors(address.url, [*common, *device], first_id=0, count=actors) as helpers:
                 if spec.settings.eval.every:
                     helpers.append(Child("evaluator", ["eval", "--follow", f"--id={actors}", *common], address.url))
                 yield learner, helpers

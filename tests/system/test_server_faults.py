@@ -82,7 +82,7 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
     learners, stop = [], Stop()
     monkeypatch.setattr(Learner, "step", step)
     run_learner(Request.load(), RunAddress(own_server.url, name), RunFolder(tmp_path / "run"), stop, Ranks())
-    assert len(set(learners)) == 2 and len(set(clocks)) == 1
+    assert len(set(map(id, learners))) == 2 and len(set(clocks)) == 1
 
 
 def test_a_full_server_stops_the_actor_with_the_remedy_and_nothing_is_corrupted(apex, own_server):

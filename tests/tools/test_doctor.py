@@ -67,7 +67,7 @@ def test_the_command_fails_for_a_device_that_is_not_there_and_proves_nothing(ape
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", proof.CASES)
+@pytest.mark.parametrize("name", [name for name, case in proof.CASES.items() if case.on_cpu])
 def test_the_cpu_is_proved(name, compiler, monkeypatch):
     monkeypatch.setattr(proof, "CASES", {name: proof.CASES[name]})
     found = list(proof.prove("cpu", seconds=800))  # The other tests keep the cores busy.

@@ -1,6 +1,7 @@
 """Where compiled graphs are kept, and what it takes to make them. Only `package_path` needs torch."""
 
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -38,6 +39,12 @@ def drop_least_used() -> None:
 def find_compiler() -> str | None:
     """The C++ compiler that Inductor will call."""
     return shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+
+
+def has_cuda_toolkit() -> bool:
+    """Where torch looks for it. Compiling for a GPU also needs Triton."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or shutil.which("nvcc")
+    return bool((home or Path("/usr/local/cuda").exists()) and importlib.util.find_spec("triton"))
 
 
 def cache_fault() -> str | None:

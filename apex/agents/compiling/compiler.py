@@ -3,7 +3,9 @@
 import logging
 import os
 import pickle
+import signal
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from apex.agents.compiling.cache import cache_fault, find_compiler, package_path
+from apex.agents.compiling.cache import cache_fault, find_compiler, has_cuda_toolkit, package_path
 from apex.agents.compiling.loading import Kernel, load_package
 from apex.agents.compiling.recording import Graph
 from apex.errors import ApexError
@@ -66,8 +68,8 @@ class Compiler:
         self._closed.set()
         self._executor.shutdown(cancel_futures=True)
 
-    def say_it_runs_eagerly(self, reason: object) -> None:
-        self._say_once(f"{self._what} runs eagerly, which is slower: {reason}", is_warning=self.wait is not None)
+    def say_why_not(self, reason: object) -> None:
+        self._say_once(f"{self._what} is not compiled, which is slower: {reason}", is_warning=self.wait is not None)
 
     def _job(self, graph: Graph) -> Job:
         return Job(graph, torch.get_num_threads(), torch.get_float32_matmul_precision())
@@ -92,6 +94,8 @@ class Compiler:
     def _make(self, job: Job) -> Kernel:
         if not find_compiler():
             raise CompileError("there is no C++ compiler. Install g++, or name one in CXX")
+        if self.device.type == "cuda" and not has_cuda_toolkit():
+            raise CompileError("the CUDA toolkit or Triton is missing. Install both, and set CUDA_HOME")
         if fault := cache_fault():
             raise CompileError(f"{fault}. Set XDG_CACHE_HOME to a folder that can be written")
         if free_memory() < _MEMORY:
@@ -114,13 +118,22 @@ class Compiler:
     def _run_child(self, path: Path, arguments: dict[str, Any]) -> None:
         message, niceness = pickle.dumps(arguments), 0 if self.wait else _NICENESS
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with start_module(f"{__package__}.child", path, niceness, start_new_session=True, **pipes) as child:
+        # In a session of its own, Linux would give it a full share of the processor, however nice it is.
+        with (
+            tempfile.TemporaryDirectory(prefix="apex-compile-", ignore_cleanup_errors=True) as scratch,
+            start_module(f"{__package__}.child", path, scratch, niceness, process_group=0, **pipes) as child,
+        ):
             assert child.stdin and child.stdout
-            child.stdin.write(b"%d\n%b" % (len(message), message))
-            child.stdin.flush()
-            while child.poll() is None:
-                self._pause()
-            if cause := child.stdout.read().decode(errors="replace").strip():
+            try:
+                child.stdin.write(message)
+                child.stdin.close()
+                while child.poll() is None:
+                    self._pause()
+            finally:
+                with suppress(OSError):
+                    os.killpg(child.pid, signal.SIGKILL)
+            if child.returncode:
+                cause = child.stdout.read().decode(errors="replace").strip() or f"exit code {child.returncode}"
                 raise CompileError(f"the compiler failed ({cause})")
 
     def _pause(self) -> None:

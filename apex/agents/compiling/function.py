@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from torch import Tensor
 
 from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.cuda_graph import CudaGraph
+from apex.agents.compiling.cuda_graph import CudaGraph, can_be_captured
 from apex.agents.compiling.loading import Kernel
 from apex.agents.compiling.purity import first_change, python_state
 from apex.agents.compiling.recording import Recording, TensorFunction, record
@@ -65,7 +65,7 @@ class CompiledFunction:
         before = python_state(self._owners)
         outputs, recording = record(self._function, arguments)
         if changed := first_change(before, python_state(self._owners)):
-            recording = recording._replace(obstacle=f"it changes {changed}, which is not a tensor")
+            recording = recording._replace(obstacle=f"it changes {changed}, where it may change only tensors, in place")
         return outputs, recording
 
     def _await_code(self, *arguments: Tensor) -> Sequence[Tensor]:
@@ -75,7 +75,7 @@ class CompiledFunction:
                 wait([self._code], timeout=0.1)
         if self._code and self._code.done():
             if error := self._code.exception():
-                self._compiler.say_it_runs_eagerly(error)
+                self._compiler.say_why_not(error)
                 self._stage = self._eager
             else:
                 self._switch_to(self._code.result())
@@ -87,12 +87,17 @@ class CompiledFunction:
     def _switch_to(self, kernel: Kernel) -> None:
         state = self._recording.state
         compiled = self._on_device(lambda *arguments: kernel([*map(_contiguous, arguments), *state]))
-        self._stage = self._or_eagerly(compiled)
+        self._stage, self._eager = self._or_eagerly(compiled), self._function
         self.is_compiled = True
 
     def _on_device(self, function: TensorFunction) -> TensorFunction:
         """On CUDA, most of the gain is from launching all kernels at once, which needs no compiler."""
-        return self._or_eagerly(CudaGraph(function)) if self._compiler.device.type == "cuda" else function
+        device = self._compiler.device
+        return (
+            CudaGraph(function, device)
+            if device.type == "cuda" and can_be_captured(self._recording.graph)
+            else function
+        )
 
     def _or_eagerly(self, function: TensorFunction) -> TensorFunction:
         def run(*arguments: Tensor) -> Sequence[Tensor]:
@@ -105,7 +110,7 @@ class CompiledFunction:
         return run
 
     def _give_up(self, reason: str) -> None:
-        self._compiler.say_it_runs_eagerly(reason)
+        self._compiler.say_why_not(reason)
         self._stage, self.is_compiled = self._function, False
 
 

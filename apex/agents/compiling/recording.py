@@ -63,7 +63,7 @@ class Recording(NamedTuple):
 def record(function: TensorFunction, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Recording]:
     """The call is a real one, and runs to its end whatever obstacle it meets."""
     recorder = _Recorder([argument.clone(memory_format=torch.contiguous_format) for argument in arguments])
-    with _plain_operators(), _ReadDetector(recorder), recorder:
+    with plain_operators(), _ReadDetector(recorder), recorder:
         outputs = function(*recorder.tensors[: len(arguments)])
     graph = Graph(recorder.inputs, recorder.calls, [recorder.variable(output) for output in outputs])
     if recorder.has_survivors(outputs) and (gc.collect(), recorder.has_survivors(outputs))[1]:
@@ -141,7 +141,7 @@ class _ReadDetector(TorchFunctionMode):
 
 def _obstacle(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
     leaves = tree_leaves((arguments, keywords))
-    if torch.Tag.data_dependent_output in operator.tags:
+    if torch.Tag.data_dependent_output in operator.tags or operator is torch.ops.aten.is_nonzero.default:
         return "it reads a tensor's value, as .item() or an `if` does"
     if torch.Tag.dynamic_output_shape in operator.tags and not _indexes_by_position(operator, arguments):
         return f"the shape of a result of {operator} depends on the data"
@@ -173,7 +173,7 @@ def _view(tensor: Tensor) -> object:
 
 
 @contextmanager
-def _plain_operators() -> Iterator[None]:
+def plain_operators() -> Iterator[None]:
     """A distribution checks its arguments by reading their values, and oneDNN's fused LSTM cannot be compiled."""
     validates, fuses = Distribution._validate_args, torch._C._get_mkldnn_enabled()
     Distribution.set_default_validate_args(False)

@@ -29,7 +29,7 @@ class Optimizer:
             settings = replace(settings, learning_rate=spec.learning_rate, final_learning_rate=None)
         self.every = spec.every
         self.learning_rate = settings.learning_rate
-        self._rate = torch.tensor(self.learning_rate, device=device)
+        self._rate = torch.tensor(self.learning_rate, dtype=torch.float32, device=device)
         self._parameters: list[Tensor] = list(spec.parameters)
         self._settings = settings
         self._states = [

@@ -1,19 +1,16 @@
 """The quick checks of a machine."""
 
-import importlib.util
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from apex.agents.compiling.cache import cache_fault, find_compiler, packages_folder
+from apex.agents.compiling.cache import cache_fault, find_compiler, has_cuda_toolkit, packages_folder
 from apex.agents.devices import choose_device
 from apex.config.writing import library_versions
 from apex.errors import ApexError
@@ -118,9 +115,7 @@ def _device(name: str) -> Finding:
 
 
 def _cuda_toolkit() -> Finding:
-    """Where torch looks for it."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if (home or shutil.which("nvcc") or Path("/usr/local/cuda").exists()) and importlib.util.find_spec("triton"):
+    if has_cuda_toolkit():
         return Finding("ok", "CUDA toolkit", "it is there, with Triton")
     remedy = "install both, and set CUDA_HOME. Until then, the update is replayed as a CUDA graph without compiling"
     return Finding("slow", "CUDA toolkit", "it or Triton is missing", remedy)

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.agents.devices import check_device
 from apex.errors import ApexError
 from apex.report.tables import read_table
 from apex.run.checkpoints import load_checkpoint
@@ -28,26 +30,30 @@ _TOLERANCE = 0.1
 class Case(NamedTuple):
     settings: tuple[str, ...]
     steps: int
+    """Of the run, and again of its resumption. With 0, there is no run."""
     is_compared: bool = True
+    on_cpu: bool = True
 
 
+_PONG = ("env.id=ALE/Pong-v5", "replay.min_size=500", "replay.capacity=10000")
+_EXACT = ("run.preset=atari-gpu", "agent.noisy=false", "learner.precision=float32", "learner.batch_size=16")
 CASES = {
     "dqn": Case(("env.id=CartPole-v1", "agent.noisy=false", "agent.epsilon=0.1", "agent.target_every=7"), 10_000),
     "dpg": Case(("env.id=Pendulum-v1", "replay.min_size=500"), 2_000),
     "r2d2": Case(("run.preset=r2d2-small", "r2d2.length=4", "r2d2.period=2", "r2d2.burn_in=2"), 2_000),
-    # Images, noisy layers, and the switch to compiled code that does not wait for it.
-    "atari": Case(("env.id=ALE/Pong-v5", "replay.min_size=500", "replay.capacity=10000"), 1_000, is_compared=False),
+    # The defaults, with noisy layers and bfloat16. On CUDA its update is a CUDA graph, since it waits for no compiler.
+    "atari": Case(_PONG, 1_000, is_compared=False),
+    "images": Case((*_PONG, *_EXACT), 0, on_cpu=False),  # A CPU does not compile these convolutions by default.
 }
 
 
 def prove(device: str, seconds: float = SECONDS) -> Iterator[Finding]:
-    deadline = time.monotonic() + seconds
+    deadline, is_cpu = time.monotonic() + seconds, check_device(device) == "cpu"
     for name, case in CASES.items():
-        if name == "atari" and not importlib.util.find_spec("ale_py"):
+        if (is_cpu and not case.on_cpu) or (_PONG[0] in case.settings and not importlib.util.find_spec("ale_py")):
             continue
         settings = [*case.settings, f"learner.device={device}"]
-        steps = [("update", _compare)] * case.is_compared + [("run", _run_and_resume)]
-        for topic, step in steps:
+        for topic, step in [("update", _compare)] * case.is_compared + [("run", _run_and_resume)] * bool(case.steps):
             try:
                 yield step(case, settings, deadline)._replace(topic=f"{name} {topic}")
             except ApexError as error:
@@ -63,7 +69,11 @@ def _compare(case: Case, settings: list[str], deadline: float) -> Finding:
     )
     if result["difference"] > _TOLERANCE:
         return Finding("FAILED", "", text, "set learner.compile = false, and report this")
-    return Finding("ok", "", text) if result["is_compiled"] else Finding("slow", "", text, _last_line(log))
+    return (
+        Finding("ok", "", text)
+        if result["is_compiled"] and "could not be captured" not in log
+        else Finding("slow", "", text, _last_line(log))
+    )
 
 
 def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding:
@@ -80,7 +90,9 @@ def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding
         raise ApexError(f"it did not go on from update {first.learner_steps:,}")
     steps, updates = (np.nanmax(rows[f"{name}_per_second"]) for name in ("produced", "updates"))
     text = f"resumed, to {last.env_steps:,} steps and {last.learner_steps:,} updates"
-    return Finding("ok", "", f"{text}; up to {steps:,.0f} steps/s and {updates:,.0f} updates/s")
+    text += f"; up to {steps:,.0f} steps/s and {updates:,.0f} updates/s"
+    slowed = re.search(r".*(is not compiled|could not be captured).*", log)
+    return Finding("slow", "", text, slowed[0]) if slowed else Finding("ok", "", text)
 
 
 def _python(*arguments: str, deadline: float) -> tuple[str, str]:

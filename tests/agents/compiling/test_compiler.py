@@ -109,7 +109,7 @@ def test_without_a_compiler_it_says_so_once(caplog):
         for _ in range(2):
             assert_accumulates(accumulator(compiler))
     assert caplog.messages == [
-        "it runs eagerly, which is slower: there is no C++ compiler. Install g++, or name one in CXX"
+        "it is not compiled, which is slower: there is no C++ compiler. Install g++, or name one in CXX"
     ]
 
 
@@ -134,8 +134,9 @@ def test_a_compiler_that_fails_costs_only_speed(tmp_path, monkeypatch, caplog):
 def test_giving_up_leaves_no_process_and_no_file(tmp_path, monkeypatch):
     for name, value in {"XDG_CACHE_HOME": tmp_path / "cache", "TMPDIR": tmp_path, "CXX": "true"}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr("tempfile.tempdir", None)
     before = set(psutil.Process().children())
-    with closing(Compiler("it", CPU, wait=lambda: not any(tmp_path.glob("apex-compile-*")))) as compiler:
+    with closing(Compiler("it", CPU, wait=lambda: not set(psutil.Process().children()) - before)) as compiler:
         assert_accumulates(accumulator(compiler))
         (child,) = set(psutil.Process().children()) - before
     assert is_gone(child) and sorted(path.name for path in tmp_path.rglob("*")) == ["apex", "cache", "compiled"]
@@ -148,7 +149,7 @@ def test_code_that_fails_gives_way_to_the_function(monkeypatch, caplog):
     monkeypatch.setattr(Compiler, "find", lambda *_: broken)
     with waiting() as compiler:
         assert_accumulates(accumulator(compiler))
-    assert caplog.messages == ["it runs eagerly, which is slower: no such instruction"]
+    assert caplog.messages == ["it is not compiled, which is slower: no such instruction"]
 
 
 def test_the_cache_keeps_what_was_used_last(tmp_path, monkeypatch):

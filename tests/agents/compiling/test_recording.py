@@ -98,7 +98,7 @@ def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
 class Owner:
     def __init__(self):
         self.calls, self.mean, self.rng = 0, torch.zeros(3), np.random.default_rng(0)
-        self.head, self.generator = self.mean[:1], torch.Generator()
+        self.head, self.generator, self.notes = self.mean[:1], torch.Generator(), {"a": [0]}
 
     def counts(self, x):
         self.calls += 1
@@ -109,7 +109,7 @@ class Owner:
         return x + 1
 
 
-OUTSIDE = iter(range(1000))
+OUTSIDE, KEPT = iter(range(1000)), []
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,12 @@ OUTSIDE = iter(range(1000))
         (lambda self, x: x * (self.rng.random() < 2), "changes Owner.rng"),
         (lambda self, x: x + 0 * torch.rand(3, generator=self.generator), "torch.Generator"),
         (Owner.counts, "changes Owner.calls"),
-        (Owner.rebinds, "keeps a new tensor"),
+        (Owner.rebinds, "changes Owner.mean"),
+        (lambda self, x: setattr(self.mean, "data", self.mean + x) or x + 1, "changes Owner.mean"),
+        (lambda self, x: setattr(self, "head", x) or x + 1, "changes Owner.head"),
+        (lambda self, x: self.notes["a"].insert(0, self.notes["a"].pop() + 1) or x + 1, "changes Owner.notes"),
+        (lambda _, x: KEPT.append(x + 1) or x + 2, "keeps a new tensor"),
+        (torch.inference_mode()(lambda _, x: x + 1 if x.max() > 0 else x), "reads a tensor's value"),
         (lambda self, x: x + self.mean + self.head, "share their memory"),
         (lambda _, x: x + next(OUTSIDE), "same operators with the same numbers"),
     ],
@@ -139,7 +144,7 @@ def test_what_a_graph_would_get_wrong_runs_eagerly_and_says_why(function, reason
         for _ in range(6):
             run(torch.ones(3))
     assert len(calls) == 6 and not run.is_compiled
-    assert caplog.text.count("it runs eagerly") == 1 and reason in caplog.text
+    assert caplog.text.count("it is not compiled") == 1 and reason in caplog.text
 
 
 @pytest.mark.slow
