@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,6 +23,7 @@ from apex.agents.deployed import Deployed, DeployedAct
 from apex.agents.exploration import epsilons
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.heads import make_head
+from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.policy import ActPolicy, Policy
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.training.trainer import Trainer
@@ -90,7 +93,7 @@ class Agent(Traits, ABC, Generic[N]):
     def make_network(self) -> N:
         check_network(self._method("build_network"), network := self.build_network())
         check_unpublished(self._method("unpublished"), self.unpublished, network)
-        return network.to(self.device)
+        return self._completed(network)
 
     def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> Trainer:
         network = self.make_network()
@@ -121,8 +124,19 @@ class Agent(Traits, ABC, Generic[N]):
             block_items=block_items,
             evaluate=policy.state_values,
             shape_rewards=self._common.shape_rewards,
+            normalize=self._normalizer(policy),
             squash=self._head.squash_array,
         )
+
+    def _normalizer(self, policy: Policy) -> Callable[[Array], Array]:
+        if not self._common.normalize_rewards:
+            return np.asarray
+        return partial(policy.returns.normalize, size=self._common.normalized_size)
+
+    def _completed(self, network: N) -> N:
+        if self._common.normalize_rewards:
+            RewardStatistics.add_to(network)
+        return network.to(self.device)
 
     def _act_policy(self, positions: Array | None, chances: Array, noise_every: int | None, seed: int) -> ActPolicy:
         return ActPolicy(

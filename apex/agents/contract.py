@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     """What `Agent.act` returns, with a row per observation."""
 
     actions: Tensor
-    """Integers from 0 for a Discrete space, and floats in the space's own shape and units for a Box."""
+    """Integers from 0 for a Discrete or MultiDiscrete space, and floats in the space's own shape and units for a Box."""
     values: Tensor | None = None
     """The return expected from each observation. First priorities come from these, or else are the highest seen."""
 
@@ -113,24 +113,28 @@ def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str,
 def check_choice(method: str, choice: Any, count: int, spaces: Spaces) -> None:
     if not isinstance(choice, Choice):
         raise ContractError(method, _described(choice), "apex.agents.Choice(actions)")
-    _check_shape(method, "actions", choice.actions, (count, *(spaces.bounds.shape if spaces.bounds else ())))
+    _check_shape(method, "actions", choice.actions, (count, *spaces.action_shape))
     if choice.values is not None:
         _check_shape(method, "values", choice.values, (count,))
 
 
 def choice_as_arrays(method: str, choice: Choice, observations: Array, spaces: Spaces) -> tuple[Array, Array | None]:
     """It checks what `check_choice` cannot: the numbers. A Box's actions are clipped to its bounds."""
-    count = len(observations)
     values = None if choice.values is None else _finite(method, "values", choice.values)
     if spaces.bounds:
         return _finite(method, "actions", choice.actions).clip(*spaces.bounds.stored_limits), values
     if choice.actions.is_floating_point():
         raise ContractError(method, f"actions of {choice.actions.dtype}", "integers for a Discrete space")
     actions = choice.actions.cpu().numpy().astype(np.int64)
-    if (outside := actions[(actions < 0) | (actions >= spaces.actions)]).size:
-        raise ContractError(method, f"the action {outside[0]}", f"one from 0 to {spaces.actions - 1}")
-    if spaces.mask and (forbidden := actions[~observations[MASK][np.arange(count), actions]]).size:
-        raise ContractError(method, f"the action {forbidden[0]}", "one that the mask allows: use self.legal")
+    rows, last = actions.reshape(len(actions), -1), np.subtract(spaces.choices or spaces.actions, 1)
+    if (outside := actions[((rows < 0) | (rows > last)).any(axis=1)]).size:
+        raise ContractError(method, f"the action {outside[0]}", f"one from 0 to {last}")
+    if spaces.mask:
+        is_legal = np.take_along_axis(observations[MASK], rows + spaces.branches.offsets, 1).all(axis=1)
+        if not is_legal.all():
+            raise ContractError(
+                method, f"the action {actions[~is_legal][0]}", "one that the mask allows: use self.legal"
+            )
     return actions, values
 
 

@@ -25,7 +25,7 @@ class Deployed(nn.Module, Generic[N]):
     memory: Mapping[str, tuple[int, ...]] = MappingProxyType({})
     """The shapes of `STATE` and `REWARD`, if it takes them. They are float32, and 0 at an episode's start."""
     outputs: tuple[str, ...] = ("action",)
-    """Actions are the environment's own."""
+    """Actions are as agents number them, and values in the rewards' own units."""
 
     def __init__(self, network: N, weights: Tensors, spaces: Spaces) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class DeployedAct(Deployed[N]):
     def decide(self, observations: Observations, memory: dict[str, Tensor]) -> tuple[Tensor, ...]:
         actions, bounds = self._act(self.network, observations, None).actions, self._spaces.bounds
         if bounds is None:
-            return (actions + self._spaces.first_action,)
+            return (actions,)
         return (actions.clamp(*(actions.new_tensor(side).view(bounds.shape) for side in (bounds.low, bounds.high))),)
 
 

@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from apex.agents.networks.statistics import LARGEST_RETURN
 from apex.agents.settings import AgentSettings
 from apex.replay.fields import Array
+from apex.run.tensors import Tensors
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -15,3 +17,24 @@ def ladder_positions(*, actor: int, envs: int) -> Array:
 
 def epsilons(settings: AgentSettings, positions: Array) -> Array:
     return 0.4 ** (1 + 7 * positions) if settings.epsilon_ladder else np.full(len(positions), settings.epsilon)
+
+
+class Exploration:
+    """Decides when a policy acts at random. `epsilons` has a chance per environment, or is a scalar for evaluation.
+
+    Without weights it always does. While the learner has seen no reward, there is nothing to be greedy for, and its
+    noise withers. The chances are then spread from 1 downwards, if the run normalises rewards and so can tell.
+    """
+
+    def __init__(self, epsilons: Array) -> None:
+        self._epsilons = epsilons
+        self._chances: Array = np.ones(())
+
+    def load(self, weights: Tensors) -> None:
+        self._chances = self._epsilons
+        if self._epsilons.ndim and not weights.get(LARGEST_RETURN, 1):
+            self._chances = np.maximum(self._epsilons, np.linspace(1, 0, len(self._epsilons), endpoint=False))
+
+    def at_random(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """The first axis is that of the environments."""
+        return (self._chances > rng.random(shape).T).T

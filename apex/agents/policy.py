@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.compiling.recording import record
 from apex.agents.contract import Choice, ContractError, check_choice, choice_as_arrays
+from apex.agents.exploration import Exploration
 from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.noisy import ActingNoise
+from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
@@ -27,6 +29,8 @@ class Policy(Protocol):
 
     has_values: bool
     """Whether its decisions carry the values that first priorities are made from."""
+    returns: ReturnScale
+    """Brings a return into the unit of those values."""
 
     def act(self, observations: Array) -> Decision:
         """Until it has been given weights, a policy acts at random."""
@@ -67,9 +71,9 @@ class ActPolicy:
         self._name = name
         self._unpublished = unpublished
         self._positions = None if positions is None else to_tensors(positions.astype(np.float32), self._device)
-        self._epsilons = epsilons
+        self._exploration = Exploration(epsilons)
+        self.returns = ReturnScale()
         self._rng = np.random.default_rng(seed)
-        self._has_weights = False
         self.has_values = self._probe(None)
         if positions is not None and self._probe(torch.tensor([0.25, 0.75], device=self._device)) != self.has_values:
             raise ContractError(name, "values in only one of its modes", "them with and without exploration, or never")
@@ -80,7 +84,7 @@ class ActPolicy:
         with torch.no_grad():  # On a copy, since the observations are yet to be stored.
             choice = Choice(*self._inference(observations.copy()))
         actions, values = choice_as_arrays(self._name, choice, observations, self._spaces)
-        if (at_random := self._rng.random(len(actions)) < (self._epsilons if self._has_weights else 1)).any():
+        if (at_random := self._exploration.at_random((len(actions),), self._rng)).any():
             actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
         if values is None:
             values = self.state_values(observations)
@@ -98,7 +102,8 @@ class ActPolicy:
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights, optional=self._unpublished)
         self._noise.fold()
-        self._has_weights = True
+        self._exploration.load(weights)
+        self.returns.load(weights)
 
     def state_values(self, observations: Array) -> Array:
         values = self._choose(observations, None)[1] if self.has_values else None

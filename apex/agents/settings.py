@@ -35,6 +35,11 @@ class AgentSettings:
     """Clip each reward to plus or minus this, before scaling. Reported returns stay raw."""
     reward_scale: Positive = 1.0
     """Multiplies each reward."""
+    normalize_rewards: bool = False
+    """Learn from returns in a unit that follows their size. A preset that has this on leaves it off if you give a
+    setting that is in the rewards' own units, such as reward_scale or v_max."""
+    return_size: Positive = 5.0
+    """What normalising makes of the largest return. With c51, the outermost atom takes its place."""
     double: bool = True
     """Choose the target's action with the online network."""
     dueling: bool = True
@@ -89,6 +94,10 @@ class AgentSettings:
         """The numbers in one prediction of a return."""
         return {"scalar": 1, "c51": self.atoms, "qr": self.quantiles, "iqn": 1}[self.head]
 
+    @property
+    def normalized_size(self) -> float:
+        return max(-self.v_min, self.v_max) if self.head == "c51" else self.return_size
+
     def shape_rewards(self, rewards: Any) -> Any:
         """Of an array or a tensor."""
         return self.reward_scale * (rewards.clip(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards)
@@ -106,12 +115,17 @@ class NetworkSettings:
     """mlp: the number of layers. With 0, the features are the observation itself."""
     impala_scale: Annotated[int, Interval(ge=1, le=64)] = 2
     """impala: multiplies the channels."""
+    merge_width: Annotated[int, Interval(ge=0, le=MAX_WIDTH)] = 0
+    """The width of a layer in which the features of images and of other parts meet, or 0 for none."""
     hidden: Annotated[int, Interval(ge=0, le=MAX_WIDTH)] = 0
     """The width of a hidden layer in each stream of the head, or 0 for none."""
     channels: Literal["auto", "first", "last"] = "auto"
     """Which axis of an image holds its channels. With auto, the shape decides."""
     subtract_background: bool = False
     """Subtract the median of the first batch from every observation, so that what moves stands out."""
+    normalize_observations: bool = False
+    """Standardise vectors per element, and images per channel. A preset that has this on leaves it off for an encoder
+    that you register."""
 
 
 @dataclass(frozen=True)

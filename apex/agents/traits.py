@@ -7,7 +7,14 @@ from typing import Any, ClassVar
 from gymnasium.spaces import Discrete
 
 from apex.agents.settings import AgentSettings
+from apex.errors import UsageError
 from apex.experience.sequences import Windows
+
+CRITIC_UNREAD = (
+    *("agent.double", "agent.dueling", "agent.nois*", "agent.munchausen*", "agent.acting_quantiles"),
+    *("agent.cosines", "network.hidden", "actor.noise_every"),
+)
+"""The shared settings that mean nothing to a policy with critics."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Traits:
     """The options of its own section that `--start-from` takes along with the weights."""
     size_settings: ClassVar[tuple[str, ...]] = ()
     """The names to advise if its network is too large. Without them, it is built with no such check beforehand."""
+    is_default: ClassVar[bool] = False
+    """Whether it is chosen for its kinds of action when the settings name no agent."""
 
     @classmethod
     def default_preset(cls, family: str, encoder: str, device: Callable[[], str]) -> dict[str, Any]:
@@ -49,3 +58,8 @@ class Traits:
     def sequence_windows(cls, common: AgentSettings, own: Any) -> Windows | None:
         """None for an agent that learns from transitions."""
         return None
+
+
+def refuse_implicit_critic(common: AgentSettings) -> None:
+    if common.head == "iqn":
+        raise UsageError(f"a critic of {common.kind} has no iqn head: set agent.head to scalar, c51 or qr")

@@ -23,7 +23,7 @@ OPERATING = (
 """They say how a run is operated, and not what the experiment is."""
 NETWORK_SHAPING = (
     *("network.*", "agent.head", "agent.dueling", "agent.noisy", "agent.quantiles", "agent.cosines", "agent.atoms"),
-    "agent.kind",
+    *("agent.kind", "agent.normalize_rewards", "agent.return_size"),
 )
 STRUCTURAL = (*NETWORK_SHAPING, "optimizer.name", "replay.capacity", "replay.shards", "replay.alpha")
 """They shape what is stored: the checkpoints, or the replay. An agent's traits may name more."""

@@ -8,7 +8,7 @@ from apex.agents.networks.images import SMALLEST_SIDES, convolved, image_shape
 from apex.agents.registry import built_in_traits, find_encoder, require_traits
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.agents.traits import Traits
-from apex.config.settings import Settings, Values, is_read
+from apex.config.settings import Settings, Values, is_read, matches
 from apex.config.sources import read_preset
 from apex.envs.registry import family
 from apex.errors import UsageError
@@ -16,18 +16,42 @@ from apex.experience.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
+_IN_REWARD_UNITS = ("agent.reward_scale", "agent.v_m*", "agent.kappa", "agent.munchausen_tau", "agent.munchausen_clip")
+
 
 def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: Spaces) -> Values:
     """The preset, or else the default one, as far as the agent reads it. `chosen` are the values that go on top."""
     encoder = _natural_network(spaces, settings.network).encoder
     if not preset:
         asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
-        able = (traits for traits in (asked, *built_in_traits().values()) if _takes(traits, spaces))
+        able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
         situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
         default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
         preset = read_preset(default["run.preset"]) | default
+    preset = preset | _raw_units(preset, chosen)
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
     return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
+
+
+def _by_preference(chosen: Values) -> list[type[Traits]]:
+    """The built-in agents. One whose own settings are given comes first."""
+    agents, sections = built_in_traits(), {name.partition(".")[0] for name in chosen}
+    return [
+        agents[name] for name in sorted(agents, key=lambda name: (name not in sections, not agents[name].is_default))
+    ]
+
+
+def _raw_units(preset: Values, chosen: Values) -> Values:
+    """A preset's normalising gives way to what the user has made for raw numbers."""
+    changes: Values = {}
+    if find_encoder(str(chosen.get("network.encoder", "mlp"))):
+        changes["network.normalize_observations"] = False
+    is_raw = not chosen.get("agent.normalize_rewards", not any(matches(name, _IN_REWARD_UNITS) for name in chosen))
+    if is_raw and preset.get("agent.normalize_rewards"):
+        changes["agent.normalize_rewards"] = False
+        if preset.get("agent.head") == "c51" and not any(matches(name, ["agent.v_m*"]) for name in chosen):
+            changes["agent.head"] = "qr"  # The preset's atoms would not cover raw returns.
+    return changes
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
@@ -39,7 +63,7 @@ def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
         able = " or ".join(name for name, traits in built_in_traits().items() if _takes(traits, spaces))
         raise UsageError(
             f"{problem}: choose a --preset or agent.kind for {able}"
-            + ", or the DiscretizeAction wrapper" * bool(spaces.bounds)
+            + ", or the DiscretizeBoxes wrapper" * bool(spaces.bounds)
         )
 
 

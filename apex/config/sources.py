@@ -19,6 +19,8 @@ from apex.errors import UsageError, check_format, suggest
 
 FORMAT = 1
 
+_ADDED_SWITCHES = {"agent.normalize_rewards": False, "network.normalize_observations": False, "network.merge_width": 0}
+"""A complete config that lacks these is older than they are. It keeps its meaning, whatever its preset says now."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -71,12 +73,14 @@ def _parse(text: str, what: str) -> Values:
         sections = load_toml(text, what)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{what} is not valid TOML: {error}{_line_of(error, text)}") from None
+    is_written_by_apex = "format" in sections
     check_format(what, sections.pop("format", FORMAT), FORMAT)
     sections.pop("versions", None)  # A saved config records them for people. They set nothing.
     try:
-        return normalised(dotted(sections))
+        values = normalised(dotted(sections))
     except UsageError as error:
         raise UsageError(f"{what}: {error}") from None
+    return _ADDED_SWITCHES | values if is_written_by_apex and "run.preset" in values else values
 
 
 def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:

@@ -8,25 +8,26 @@ from urllib.parse import quote
 import numpy as np
 from gymnasium import Space, spaces
 
+from apex.envs.action_spaces import describe_actions
 from apex.errors import UsageError
-from apex.experience.spaces import MASK, UNMASKED, Bounds, Part, Spaces
+from apex.experience.spaces import MASK, UNMASKED, Part, Spaces
 
 _MAX_CLASSES = 100_000
-_UNBOUNDED = 1e18  # Some environments write the largest float for infinity.
 
 
 def describe(
     name: str, observations: Space[Any], actions: Space[Any], *, frame_stack: int, masks: bool, info: dict[str, Any]
 ) -> Spaces:
     """`info` is that of a reset. A mask in the observation goes before one in there."""
-    described, parts = _actions(name, actions), list(_parts(name, observations, "", ()))
+    described, parts = describe_actions(name, actions), list(_parts(name, observations, "", ()))
     described = replace(described, left_out=tuple(part.name for part in parts if 0 in part.shape))
     parts = [part for part in parts if 0 not in part.shape]
     count, masks = described.actions, masks and not described.bounds
-    mask = next((part for part in parts if masks and part.name == MASK), None)
-    if mask and mask.shape != (count,):
-        raise UsageError(f"{name} has {count} actions, but an {MASK} of shape {mask.shape}")
-    parts = [part for part in parts if part is not mask]
+    # With several branches, a mask may have parts itself. Its size is then checked when it is read.
+    mask = [p for p in parts if masks and (p.name.partition("/")[0] if described.choices else p.name) == MASK]
+    if mask and not described.choices and mask[0].shape != (count,):
+        raise UsageError(f"{name} has {count} actions, but an {MASK} of shape {mask[0].shape}")
+    parts = [part for part in parts if part not in mask]
     if not parts:
         raise UsageError(f"{name} has nothing to observe in {observations}: a network takes numbers")
     if frame_stack > 1:
@@ -42,20 +43,6 @@ def describe(
     if (only := parts[0]).name:
         return replace(described, parts=tuple(parts))
     return replace(described, shape=only.shape, dtype=only.dtype, stacked=only.stacked, classes=only.classes)
-
-
-def _actions(name: str, space: Space[Any]) -> Spaces:
-    if isinstance(space, spaces.Discrete):
-        return Spaces((), "", int(space.n), first_action=int(space.start))
-    if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f" or not space.low.size:
-        raise UsageError(f"{name} has an unsupported action space, {space}: apex takes Discrete, or a Box of floats")
-    low, high = (tuple(side.ravel().tolist()) for side in (space.low, space.high))
-    if not all(abs(bound) < _UNBOUNDED for bound in low + high):
-        raise UsageError(
-            f"{name} has unbounded actions, {space}, and a policy is scaled to the bounds: give the Box the range "
-            "that is of use, in the environment or in a wrapper"
-        )
-    return Spaces((), "", len(low), bounds=Bounds(space.shape, space.low.dtype.name, low, high))
 
 
 def _parts(name: str, space: Space[Any], path: str, keys: tuple[str, ...]) -> Iterator[Part]:

@@ -103,7 +103,7 @@ class GymEnvs:
 
     def _step_one(self, index: int, action: Any, outcome: Outcome) -> None:
         action = self.spaces.for_env(action)
-        returned = self._envs[index].step(action if self.spaces.bounds else DiscreteAction(action))
+        returned = self._envs[index].step(DiscreteAction(action) if isinstance(action, int) else action)
         raw, reward, terminated, truncated, info = _checked(returned, "step", _STEP)
         self._has_stepped = True
         if MASK in info and not (self.spaces.mask or self.spaces.bounds) and self._settings.action_masks:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from apex.experience.actions import flatten_mask
 from apex.experience.spaces import MASK, Part, Spaces
 from apex.experience.steps import check_reward
 from apex.replay.fields import Array
@@ -88,16 +89,23 @@ def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Arra
 
 
 def _mask(spaces: Spaces, raw: Any, is_last: bool) -> Array:
+    what = f"{spaces.mask}[{MASK!r}]"
+    if spaces.choices and raw is not None:
+        try:
+            raw = flatten_mask(spaces.action_parts, raw, spaces.actions)
+        except ValueError as error:
+            raise ValueError(f"{what} does not fit: {error}") from None
     if is_last and (raw is None or not np.any(raw)):
         return np.ones(spaces.actions, bool)
     if np.shape(raw) != (spaces.actions,):
         found = "is missing" if raw is None else f"has shape {np.shape(raw)}"
-        raise ValueError(f"{spaces.mask}[{MASK!r}] {found}, and there are {spaces.actions} actions")
-    if not np.array_equal(raw, np.asarray(raw, bool)):
-        raise ValueError(f"{spaces.mask}[{MASK!r}] must hold 1 for a legal action, and 0 for any other")
-    if not np.any(raw):
-        raise ValueError(f"{spaces.mask}[{MASK!r}] allows no action")
-    return np.asarray(raw, bool)
+        raise ValueError(f"{what} {found}, and there are {spaces.actions} actions")
+    if not np.array_equal(raw, mask := np.asarray(raw, bool)):
+        raise ValueError(f"{what} must hold 1 for a legal action, and 0 for any other")
+    is_stuck = ~np.logical_or.reduceat(mask, spaces.branches.offsets)
+    if is_stuck.any() and not is_last:
+        raise ValueError(f"{what} allows no action" + f" in branch {is_stuck.argmax()}" * bool(spaces.choices))
+    return mask | is_stuck[spaces.branches.owners] if is_last else mask
 
 
 def _atari_frame(screen: Array, shape: tuple[int, ...]) -> Array:

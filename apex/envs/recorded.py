@@ -9,6 +9,7 @@ import numpy as np
 from apex.envs.observer import look_up
 from apex.envs.registry import import_extra
 from apex.errors import UsageError
+from apex.experience.actions import nested
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import nest
 from apex.replay.npz import array_names, read_pages
@@ -30,17 +31,23 @@ class RecordedStep(NamedTuple):
 def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
     paths = [*spaces.inputs, *([MASK] if spaces.mask == "observation" else [])]
     names = [f"{role}/{path}".rstrip("/") for role in ("obs", "next_obs") for path in paths]
-    names += ["action", "reward", "terminated", "truncated", *([MASK, f"next_{MASK}"] if spaces.mask == "info" else [])]
+    actions = [part.name for part in spaces.action_parts] or ["action"]
+    names += [*actions, "reward", "terminated", "truncated", *([MASK, f"next_{MASK}"] if spaces.mask == "info" else [])]
     present = array_names(path)
     if missing := [name for name in names if name not in present]:
         raise UsageError(f"{path} lacks the array {missing[0]!r}: steps for this run need {', '.join(names)}")
     for page in read_pages(path, names):
-        for index in range(len(page["action"])):
+        for index in range(len(page["reward"])):
             row = nest({name: column[index] for name, column in page.items()})
             before, after = {MASK: row.get(MASK)}, {MASK: row.get(f"next_{MASK}")}
             ends = row["terminated"], row["truncated"]
             seen, following = (_with_own_keys(row[role], spaces) for role in ("obs", "next_obs"))
-            yield RecordedStep(seen, before, row["action"], row["reward"], following, after, *ends)
+            action = (
+                nested(spaces.action_parts, [page[name][index] for name in actions])
+                if spaces.action_parts
+                else row["action"]
+            )
+            yield RecordedStep(seen, before, action, row["reward"], following, after, *ends)
 
 
 def _with_own_keys(observation: Any, spaces: Spaces) -> Any:
@@ -67,7 +74,7 @@ def steps_in_minari(dataset_id: str) -> Iterator[RecordedStep]:
         seen = [(_at(episode.observations, t), {MASK: _at(masks, t)}) for t in range(len(episode.rewards) + 1)]
         for t, reward in enumerate(episode.rewards):
             is_cut = episode.truncations[t] or t + 1 == len(episode.rewards)
-            yield RecordedStep(*seen[t], episode.actions[t], reward, *seen[t + 1], episode.terminations[t], is_cut)
+            yield RecordedStep(*seen[t], _at(episode.actions, t), reward, *seen[t + 1], episode.terminations[t], is_cut)
 
 
 def _at(tree: Any, t: int) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import cloudpickle
 import gymnasium
 
+from apex.envs.action_spaces import may_be_masked
 from apex.envs.closing import Env, close_all, idle_envs
 from apex.envs.failing import FAILURES, refuse_if_lasting
 from apex.envs.gym import GymEnvs
@@ -185,8 +186,8 @@ class _Builder:
 
 
 def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
-    seen, is_discrete = env.observation_space, isinstance(env.action_space, gymnasium.spaces.Discrete)
-    return is_discrete and isinstance(seen, gymnasium.spaces.Dict) and MASK in seen.spaces
+    seen = env.observation_space
+    return may_be_masked(env.action_space) and isinstance(seen, gymnasium.spaces.Dict) and MASK in seen.spaces
 
 
 def _filled_in(value: Any, known: dict[str, int], array: type[list[Any]]) -> Any:

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import deepcopy
+from functools import cached_property
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 
+from apex.envs.action_spaces import describe_actions, is_continuous, may_be_masked
 from apex.envs.observer import numbers_in, reward_of
 from apex.errors import UsageError, unknown
-from apex.experience.spaces import MASK
+from apex.experience.actions import flatten_mask
+from apex.experience.spaces import MASK, Spaces
 
 Env = gymnasium.Env[Any, Any]
 
@@ -31,7 +34,7 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total, sums = 0.0, Counter[str]()
         for _ in range(self._times):
-            observation, reward, terminated, truncated, info = self.env.step(copy(action))
+            observation, reward, terminated, truncated, info = self.env.step(deepcopy(action))
             total += reward_of(reward)
             sums.update(numbers_in(info, self._summed))
             if terminated or truncated or self._is_forbidden(action, observation, info):
@@ -40,8 +43,49 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _is_forbidden(self, action: Any, observation: Any, info: dict[str, Any]) -> bool:
         mask = (observation if isinstance(observation, dict) and MASK in observation else info).get(MASK)
-        space = self.action_space
-        return mask is not None and isinstance(space, gymnasium.spaces.Discrete) and not mask[action - space.start]
+        if mask is None or not may_be_masked(self.action_space):
+            return False
+        spaces = self._actions
+        flat = flatten_mask(spaces.action_parts, mask, spaces.actions) if spaces.choices else np.asarray(mask)
+        return not flat[spaces.flattened(action) + spaces.branches.offsets].all()
+
+    @cached_property
+    def _actions(self) -> Spaces:
+        return describe_actions("the environment", self.action_space)
+
+
+class DiscretizeBoxes(gymnasium.ActionWrapper[Any, Any, Any]):
+    """Offers `bins` evenly spaced values, bounds included, for each element of each Box of floats in the action."""
+
+    def __init__(self, env: Env, bins: int) -> None:
+        if not isinstance(bins, int) or bins < 2:
+            raise TypeError(f"the argument bins must be a whole number of at least 2, not {bins!r}")
+        super().__init__(env)
+        self._bins = bins
+        self.action_space = self._offered(env.action_space)
+
+    def action(self, action: Any) -> Any:
+        return self._meant(action, self.env.action_space)
+
+    def _offered(self, space: Any) -> gymnasium.Space[Any]:
+        if isinstance(space, gymnasium.spaces.Dict):
+            return gymnasium.spaces.Dict([(key, self._offered(inner)) for key, inner in space.items()])
+        if isinstance(space, gymnasium.spaces.Tuple):
+            return gymnasium.spaces.Tuple(map(self._offered, space))
+        if not is_continuous(space):
+            return deepcopy(space)  # type: ignore[no-any-return]
+        describe_actions("the environment", space)  # It refuses one that is unbounded.
+        return gymnasium.spaces.MultiDiscrete(np.full(space.low.size, self._bins))
+
+    def _meant(self, action: Any, space: Any) -> Any:
+        if isinstance(space, gymnasium.spaces.Dict):
+            return {key: self._meant(action[key], inner) for key, inner in space.items()}
+        if isinstance(space, gymnasium.spaces.Tuple):
+            return tuple(map(self._meant, action, space))
+        if not is_continuous(space):
+            return action
+        share = np.reshape(action, space.shape) / (self._bins - 1)
+        return np.asarray(((1 - share) * space.low + share * space.high).clip(space.low, space.high), space.dtype)
 
 
 class ClipObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -77,7 +121,7 @@ class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     @classmethod
     def if_needed(cls, env: Env) -> Env:
-        has_method = isinstance(env.action_space, gymnasium.spaces.Discrete) and env.has_wrapper_attr("action_masks")
+        has_method = may_be_masked(env.action_space) and env.has_wrapper_attr("action_masks")
         is_needed = has_method and callable(env.get_wrapper_attr("action_masks"))
         return cls(env) if is_needed and not env.has_wrapper_attr("masks_in_info") else env
 
@@ -104,9 +148,12 @@ _GYMNASIUM = (
 _WRAPPERS: dict[str, Callable[..., Env]] = {
     "ActionRepeat": ActionRepeat,
     "ClipObservation": ClipObservation,
+    "DiscretizeBoxes": DiscretizeBoxes,
     **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM if hasattr(gymnasium.wrappers, name)},
 }
 _BUILT_IN = dict(_WRAPPERS)
+_ADDED_LATER = ("ClipObservation", "DiscretizeBoxes")
+"""Programs have registered their own under these names."""
 
 
 def is_built_in_wrapper(entry: dict[str, Any]) -> bool:
@@ -115,7 +162,7 @@ def is_built_in_wrapper(entry: dict[str, Any]) -> bool:
 
 def register_wrapper(name: str, wrapper: Callable[..., Env]) -> None:
     """Let `env.wrappers` name a function or class that takes an environment and keyword arguments."""
-    if name in _BUILT_IN and name != "ClipObservation":  # Programs have registered their own under that name.
+    if name in _BUILT_IN and name not in _ADDED_LATER:
         raise UsageError(f"apex has a wrapper named {name!r} itself: choose another name")
     _WRAPPERS[name] = wrapper
 

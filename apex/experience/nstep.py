@@ -17,7 +17,7 @@ from apex.replay.fields import Array, Field
 
 def transition_fields(spaces: Spaces) -> dict[str, Field]:
     """The target of a transition is `n_step_return + discount * value(next_obs)`, so it needs no done flag."""
-    action = Field(spaces.bounds.shape, "float32") if spaces.bounds else Field((), "int64")
+    action = Field(spaces.action_shape, "float32" if spaces.bounds else "int64")
     fields = {"action": action, "n_step_return": Field((), "float32"), "discount": Field((), "float32")}
     for part in spaces.leaves:
         stored = Field(part.shape, part.dtype, pool=pool_name(part), stack_axes=int(part.stacked))
@@ -51,7 +51,8 @@ class NStepAdder:
     """An `Adder` for a policy whose decisions carry `action_values` and `state_values` as extras.
 
     `evaluate` gives the state values of observations that the policy never acted on: an episode's last.
-    A first priority is `|squash(target) - squash(action_value)|`.
+    A first priority is `|squash(target) - squash(action_value)|`, where the return in the target has been
+    brought into the values' unit by `normalize`.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class NStepAdder:
         block_items: int,
         evaluate: Callable[[Array], Array],
         shape_rewards: Callable[[Array], Array] = np.asarray,
+        normalize: Callable[[Array], Array] = np.asarray,
         squash: Callable[[Array], Array] = np.asarray,
     ) -> None:
         self._parts = spaces.leaves
@@ -73,6 +75,7 @@ class NStepAdder:
         self._is_camera = layout.is_camera
         self._evaluate = evaluate
         self._shape_rewards = shape_rewards
+        self._normalize = normalize
         self._squash = squash
         self._windows = lru_cache(256)(self._make_windows)
         self._trails: dict[int, _Trail] = {}
@@ -137,7 +140,7 @@ class NStepAdder:
         windows = self._windows(count, available, terminal and available == len(trail.rewards))
         rewards = np.array(trail.rewards[:available] + [0.0] * self._n)
         returns = np.add.reduce(rewards.take(windows.steps) * self._powers[:-1], axis=1)
-        targets = returns + windows.discounts * np.array(trail.state_values).take(windows.ends)
+        targets = self._normalize(returns) + windows.discounts * np.array(trail.state_values).take(windows.ends)
         seen = trail.observations[: int(windows.ends[-1]) + 1]
         items = Items(
             columns={

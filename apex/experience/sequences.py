@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,9 +44,9 @@ def sequence_fields(spaces: Spaces, windows: Windows) -> dict[str, Field]:
     """The target of learnt step t is `n_step_return[t] + discount[t] * value(obs[next_step[t]])`, where `mask[t]`."""
     seen, learnt = (windows.size,), (windows.length,)
     fields = {
-        "last_action": Field(seen, "int32"),
+        "last_action": Field((*seen, *spaces.action_shape), "int32"),
         "last_reward": Field(seen, "float32"),
-        "action": Field(learnt, "int64"),
+        "action": Field((*learnt, *spaces.action_shape), "int64"),
         "n_step_return": Field(learnt, "float32"),
         "discount": Field(learnt, "float32"),
         "next_step": Field(learnt, "int32"),
@@ -67,7 +67,7 @@ class _Trail:
 
     observations: list[Array]
     states: list[Array]
-    last_actions: list[int]
+    last_actions: list[Any]
     last_rewards: list[float]
     action_values: list[float] = field(default_factory=list)
     state_values: list[float] = field(default_factory=list)
@@ -91,6 +91,7 @@ class SequenceAdder:
         max_share: float,
         evaluate: Callable[[Array, Memory], Array],
         shape_rewards: Callable[[Array], Array] = np.asarray,
+        normalize: Callable[[Array], Array] = np.asarray,
         squash: Callable[[Array], Array] = np.asarray,
     ) -> None:
         self._parts = spaces.leaves
@@ -99,7 +100,9 @@ class SequenceAdder:
         self._max_share = max_share
         self._evaluate = evaluate
         self._shape_rewards = shape_rewards
+        self._normalize = normalize
         self._squash = squash
+        self._no_action = np.full(spaces.action_shape, NO_ACTION).tolist()
         self._trails: dict[int, _Trail] = {}
 
     def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
@@ -108,7 +111,7 @@ class SequenceAdder:
         action_values, state_values = extras["action_values"].tolist(), extras["state_values"].tolist()
         for env, action in enumerate(actions):
             if env not in self._trails:
-                self._trails[env] = _Trail([observations[env]], [extras["states"][env]], [NO_ACTION], [0.0])
+                self._trails[env] = _Trail([observations[env]], [extras["states"][env]], [self._no_action], [0.0])
             trail = self._trails[env]
             if env in outcome.failures:
                 blocks += self._end(env, last_value=state_values[env], terminal=False)
@@ -160,12 +163,12 @@ class SequenceAdder:
         rewards = np.array(trail.last_rewards[1:] + [0.0] * windows.n)
         returns = rewards[steps[:, None] + np.arange(windows.n)] @ self._powers[:-1]
         discounts = np.where(terminal & (ends == taken), 0, self._powers[ends - steps])
-        targets = returns + discounts * np.take(trail.state_values, ends)
+        targets = self._normalize(returns) + discounts * np.take(trail.state_values, ends)
         errors = np.abs(self._squash(targets) - self._squash(np.take(trail.action_values, steps)))[mask]
         columns = {
-            "last_action": np.take(trail.last_actions, seen),
+            "last_action": np.take(trail.last_actions, seen, axis=0),
             "last_reward": np.take(trail.last_rewards, seen),
-            "action": np.take(trail.last_actions, steps + 1),
+            "action": np.take(trail.last_actions, steps + 1, axis=0),
             "n_step_return": returns * mask,
             "discount": discounts * mask,
             "next_step": ends - start + windows.burn_in,

@@ -9,12 +9,17 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
+from apex.experience.actions import ActionPart, Branches, flatten, unflatten
 from apex.replay.fields import Array
 
 MASK, UNMASKED = "action_mask", "observation"
 """The names of the mask, and of the environment's own observation when `info` has given a mask to put beside it."""
+
+
+class OutOfBoundsError(ValueError):
+    """A continuous action lies outside its Box."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Spaces:
     """How many there are, numbered from 0 whatever the environment's own first number is.
 
     With `bounds`, it is the number of elements in one action, which is float32 in the environment's own units.
+    With `choices`, it is their sum.
     """
     stacked: bool = False
     frames_per_step: int = 1
@@ -85,6 +91,10 @@ class Spaces:
     """Where the environment says which actions are legal. If anywhere, a part is named `MASK`."""
     first_action: int = 0
     bounds: Bounds | None = None
+    choices: tuple[int, ...] = ()
+    """For an action that is made of several discrete ones: how many values each has."""
+    action_parts: tuple[ActionPart, ...] = ()
+    """How the environment's own action is laid out, unless it is a Discrete or a Box of floats."""
     left_out: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the environment's parts that hold nothing for a network. They are not stored."""
 
@@ -104,24 +114,60 @@ class Spaces:
         """The way to each of `inputs` in the environment's own observation."""
         return {path: part.keys or tuple(filter(None, path.split("/"))) for path, part in self.inputs.items()}
 
+    @cached_property
+    def branches(self) -> Branches:
+        """A Discrete space is a single one."""
+        return Branches(self.choices or (self.actions,))
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """Of one action, as agents give it and items hold it."""
+        return self.bounds.shape if self.bounds else (len(self.choices),) if self.choices else ()
+
     def for_env(self, action: Any) -> Any:
         """One action, as the environment takes it. Rounding to float32 may have left it just outside its bounds."""
-        if self.bounds is None:
-            return action + self.first_action
-        own = np.array(action, self.bounds.dtype)
-        return own.clip(*self.bounds.limits, out=own)
+        if self.bounds:
+            action = np.array(action, self.bounds.dtype)
+            action.clip(*self.bounds.limits, out=action)
+        if self.action_parts:
+            return unflatten(self.action_parts, np.asarray(action))
+        return action if self.bounds else action + self.first_action
 
-    def action_space(self) -> "Box | Discrete[Any]":
-        """As an agent sees it: numbered from 0, or in float32."""
-        return Box(*self.bounds.stored_limits) if self.bounds else Discrete(self.actions)
+    def from_env(self, action: Any, observation: Array) -> Array:
+        """The inverse of `for_env`. Raises `ValueError` unless the action could be taken at this observation."""
+        flat = self.flattened(action)
+        if self.bounds:
+            (low, high), taken = self.bounds.stored_limits, flat.astype(np.float32)
+            if not ((low <= taken) & (taken <= high)).all():
+                raise OutOfBoundsError(f"the action is {action}, which is outside the environment's bounds")
+            return taken
+        if not ((flat >= 0) & (flat < self.branches.counts) & (flat == flat.round())).all():
+            raise ValueError(f"the action is {action}, which the environment does not have")
+        if self.mask and not observation[MASK][flat.astype(int) + self.branches.offsets].all():
+            raise ValueError(f"the action is {action}, which its {MASK} forbids")
+        return flat.astype(np.int64)
+
+    def flattened(self, action: Any) -> Array:
+        """The environment's own action in `action_shape`, and numbered from 0. Only its size is checked."""
+        whole = ActionPart((), self.action_shape, "", () if self.bounds else (self.first_action,))
+        return flatten(self.action_parts or (whole,), action).reshape(self.action_shape)
+
+    def action_space(self) -> "Box | Discrete[Any] | MultiDiscrete[Any]":
+        """As an agent sees it: flat if it has parts, and numbered from 0 or in float32."""
+        if self.bounds:
+            return Box(*self.bounds.stored_limits)
+        return MultiDiscrete(list(self.choices)) if self.choices else Discrete(self.actions)
+
+    def best_actions(self, scores: Array) -> Array:
+        """From a score for each of `actions`."""
+        return self.branches.best(scores) if self.choices else scores.argmax(axis=1)
 
     def random_actions(self, observations: Array, rng: np.random.Generator) -> Array:
         """A legal one for each observation."""
         if self.bounds:
             return rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape)).astype(np.float32)
         draws = rng.random((len(observations), self.actions))
-        actions: Array = (np.where(observations[MASK], draws, -1) if self.mask else draws).argmax(axis=1)
-        return actions
+        return self.best_actions(np.where(observations[MASK], draws, -1) if self.mask else draws)
 
     def empty(self, *batch: int) -> Array:
         return np.empty((*batch, *self.shape), self._dtype)
@@ -132,7 +178,8 @@ class Spaces:
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        del stored["left_out"]
+        for name in ("left_out", *(name for name in ("choices", "action_parts") if not stored[name])):
+            del stored[name]
         for part in stored["parts"]:
             if not part["keys"]:
                 del part["keys"]
@@ -142,12 +189,13 @@ class Spaces:
     def from_dict(cls, stored: dict[str, Any]) -> "Spaces":
         parts = tuple(Part(**_with_tuples(part)) for part in stored.get("parts", ()))
         bounds = Bounds(**_with_tuples(stored["bounds"])) if stored.get("bounds") else None
-        return cls(**{**_with_tuples(stored), "parts": parts, "bounds": bounds})
+        action_parts = tuple(ActionPart(**_with_tuples(part)) for part in stored.get("action_parts", ()))
+        return cls(**{**_with_tuples(stored), "parts": parts, "bounds": bounds, "action_parts": action_parts})
 
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
-        ours = self.to_dict()
-        theirs = Spaces((), "", 0, first_action=self.first_action).to_dict() | stored
+        usual = Spaces((), "", 0, first_action=self.first_action).to_dict() | {"choices": [], "action_parts": []}
+        ours, theirs = usual | self.to_dict(), usual | stored
         return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
 
 

@@ -41,7 +41,8 @@ class Updater:
         if vote is Vote.GO:
             self.stopwatch.enter("update")
             weights = importance_weights(batch.probabilities, self._settings.beta_at(self.steps), least)
-            self._unread.append((self.steps, batch.ids, self._trainer.update(batch.data, weights, self.steps)))
+            update = self._trainer.update(batch.data, weights, self.steps, batch.ids)
+            self._unread.append((self.steps, batch.ids, update))
             self._write_priorities(leave=1 if self._batches.reads_ahead else 0)
             self.steps += 1
         self.stopwatch.enter("publish")

@@ -13,6 +13,8 @@ from apex.replay.fields import Array
 Tensors = dict[str, Array]
 WEIGHTS_PREFIX = "online."
 """Begins the names, in a checkpoint, of what a policy can load."""
+STATISTICS = "apex_statistics"
+"""Is part of the name of each tensor that normalises observations or rewards."""
 
 
 class DivergedError(ApexError):
@@ -38,10 +40,12 @@ def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
 
 
 def halved(tensors: Tensors) -> Tensors:
-    """As float16, but for those whose values are beyond it."""
+    """As float16, but for statistics, which need their digits, and tensors whose values are beyond it."""
     limit = float(np.finfo(np.float16).max)
     return {
-        name: tensor.astype(np.float16) if tensor.dtype == np.float32 and (np.abs(tensor) <= limit).all() else tensor
+        name: tensor.astype(np.float16)
+        if tensor.dtype == np.float32 and STATISTICS not in name and (np.abs(tensor) <= limit).all()
+        else tensor
         for name, tensor in tensors.items()
     }
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from apex.agents.deployed import Deployed
 from apex.envs.registry import import_extra
 from apex.errors import ApexError
+from apex.experience.actions import nested
 from apex.experience.spaces import MASK, Part, Spaces
 from apex.files import replace_file
 from apex.replay.fields import Array
@@ -27,26 +29,55 @@ def export_policy(path: Path, checkpoint: str, file: Path) -> str:
     paths = {part.name: path or "observation" for path, part in spaces.inputs.items()}
     inputs = {paths.get(part.name, MASK): part for part in spaces.leaves}
     inputs |= {_free(name, inputs): Part(name, shape, "float32") for name, shape in module.memory.items()}
-    outputs = [_free(name, inputs) for name in module.outputs]
+    exported = _WithOwnActions(module, spaces)
+    outputs = [_free(name, inputs) for name in exported.outputs]
     rng = np.random.default_rng(0)
-    example, checks = ({name: _random(part, count, rng) for name, part in inputs.items()} for count in (2, 16))
+    example, checks = ({name: _random(part, count, rng, spaces) for name, part in inputs.items()} for count in (2, 16))
 
-    model = _traced(module, example, outputs)
+    model = _traced(exported, example, outputs)
     onnx.helper.set_model_props(model, {"apex_format": str(FORMAT)})
     content = model.SerializeToString()
     found = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(outputs, checks)
-    if not _agree(found, [tensor.numpy() for tensor in module(*map(torch.from_numpy, checks.values()))], spaces):
+    wanted = [tensor.numpy() for tensor in module(*map(torch.from_numpy, checks.values()))]
+    if not _agree(exported.as_deployed(found), wanted, spaces):
         raise ApexError("onnxruntime does not give the policy's values and actions, so nothing was written")
     file.parent.mkdir(parents=True, exist_ok=True)
     replace_file(file, content)
     return ", ".join(f"{name} {part.dtype}{['batch', *part.shape]}".replace("'", "") for name, part in inputs.items())
 
 
+class _WithOwnActions(torch.nn.Module):
+    """Gives the action as the environment takes it, with an output for each part of a Dict or Tuple."""
+
+    def __init__(self, module: Deployed[Any], spaces: Spaces) -> None:
+        super().__init__()
+        self.module = module
+        self._spaces = spaces
+        self.outputs = [*([part.name for part in spaces.action_parts] or ["action"]), *module.outputs[1:]]
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        (actions, *others), parts = self.module(*inputs), self._spaces.action_parts
+        if not parts:
+            return actions if self._spaces.bounds else actions + self._spaces.first_action, *others
+        own = []
+        for part, piece in zip(parts, actions.split([part.size for part in parts], 1), strict=True):
+            own.append((piece + piece.new_tensor(part.starts) if part.starts else piece).reshape(-1, *part.shape))
+        return *own, *others
+
+    def as_deployed(self, outputs: list[Array]) -> list[Array]:
+        """Undoes that."""
+        parts = self._spaces.action_parts
+        count = len(parts) or 1
+        rows = (nested(parts, row) if parts else row[0] for row in zip(*outputs[:count], strict=True))
+        return [np.array([self._spaces.flattened(row) for row in rows]), *outputs[count:]]
+
+
 def _free(name: str, taken: dict[str, Part]) -> str:
     return _free(f"{name}_", taken) if name in taken else name
 
 
-def _traced(module: Deployed[Any], example: dict[str, Array], outputs: list[str]) -> Any:
+def _traced(module: torch.nn.Module, example: dict[str, Array], outputs: list[str]) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -72,8 +103,12 @@ def _agree(found: list[Array], wanted: list[Array], spaces: Spaces) -> bool:
     """Between Discrete actions of nearly equal value either choice will do, and the next state holds the choice."""
     if len(wanted) == 1:
         return _is_close(found[0], wanted[0]) if spaces.bounds else np.array_equal(found[0], wanted[0])
-    values, is_same = wanted[1], found[0] == wanted[0]
-    ours, theirs = (np.take_along_axis(values, each[0][:, None] - spaces.first_action, 1) for each in (found, wanted))
+    values, columns = (
+        wanted[1],
+        [each[0].reshape(len(each[0]), -1) + spaces.branches.offsets for each in (found, wanted)],
+    )
+    is_same = (columns[0] == columns[1]).all(axis=1)
+    ours, theirs = (np.take_along_axis(values, each, 1) for each in columns)
     states = (_is_close(one[is_same], other[is_same]) for one, other in zip(found[2:], wanted[2:], strict=True))
     return _is_close(found[1], values) and _is_close(ours, theirs, scale=2 * values) and all(states)
 
@@ -83,11 +118,11 @@ def _is_close(found: Array, wanted: Array, scale: Array | None = None) -> bool:
     return found.shape == wanted.shape and bool((np.abs(found - wanted) <= _TOLERANCE * size).all())
 
 
-def _random(part: Part, count: int, rng: np.random.Generator) -> Array:
+def _random(part: Part, count: int, rng: np.random.Generator, spaces: Spaces) -> Array:
     if part.classes:
         firsts, counts = np.array(part.classes).T
         return np.reshape(firsts + rng.integers(counts, size=(count, len(counts))), (count, *part.shape))
     values = rng.random((count, *part.shape)) * (255 if part.dtype == "uint8" else 1)
-    if part.name == MASK:
-        values[:, 0] = 1
+    if spaces.mask and part.name == MASK:
+        values[:, spaces.branches.offsets] = 1
     return (values if part.dtype.startswith("float") else values.round()).astype(part.dtype)

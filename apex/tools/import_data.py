@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from apex.errors import UsageError
 from apex.experience.adder import Adder, Items
 from apex.experience.nstep import NStepAdder
 from apex.experience.sequences import NO_ACTION, SequenceAdder, Windows
-from apex.experience.spaces import MASK, Bounds, Spaces
+from apex.experience.spaces import MASK, OutOfBoundsError, Spaces
 from apex.experience.steps import Decision, Ending, Outcome, check_reward
 from apex.replay.blocks import Block
 from apex.replay.fields import Array, conform, nest
@@ -60,17 +61,17 @@ def _pages(run: Run, source: str, clipped: Counter[str] | None) -> Iterator[Page
         return _items(path, run.storage, spaces, settings.windows())
     steps = steps_in_file(path, spaces) if is_file else steps_in_minari(source)
     if clipped is not None and spaces.bounds:
-        steps = (_clipped(step, spaces.bounds, clipped) for step in steps)
+        steps = (_clipped(step, spaces, clipped) for step in steps)
     return _from_steps(steps, run.storage, spaces, settings)
 
 
-def _clipped(step: RecordedStep, bounds: Bounds, clipped: Counter[str]) -> RecordedStep:
-    if np.size(step.action) != len(bounds.low):
-        return step
-    action = (given := np.reshape(step.action, bounds.shape)).clip(*bounds.limits)
-    if (action != given).any():
-        clipped["actions"] += 1
-    return step._replace(action=action)
+def _clipped(step: RecordedStep, spaces: Spaces, clipped: Counter[str]) -> RecordedStep:
+    assert spaces.bounds
+    with suppress(ValueError):  # One of another size is refused later, with its row.
+        if ((given := spaces.flattened(step.action)).clip(*spaces.bounds.limits) != given).any():
+            clipped["actions"] += 1
+            return step._replace(action=spaces.for_env(given))
+    return step
 
 
 def _items(path: Path, storage: Storage, spaces: Spaces, windows: Windows | None) -> Iterator[Page]:
@@ -89,11 +90,12 @@ def _items(path: Path, storage: Storage, spaces: Spaces, windows: Windows | None
 
 
 def _check_ranges(columns: dict[str, Array], spaces: Spaces, windows: Windows | None) -> None:
-    ranges: dict[str, tuple[Any, Any]] = {"action": (0, spaces.actions - 1), "discount": (0, 1)}
+    last_actions = np.subtract(spaces.choices or spaces.actions, 1)
+    ranges: dict[str, tuple[Any, Any]] = {"action": (0, last_actions), "discount": (0, 1)}
     if spaces.bounds:
         ranges["action"] = spaces.bounds.stored_limits
     if windows:
-        ranges["last_action"] = NO_ACTION, spaces.actions - 1
+        ranges["last_action"] = NO_ACTION, last_actions
         ranges["next_step"] = windows.burn_in + 1, windows.size - 1
         if not columns["mask"].any(axis=1).all():
             raise ValueError("a 'mask' leaves no step of its sequence")
@@ -103,7 +105,7 @@ def _check_ranges(columns: dict[str, Array], spaces: Spaces, windows: Windows | 
         if not ((lowest <= columns[name]) & (columns[name] <= highest)).all():
             raise ValueError(f"{name!r} must lie between {lowest} and {highest}")
     masks = [column for name, column in columns.items() if spaces.mask and name.partition("/")[2] == MASK]
-    if not all(mask.any(axis=-1).all() for mask in masks):
+    if not all(np.logical_or.reduceat(mask, spaces.branches.offsets, axis=-1).all() for mask in masks):
         raise ValueError(f"an {MASK} allows no action")
 
 
@@ -147,24 +149,10 @@ def _from_steps(steps: Iterator[RecordedStep], storage: Storage, spaces: Spaces,
 
 def _action(step: RecordedStep, current: Array, spaces: Spaces) -> Array:
     """A batch of one, as a policy would give it."""
-    given = np.asarray(step.action)
-    if bounds := spaces.bounds:
-        low, high = bounds.stored_limits
-        if given.size != spaces.actions:
-            raise ValueError(f"the action has shape {given.shape}, not {bounds.shape}")
-        taken = given.astype(np.float32).reshape(1, *bounds.shape)
-        if not ((low <= taken) & (taken <= high)).all():
-            raise ValueError(
-                f"the action is {given}, which is outside the environment's bounds: add --clip-actions to clip it"
-            )
-        return taken
-    if given.size != 1:
-        raise ValueError("the action must be one number")
-    if (action := given.item() - spaces.first_action) not in range(spaces.actions):
-        raise ValueError(f"the action is {given.item()}, which the environment does not have")
-    if spaces.mask and not current[MASK][int(action)]:
-        raise ValueError(f"the action is {given.item()}, which its {MASK} forbids")
-    return np.array([int(action)])
+    try:
+        return spaces.from_env(step.action, current)[None]
+    except OutOfBoundsError as error:
+        raise ValueError(f"{error}: add --clip-actions to clip it") from None
 
 
 def _outcome(step: RecordedStep, current: Array, spaces: Spaces) -> Outcome:

@@ -34,7 +34,7 @@ class TrainedPolicy:
         }
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, reward: float | None = None) -> Any:
-        """Take what the environment returned, after its wrappers. The action is an int, or an array for a Box.
+        """Take what the environment returned, after its wrappers. The action is one of its action space.
 
         `info` is needed if it holds the action mask, and the last step's `reward` by a policy with memory.
         """
@@ -47,8 +47,7 @@ class TrainedPolicy:
         self._previous = seen
         if NEXT_STATE in outputs:
             self._memory[STATE] = outputs[NEXT_STATE]
-        action = outputs["action"][0].tolist()
-        return self._spaces.for_env(action) if self._spaces.bounds else action
+        return self._spaces.for_env(outputs["action"][0].tolist())
 
 
 def _checked(reward: float | None) -> float:

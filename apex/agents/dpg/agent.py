@@ -47,7 +47,7 @@ class DpgAgent(DpgTraits, Agent[DpgNetwork]):
 
     def _network(self, critics: int) -> DpgNetwork:
         network = DpgNetwork(self._spaces, self._common, self._network_settings, self.settings, critics=critics)
-        return network.to(self.device)
+        return self._completed(network)
 
 
 register_agent("dpg", DpgAgent)

@@ -1,11 +1,14 @@
 """The losses of DPG, with the parts of TD3 (Fujimoto et al., 2018) and D4PG (Barth-Maron et al., 2018) as switches."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 from apex.agents.contract import Losses, Tree
 from apex.agents.dpg.network import DpgNetwork
 from apex.agents.dpg.traits import DpgSettings
+from apex.agents.networks.actions import frozen_call
 from apex.agents.networks.heads import Head, Target, back_up
 from apex.agents.settings import AgentSettings
 
@@ -32,9 +35,8 @@ class DpgObjective:
             return Losses(losses, errors, {"value": values.mean()}, {"policy": policy_loss})
 
     def _policy_loss(self, online: DpgNetwork, features: Tensor) -> Tensor:
-        critic, inputs = online.critics[0], online.critic_inputs(features, online.choose(features))
-        frozen = {name: parameter.detach() for name, parameter in critic.named_parameters()}
-        return -self._head.squash(self._head.values(torch.func.functional_call(critic, frozen, inputs))).mean()
+        outputs = frozen_call(online.critics[0], online.critic_inputs(features, online.choose(features)))
+        return -self._head.squash(self._head.values(outputs)).mean()
 
     def _target(self, target: DpgNetwork, batch: Tree) -> Target:
         features = target.encoder(batch["next_obs"])
@@ -43,9 +45,6 @@ class DpgObjective:
             limit = self._dpg.smoothing_clip
             units = (units + (sigma * torch.randn_like(units)).clamp(-limit, limit)).clamp(-1, 1)
         inputs = target.critic_inputs(features, units)
-        outputs, *twins = [critic(inputs) for critic in target.critics]
-        for twin in twins:
-            outputs = torch.where((self._head.values(twin) < self._head.values(outputs)).unsqueeze(1), twin, outputs)
-        outputs = outputs.unsqueeze(1)
+        outputs = reduce(self._head.lower, [critic(inputs) for critic in target.critics]).unsqueeze(1)
         atoms = back_up(batch["n_step_return"], batch["discount"], self._head.atoms(outputs))
         return Target(atoms, outputs, policy=atoms.new_ones(len(atoms), 1))

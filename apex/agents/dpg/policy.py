@@ -6,9 +6,11 @@ from torch import Tensor
 
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.dpg.network import DpgNetwork
+from apex.agents.exploration import Exploration
 from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
+from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.experience.steps import Decision, Outcome
 from apex.replay.fields import Array
@@ -28,14 +30,14 @@ class DpgPolicy:
         self._device = network.middle.device
         self._head = head
         self._sigmas = sigmas.reshape(-1, 1)
-        self._epsilons = epsilons.reshape(-1, 1)
+        self._exploration = Exploration(epsilons)
+        self.returns = ReturnScale()
         self._rng = np.random.default_rng(seed)
-        self._has_weights = False
         self._inference = Inference(self._forward, self._device, network)
 
     def act(self, observations: Array) -> Decision:
         with torch.inference_mode():
-            outputs = self._inference(observations, *self._exploration(len(observations)))
+            outputs = self._inference(observations, *self._draws(len(observations)))
         actions, values = (each.cpu().numpy() for each in outputs)
         return Decision(actions, {"action_values": values[0], "state_values": values[1]})
 
@@ -50,18 +52,19 @@ class DpgPolicy:
 
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights)
-        self._has_weights = True
+        self._exploration.load(weights)
+        self.returns.load(weights)
 
     def state_values(self, observations: Array) -> Array:
         with torch.inference_mode():
             features = self._network.encoder(to_tensors(observations, self._device))
             return self._values(features, self._network.choose(features)).cpu().numpy()
 
-    def _exploration(self, count: int) -> tuple[Array, Array]:
+    def _draws(self, count: int) -> tuple[Array, Array]:
         """Which rows act at random, and for each row that action, or else its noise."""
         shape = count, len(self._network.middle)
         noise = self._sigmas * self._rng.standard_normal(shape)
-        at_random = self._rng.random((count, 1)) < (self._epsilons if self._has_weights else 1)
+        at_random = self._exploration.at_random((count, 1), self._rng)
         return at_random, np.where(at_random, self._rng.uniform(-1, 1, shape), noise).astype(np.float32)
 
     def _forward(self, observations: Observations, at_random: Tensor, draws: Tensor) -> list[Tensor]:

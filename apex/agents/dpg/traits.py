@@ -8,8 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from apex.agents.settings import AgentSettings, NonNegative, Positive, Widths
-from apex.agents.traits import Traits
-from apex.errors import UsageError
+from apex.agents.traits import CRITIC_UNREAD, Traits, refuse_implicit_critic
 from apex.replay.fields import Array
 
 
@@ -38,10 +37,7 @@ class DpgSettings:
 class DpgTraits(Traits):
     Settings = DpgSettings
     action_spaces = (Box,)
-    unread_settings = (
-        *("agent.double", "agent.dueling", "agent.nois*", "agent.munchausen*", "agent.acting_quantiles"),
-        *("agent.cosines", "network.hidden", "actor.noise_every"),
-    )
+    unread_settings = CRITIC_UNREAD
     structural_settings = ("dpg.*_layers", "dpg.twin_critics")
     inherited_settings = ("*_layers",)
     size_settings = ("dpg.policy_layers", "dpg.critic_layers")
@@ -52,8 +48,7 @@ class DpgTraits(Traits):
 
     @classmethod
     def check_settings(cls, common: AgentSettings, own: DpgSettings) -> None:
-        if common.head == "iqn":
-            raise UsageError("a critic of dpg has no iqn head: set agent.head to scalar, c51 or qr")
+        refuse_implicit_critic(common)
 
 
 TRAITS = DpgTraits

@@ -6,6 +6,7 @@ from apex.agents.deployed import Deployed
 from apex.agents.dqn.network import QNetwork
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
+from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.settings import AgentSettings
 from apex.experience.spaces import Spaces
 from apex.run.tensors import Tensors
@@ -19,11 +20,12 @@ class Greedy(Deployed[QNetwork]):
         network.draws_quantiles = False
         self._head = head
         self._samples = agent.acting_quantiles
-        self._first_action = spaces.first_action
+        self._rewards = RewardStatistics(network, agent) if agent.normalize_rewards else None
 
     def decide(self, observations: Observations, memory: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return self._best(self.network.encoder(observations), observations)
 
     def _best(self, features: Tensor, observations: Observations) -> tuple[Tensor, Tensor]:
         values = self._head.values(self.network.predict(features, self._samples).outputs)
-        return self.network.legal(values, observations).argmax(1) + self._first_action, values
+        actions = self.network.actions.best(self.network.legal(values, observations))
+        return actions, values * self._rewards.unit if self._rewards else values

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from apex.agents.networks.actions import DiscreteActions
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.noisy import NoisyLinear
 from apex.agents.settings import AgentSettings, NetworkSettings
@@ -25,7 +26,8 @@ class QNetwork(nn.Module):
         super().__init__()
         self._outputs = agent.outputs
         self._dueling = agent.dueling
-        self._has_masks = bool(spaces.mask)
+        self.spaces = spaces
+        self.actions = DiscreteActions(spaces)
         self.draws_quantiles = True
         """Otherwise an implicit quantile network takes evenly spaced ones, and its values repeat."""
 
@@ -69,4 +71,4 @@ class QNetwork(nn.Module):
 
     def legal(self, values: Tensor, observations: Observations) -> Tensor:
         """The actions' values, with minus infinity for those that the mask forbids."""
-        return torch.where(observations[MASK], values, -math.inf) if self._has_masks else values
+        return torch.where(observations[MASK], values, -math.inf) if self.spaces.mask else values

@@ -43,7 +43,7 @@ class QObjective:
             else:
                 wanted = self._greedy_target(online, target, batch)
         outputs, taus = online.predict("obs", self._settings.quantiles)
-        taken = _for_actions(outputs, batch["action"]).squeeze(1)
+        taken = online.network.actions.taken(outputs, batch["action"]).squeeze(1)
         losses = self._head.loss(taken, taus, wanted)
         with torch.no_grad():
             values = self._head.values(taken)
@@ -55,26 +55,24 @@ class QObjective:
         judged = outputs
         if self._settings.double:
             judged = online.predict("next_obs", self._settings.acting_quantiles).outputs
-        outputs = _for_actions(outputs, online.network.legal(self._head.values(judged), batch["next_obs"]).argmax(1))
+        actions = online.network.actions
+        outputs = actions.taken(
+            outputs, actions.best(online.network.legal(self._head.values(judged), batch["next_obs"]))
+        )
         atoms = back_up(batch["n_step_return"], batch["discount"], self._head.atoms(outputs))
         return Target(atoms, outputs, policy=atoms.new_ones(len(atoms), 1))
 
     def _soft_target(self, target: Features, batch: Tree) -> Target:
         """Munchausen's target (Vieillard et al., 2020). Of the n steps, only the first gets its bonus."""
-        settings, tau = self._settings, self._settings.munchausen_tau
+        settings, tau, actions = self._settings, self._settings.munchausen_tau, target.network.actions
 
         def log_policy(outputs: Tensor, role: str) -> Tensor:
-            return (target.network.legal(self._head.values(outputs), batch[role]) / tau).log_softmax(1)
+            return actions.log_softmax(target.network.legal(self._head.values(outputs), batch[role]) / tau)
 
         now = log_policy(target.predict("obs", settings.quantiles).outputs, "obs")
-        bonus = (tau * now.gather(1, batch["action"].unsqueeze(1)).squeeze(1)).clamp(min=settings.munchausen_clip)
+        bonus = (tau * actions.taken(now.unsqueeze(2), batch["action"]).flatten()).clamp(min=settings.munchausen_clip)
         outputs = target.predict("next_obs", settings.quantiles).outputs
         following = log_policy(outputs, "next_obs")
         soft_atoms = self._head.atoms(outputs) - tau * following.nan_to_num(neginf=0).unsqueeze(2)
         atoms = back_up(batch["n_step_return"] + settings.munchausen_alpha * bonus, batch["discount"], soft_atoms)
-        return Target(atoms, outputs, policy=following.exp())
-
-
-def _for_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    """[B, A, N] to [B, 1, N]."""
-    return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2]))
+        return Target(atoms, outputs, policy=following.exp() / len(actions.offsets))

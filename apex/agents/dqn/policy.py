@@ -6,10 +6,12 @@ from torch import Tensor
 
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.dqn.network import QNetwork
+from apex.agents.exploration import Exploration
 from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
 from apex.agents.networks.noisy import ActingNoise
+from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.agents.settings import AgentSettings
 from apex.experience.steps import Decision, Outcome
@@ -39,10 +41,10 @@ class QPolicy:
         self._device = next(network.parameters()).device
         self._head = head
         self._agent = agent
-        self._epsilons = epsilons
+        self._exploration = Exploration(epsilons)
+        self.returns = ReturnScale()
         self._noise = ActingNoise(network, noise_every)
         self._rng = np.random.default_rng(seed)
-        self._has_weights = False
         self._inference = Inference(self._forward, self._device, network)
 
     def act(self, observations: Array) -> Decision:
@@ -62,22 +64,32 @@ class QPolicy:
     def load(self, weights: Tensors) -> None:
         load_weights(self._network, weights)
         self._noise.fold()
-        self._has_weights = True
+        self._exploration.load(weights)
+        self.returns.load(weights)
 
     def state_values(self, observations: Array) -> Array:
         with torch.inference_mode():
             inputs = to_tensors(observations, self._device)
-            return self._legal_values(self._network.encoder(inputs), inputs).amax(1).cpu().numpy()
+            return self._highest(self._legal_values(self._network.encoder(inputs), inputs))
 
     def _choose(self, values: Array) -> Decision:
-        count, choices = values.shape
-        explore = self._rng.random(count) < (self._epsilons if self._has_weights else 1)
-        actions = values.argmax(axis=1)
-        if np.count_nonzero(explore):
-            at_random = np.where(values == -np.inf, -1, self._rng.random((count, choices))).argmax(axis=1)
-            actions = np.where(explore, at_random, actions)
-        extras = {"action_values": values[np.arange(count), actions], "state_values": values.max(axis=1)}
+        """Each branch of an action explores by itself."""
+        spaces = self._network.spaces
+        actions = best = spaces.best_actions(values)
+        if np.count_nonzero(explore := self._exploration.at_random(best.shape, self._rng)):
+            at_random = spaces.best_actions(np.where(values == -np.inf, -1, self._rng.random(values.shape)))
+            actions = np.where(explore, at_random, best)
+        extras = {"action_values": self._of(values, actions), "state_values": self._of(values, best)}
         return Decision(actions, extras)
+
+    def _of(self, values: Array, actions: Array) -> Array:
+        if actions.ndim == 1:
+            return values[np.arange(len(values)), actions]
+        means: Array = np.take_along_axis(values, actions + self._network.spaces.branches.offsets, 1).mean(axis=1)
+        return means
+
+    def _highest(self, values: Tensor) -> Array:
+        return self._of(array := values.cpu().numpy(), self._network.spaces.best_actions(array))
 
     def _forward(self, inputs: Observations, *memory: Tensor) -> list[Tensor]:
         values = self._legal_values(self._network.encoder(inputs), inputs)

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from gymnasium.spaces import Discrete, MultiDiscrete
+
 from apex.agents.traits import Traits
 
 
 class QTraits(Traits):
+    action_spaces = (Discrete, MultiDiscrete)
     unread_settings = ()
     size_settings: ClassVar[tuple[str, ...]] = ("network.hidden",)
 
@@ -18,7 +21,8 @@ class QTraits(Traits):
             return {"run.preset": "minatar"}
         # Both of these predict quantiles, which suit rewards of any size and sign.
         if encoder == "small":
-            return {"run.preset": "atari-cpu", "agent.reward_clip": None}
+            in_any_units = {"agent.normalize_rewards": True, "network.normalize_observations": True}
+            return {"run.preset": "atari-cpu", "agent.reward_clip": None, "network.merge_width": 256, **in_any_units}
         return {"run.preset": "control", "network.encoder": encoder}
 
 

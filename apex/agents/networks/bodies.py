@@ -15,6 +15,14 @@ def dense_layers(*sizes: int) -> nn.Sequential:
     return nn.Sequential(*(_dense(inputs, outputs) for inputs, outputs in pairwise(sizes)))
 
 
+def perceptron(*sizes: int, last_scale: float = 1.0) -> nn.Sequential:
+    """Dense layers, and a linear one whose first weights are multiplied by `last_scale`."""
+    layers = dense_layers(*sizes[:-1]).append(nn.Linear(sizes[-2], sizes[-1]))
+    for parameter in layers[-1].parameters():
+        parameter.data.mul_(last_scale)
+    return layers
+
+
 def _mlp(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
     return dense_layers(shape[0], *[settings.width] * settings.layers)
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex.agents.networks.bodies import BODIES
+from apex.agents.networks.bodies import BODIES, dense_layers
 from apex.agents.networks.images import channels_are_last, convolved
+from apex.agents.networks.statistics import ObservationStatistics
 from apex.agents.registry import find_encoder
 from apex.agents.settings import NetworkSettings
 from apex.errors import UsageError
@@ -46,9 +47,10 @@ class Encoder(nn.Module):
         inputs = {}
         for path, each in zip(self._paths, self._each_input(), strict=True):
             dtype = self.precision if len(each.shape) > 1 else torch.float32  # A vector may pass through no layer.
-            values = each(observations).to(dtype, copy=True, memory_format=torch.contiguous_format)
-            if path in self._backgrounds:
-                values.sub_(getattr(self, self._backgrounds[path]).to(dtype))
+            if each.apex_statistics:
+                values = each.apex_statistics(self._foreground(path, each(observations), each.exact_dtype)).to(dtype)
+            else:
+                values = self._foreground(path, each(observations), dtype)
             inputs[path] = values if each.scale == 1 else values.mul_(each.scale)
         with torch.autocast(values.device.type, self.precision) if self.precision != torch.float32 else nullcontext():
             features: Tensor = self.body(inputs.get("", inputs))
@@ -59,6 +61,15 @@ class Encoder(nn.Module):
         for path, each in zip(self._paths, self._each_input(), strict=True):
             if path in self._backgrounds and not (background := self.get_buffer(self._backgrounds[path])).any():
                 background.copy_(each(observations).float().cpu().median(0).values)
+
+    def update_statistics(self, observations: Observations) -> None:
+        for path, each in zip(self._paths, self._each_input(), strict=True):
+            if each.apex_statistics:
+                each.apex_statistics.update(self._foreground(path, each(observations), each.exact_dtype))
+
+    def _foreground(self, path: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        values = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return values.sub_(getattr(self, self._backgrounds[path]).to(dtype)) if path in self._backgrounds else values
 
     def _each_input(self) -> list["_Input"]:
         return [module for module in self.inputs if isinstance(module, _Input)]
@@ -75,8 +86,11 @@ class _Input(nn.Module):
         self._keys = part.name.split("/") if part.name else []
         self._moves_channels = image is not None and channels_are_last(part, settings)
         self._elements = len(part.classes)
-        self.scale = 1 / 255 if part.dtype == "uint8" and len(part.frame_shape) > 1 else 1.0
         self.shape: tuple[int, ...] = image or (sum(count for _, count in part.classes) or math.prod(part.shape),)
+        has_units = settings.normalize_observations and not part.classes and part.dtype != "bool"
+        self.exact_dtype = torch.float64 if part.dtype == "float64" else torch.float32
+        self.apex_statistics = ObservationStatistics(self.shape, self.exact_dtype) if has_units else None
+        self.scale = 1 / 255 if part.dtype == "uint8" and len(part.frame_shape) > 1 and not has_units else 1.0
         if part.classes:
             columns = [(at, first + value) for at, (first, count) in enumerate(part.classes) for value in range(count)]
             for name, column in zip(("elements", "values"), zip(*columns, strict=True), strict=True):
@@ -92,7 +106,7 @@ class _Input(nn.Module):
 
 
 class _Branches(nn.Module):
-    """A network for each image, and one for all else together. Their features lie side by side."""
+    """A network for each image, and one for all else together. A layer may then mix their features."""
 
     def __init__(self, shapes: Shapes, settings: NetworkSettings) -> None:
         super().__init__()
@@ -101,12 +115,16 @@ class _Branches(nn.Module):
         self.images = nn.ModuleList(BODIES[settings.encoder](shapes[path], settings) for path in self._images)
         width = sum(shapes[path][0] for path in self._vectors)
         self.vectors = BODIES["mlp"]((width,), settings) if width else None
+        self.merge: nn.Module = nn.Identity()
+        if settings.merge_width and len(self._images) + bool(width) > 1:
+            self.merge = dense_layers(_features(self, shapes), settings.merge_width)
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         features = [body(inputs[path]) for path, body in zip(self._images, self.images, strict=True)]
         if self.vectors is not None:
             features.append(self.vectors(torch.cat([inputs[path] for path in self._vectors], 1)))
-        return torch.cat(features, 1)
+        merged: Tensor = self.merge(torch.cat(features, 1))
+        return merged
 
 
 def _custom_body(make: Callable[..., nn.Module], shapes: Shapes, settings: NetworkSettings) -> tuple[nn.Module, int]:

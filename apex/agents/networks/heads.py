@@ -50,6 +50,10 @@ class Head(ABC):
     def values(self, outputs: Tensor) -> Tensor:
         return self.expect(self.atoms(outputs), outputs)
 
+    def lower(self, outputs: Tensor, others: Tensor) -> Tensor:
+        """For each row of [B, N], the outputs whose mean is lower."""
+        return torch.where((self.values(others) < self.values(outputs)).unsqueeze(1), others, outputs)
+
     def squash_array(self, returns: Array) -> Array:
         return rescale_value(torch.from_numpy(returns)).numpy() if self._rescales else returns
 

@@ -28,7 +28,7 @@ class R2d2Agent(R2d2Traits, QAgent):
         return SequenceObjective(per_step, self.settings, has_masks=bool(self._spaces.mask))(online, target, batch)
 
     def make_deployed(self, weights: Tensors) -> RecurrentGreedy:
-        network = self.build_network().to(self.device)
+        network = self._completed(self.build_network())
         return RecurrentGreedy(network, weights, self._spaces, self._head, self._common, self.settings)
 
     def make_adder(self, policy: RecurrentPolicy, *, block_items: int) -> SequenceAdder:
@@ -39,6 +39,7 @@ class R2d2Agent(R2d2Traits, QAgent):
             max_share=self.settings.max_share,
             evaluate=policy.state_values_after,
             shape_rewards=self._common.shape_rewards,
+            normalize=self._normalizer(policy),
             squash=self._head.squash_array,
         )
 

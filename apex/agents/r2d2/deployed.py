@@ -43,4 +43,4 @@ class RecurrentGreedy(Greedy):
         rewards = self._shape_rewards(memory[REWARD]) if REWARD in memory else states.new_zeros(states.shape[0])
         features, states = self.network.step(observations, states, last_actions, rewards)
         actions, values = self._best(features, observations)
-        return actions, values, torch.cat([states, self.network.one_hot(actions - self._first_action)], 1)
+        return actions, values, torch.cat([states, self.network.actions.one_hot(actions)], 1)

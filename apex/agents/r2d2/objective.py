@@ -22,7 +22,10 @@ class SequenceObjective:
         self._has_masks = has_masks
 
     def __call__(self, online: QNetwork, target: QNetwork, batch: Tree) -> Losses:
-        mask, flat = batch["mask"], {name: batch[name].flatten() for name in ("action", "n_step_return", "discount")}
+        mask, flat = (
+            batch["mask"],
+            {name: batch[name].flatten(0, 1) for name in ("action", "n_step_return", "discount")},
+        )
         for role in ("obs", "next_obs"):
             masks = batch["obs"][MASK][:, self._settings.burn_in :] if self._has_masks else None
             flat[role] = None if masks is None else {MASK: self._pick(masks, batch, role)}

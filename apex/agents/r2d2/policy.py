@@ -22,7 +22,9 @@ class RecurrentPolicy(QPolicy):
     def act(self, observations: Array) -> Decision:
         count = len(observations)
         blank = np.zeros((count, self._network.state_size), np.float32)
-        before = self._memory or Memory(blank, np.full(count, NO_ACTION), np.zeros(count))
+        before = self._memory or Memory(
+            blank, np.full((count, *self._network.spaces.action_shape), NO_ACTION), np.zeros(count)
+        )
         with torch.inference_mode():
             values, states = (each.cpu().numpy() for each in self._inference(observations, *_arrays(before)))
         decision = self._choose(values)
@@ -36,7 +38,7 @@ class RecurrentPolicy(QPolicy):
         goes_on[[*outcome.endings, *outcome.failures]] = False
         self._memory = Memory(
             np.where(goes_on[:, None], self._memory.states, 0),
-            np.where(goes_on, self._memory.last_actions, NO_ACTION),
+            np.where(goes_on, self._memory.last_actions.T, NO_ACTION).T,
             np.where(goes_on, self._agent.shape_rewards(outcome.rewards), 0),
         )
 
@@ -46,7 +48,7 @@ class RecurrentPolicy(QPolicy):
     def state_values_after(self, observations: Array, memory: Memory) -> Array:
         with torch.inference_mode():
             inputs = (to_tensors(array, self._device) for array in (observations, *_arrays(memory)))
-            return self._step(*inputs)[0].amax(1).cpu().numpy()
+            return self._highest(self._step(*inputs)[0])
 
     def _forward(self, inputs: Observations, *memory: Tensor) -> list[Tensor]:
         outputs = self._step(inputs, *memory)
@@ -54,7 +56,7 @@ class RecurrentPolicy(QPolicy):
         return outputs
 
     def _step(self, inputs: Observations, states: Tensor, actions: Tensor, rewards: Tensor) -> list[Tensor]:
-        features, states = self._network.step(inputs, states, self._network.one_hot(actions), rewards)
+        features, states = self._network.step(inputs, states, self._network.actions.one_hot(actions), rewards)
         return [self._legal_values(features, inputs), states]
 
 

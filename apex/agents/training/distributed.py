@@ -50,3 +50,11 @@ def broadcast(message: bytes, group: distributed.ProcessGroup) -> bytes:
         content = bytearray(message.ljust(int(size)))
         distributed.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0, group)
     return bytes(content)
+
+
+def copy_from_first(tensors: list[Tensor]) -> None:
+    """In place, from rank 0. It does nothing in a learner of one process."""
+    if has_ranks():
+        with _collective():
+            for tensor in tensors:
+                distributed.broadcast(tensor, 0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +18,12 @@ from apex.agents.networks.noisy import noisy_layers
 from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.agents.training.distributed import average, has_ranks
+from apex.agents.training.normalizer import Normalizer
 from apex.agents.training.optimizer import Gradients, Optimizer
 from apex.agents.training.transfer import LateUpdate, to_device
 from apex.replay.fields import Array, nest
 from apex.run.events import metric_name
-from apex.run.tensors import WEIGHTS_PREFIX, Tensors, with_prefix
+from apex.run.tensors import STATISTICS, WEIGHTS_PREFIX, Tensors, with_prefix
 
 Due = tuple[str, ...]
 """The names of the optimizers that step at an update."""
@@ -46,7 +48,9 @@ class Trainer:
     ) -> None:
         self._device = next(network.parameters()).device
         self.online = network
-        self.target = copy.deepcopy(network).eval().requires_grad_(False)
+        self._normalizer = Normalizer(network, agent)
+        shared = {id(buffer): buffer for buffer in self._normalizer.buffers}  # A batch has one set of statistics.
+        self.target = copy.deepcopy(network, shared).eval().requires_grad_(False)
         self.target.to(self._device)  # This packs an RNN's copied weights into one buffer, as cuDNN wants them.
         self._saved_names = set(network.state_dict())
         self._noisy_layers = noisy_layers(self.online) + noisy_layers(self.target)
@@ -70,11 +74,17 @@ class Trainer:
         functions = self._functions.values()
         return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_compiled for each in functions)
 
-    def update(self, data: dict[str, Any], weights: Array, step: int) -> LateUpdate:
-        """Learn from flat columns with these importance weights. `step` is the number of updates before this one."""
+    def update(self, data: dict[str, Any], weights: Array, step: int, ids: Array | None = None) -> LateUpdate:
+        """Learn from flat columns with these importance weights. `step` is the number of updates before this one.
+
+        `ids` are the items' in the replay, by which the statistics know an item that they have seen before.
+        """
         columns = [to_device(column, self._device) for column in data.values()]
         if step == 0:
             self._calibrate(nest(dict(zip(data, columns, strict=True))))
+        if self._normalizer.is_due(step):
+            ids = np.arange(len(weights)) if ids is None else ids
+            self._normalizer.update(nest(dict(zip(data, columns, strict=True))), to_device(ids, self._device))
         self._step.fill_(step)
         for optimizer in self._optimizers.values():
             optimizer.schedule(step)
@@ -157,10 +167,13 @@ class Trainer:
         """The loss of each optimizer, and what `LateUpdate` takes."""
         for layer in self._noisy_layers:
             layer.redraw()
-        check_losses(self._name, found := self._loss(self.online, self.target, batch, self._step), len(weights))
+        found = self._loss(self.online, self.target, self._normalizer.normalized(batch), self._step)
+        check_losses(self._name, found, len(weights))
         main = (found.per_item * weights).mean()
         reported = {"loss": main} | {f"loss_{name}": loss for name, loss in found.others.items()}
-        reported |= {metric_name(name): value for name, value in found.metrics.items()}
+        reported |= {
+            metric_name(name): value for name, value in self._normalizer.in_own_units(dict(found.metrics)).items()
+        }
         results = torch.cat(
             [found.priorities.detach().abs(), torch.stack([each.detach() for each in reported.values()])]
         )
@@ -183,10 +196,10 @@ class Trainer:
 
     def _copy_buffers(self) -> None:
         """Buffers that follow the data, such as a background, differ between ranks until they are averaged."""
-        buffers = self.online.named_buffers()
-        average([buffer for name, buffer in buffers if name in self._saved_names and buffer.is_floating_point()])
-        for ours, theirs in zip(self.target.buffers(), self.online.buffers(), strict=True):
-            ours.copy_(theirs)
+        buffers = {name: buffer for name, buffer in self.online.named_buffers() if STATISTICS not in name}
+        average([each for name, each in buffers.items() if name in self._saved_names and each.is_floating_point()])
+        for name, buffer in buffers.items():
+            self.target.get_buffer(name).copy_(buffer)
 
 
 def _prefix(optimizer: str) -> str:
