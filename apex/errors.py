@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 _CLOSE = 0.65
-_FEW = 12
+_FEW = 16
 
 
 class ApexError(Exception):

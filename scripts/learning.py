@@ -57,10 +57,11 @@ TAXI = tuple(
 )
 DRIVING = ("--import=examples/driving.py", "--config=examples/driving.toml", "--actors=2")
 MEMORY = ("--import=examples/memory.py", "--preset=r2d2-small")
+OURS = ("--import=scripts/tasks.py",)
 TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
-    "lunarlander": Task("LunarLander-v3", 200, 400_000),
+    "lunarlander": Task("LunarLander-v3", 200, 200_000, greedy=50),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
     "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000),
@@ -75,8 +76,21 @@ TASKS = {
         stops_at_goal=True,
         options=("--preset=atari-cpu", "--set=atari.actions=minimal", "--time-limit=40m"),
     ),
-    "pendulum": Task("Pendulum-v1", -170, 39_000, window=20, greedy=100),
-    "halfcheetah": Task("HalfCheetah-v5", 3000, 299_000, window=10, greedy=10),
+    "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, options=OURS, greedy=100),
+    "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, options=OURS, greedy=10),
+    "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
+    "signal": Task("Signal-v0", 19, 20_000, seeds=1, options=OURS, greedy=50),
+    "cartpole-own": Task("CartPole-v1", 475, 100_000, window=20, greedy=30),
+    "cartpole-large": Task("CartPoleInLargeUnits-v0", 475e3, 100_000, window=20, options=OURS, greedy=30),
+    "cartpole-small": Task("CartPoleInSmallUnits-v0", 475e-3, 100_000, window=20, options=OURS, greedy=30),
+    "pendulum": Task("Pendulum-v1", -170, 15_000, window=10, greedy=100),
+    "pendulum-large": Task("PendulumInLargeUnits-v0", -170e3, 15_000, window=10, options=OURS, greedy=100),
+    "pendulum-small": Task("PendulumInSmallUnits-v0", -170e-3, 15_000, window=10, options=OURS, greedy=100),
+    "pendulum-dpg": Task("Pendulum-v1", -170, 39_000, window=20, options=("--preset=dpg",), greedy=100, variant="DPG"),
+    "hopper": Task("Hopper-v5", 2000, 100_000, window=10, greedy=10),
+    "walker": Task("Walker2d-v5", 2500, 100_000, window=10, greedy=10),
+    "ant": Task("Ant-v5", 1500, 100_000, window=10, greedy=10),
+    "halfcheetah": Task("HalfCheetah-v5", 5500, 100_000, window=10, greedy=10),
     "blind": Task("BlindCartPole-v0", 400, 200_000, window=50, options=MEMORY, greedy=100),
     "memoryless": Task(
         "BlindCartPole-v0",
@@ -156,7 +170,7 @@ def table_row(task: Task, results: list[Result]) -> str:
         ]
         return f"**{texts[0]}**" + (f" ({'; '.join(texts[1:])})" if len(values) > 1 else "")
 
-    style = ".2f" if abs(task.goal) < 1 else ",.1f"
+    style = ".3f" if abs(task.goal) < 1 else ",.1f"
     cells = [
         cell([result.reached_at or math.inf for result in results], ",.0f"),
         cell([result.final for result in results], style),
@@ -174,7 +188,7 @@ def draw(names: list[str], out: Path) -> None:
         task = TASKS[name]
         axes = figure.add_subplot(rows, columns, index + 1, title=task.title, xlabel="environment steps")
         axes.set_ylabel(f"mean of {task.window} episodes")
-        for folder in sorted(out.glob(f"{name}-*")):
+        for folder in sorted(out.glob(f"{name}-[0-9]*")):
             axes.plot(*running_mean(folder, task.window), linewidth=1)
         axes.axhline(task.goal, color="grey", linestyle="--", linewidth=1)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

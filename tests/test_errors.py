@@ -16,6 +16,6 @@ def test_of_close_names_the_nearest_is_given():
 
 
 def test_a_few_names_are_listed_if_none_is_close():
-    assert all(repr(preset) in suggest("sac", preset_names()) for preset in preset_names())
+    assert all(repr(preset) in suggest("ppo", preset_names()) for preset in preset_names())
     assert suggest("agent.foo", ["agent.atoms", "agent.head"]) == "the valid names are 'agent.atoms' and 'agent.head'"
     assert suggest("mine", ["default"]) == "the only valid name is 'default'"

@@ -36,6 +36,7 @@ from apex.replay.fields import Array
 from apex.run.tensors import Tensors
 
 N = TypeVar("N", bound=nn.Module)
+M = TypeVar("M", bound=nn.Module)
 
 
 class Agent(Traits, ABC, Generic[N]):
@@ -133,7 +134,7 @@ class Agent(Traits, ABC, Generic[N]):
             return np.asarray
         return partial(policy.returns.normalize, size=self._common.normalized_size)
 
-    def _completed(self, network: N) -> N:
+    def _completed(self, network: M) -> M:
         if self._common.normalize_rewards:
             RewardStatistics.add_to(network)
         return network.to(self.device)

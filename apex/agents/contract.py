@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     """What `Agent.act` returns, with a row per observation."""
 
     actions: Tensor
-    """Integers from 0 for a Discrete or MultiDiscrete space, and floats in the space's own shape and units for a Box."""
+    """Integers from 0 for Discrete and MultiDiscrete, and floats in the space's own shape and units for a Box."""
     values: Tensor | None = None
     """The return expected from each observation. First priorities come from these, or else are the highest seen."""
 

@@ -194,7 +194,8 @@ class Spaces:
 
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
-        usual = Spaces((), "", 0, first_action=self.first_action).to_dict() | {"choices": [], "action_parts": []}
+        usual = Spaces((), "", 0, first_action=self.first_action).to_dict()
+        usual.update(choices=[], action_parts=[])
         ours, theirs = usual | self.to_dict(), usual | stored
         return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
 

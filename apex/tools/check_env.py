@@ -1,6 +1,7 @@
 """`apex check`: plays an environment at random, and says what a run on it would be like."""
 
 import time
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from apex.actor.build import actor_seeds
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.networks.images import convolved
+from apex.config.advice import for_slow_simulator
 from apex.config.resolving import RunSpec
 from apex.envs.registry import make_envs, may_never_end
 from apex.experience.adder import Items
@@ -22,7 +24,6 @@ from apex.report.number_text import number_text
 from apex.report.status_text import size_text
 
 _SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
-_SLOW_STEP = 0.005
 
 
 @dataclass
@@ -55,10 +56,11 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
         f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
     }
-    if per_step > _SLOW_STEP and settings.actor.envs > 1 and not settings.env.workers:
-        facts["advice"] = (
-            f"an actor's {settings.actor.envs} environments would take turns: set env.workers, or actor.envs=1"
-        )
+    if proposed := for_slow_simulator(settings, step_seconds=per_step):
+        options = " ".join(f"--set {name}={value}" for name, value in proposed.items())
+        facts["advice"] = f"the simulator is slow, so make more of each step with {options}"
+        if "actor.envs" in proposed:
+            facts["advice"] += ". If several can run at once, set env.workers and actor.envs to that number"
     if trial.episodes and may_never_end(settings.env):
         facts["time limit"] = "none: if a good policy ends no episode, set env.max_episode_steps"
     for key in (*settings.env.info_last, *settings.env.info_sum):
@@ -115,6 +117,9 @@ def _actions_text(spaces: Spaces) -> str:
     if bounds := spaces.bounds:
         return f"{bounds.dtype} of shape {bounds.shape}, between {min(bounds.low):g} and {max(bounds.high):g}"
     masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""
+    if spaces.choices:
+        counts = Counter(spaces.choices)
+        return " and ".join(f"{times:,} of {count:,} values" for count, times in counts.items()) + f" at once{masks}"
     return f"{spaces.actions}, from {spaces.first_action}{masks}"
 
 

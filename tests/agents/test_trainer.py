@@ -28,7 +28,7 @@ def distance(first, second):
 def test_every_preset_builds_takes_updates_and_acts(preset):
     torch.set_num_threads(1)
     settings = Settings.from_values(read_preset(preset))
-    vectors = LEVERS if settings.agent.kind == "dpg" else VECTORS
+    vectors = LEVERS if settings.agent.kind in ("dpg", "sac") else VECTORS
     spaces = {"mlp": vectors, "minatar": MINATAR}.get(settings.network.encoder, ATARI)
     agent = settings.make_agent(spaces, torch.device("cpu"))
     trainer = agent.make_trainer(settings.optimizer)

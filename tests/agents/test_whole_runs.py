@@ -1,4 +1,4 @@
-"""DPG and R2D2 on Dict observations, from a run and its resumption to a score, a policy and an ONNX file."""
+"""Each agent on Dict observations, from a run and its resumption to a score, a policy and an ONNX file."""
 
 import threading
 
@@ -11,7 +11,7 @@ import apex
 from apex.evaluator.build import evaluate_checkpoint
 from apex.run.folder import RunFolder
 from apex.tools.export_onnx import export_policy
-from tests.support.toy_envs import Aim, gated_onnx_inputs
+from tests.support.toy_envs import Aim, Console, console_numbers, gated_onnx_inputs
 
 pytestmark = pytest.mark.slow
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "network.width": 16, "agent.gamma": 0}
@@ -21,7 +21,8 @@ def train_and_resume(env, settings, steps, folder):
     first = apex.train(env, steps=steps // 2, settings=SMALL | settings, out=folder)
     second = apex.train(steps=steps, out=folder)
     assert 0 < first.learner_steps < second.learner_steps
-    assert (np.diff(second.metrics["learner_steps"]) >= 0).all() and np.isfinite(second.metrics["loss"][-1])
+    updates = second.metrics["learner_steps"]
+    assert (np.diff(updates) >= 0).all() and np.isfinite(second.metrics["loss"][updates > first.learner_steps]).any()
     export_policy(folder, "last", folder / "it.onnx")
     return apex.load_policy(folder), onnxruntime.InferenceSession(folder / "it.onnx")
 
@@ -31,8 +32,9 @@ def score(folder):
     return evaluate_checkpoint(RunFolder(folder), "last", threading.Event(), **options)["mean"]
 
 
-def test_dpg_is_chosen_for_a_box_and_learns_to_aim_within_its_bounds(tmp_path):
-    sizes = {"dpg.policy_layers": [16], "dpg.critic_layers": [32, 32], "optimizer.learning_rate": 3e-3}
+@pytest.mark.parametrize("kind", ["dpg", "sac"])
+def test_an_agent_is_chosen_by_its_settings_and_learns_to_aim_within_its_bounds(kind, tmp_path):
+    sizes = {f"{kind}.policy_layers": [16], f"{kind}.critic_layers": [32, 32], "optimizer.learning_rate": 3e-3}
     policy, session = train_and_resume("Aim-v0", sizes | {"replay.samples_per_insert": 4}, 2400, tmp_path)
     assert score(tmp_path) > 2.5  # The best is 4, and always aiming at the middle earns 0.
     for goal, wanted in enumerate(Aim.goals):
@@ -64,3 +66,30 @@ def test_r2d2_obeys_masks_and_its_onnx_file_carries_the_state(tmp_path):
         policy.act(observation, info, reward=np.nan)
     with pytest.warns(UserWarning, match="sees the last reward"):
         policy.act(observation, info)
+
+
+def test_actions_with_parts_are_learnt_under_their_masks_and_exported_as_the_environment_takes_them(tmp_path):
+    settings = {"network.width": 64, "optimizer.learning_rate": 5e-3, "agent.n_step": 1}
+    policy, session = train_and_resume("Console-v0", settings, 3000, tmp_path)
+    assert score(tmp_path) > 18  # The best is 20, and random play earns 8.75.
+    for seed in range(5):
+        observation, info = Console().reset(seed=seed)
+        assert Console.action_space.contains(action := policy.act(observation, info))
+        inputs = {
+            "gear": [observation["gear"]],
+            **{f"rest/{at}": [part] for at, part in enumerate(observation["rest"])},
+        }
+        inputs["action_mask"] = [np.bool([*info["action_mask"]["gear"], *[1] * 8])]
+        outputs = ["action/gear", "action/rest/0", "action/rest/1"]
+        exported = session.run(outputs, {name: np.array(part) for name, part in inputs.items()})
+        assert np.hstack([part[0] for part in exported]).tolist() == console_numbers(action).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"agent.munchausen": True}, {"agent.head": "c51"}, {"agent.kind": "r2d2", "r2d2.size": 8, "replay.min_size": 20}],
+    ids=str,
+)
+def test_the_other_q_learners_take_actions_with_parts(settings, tmp_path):
+    policy, _ = train_and_resume("Console-v0", settings | {"replay.samples_per_insert": 2}, 600, tmp_path)
+    assert Console.action_space.contains(policy.act(*Console().reset(seed=0)))

@@ -22,7 +22,7 @@ def test_flags_beat_set_which_beats_the_file_which_beats_the_preset(tmp_path):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_a_saved_config_reads_back_as_the_same_settings(preset, tmp_path):
-    env = "Pendulum-v1" if "dpg" in preset else "CartPole-v1"
+    env = "Pendulum-v1" if preset in ("dpg", "apex-dpg", "sac") else "CartPole-v1"
     settings = plan(f"run.preset={preset}", f"env.id={env}", "run.steps=none", "run.time_limit=1h30m")
     (tmp_path / "config.toml").write_text(to_toml(settings, library_versions()))
     assert plan(config=tmp_path / "config.toml") == settings
@@ -98,7 +98,8 @@ def test_a_config_of_a_newer_format_is_refused(tmp_path):
         ("Acrobot-v1", "control"),
         ("MinAtar/Freeway-v0", "minatar"),
         ("ALE/Pong-v5", "atari-cpu"),
-        ("Pendulum-v1", "dpg"),
+        ("Pendulum-v1", "sac"),
+        ("Pendulum-v1 agent.kind=dpg", "dpg"),
         ("Acrobot-v1 agent.kind=r2d2", "r2d2-small"),
         ("ALE/Pong-v5 agent.kind=r2d2", "r2d2"),
     ],

@@ -110,8 +110,9 @@ def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
         (Box(-np.inf, np.inf, (2,)), "unbounded actions"),
         (Box(np.float32([0, 0]), np.float32([1, np.inf])), "unbounded actions"),
         (Box(0, np.finfo(np.float32).max, (1,)), "unbounded actions"),
-        (Box(0, 5, (2,), np.int64), "a Box of floats"),
-        (Dict(x=Discrete(2)), "unsupported action space"),
+        (Box(0, 10**6, (2,), np.int64), "a Box of floats"),
+        (Dict(x=Text(2)), "unsupported action space"),
+        (Dict(x=Discrete(2), y=Box(0, 1, (1,))), "DiscretizeBoxes"),
     ],
 )
 def test_actions_that_no_policy_could_be_scaled_to_are_refused(actions, message):

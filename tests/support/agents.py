@@ -6,6 +6,8 @@ from apex.agents.dpg.traits import DpgSettings
 from apex.agents.dqn.agent import QAgent
 from apex.agents.r2d2.agent import R2d2Agent
 from apex.agents.r2d2.traits import R2d2Settings
+from apex.agents.sac.agent import SacAgent
+from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.experience.spaces import Bounds, Spaces
 from apex.experience.steps import Ending, Outcome
@@ -16,13 +18,15 @@ VECTORS = Spaces((3,), "float32", 2)
 LEVERS = Spaces((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
 
 
-def make_agent(spaces=VECTORS, network=None, *, dpg=None, r2d2=None, device="cpu", **settings):
-    """`dpg` or `r2d2`, as a dict of settings, chooses that agent."""
+def make_agent(spaces=VECTORS, network=None, *, dpg=None, sac=None, r2d2=None, device="cpu", **settings):
+    """`dpg`, `sac` or `r2d2`, as a dict of settings, chooses that agent."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     shared = AgentSettings(**settings), network or NetworkSettings(width=32, layers=1), torch.device(device)
     if dpg is not None:
         return DpgAgent(spaces, DpgSettings(**{"policy_layers": [16], "critic_layers": [32]} | dpg), *shared)
+    if sac is not None:
+        return SacAgent(spaces, SacSettings(**{"policy_layers": [16], "critic_layers": [32]} | sac), *shared)
     if r2d2 is not None:
         return R2d2Agent(spaces, R2d2Settings(**{"size": 8, "length": 4, "period": 2, "burn_in": 5} | r2d2), *shared)
     return QAgent(spaces, None, *shared)

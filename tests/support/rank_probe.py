@@ -18,10 +18,10 @@ from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, rand
 KINDS = ("dqn", "dpg", "r2d2")
 
 
-def train(ranks, *, subtract_background=False, kind="dqn"):
-    network = NetworkSettings(width=8, subtract_background=subtract_background)
+def train(ranks, *, calibrates=False, kind="dqn"):
+    network = NetworkSettings(width=8, subtract_background=calibrates, normalize_observations=calibrates)
     spaces, own = {"dqn": (VECTORS, {}), "dpg": (LEVERS, {"dpg": {}}), "r2d2": (VECTORS, {"r2d2": {}})}[kind]
-    agent = make_agent(spaces, network, noisy=False, target_every=2, **own)
+    agent = make_agent(spaces, network, noisy=False, target_every=2, normalize_rewards=calibrates, **own)
     trainer = agent.make_trainer(OptimizerSettings(clip_norm=1))
     data = [random_batch(spaces, 8, seed) for seed in range(5)]
     if kind == "r2d2":
@@ -48,7 +48,7 @@ if __name__ == "__main__":
         ranks.begin(b"go")
         for kind in KINDS:
             np.savez(f"{sys.argv[1]}/{kind}-{ranks.rank}.npz", **train(ranks, kind=kind))
-        np.savez(f"{sys.argv[1]}/calibrated-{ranks.rank}.npz", **train(ranks, subtract_background=True))
+        np.savez(f"{sys.argv[1]}/calibrated-{ranks.rank}.npz", **train(ranks, calibrates=True))
         ranks.agree(Vote.STOP)
         if ranks.rank:
             ranks.begin()

@@ -159,6 +159,57 @@ class Aim(gymnasium.Env):
         return {"goal": self._goal, "camera": np.full((4, 4, 1), self._t, np.uint8)}
 
 
-for env in (Counting, Troubled, Corridor, Gated, Aim):
+class Valve(gymnasium.Env):
+    """Pays for an action on the side of 0 that its first reading is on. The second reading never varies."""
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, unit=1.0, offset=0.0, reward=1.0, is_box=False):
+        self._unit, self._offset, self._reward = unit, offset, reward
+        self.action_space = Box(-1, 1, ()) if is_box else Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._t = 0
+        return self._show(), {}
+
+    def step(self, action):
+        reward, self._t = self._reward * float(action * np.sign(self._reading)), self._t + 1
+        return self._show(), reward, False, self._t == 10, {}
+
+    def _show(self):
+        self._reading = self.np_random.uniform(-1, 1)
+        return np.float32([self._reading, 3]) * np.float32(self._unit) + np.float32(self._offset)
+
+
+class Console(gymnasium.Env):
+    """Pays for each control that is set as it shows, so 4 at best. One wrong gear is illegal, and raises."""
+
+    action_space = Dict(gear=Discrete(3, start=1), rest=Tuple((MultiDiscrete([2, 4], start=[-1, 5]), MultiBinary(1))))
+    observation_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._t = 0
+        return self._show()
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action["gear"] != self._shown["gear"] % 3 + 1
+        right, self._t = np.equal(*map(console_numbers, (action, self._shown))).sum(), self._t + 1
+        observation, info = self._show()
+        return observation, float(right), False, self._t == 5, info
+
+    def _show(self):
+        gear, first, second, switch = self.np_random.integers([1, -1, 5, 0], [4, 1, 9, 2])
+        self._shown = {"gear": gear, "rest": (np.array([first, second]), np.int8([switch]))}
+        free = (np.ones(2, np.int8), np.ones(4, np.int8)), np.int8([2])
+        return self._shown, {"action_mask": {"gear": np.int8(np.arange(3) != gear % 3), "rest": free}}
+
+
+def console_numbers(action):
+    return np.hstack([action["gear"], *action["rest"]])
+
+
+for env in (Counting, Troubled, Corridor, Gated, Aim, Valve, Console):
     if f"{env.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{env.__name__}-v0", env)

@@ -1,6 +1,6 @@
 """Running statistics that take the units out of observations and rewards. They are buffers of the network.
 
-No step here adds or compares an absolute size, so input that is multiplied by a power of two gives the very same output.
+No step here adds or compares an absolute size, so input that is multiplied by a power of two gives the same output.
 Nor does any step read a tensor's value, which would wait for a GPU.
 """
 

@@ -23,6 +23,7 @@ from apex.learner.training import build_trainer
 from apex.replay.blocks import Layout
 from apex.replay.fields import Array
 from apex.replay.reader import Columns, Reader
+from apex.run.tensors import STATISTICS
 
 _UPDATES, _BLOCKS = 30, 200
 
@@ -61,20 +62,21 @@ def _played_batches(spec: RunSpec) -> list[Columns]:
     return [Reader(layout).gather([blocks[index] for index in drawn], np.zeros(size, int)) for drawn in draws]
 
 
-def _train(trainer: Trainer, batches: list[Any]) -> Array:
+def _train(trainer: Trainer, batches: list[Any], first: int = 0) -> Array:
     weights = np.linspace(0.5, 1, len(batches[0]["action"]), dtype=np.float32)
-    return np.array([trainer.update(batch, weights, step).priorities for step, batch in enumerate(batches, 1)])
+    return np.array([trainer.update(batch, weights, step).priorities for step, batch in enumerate(batches, first)])
 
 
 def _updates_per_second(trainer: Trainer, batch: Any) -> float:
     started, updates = time.perf_counter(), 0
     while time.perf_counter() - started < 1:
-        updates += len(_train(trainer, [batch] * 10))
+        updates += len(_train(trainer, [batch] * 16, first=_UPDATES))
     return updates / (time.perf_counter() - started)
 
 
 def _flat_weights(trainer: Trainer) -> Array:
-    return np.concatenate([each.ravel() for name, each in trainer.state().items() if "optimizer" not in name])
+    state = trainer.state()
+    return np.concatenate([state[name].ravel() for name in state if "optimizer" not in name and STATISTICS not in name])
 
 
 def _difference(found: Array, wanted: Array) -> float:

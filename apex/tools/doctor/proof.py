@@ -39,7 +39,9 @@ _PONG = ("env.id=ALE/Pong-v5", "replay.min_size=500", "replay.capacity=10000")
 _EXACT = ("run.preset=atari-gpu", "agent.noisy=false", "learner.precision=float32", "learner.batch_size=16")
 CASES = {
     "dqn": Case(("env.id=CartPole-v1", "agent.noisy=false", "agent.epsilon=0.1", "agent.target_every=7"), 10_000),
-    "dpg": Case(("env.id=Pendulum-v1", "replay.min_size=500"), 2_000),
+    "dpg": Case(("env.id=Pendulum-v1", "run.preset=dpg", "replay.min_size=500"), 2_000),
+    # Its update draws actions, which differ between devices.
+    "sac": Case(("env.id=Pendulum-v1", "replay.min_size=500"), 1_000, is_compared=False),
     "r2d2": Case(("run.preset=r2d2-small", "r2d2.length=4", "r2d2.period=2", "r2d2.burn_in=2"), 2_000),
     # The defaults, with noisy layers and bfloat16. On CUDA its update is a CUDA graph, since it waits for no compiler.
     "atari": Case(_PONG, 1_000, is_compared=False),

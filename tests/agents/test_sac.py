@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+
+from apex.agents.sac.network import tanh_gaussian
+from apex.agents.settings import OptimizerSettings
+from apex.experience.spaces import Bounds, Spaces
+from tests.support.agents import make_agent, random_batch, update
+
+
+def box(low, high):
+    return Spaces((3,), "float32", len(low), bounds=Bounds((len(low),), "float32", low, high))
+
+
+def temperatures(spaces):
+    trainer = make_agent(spaces, sac={}).make_trainer(OptimizerSettings(learning_rate=0.01))
+    updates = [update(trainer, random_batch(spaces, 16, step), step) for step in range(20)]
+    assert all(np.isfinite(list(each.metrics.values())).all() for each in updates)
+    return trainer, [each.metrics["temperature"] for each in updates]
+
+
+def test_the_log_density_is_that_of_torchs_own_distributions():
+    means, log_deviations, noise = torch.randn(3, 5, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    units, found = tanh_gaussian(means=means, log_deviations=log_deviations, noise=noise)
+    normal = torch.distributions.Normal(means, log_deviations.exp())
+    squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
+    torch.testing.assert_close(found, squashed.log_prob(units))
+
+
+def test_a_saturated_tanh_has_the_log_density_and_gradient_of_float64():
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        means = torch.tensor([20.0, -20.0], dtype=dtype, requires_grad=True)
+        _, found = tanh_gaussian(means=means, log_deviations=means.new_tensor(0.1).log(), noise=means.new_tensor(0.5))
+        results.append([found.tolist(), torch.autograd.grad(found.sum(), means)[0].tolist()])
+    np.testing.assert_allclose(*results, rtol=1e-5)
+    np.testing.assert_allclose(results[0][1], [2, -2])
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.01, 0.01), (100, 500)])
+def test_the_scale_of_an_action_does_not_reach_the_temperature(low, high):
+    wanted = temperatures(box((-1, -1), (1, 1)))[1]
+    assert wanted[-1] < 0.9 * wanted[0]
+    np.testing.assert_allclose(temperatures(box((low, low), (high, high)))[1], wanted, rtol=1e-3)
+
+
+def test_equal_bounds_are_safe_and_the_temperature_is_restored():
+    trainer, _ = temperatures(spaces := box((2, -1), (2, 1)))
+    (restored := make_agent(spaces, sac={}).make_trainer(OptimizerSettings())).restore(trainer.state())
+    assert restored.online.log_temperature == trainer.online.log_temperature != np.log(0.01)
+    (policy := make_agent(spaces, sac={}).make_greedy_policy(epsilon=0, seed=0)).load(trainer.weights())
+    assert policy.act(np.ones((4, 3), np.float32)).actions[:, 0].tolist() == [2] * 4

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import apex
+from apex.config.advice import for_slow_simulator
+from apex.config.request import Request
+from apex.config.resolving import resolve
+from tests.support import toy_envs  # noqa: F401
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def plan(*assignments, **options):
+    return resolve(Request.load(assignments=assignments, **options)).settings
+
+
+def switches(settings):
+    return settings.agent.normalize_rewards, settings.network.normalize_observations
+
+
+@pytest.mark.parametrize("given", ["", "env.id=Pendulum-v1", "agent.kind=r2d2", "env.id=Pendulum-v1 dpg.sigma=0.1"])
+def test_every_agent_normalises_by_default(given):
+    assert switches(plan(*given.split())) == (True, True)
+
+
+def test_settings_of_dpg_choose_it():
+    assert plan("env.id=Pendulum-v1", "dpg.sigma=0.1").agent.kind == "dpg"
+
+
+@pytest.mark.parametrize("given", ["agent.reward_scale=0.1", "agent.head=c51 agent.v_max=200"])
+def test_a_setting_in_the_rewards_units_keeps_its_meaning(given):
+    assert switches(plan(*given.split())) == (False, True)
+    assert switches(plan(*given.split(), "agent.normalize_rewards=true")) == (True, True)
+
+
+def test_raw_returns_are_not_squeezed_into_the_atoms_of_normalised_ones():
+    assert plan("env.id=Pendulum-v1", "agent.reward_scale=0.1").agent.head == "qr"
+
+
+def test_a_users_encoder_gets_raw_input_unless_it_asks():
+    apex.register_encoder("raw", lambda shape: torch.nn.Linear(shape[0], 3))
+    assert switches(plan("network.encoder=raw")) == (True, False)
+    assert switches(plan("network.encoder=raw", "network.normalize_observations=true")) == (True, True)
+
+
+@pytest.mark.parametrize("stored", ["format-1", "format-1-nested", "format-1-dpg", "format-1-r2d2"])
+def test_a_released_config_and_a_start_from_a_released_run_have_the_new_switches_off(stored):
+    configured = plan(config=DATA / stored / "run/config.toml")
+    started = plan(f"env.id={configured.env.id}", f"run.start_from={DATA / stored / 'run'}")
+    for settings in (configured, started):
+        assert (*switches(settings), settings.network.merge_width) == (False, False, 0)
+        assert settings.agent.kind == configured.agent.kind
+
+
+def test_the_branches_of_a_dict_meet_in_a_layer():
+    spec = resolve(Request.load(assignments=["env.id=Gated-v0"]))
+    encoder = spec.settings.make_agent(spec.spaces, torch.device("cpu")).build_encoder()
+    assert (encoder.body.merge[0][0].in_features, encoder.features) == (256, 128)
+
+
+def test_a_slow_simulator_gets_advice_until_it_is_followed():
+    assert not for_slow_simulator(plan(), step_seconds=1e-4)
+    proposed = for_slow_simulator(plan(), step_seconds=0.2)
+    assert proposed == {"actor.envs": 1, "replay.min_size": 300, "replay.samples_per_insert": 64}
+    assert not for_slow_simulator(plan(*(f"{name}={value}" for name, value in proposed.items())), step_seconds=0.2)
+    assert for_slow_simulator(plan("env.workers=4"), step_seconds=0.2)["actor.envs"] == 4

@@ -1,0 +1,63 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from apex.envs.action_spaces import describe_actions
+from apex.envs.describing import describe
+from apex.envs.observer import observe
+from apex.envs.wrappers import DiscretizeBoxes
+from apex.experience.spaces import Spaces
+from apex.replay.export import export_replay
+from apex.tools.import_data import import_into
+from tests.support.runs import create_run
+from tests.support.toy_envs import Console
+
+SPACES = [
+    MultiDiscrete([[2, 3], [4, 5]], start=[[-1, 0], [7, 2]]),
+    MultiDiscrete([10] * 40),
+    MultiBinary((2, 2)),
+    Box(-2, 3, (2,), np.int16),
+    Console.action_space,
+    Dict({"a/b": Box(0, 1, (2, 1)), "c": Tuple((Box(-5, -3, (), np.float64),))}),
+]
+
+
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
+def test_every_action_reaches_the_environment_as_a_member_of_its_space_and_comes_back(space):
+    spaces = Spaces.from_dict(describe_actions("it", space).to_dict())
+    for action in spaces.random_actions(np.zeros(50), np.random.default_rng(0)):
+        assert space.contains(own := spaces.for_env(action))
+        np.testing.assert_array_equal(spaces.from_env(own, None), action)
+
+
+@pytest.mark.parametrize("mask", [[1, 0, 0, 1, 1], (np.int8([1, 0]), np.int8([0, 1, 1]))], ids=["flat", "nested"])
+def test_a_mask_is_obeyed_in_each_branch(mask):
+    actions, info = MultiDiscrete([2, 3]), {"action_mask": mask}
+    spaces = describe("it", Box(0, 1, (1,)), actions, frame_stack=1, masks=True, info=info)
+    observations = np.array([observe(spaces, [0], info, None)] * 100)
+    assert {*map(tuple, spaces.random_actions(observations, np.random.default_rng(0)))} == {(0, 1), (0, 2)}
+    with pytest.raises(ValueError, match="forbids"):
+        spaces.from_env([1, 1], observations[0])
+    with pytest.raises(ValueError, match="allows no action in branch 1"):
+        observe(spaces, [0], {"action_mask": [1, 1, 0, 0, 0]}, None)
+
+
+def test_discretizing_makes_a_mixed_space_discrete_and_reaches_the_bounds():
+    env = gymnasium.Env()
+    env.action_space = Dict(gear=Discrete(2), wheel=Box(np.float32([-1, 2]), np.float32([1, 4])))
+    spaces = describe_actions("it", (wrapped := DiscretizeBoxes(env, bins=5)).action_space)
+    assert spaces.choices == (2, 5, 5)
+    action = wrapped.action(spaces.for_env(np.array([1, 1, 4])))
+    assert env.action_space.contains(action) and action["wheel"].tolist() == [-0.5, 4]
+
+
+def test_steps_with_actions_in_parts_are_imported(store, name, tmp_path):
+    run = create_run(store, name, "env.id=Console-v0", "env.action_masks=false")
+    parts = {"gear": [3], "rest/0": [[-1, 7]], "rest/1": [[1]]}
+    steps = {f"{role}/{path}": part for role in ("obs", "next_obs", "action") for path, part in parts.items()}
+    np.savez(tmp_path / "steps.npz", **steps, reward=[4], terminated=[True], truncated=[False])
+    assert import_into(run, str(tmp_path / "steps.npz")) == 1
+    export_replay(run.storage, tmp_path / "items.npz")
+    assert np.load(tmp_path / "items.npz")["action"].tolist() == [[2, 0, 2, 1]]
+    assert import_into(run, str(tmp_path / "items.npz")) == 1
