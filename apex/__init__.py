@@ -7,13 +7,15 @@ from apex.lazy import lazy_names
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent, register_encoder
     from apex.api import train
+    from apex.envs.recording import Recorder
     from apex.envs.wrappers import register_wrapper
     from apex.tools.load_policy import load_policy
 
-__all__ = ["load_policy", "register_agent", "register_encoder", "register_wrapper", "train"]
+__all__ = ["Recorder", "load_policy", "register_agent", "register_encoder", "register_wrapper", "train"]
 
 __getattr__ = lazy_names(
     __name__,
+    Recorder="envs.recording",
     load_policy="tools.load_policy",
     register_agent="agents.registry",
     register_encoder="agents.registry",

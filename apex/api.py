@@ -22,6 +22,7 @@ from apex.config.settings import Settings, dotted
 from apex.config.sources import normalised
 from apex.envs.hosting import hosting
 from apex.envs.registry import is_built_in
+from apex.envs.settings import REMOTE
 from apex.errors import ApexError, StoppedError, UnreachableError
 from apex.replay.fields import Array
 from apex.report.tables import read_table
@@ -91,7 +92,7 @@ def train(
         request = replace(request, imports=imported, steps_here=serial or not imported)
         spec, folder = supervisor.prepare(request, redis, run, Path(out) if out else None)
         stack.callback(folder.unlock, "train")
-        if not serial and not request.imports and _needs_user_code(spec.settings):
+        if spec and not serial and not request.imports and _needs_user_code(spec.settings):
             log.warning(
                 "training in this process alone: for more, put what you register in a module, and name it in `imports`"
             )
@@ -120,7 +121,11 @@ def _for_other_processes(module: str) -> str:
 
 def _needs_user_code(settings: Settings) -> bool:
     is_own_agent = not settings.traits.__module__.startswith("apex.agents.")
-    return is_own_agent or not is_built_in(settings.env) or settings.network.encoder not in BUILT_IN_ENCODERS
+    return (
+        is_own_agent
+        or not (settings.env.id == REMOTE or is_built_in(settings.env))
+        or settings.network.encoder not in BUILT_IN_ENCODERS
+    )
 
 
 @contextmanager

@@ -3,32 +3,42 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 
-from apex.actor.env_groups import EnvGroup, EnvGroups
-from apex.actor.gate import RealTimeGate, ThrottleGate
+from apex.actor.env_groups import EnvGroup, EnvGroups, Group
+from apex.actor.gate import RealTimeGate, ServingGate, ThrottleGate
 from apex.actor.loop import STAGES, Actor
+from apex.actor.open_episodes import OpenEpisodes
 from apex.actor.outbox import Outbox, Sink
+from apex.actor.remote import RemoteGroup
 from apex.actor.writer import Writer
 from apex.actor.writer_process import WriterProcess
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import find_agent, find_encoder
 from apex.config.settings import Settings
+from apex.envs.goals import Hindsight
 from apex.envs.registry import find_spec
+from apex.envs.settings import REMOTE
 from apex.errors import ApexError, ReplacedError
+from apex.experience.spaces import Spaces
+from apex.run.clients import Mailbox
+from apex.run.kept import open_kept
 from apex.run.lease import Lease
 from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
 from apex.runtime.background import InlineExecutor
 from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress, join_run
+from apex.runtime.describing import describe_if_asked
 from apex.runtime.environments import beside_an_actor, envs_of
 from apex.runtime.progress import ProgressClient
 from apex.runtime.signals import Stop
@@ -52,7 +62,8 @@ def run_actor(address: RunAddress, actor_id: int | None, device: str | None, sto
         if actor.gate.ending:
             log.info("the run has ended: %s", actor.gate.ending)
 
-    join_run(address, stop, act, rejoin_after=(ReplacedError,) if actor_id is None else ())
+    describe = partial(describe_if_asked, name=address.name, actor=actor_id or 0)
+    join_run(address, stop, act, rejoin_after=(ReplacedError,) if actor_id is None else (), meanwhile=describe)
 
 
 def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count: int) -> list[int]:
@@ -67,7 +78,8 @@ def open_actor(
 ) -> Iterator[Actor]:
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process and no threads."""
     settings = Settings.from_sections(run.manifest.settings)
-    find_spec(settings.env.id)  # Without the user's code, fail before taking an id.
+    if not (is_remote := settings.env.id == REMOTE):
+        find_spec(settings.env.id)  # Without the user's code, fail before taking an id.
     find_agent(settings.agent.kind)
     find_encoder(settings.network.encoder)
     if serial and actor_id:
@@ -88,8 +100,13 @@ def open_actor(
         if not serial:
             set_up_torch(threads=settings.actor.threads, seed=torch_seed)
         place = choose_device(device or settings.actor.device)
-        groups = _open_groups(run, settings, actor_id, seeds, place, stack, serial=serial)
-        if place.type == "cpu":  # On a GPU, stepping overlaps with acting, and hides it.
+        groups: Sequence[Group]
+        if is_remote:
+            groups = [_open_slots(run, settings, actor_id, seeds[0], place, stack, progress)]
+        else:
+            groups = _open_groups(run, settings, actor_id, seeds, place, stack, serial=serial)
+        # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
+        if place.type == "cpu" and not is_remote:
             policies, asked = [group.policy for group in groups], settings.actor.compile
             stack.enter_context(
                 compiling(
@@ -120,23 +137,47 @@ def _open_groups(
     """In a `serial` run, a long step is more likely a breakpoint than a hang."""
     (policy_seed, *env_seeds), count = seeds, settings.actor.envs
     overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
-    groups = []
+    groups, goals = [], settings.replay.goals_per_step
+    options: dict[str, Any] = {
+        "timed": not serial,
+        "hindsight": Hindsight(goals, settings.agent.n_step) if goals else None,
+    }
     for first, last in pairwise([0, count // 2, count] if overlaps and count > 1 else [0, count]):
-        envs = envs_of(run.manifest, settings, env_seeds[first:last], actor=actor_id, first_env=first, timed=not serial)
+        envs = envs_of(run.manifest, settings, env_seeds[first:last], actor=actor_id, first_env=first, **options)
         stack.callback(envs.close)
         agent = settings.make_agent(envs.spaces, device)
-        positions, every = ladder_positions(actor=actor_id, envs=count)[first:last], settings.actor.noise_every
+        rows, every = envs.spaces.agents, settings.actor.noise_every
+        positions = ladder_positions(actor=actor_id, envs=count * rows)[first * rows : last * rows]
         policy = agent.make_exploring_policy(positions=positions, noise_every=every, seed=policy_seed + first)
-        adder = agent.make_adder(policy, block_items=run.storage.manifest.block_items)
+        adder = agent.make_adder(policy, block_items=run.storage.manifest.played_items(goals), hindsight=bool(goals))
         groups.append(EnvGroup(envs, policy, adder, first))
     return groups
+
+
+def _open_slots(
+    run: Run,
+    settings: Settings,
+    actor_id: int,
+    seed: int,
+    device: torch.device,
+    stack: ExitStack,
+    progress: ProgressClient,
+) -> RemoteGroup:
+    agent = settings.make_agent(spaces := Spaces.from_dict(run.manifest.spaces), device)
+    positions = ladder_positions(actor=actor_id, envs=settings.actor.max_open_episodes)
+    policy = agent.make_exploring_policy(positions=positions, noise_every=settings.actor.noise_every, seed=seed)
+    adder = agent.make_adder(policy, block_items=run.storage.manifest.block_items)
+    episodes = OpenEpisodes(Mailbox(run.store, run.name, f"steps:{actor_id}"), spaces, settings)
+    stack.callback(lambda: episodes.close(progress.latest.finished))
+    greedy = partial(agent.make_greedy_policy, epsilon=settings.eval.epsilon, seed=seed)
+    return RemoteGroup(episodes, spaces, policy, adder, greedy)
 
 
 def _assemble(
     run: Run,
     settings: Settings,
     actor_id: int,
-    each_group: list[EnvGroup],
+    each_group: Sequence[Group],
     progress: ProgressClient,
     sink: Sink,
     *,
@@ -153,17 +194,26 @@ def _assemble(
         executor=executor,
         shared=SharedWeights(run, int(os.environ[SHARED_WEIGHTS])) if SHARED_WEIGHTS in os.environ else None,
     )
-    parts = settings.throttle(), progress, weights, Waiting(sleeps=not serial, says=not serial)
-    gate = (
-        RealTimeGate(*parts, each_group[0].envs) if settings.actor.throttle_between_episodes else ThrottleGate(*parts)
+    first, between_episodes = each_group[0], settings.actor.throttle_between_episodes
+    parts = (
+        settings.throttle(),
+        progress,
+        weights,
+        Waiting(sleeps=not serial and isinstance(first, EnvGroup), says=not serial),
     )
+    gate = (
+        RealTimeGate(*parts, first.envs) if isinstance(first, EnvGroup) and between_episodes else ThrottleGate(*parts)
+    )
+    if isinstance(first, RemoteGroup):
+        gate = first.gate = ServingGate(*parts, starts_only=between_episodes)
     outbox = Outbox(
         sink,
         run.storage.layout,
         settings,
         actor=actor_id,
-        with_priorities=settings.agent.first_priority == "actor" and each_group[0].policy.has_values,
+        with_priorities=settings.agent.first_priority == "actor" and first.policy.has_values,
         close_blocks=groups.close_blocks,
         clock=(lambda: 0.0) if serial else time.monotonic,
+        has_interventions=open_kept(run, "interventions") is not None,
     )
     return Actor(gate, weights, groups, outbox, Stopwatch(*STAGES))

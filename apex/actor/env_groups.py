@@ -4,17 +4,40 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from apex.agents.policy import Policy
 from apex.envs.vector import Envs
 from apex.experience.adder import Adder, Items
-from apex.experience.steps import Decision
+from apex.experience.steps import Decision, Step
 from apex.run.tensors import Tensors
+
+
+class Group(Protocol):
+    """Slots that are decided for together, with their policy and adder."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+    @property
+    def adder(self) -> Adder: ...
+
+    @property
+    def first_env(self) -> int: ...
+
+    def decide(self) -> Decision: ...
+
+    def step(self, decision: Decision) -> Step: ...
+
+    def load(self, weights: Tensors) -> None: ...
+
+    def note(self) -> dict[str, Any]:
+        """For `apex status`."""
 
 
 @dataclass(frozen=True)
 class EnvGroup:
-    """Environments that step together, with their policy and adder."""
+    """A `Group` of environments that step together."""
 
     envs: Envs
     policy: Policy
@@ -24,16 +47,35 @@ class EnvGroup:
     def decide(self) -> Decision:
         return self.policy.act(self.envs.observations)
 
+    def step(self, decision: Decision) -> Step:
+        return Step(self.envs.observations, decision, self.envs.step(decision.actions))
+
+    def load(self, weights: Tensors) -> None:
+        self.policy.load(weights)
+
+    def note(self) -> dict[str, Any]:
+        return {}
+
+
+def as_executed(step: Step, policy: Policy) -> Step:
+    """Where something has intervened, with the action that was executed, and its value."""
+    if not step.outcome.interventions:
+        return step
+    actions = step.decision.actions.copy()
+    actions[list(step.outcome.interventions)] = list(step.outcome.interventions.values())
+    values = policy.revalue(step.observations, Decision(actions, step.decision.extras))
+    return step._replace(decision=Decision(actions, step.decision.extras | {"action_values": values}))
+
 
 class EnvGroups:
     """While one group steps, `executor` computes the actions of the next."""
 
-    def __init__(self, groups: Sequence[EnvGroup], executor: Executor) -> None:
+    def __init__(self, groups: Sequence[Group], executor: Executor) -> None:
         self._groups = deque(groups)
         self._executor = executor
         self._ahead: Future[Decision] | None = None
 
-    def next_decision(self) -> tuple[EnvGroup, Decision]:
+    def next_decision(self) -> tuple[Group, Decision]:
         group = self._groups[0]
         decision = self._ahead.result() if self._ahead else group.decide()
         self._groups.rotate()
@@ -43,7 +85,10 @@ class EnvGroups:
 
     def load(self, weights: Tensors) -> None:
         for group in self._idle():
-            group.policy.load(weights)
+            group.load(weights)
+
+    def note(self) -> dict[str, Any]:
+        return self._groups[0].note()
 
     def close_blocks(self) -> list[Items]:
         return [items for group in self._groups for items in group.adder.close_blocks()]
@@ -51,7 +96,7 @@ class EnvGroups:
     def finish(self) -> list[Items]:
         return [items for group in self._idle() for items in group.adder.finish()]
 
-    def _idle(self) -> deque[EnvGroup]:
+    def _idle(self) -> deque[Group]:
         """The groups, once no other thread is using a policy."""
         if self._ahead:
             self._ahead.result()

@@ -82,3 +82,37 @@ class RealTimeGate(ThrottleGate):
         if self._has_waited:
             self._envs.restart()
         self._has_waited = False
+
+
+class ServingGate(ThrottleGate):
+    """For clients. The actor goes on listening while they are held, so that it can tell them what they wait for."""
+
+    def __init__(
+        self,
+        throttle: Throttle,
+        progress: ProgressClient,
+        weights: WeightClient,
+        waiting: Waiting,
+        *,
+        starts_only: bool,
+    ) -> None:
+        super().__init__(throttle, progress, weights, waiting)
+        self.reason = ""
+        self._starts_only = starts_only
+
+    def is_open(self) -> bool:
+        """While only starts are held, steps go on, and Redis is still asked only once per flush."""
+        if not self._is_open:
+            progress = self._progress.poll()
+            self.reason = self._reason_to_wait(progress) or ""
+            if self.reason and not progress.learner_is_alive:
+                self.reason = "the learner, which has stopped"
+            if self.reason:
+                self._waiting.on(self.reason)
+                self._is_open = self._starts_only
+            else:
+                self._open()
+        return not self.ending
+
+    def holds(self, *, is_start: bool) -> bool:
+        return bool(self.reason) and (is_start or not self._starts_only)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from apex.actor.env_groups import EnvGroups
+from apex.actor.env_groups import EnvGroups, as_executed
 from apex.actor.gate import ThrottleGate
 from apex.actor.outbox import Outbox
 from apex.runtime.stopwatch import Stopwatch
@@ -32,6 +32,7 @@ class Actor:
     def finish(self) -> None:
         """Cut every episode where it stands, and hand over all that is left."""
         self.outbox.add_items(self.groups.finish())
+        self.outbox.close_evaluation()
         self._flush()
 
     def _act(self) -> None:
@@ -40,7 +41,7 @@ class Actor:
         self.stopwatch.enter("inference")
         group, decision = self.groups.next_decision()
         self.stopwatch.enter("environment")
-        observations, outcome = group.envs.observations, group.envs.step(decision.actions)
+        observations, decision, outcome = as_executed(group.step(decision), group.policy)
         self.stopwatch.enter("inference")
         group.policy.observe(outcome)
         self.stopwatch.enter("experience")
@@ -52,5 +53,6 @@ class Actor:
     def _flush(self) -> None:
         self.stopwatch.enter("queue")
         weights = {"weights_version": self.weights.version, "weights_steps": self.weights.learner_steps}
-        self.outbox.flush({"waiting_for": self.gate.waiting_for, **weights, "time": self.stopwatch.shares()})
+        note = {"waiting_for": self.gate.waiting_for, **weights, "time": self.stopwatch.shares()}
+        self.outbox.flush(note | self.groups.note())
         self.gate.close()

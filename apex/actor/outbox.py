@@ -11,13 +11,15 @@ import numpy as np
 from apex.actor.writer import Flush
 from apex.config.settings import Settings
 from apex.experience.adder import Items
-from apex.experience.steps import Outcome
+from apex.experience.scores import evaluation_row
+from apex.experience.steps import INTERVENTION_SHARE, Episode, Outcome
 from apex.replay.blocks import Layout
 from apex.runtime.stopwatch import Rates
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WARNINGS = 10.0
+_SECONDS_PER_EVALUATION = 5.0
 _LONGEST_SILENCE = 0.25  # Seconds. Slow environments and long waits still show in `apex status`.
 _UNTHROTTLED_PAUSE = 0.05  # Seconds between flushes, if there is no ratio to keep.
 
@@ -43,6 +45,7 @@ class Outbox:
         with_priorities: bool,
         close_blocks: Callable[[], list[Items]],
         clock: Callable[[], float],
+        has_interventions: bool = False,
     ) -> None:
         self.steps = self._flushed_steps = 0
         self._sink = sink
@@ -55,6 +58,11 @@ class Outbox:
         self._clock = clock
         self._items: list[Items] = []
         self._episodes: list[dict[str, Any]] = []
+        self._has_interventions = has_interventions
+        self._greedy: list[Episode] = []
+        self._greedy_since = 0.0
+        self._evaluations: list[dict[str, Any]] = []
+        self._evaluation_episodes = settings.eval.episodes
         self._error: str | None = None
         self._warned_at = -math.inf
         self._flushed_at = self._blocks_closed_at = clock()
@@ -65,14 +73,26 @@ class Outbox:
 
     def add_outcome(self, outcome: Outcome, first_env: int) -> None:
         self.steps += outcome.steps
+        self._has_interventions |= bool(outcome.interventions)
         for episode in outcome.episodes:
             row = {"actor": self._actor, "return": episode.score, "length": episode.length}
-            self._episodes.append(row | episode.extras)
+            self._episodes.append(row | ({INTERVENTION_SHARE: 0} if self._has_interventions else {}) | episode.extras)
+        for episode in outcome.greedy_episodes:
+            self._greedy_since = self._greedy_since if self._greedy else self._clock()
+            self._greedy.append(episode)
+            if len(self._greedy) == self._evaluation_episodes:
+                self.close_evaluation()
         for env, cause in (outcome.failures | outcome.reset_failures).items():
             self._error = f"environment {first_env + env} failed: {cause}"[:500]
             if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
                 log.warning("%s; it was built again", self._error)
                 self._warned_at = time.monotonic()
+
+    def close_evaluation(self) -> None:
+        """Make one row of the greedy episodes that have gathered."""
+        if self._greedy:
+            self._evaluations.append(evaluation_row(self._greedy))
+            self._greedy = []
 
     def is_due(self) -> bool:
         silence, is_full = self._clock() - self._flushed_at, self.steps - self._flushed_steps >= self._settings.flush
@@ -83,12 +103,23 @@ class Outbox:
         if self._clock() - self._blocks_closed_at > self._settings.max_block_age:
             self._items += self._close_blocks()
             self._blocks_closed_at = self._clock()
+        if self._clock() - self._greedy_since > _SECONDS_PER_EVALUATION:
+            self.close_evaluation()
         blocks = [items.pack(self._layout) for items in self._items]
         priorities = (
             np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
         )
-        note = note | self._rates.of({"steps_per_second": self.steps}) | {"error": self._error}
-        flush = Flush(blocks, priorities, self.steps - self._flushed_steps, self._episodes, note)
-        self._flushed_steps, self._items, self._episodes = self.steps, [], []
+        taken_over = [each.only(each.intervened, self._layout) for each in self._items if each.intervened is not None]
+        note = {"error": self._error} | note | self._rates.of({"steps_per_second": self.steps})
+        flush = Flush(
+            blocks,
+            priorities,
+            self.steps - self._flushed_steps,
+            self._episodes,
+            note,
+            self._evaluations,
+            [items.pack(self._layout) for items in taken_over],
+        )
+        self._flushed_steps, self._items, self._episodes, self._evaluations = self.steps, [], [], []
         self._sink.submit(flush)
         self._flushed_at = self._clock()

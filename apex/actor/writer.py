@@ -4,7 +4,8 @@ import json
 import struct
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +15,7 @@ from apex.errors import ApexError, UsageError
 from apex.replay.blocks import Block
 from apex.replay.fields import Array
 from apex.replay.inserter import Inserter
+from apex.run.kept import create_kept
 from apex.run.lease import Lease
 from apex.runtime.stopwatch import Stopwatch
 
@@ -30,23 +32,29 @@ class Flush:
     env_steps: int
     episodes: list[dict[str, Any]]
     note: dict[str, Any]
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    interventions: list[Block] = field(default_factory=list)
+    """Copies of the items in which something took over."""
 
     def to_bytes(self) -> bytes:
-        sizes = [(len(block.data), block.items) for block in self.blocks]
-        header = json.dumps([sizes, self.env_steps, self.episodes, self.note]).encode()
+        blocks = [*self.blocks, *self.interventions]
+        sizes = [(len(block.data), block.items) for block in blocks]
+        header = json.dumps(
+            [sizes, len(self.blocks), self.env_steps, self.episodes, self.note, self.evaluations]
+        ).encode()
         priorities = b"" if self.priorities is None else self.priorities.astype(np.float64).tobytes()
         lengths = _LENGTHS.pack(len(header), len(priorities))
-        return b"".join([lengths, header, priorities, *(block.data for block in self.blocks)])
+        return b"".join([lengths, header, priorities, *(block.data for block in blocks)])
 
     @classmethod
     def from_message(cls, message: memoryview) -> "Flush":
         header_end, start = (_LENGTHS.size + end for end in accumulate(_LENGTHS.unpack_from(message)))
-        sizes, *rest = json.loads(bytes(message[_LENGTHS.size : header_end]))
+        sizes, played, env_steps, episodes, note, evaluations = json.loads(bytes(message[_LENGTHS.size : header_end]))
         priorities, blocks = np.frombuffer(message[header_end:start]) if start > header_end else None, []
         for size, items in sizes:
             blocks.append(Block(message[start : start + size], items))
             start += size
-        return cls(blocks, priorities, *rest)
+        return cls(blocks[:played], priorities, env_steps, episodes, note, evaluations, blocks[played:])
 
     @classmethod
     def merged(cls, flushes: Sequence["Flush"]) -> "Flush":
@@ -57,6 +65,8 @@ class Flush:
             sum(flush.env_steps for flush in flushes),
             [episode for flush in flushes for episode in flush.episodes],
             flushes[-1].note,
+            [row for flush in flushes for row in flush.evaluations],
+            [block for flush in flushes for block in flush.interventions],
         )
 
 
@@ -73,17 +83,25 @@ class Writer:
         self._stopwatch.enter("writing")
         try:
             self._inserter.insert(flush.blocks, flush.priorities)
+            if flush.interventions:
+                self._interventions.insert(flush.interventions, None)
         except UsageError as error:
             raise ApexError(f"a flush of {self._lease.member} was refused, since its {error}") from None
         shares = flush.note.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}
         self._note = flush.note | {"time": shares}
         self._lease.report(self._note, env_steps=flush.env_steps, events=flush.episodes)
+        if flush.evaluations:
+            self._lease.report(self._note, stream="evaluations", events=flush.evaluations)
         self._stopwatch.enter("idle")
         if flush.env_steps:
             self._stepped_at = time.monotonic()
         # A slow simulator keeps its rate until a flush is twice as late as that rate lets one expect.
         rate = flush.note.get("steps_per_second")
         self._rate_expires_at = self._stepped_at + (2 * flush.env_steps / rate if rate else 0)
+
+    @cached_property
+    def _interventions(self) -> Inserter:
+        return Inserter(create_kept(self._lease.run, "interventions"))
 
     def keep_alive(self) -> None:
         """For an actor that has gone silent. One that waits goes on flushing, so this one is in a long step."""

@@ -30,6 +30,7 @@ from apex.agents.training.trainer import Trainer
 from apex.agents.traits import Traits
 from apex.errors import UsageError
 from apex.experience.adder import Adder
+from apex.experience.hindsight import HindsightAdder
 from apex.experience.nstep import NStepAdder
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import Array
@@ -49,6 +50,7 @@ class Agent(Traits, ABC, Generic[N]):
     """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
     compiles = True
     """Whether the update and acting are compiled by default."""
+    _value_of: Callable[[Any, Observations, Tensor], Tensor] | None = None
 
     def __init__(
         self, spaces: Spaces, settings: Any, common: AgentSettings, network: NetworkSettings, device: torch.device
@@ -116,9 +118,9 @@ class Agent(Traits, ABC, Generic[N]):
     def make_deployed(self, weights: Tensors) -> Deployed[N]:
         return DeployedAct(self.make_network(), weights, self._spaces, self.act)
 
-    def make_adder(self, policy: Any, *, block_items: int) -> Adder:
+    def make_adder(self, policy: Any, *, block_items: int, hindsight: bool = False) -> Adder:
         """For one of this agent's exploring policies."""
-        return NStepAdder(
+        return (HindsightAdder if hindsight else NStepAdder)(
             self._spaces,
             n=self._common.n_step,
             gamma=self._common.gamma,
@@ -150,6 +152,7 @@ class Agent(Traits, ABC, Generic[N]):
             epsilons=chances,
             noise_every=noise_every,
             seed=seed,
+            value_of=self._value_of,
         )
 
     def _method(self, name: str) -> str:

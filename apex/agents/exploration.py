@@ -19,6 +19,11 @@ def epsilons(settings: AgentSettings, positions: Array) -> Array:
     return 0.4 ** (1 + 7 * positions) if settings.epsilon_ladder else np.full(len(positions), settings.epsilon)
 
 
+def of_slots(values: Array, slots: Array | None) -> Array:
+    """From a value for each slot, or one for all."""
+    return values if slots is None or values.size == 1 else values[slots]
+
+
 class Exploration:
     """Decides when a policy acts at random. `epsilons` has a chance per environment, or is a scalar for evaluation.
 
@@ -33,8 +38,8 @@ class Exploration:
     def load(self, weights: Tensors) -> None:
         self._chances = self._epsilons
         if self._epsilons.ndim and not weights.get(LARGEST_RETURN, 1):
-            self._chances = np.maximum(self._epsilons, np.linspace(1, 0, len(self._epsilons), endpoint=False))
+            self._chances = np.maximum(self._epsilons, 1 - ladder_positions(actor=0, envs=len(self._epsilons)))
 
-    def at_random(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-        """The first axis is that of the environments."""
-        return (self._chances > rng.random(shape).T).T
+    def at_random(self, shape: tuple[int, ...], rng: np.random.Generator, slots: Array | None = None) -> Array:
+        """The first axis is that of the environments, or of these `slots` among them."""
+        return (of_slots(self._chances, slots) > rng.random(shape).T).T

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.compiling.recording import record
 from apex.agents.contract import Choice, ContractError, check_choice, choice_as_arrays
-from apex.agents.exploration import Exploration
+from apex.agents.exploration import Exploration, of_slots
 from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.noisy import ActingNoise
@@ -25,15 +25,18 @@ from apex.run.tensors import Tensors
 
 
 class Policy(Protocol):
-    """Acts in a fixed batch of environments. Whatever it remembers between steps is its own affair."""
+    """Acts in an actor's slots, each of which holds one episode at a time. What it remembers is its own affair."""
 
     has_values: bool
     """Whether its decisions carry the values that first priorities are made from."""
     returns: ReturnScale
     """Brings a return into the unit of those values."""
 
-    def act(self, observations: Array) -> Decision:
-        """Until it has been given weights, a policy acts at random."""
+    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+        """For every slot, or for these. Until it has been given weights, a policy acts at random."""
+
+    def revalue(self, observations: Array, decision: Decision) -> Array:
+        """The `action_values` of one of its decisions whose actions have been replaced."""
 
     def observe(self, outcome: Outcome) -> None:
         """Hear what came of the last decision."""
@@ -63,14 +66,17 @@ class ActPolicy:
         epsilons: Array,
         noise_every: int | None,
         seed: int,
+        value_of: Callable[[Any, Observations, Tensor], Tensor] | None = None,
     ) -> None:
+        """`value_of` gives the values of actions, for an agent whose `act` gives those, and not the states'."""
         self._network = network.eval().requires_grad_(False)
         self._device = next(network.parameters()).device
         self._act = act
+        self._value_of = value_of
         self._spaces = spaces
         self._name = name
         self._unpublished = unpublished
-        self._positions = None if positions is None else to_tensors(positions.astype(np.float32), self._device)
+        self._positions = None if positions is None else positions.astype(np.float32)
         self._exploration = Exploration(epsilons)
         self.returns = ReturnScale()
         self._rng = np.random.default_rng(seed)
@@ -80,15 +86,23 @@ class ActPolicy:
         self._noise = ActingNoise(network, noise_every)
         self._inference = Inference(self._forward, self._device, getattr(act, "__self__", None), network)
 
-    def act(self, observations: Array) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+        positions = [] if self._positions is None else [of_slots(self._positions, slots)]
         with torch.no_grad():  # On a copy, since the observations are yet to be stored.
-            choice = Choice(*self._inference(observations.copy()))
+            choice = Choice(*self._inference(observations.copy(), *positions))
         actions, values = choice_as_arrays(self._name, choice, observations, self._spaces)
-        if (at_random := self._exploration.at_random((len(actions),), self._rng)).any():
+        if (at_random := self._exploration.at_random((len(actions),), self._rng, slots)).any():
             actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
         if values is None:
             values = self.state_values(observations)
         return Decision(actions, {"action_values": values, "state_values": values})
+
+    def revalue(self, observations: Array, decision: Decision) -> Array:
+        if self._value_of is None:
+            return decision.extras["action_values"]
+        with torch.no_grad():
+            inputs = (to_tensors(each, self._device) for each in (observations, decision.actions))
+            return self._value_of(self._network, *inputs).cpu().numpy()
 
     def observe(self, outcome: Outcome) -> None:
         self._noise.step()
@@ -125,8 +139,8 @@ class ActPolicy:
                 raise UsageError(f"{self._name} uses {name}, which actors never get: take it out of `unpublished`")
         return values[0] is not None
 
-    def _forward(self, observations: Observations) -> list[Tensor]:
-        choice = self._checked(observations, self._positions)
+    def _forward(self, observations: Observations, positions: Tensor | None = None) -> list[Tensor]:
+        choice = self._checked(observations, positions)
         self._noise.after_forward()
         return [part for part in choice if part is not None]
 

@@ -7,7 +7,7 @@ import click
 
 from apex.cli.doctor import doctor
 from apex.cli.inspect import config, evaluate, monitor, status
-from apex.cli.processes import actor, learner, server, train
+from apex.cli.processes import actor, learner, rollout, server, train
 from apex.cli.results import check, plot, policy
 from apex.cli.stored import replay, rm, runs
 
@@ -26,6 +26,7 @@ for command in (
     server,
     learner,
     actor,
+    rollout,
     monitor,
     status,
     evaluate,

@@ -77,6 +77,8 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.option("--seed", type=options.SEED, default=0, show_default=True, help="Seeds the episodes.")
 @click.option("--max-episode-steps", type=options.count, help="Cut episodes here. [default: as in training]")
 @click.option("--video", type=options.FILE, help="Record the first environment's episodes, as .mp4 or .gif.")
+@click.option("--record", type=options.FILE, help="Write the episodes to this .npz, as a source for --demos.")
+@click.option("--env", metavar="ID", help="Play this one, which has the same spaces. [default: the run's]")
 @click.option("--render", is_flag=True, help="Show them in a window.")
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
 @click.option("--every", type=options.count, help="Steps between those scores. [default: eval.every, or 50000]")
@@ -92,6 +94,8 @@ def evaluate(
     checkpoint: str,
     video: Path | None,
     render: bool,
+    record: Path | None,
+    env: str | None,
     follow: bool,
     every: int | None,
     as_json: bool,
@@ -102,8 +106,9 @@ def evaluate(
     **how: Any,
 ) -> None:
     """Score a checkpoint in RUN_DIR, or follow a live run."""
-    if follow and (video or render):
-        raise click.UsageError("--video and --render show a checkpoint: leave out --follow")
+    if follow and (video or render or record):
+        raise click.UsageError("--video, --render and --record are for a checkpoint: leave out --follow")
+    module, _, how["env"] = (env or "").rpartition(":")
     if not follow and (run_dir is None or every):
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
@@ -112,7 +117,7 @@ def evaluate(
             from apex.evaluator.build import evaluate_checkpoint, follow_weights
             from apex.runtime.connecting import RunAddress
 
-        import_user_code(imports, seed=None if follow else 0)
+        import_user_code([*imports, *filter(None, [module])], seed=None if follow else 0)
         if follow:
             show = json.dumps if as_json else evaluation_line
             follow_weights(
@@ -123,7 +128,9 @@ def evaluate(
                 **how,
             )
         elif run_dir and (
-            result := evaluate_checkpoint(RunFolder(run_dir), checkpoint, stop, video=video, render=render, **how)
+            result := evaluate_checkpoint(
+                RunFolder(run_dir), checkpoint, stop, video=video, render=render, record=record, **how
+            )
         ):
             click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result), own_output())
 

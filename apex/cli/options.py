@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,12 @@ import_option = click.option(
 allow_change_option = click.option(
     "--allow-change", "allowed_changes", metavar="KEY", multiple=True, help="Resume, though this setting differs."
 )
+demos_option = click.option(
+    "--demos", metavar="SOURCE", multiple=True, help="Demonstrations to keep: a .npz file, or a Minari dataset's id."
+)
+clip_actions_option = click.option(
+    "--clip-actions", is_flag=True, help="Clip recorded Box actions to their bounds, as environments do."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_dir_argument = click.argument("run_dir", type=FOLDER, required=False)
 
@@ -81,7 +88,7 @@ _FLAGS = {
     "start_from": "run.start_from",
 }
 _SETTINGS_OPTIONS = (
-    click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id. [default: CartPole-v1]"),
+    click.option("--env", metavar="ID", help="An id, module:Id, or remote for clients. [default: CartPole-v1]"),
     click.option(
         "--preset",
         metavar="NAME",
@@ -107,14 +114,17 @@ def settings_options(command: Command) -> Command:
     def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:
         flags = {name: value for flag, name in _FLAGS.items() if (value := options.pop(flag)) is not None}
 
+        flags |= {"env.spaces_from_actor": True} if options.pop("spaces_from_actor", False) else {}
         allowed = options.pop("allowed_changes", ())
+        demos = {"demos": options.pop("demos", ()), "clip_actions": options.pop("clip_actions", False)}
 
         def load_request() -> "Request":
             from apex.config.request import Request
 
-            return Request.load(
+            request = Request.load(
                 config=config_file, assignments=assignments, flags=flags, imports=imports, allowed_changes=allowed
             )
+            return replace(request, **demos)
 
         command(load_request=load_request, **options)
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 @click.command()
 @options.settings_options
 @options.allow_change_option
+@options.demos_option
+@options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
 @click.option("--actors", type=click.IntRange(0, 1024), help="[default: as many as fill half of the cores, at most 8]")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
@@ -54,7 +56,12 @@ def train(
 @click.command()
 @options.settings_options
 @options.allow_change_option
+@options.demos_option
+@options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
+@click.option(
+    "--spaces-from-actor", is_flag=True, help="Let the first actor describe the environment, which is not here."
+)
 @click.option("--probed", type=options.FILE, hidden=True)
 @options.redis_option()
 @options.run_option()
@@ -121,6 +128,42 @@ def actor(
             from apex.actor.build import run_actor
 
         return run_actor(address, actor_id, device, stop)
+
+
+@click.command()
+@options.run_dir_argument
+@click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id. [default: CartPole-v1]")
+@click.option("--envs", type=click.IntRange(1, 4096), default=16, show_default=True, help="How many to play at once.")
+@click.option("--episodes", type=options.count, help="End after this many. [default: when the run ends]")
+@click.option("--greedy", is_flag=True, help="Play for a score in evaluations.csv, and store nothing.")
+@click.option("--seed", type=options.SEED, help="Seeds the environments. [default: a random one]")
+@click.option("--id", "actor", type=click.IntRange(0), default=0, show_default=True, help='What "$actor" stands for.')
+@click.option("--config", "config_file", type=options.FILE, help="A TOML file, of which it reads [env].")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="One setting, such as env.kwargs.town.")
+@options.import_option
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def rollout(
+    run_dir: Path | None,
+    env: str | None,
+    config_file: Path | None,
+    assignments: list[str],
+    imports: list[str],
+    url: str | None,
+    name: str | None,
+    wait: float,
+    **how: Any,
+) -> None:
+    """Play environments as a client of a run with --env remote. It needs no torch."""
+    with until_signalled("rollout", deadline=9, user_code=True) as stop:
+        from apex.config.request import Request
+        from apex.runtime.connecting import RunAddress
+        from apex.tools.rollout import run_rollout
+
+        flags = {"env.id": env} if env else {}
+        request = Request.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
+        run_rollout(request, RunAddress.find(url, name, run_dir, wait), stop, **how)
 
 
 @click.command()

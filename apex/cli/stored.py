@@ -66,18 +66,25 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
 
 @replay.command("import")
 @click.argument("source")
-@click.option("--clip-actions", is_flag=True, help="Clip the steps' Box actions to their bounds, as environments do.")
+@click.option("--as-demos", is_flag=True, help="Keep it as demonstrations, which are never evicted.")
+@options.clip_actions_option
 @options.run_dir_argument
 @options.redis_option()
 @options.run_option()
-def import_(source: str, clip_actions: bool, run_dir: Path | None, url: str | None, name: str | None) -> None:
+def import_(
+    source: str, as_demos: bool, clip_actions: bool, run_dir: Path | None, url: str | None, name: str | None
+) -> None:
     """Add SOURCE to a run's replay. It is a .npz of steps, an export, or the id of a Minari dataset."""
     with errors_as_exit_codes("import"):
-        from apex.runtime.connecting import RunAddress, writable
-        from apex.tools.import_data import import_into
+        from apex.runtime.connecting import RunAddress, readable, writable
+        from apex.tools.import_data import import_demos, import_into
 
-        with writable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
+        found = RunAddress.find(url, name, run_dir, wait=0)
+        with (readable if as_demos else writable)(found) as address, closing(address.connect()) as store:
             run = address.open(store)
             store.patience = 30
-            count = import_into(run, source, clip_actions=clip_actions)
-        click.echo(f"imported {count:,} items into run {run.name!r}")
+            if as_demos:
+                count = import_demos(run.manifest, found.folder, source, clip_actions=clip_actions)
+            else:
+                count = import_into(run, source, clip_actions=clip_actions)
+        click.echo(f"imported {count:,} items into {'the demonstrations of ' * as_demos}run {run.name!r}")

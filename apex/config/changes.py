@@ -18,14 +18,21 @@ OPERATING = (
     ),
     *("run.updates", "run.tensorboard", "env.workers", "env.info_*", "actor.throttle_between_episodes"),
     *("actor.envs", "actor.threads", "actor.pull_every", "actor.flush", "actor.max_block_age"),
-    *("checkpoint.*", "eval.*"),
+    *("checkpoint.*", "eval.*", "env.spaces_from_actor", "actor.max_open_episodes", "actor.episode_timeout"),
 )
 """They say how a run is operated, and not what the experiment is."""
 NETWORK_SHAPING = (
     *("network.*", "agent.head", "agent.dueling", "agent.noisy", "agent.quantiles", "agent.cosines", "agent.atoms"),
     *("agent.kind", "agent.normalize_rewards", "agent.return_size"),
 )
-STRUCTURAL = (*NETWORK_SHAPING, "optimizer.name", "replay.capacity", "replay.shards", "replay.alpha")
+STRUCTURAL = (
+    *NETWORK_SHAPING,
+    "optimizer.name",
+    "replay.capacity",
+    "replay.shards",
+    "replay.alpha",
+    "replay.intervention_capacity",
+)
 """They shape what is stored: the checkpoints, or the replay. An agent's traits may name more."""
 
 

@@ -8,6 +8,7 @@ from apex.agents.networks.images import SMALLEST_SIDES, convolved, image_shape
 from apex.agents.registry import built_in_traits, find_encoder, require_traits
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.agents.traits import Traits
+from apex.config.sections import ReplaySettings
 from apex.config.settings import Settings, Values, is_read, matches
 from apex.config.sources import read_preset
 from apex.envs.registry import family
@@ -28,8 +29,8 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
         situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
         default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
         preset = read_preset(default["run.preset"]) | default
-    preset = preset | _raw_units(preset, chosen)
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
+    preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, spaces, kind)
     return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
 
 
@@ -52,6 +53,31 @@ def _raw_units(preset: Values, chosen: Values) -> Values:
         if preset.get("agent.head") == "c51" and not any(matches(name, ["agent.v_m*"]) for name in chosen):
             changes["agent.head"] = "qr"  # The preset's atoms would not cover raw returns.
     return changes
+
+
+def _for_goals(preset: Values, chosen: Values, spaces: Spaces, kind: str) -> Values:
+    """The preset's sizes go on counting played steps."""
+    if not chosen.get("replay.hindsight", spaces.has_goals and not require_traits(kind).learns_from_sequences):
+        return {}
+    goals = chosen.get("replay.hindsight_goals")
+    items = 1 + (goals if isinstance(goals, int) else ReplaySettings.hindsight_goals)
+    sizes = {f"replay.{name}": getattr(ReplaySettings, name) for name in ("capacity", "min_size")}
+    return {"replay.hindsight": True} | {name: items * preset.get(name, usual) for name, usual in sizes.items()}
+
+
+def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None:
+    """Stored spaces do not tell whether there are goals."""
+    if not (replay := settings.replay).hindsight:
+        return
+    if settings.traits.learns_from_sequences:
+        raise UsageError(f"replay.hindsight needs transitions, and {settings.agent.kind} learns from sequences")
+    if is_new and not spaces.has_goals:
+        raise UsageError(
+            "replay.hindsight needs an environment with compute_reward, whose observation is a Dict with an "
+            "achieved_goal and a desired_goal of one shape, not stacked. A client's is out of an actor's reach"
+        )
+    if replay.capacity < 256 * (replay.shards or 1) or replay.min_size > 0.9 * replay.capacity:
+        raise UsageError("with replay.hindsight, replay.capacity must be 256 per shard, and a ninth above min_size")
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:

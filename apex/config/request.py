@@ -1,12 +1,14 @@
 """What a command asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex.config.settings import Values
+from apex.config.settings import Settings, Values
 from apex.config.sources import read_assignments, read_file
 from apex.envs.user_code import import_user_code
+from apex.experience.spaces import Spaces
+from apex.replay.fields import Array
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Request:
     """Whether this process will step environments, and so has a use for the one that shows their spaces."""
     probed: str | None = None
     """`RunSpec.probed`, from a supervisor that has seen the environment."""
+    ask_for_spaces: Callable[[Settings], tuple[Spaces, Array]] | None = None
+    """For an environment that is not on this host. It waits for a client or an actor, and returns what `probe` does."""
+    demos: tuple[str, ...] = ()
+    clip_actions: bool = False
+    """Of those demonstrations."""
 
     def import_code(self) -> None:
         import_user_code(self.imports, seed=0 if self.steps_here else None)

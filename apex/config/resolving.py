@@ -8,13 +8,14 @@ from pathlib import Path
 from apex.agents.devices import check_device
 from apex.agents.settings import AgentSettings
 from apex.config.changes import NETWORK_SHAPING, check_changes
-from apex.config.defaults import check_actions, starting_values, suitable_network
+from apex.config.defaults import check_actions, check_hindsight, starting_values, suitable_network
 from apex.config.memory import estimate_item_bytes
 from apex.config.request import Request
-from apex.config.settings import Settings, Values, matches
+from apex.config.settings import Settings, Values, check_shared_sections, matches
 from apex.config.sources import read_file, read_preset
 from apex.envs.probing import probe
 from apex.envs.registry import find_spec, import_extra
+from apex.envs.settings import REMOTE
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.replay.ids import MAX_SHARDS
@@ -31,6 +32,11 @@ _Estimate = Callable[[Settings], int]
 """Gives an item's bytes."""
 
 
+class NoSpacesYetError(UsageError):
+    def __init__(self) -> None:
+        super().__init__("this needs the environment's spaces, which only a client or an actor knows: name an --env")
+
+
 @dataclass(frozen=True)
 class RunSpec:
     """All that it takes to create a run."""
@@ -41,7 +47,7 @@ class RunSpec:
     imports: tuple[str, ...] = ()
 
     def probed(self) -> str:
-        return json.dumps([self.spaces.to_dict(), self.item_bytes])
+        return json.dumps([self.spaces.to_dict(), self.spaces.has_goals, self.item_bytes])
 
     def replay_manifest(self, name: str, primaries: int = 1) -> Manifest:
         replay = self.settings.replay
@@ -98,6 +104,7 @@ def resolve(request: Request, stored: Settings | None = None, manifest: RunManif
     network = suitable_network(settings.network, spaces, is_chosen="network.encoder" in values)
     spec = RunSpec(replace(settings, network=network), spaces, estimate(settings), request.imports)
     spec.replay_manifest("check")
+    check_hindsight(settings, spaces, is_new=stored is None)
     return spec
 
 
@@ -125,12 +132,18 @@ def _resumed(
     settings = checked()
     if manifest and _shaping(Settings.from_sections(manifest.settings)) == _shaping(settings):
         request.import_code()
-        find_spec(settings.env.id)
+        if not is_elsewhere(request, settings):
+            find_spec(settings.env.id)
         spaces, estimate = Spaces.from_dict(manifest.spaces), _constant(manifest.item_bytes)
     else:
         spaces, estimate = _probe(request, settings, Spaces.from_dict(manifest.spaces) if manifest else None)
     check_actions(settings.agent.kind, settings.env.id, spaces)
     return checked(), spaces, estimate  # Only now is the code there that checks a user's agent's own settings.
+
+
+def is_elsewhere(request: Request, settings: Settings) -> bool:
+    """Whether this host does without the environment."""
+    return settings.env.id == REMOTE or (settings.env.spaces_from_actor and not request.steps_here)
 
 
 def _constant(item_bytes: int) -> _Estimate:
@@ -158,12 +171,17 @@ def _probe(request: Request, settings: Settings, stored: Spaces | None) -> tuple
     """The spaces, and the way to estimate an item's bytes. The user's code is imported afterwards, if not before."""
     if request.probed:
         request.import_code()
-        described, item_bytes = json.loads(request.probed)
-        return Spaces.from_dict(described), _constant(item_bytes)
+        described, has_goals, item_bytes = json.loads(request.probed)
+        return replace(Spaces.from_dict(described), has_goals=has_goals), _constant(item_bytes)
     if request.steps_here:
         request.import_code()
-    spaces, observations = probe(
-        settings.env, settings.atari, imports=() if request.steps_here else request.imports, stored=stored
-    )
+    if is_elsewhere(request, settings):
+        check_shared_sections(request.values)  # Now, and not after a wait.
+        if request.ask_for_spaces is None:
+            raise NoSpacesYetError
+        spaces, observations = request.ask_for_spaces(settings)
+    else:
+        imports = () if request.steps_here else request.imports
+        spaces, observations = probe(settings.env, settings.atari, imports=imports, stored=stored)
     request.import_code()
     return spaces, lambda final: estimate_item_bytes(final, spaces, observations)

@@ -50,10 +50,23 @@ class ReplaySettings:
     """The horizon of that schedule."""
     shards: Count | None = None
     """The parts that the replay is split into. Unset, one per primary of the server."""
+    demo_share: Share = 0.5
+    """The share of each batch that is drawn from demonstrations and interventions, once there are any."""
+    intervention_capacity: Annotated[int, Interval(ge=256, le=10_000_000)] = 20_000
+    """The most items of interventions that are kept beside the demonstrations. The oldest go first."""
+    hindsight: bool = False
+    """Also store each step under goals that its episode went on to achieve. It is on by default for a goal
+    environment, and the preset's capacity and min_size then grow by the copies."""
+    hindsight_goals: Annotated[int, Interval(ge=1, le=15)] = 4
+    """The copies of each step."""
 
     def __post_init__(self) -> None:
         if 0 < self.samples_per_insert < 1e-9:
             raise ValueError("replay.samples_per_insert must be at least 1e-9, or 0 to turn the throttle off")
+
+    @property
+    def goals_per_step(self) -> int:
+        return self.hindsight_goals * self.hindsight
 
     def beta_at(self, step: int) -> float:
         return self.beta + (self.final_beta - self.beta) * min(1, step / self.beta_updates)
@@ -109,7 +122,11 @@ class ActorSettings:
     flush: Count = 64
     """An actor's environment steps between handing full blocks to its writer, and checking the throttle."""
     throttle_between_episodes: bool = False
-    """For a simulator that runs in real time: never wait within an episode. It needs actor.envs = 1."""
+    """For a simulator that runs in real time: never wait within an episode. It needs actor.envs = 1, or clients."""
+    max_open_episodes: Annotated[int, Interval(ge=1, le=65_536)] = 4096
+    """With clients, the most episodes that one actor has open. Further ones wait, or go to another actor."""
+    episode_timeout: Positive = 60.0
+    """With clients, the seconds of silence after which an episode counts as abandoned."""
     max_block_age: Positive = 30.0
     """Seconds after which a slow environment's block is sent, though it is not full."""
 

@@ -19,7 +19,7 @@ from apex.config.sections import (
     RunSettings,
 )
 from apex.config.tables import TABLES, quoted, with_entry
-from apex.envs.settings import AtariSettings, EnvSettings
+from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
 from apex.errors import UsageError, suggest
 from apex.experience.nstep import transition_fields
 from apex.experience.sequences import Windows, sequence_fields
@@ -72,10 +72,12 @@ class Settings:
             settings._refuse_unread(options)
             traits.check_settings(settings.agent, settings.own)
         settings.throttle()
-        if settings.actor.throttle_between_episodes and settings.actor.envs > 1:
+        if settings.actor.throttle_between_episodes and settings.actor.envs > 1 and settings.env.id != REMOTE:
             raise UsageError(
                 "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"
             )
+        if settings.env.id == REMOTE and settings.eval.every:
+            raise UsageError("eval.every needs an environment: with clients, let one of them play greedy episodes")
         return settings
 
     @classmethod
@@ -107,6 +109,7 @@ class Settings:
             flush=flush,
             slack=self.replay.slack or max(256, 4 * Throttle.narrowest_slack(ratio, batch_size, flush)),
             step_budget=self.run.steps,
+            copies=self.replay.goals_per_step,
         )
 
     def windows(self) -> Windows | None:
@@ -176,6 +179,13 @@ def check_names(names: Iterable[str], *, kind: str | None = None) -> None:
             sections = filter(section_class, (*SHARED_SECTIONS, *built_in_traits(), kind or section))
             known = [f"{each}.{option}" for each in sections for option in schemas(section_class(each))]
             raise UsageError(f"unknown setting {brief(name)}: {suggest(name, known)}")
+
+
+def check_shared_sections(values: Values) -> None:
+    """As far as that can be done before the preset and the agent are known."""
+    for section, options in _by_section(values).items():
+        if section in SHARED_SECTIONS and section != "agent":
+            validated(section, SHARED_SECTIONS[section], options)
 
 
 def _by_section(values: Values) -> dict[str, Values]:

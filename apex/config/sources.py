@@ -19,7 +19,12 @@ from apex.errors import UsageError, check_format, suggest
 
 FORMAT = 1
 
-_ADDED_SWITCHES = {"agent.normalize_rewards": False, "network.normalize_observations": False, "network.merge_width": 0}
+_ADDED_SWITCHES = {
+    "agent.normalize_rewards": False,
+    "network.normalize_observations": False,
+    "network.merge_width": 0,
+    "replay.hindsight": False,
+}
 """A complete config that lacks these is older than they are. It keeps its meaning, whatever its preset says now."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 

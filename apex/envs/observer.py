@@ -13,6 +13,8 @@ from apex.experience.spaces import MASK, Part, Spaces
 from apex.experience.steps import check_reward
 from apex.replay.fields import Array
 
+INTERVENTION = "intervene_action"
+"""The key of `info` that HIL-SERL (Luo et al., 2024) uses."""
 _ATARI_SCREEN = (210, 160)
 _LUMINANCE = (0.2989, 0.5870, 0.1140)
 
@@ -43,6 +45,18 @@ def observe(
 def reward_of(raw: Any) -> float:
     """Environments give numbers, arrays of one element, and tensors."""
     return check_reward(float(raw if isinstance(raw, float) else np.asarray(raw).item()))
+
+
+def executed_action(spaces: Spaces, info: Mapping[str, Any], observation: Array) -> Array | None:
+    """As agents number it, if `info` says that another action was taken at `observation` than the one given."""
+    if (action := info.get(INTERVENTION)) is None:
+        return None
+    try:
+        if spaces.bounds:  # As an environment would clip it.
+            action = spaces.for_env(spaces.flattened(action))
+        return spaces.from_env(action, observation)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"info[{INTERVENTION!r}] does not fit: {error}") from None
 
 
 def look_up(tree: Any, keys: Sequence[str]) -> Any:

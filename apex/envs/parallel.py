@@ -105,16 +105,19 @@ class ParallelEnvs:
         self.observations: Array = self._joined(observations)
 
     def step(self, actions: Array) -> Outcome:
+        agents = self.spaces.agents
         for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.send(actions[share])
+            worker.send(actions[share.start * agents : share.stop * agents])
         with boundary.crossed():
             parts = [self._outcome(number) for number in range(len(self._workers))]
         self.observations = self._joined([part.observations for part in parts])
         outcome = Outcome(self.observations, np.concatenate([part.rewards for part in parts]), {}, [])
         for part, share in zip(parts, self._shares, strict=True):
-            outcome.episodes.extend(replace(episode, env=share.start + episode.env) for episode in part.episodes)
-            for name in ("endings", "failures", "reset_failures"):
-                getattr(outcome, name).update({share.start + env: value for env, value in getattr(part, name).items()})
+            first = share.start * agents
+            outcome.episodes.extend(replace(episode, env=first + episode.env) for episode in part.episodes)
+            outcome.idle.update(first + row for row in part.idle)
+            for name in ("endings", "failures", "reset_failures", "interventions", "relabellings"):
+                getattr(outcome, name).update({first + row: value for row, value in getattr(part, name).items()})
         return outcome
 
     def restart(self, seeds: list[int] | None = None) -> None:
@@ -134,7 +137,7 @@ class ParallelEnvs:
             worker.end(deadline)
 
     def _joined(self, batches: Sequence[Array]) -> Array:
-        joined: Array = self.spaces.empty(self._shares[-1].stop)
+        joined: Array = self.spaces.empty(sum(map(len, batches)))
         np.concatenate(batches, out=joined)
         return joined
 

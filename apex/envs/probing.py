@@ -23,7 +23,7 @@ _MOST_OBSERVATIONS, _MOST_SECONDS = 16, 1.0
 
 
 def probe(
-    env: EnvSettings, atari: AtariSettings, *, imports: Sequence[str] = (), stored: Spaces | None = None
+    env: EnvSettings, atari: AtariSettings, *, imports: Sequence[str] = (), stored: Spaces | None = None, actor: int = 0
 ) -> tuple[Spaces, Array]:
     """Its spaces, and an observation or, if there are images to measure, a few consecutive ones.
 
@@ -34,14 +34,14 @@ def probe(
         make = partial(_imported, imports, replace(env, workers=0), atari, stored)
         envs: Envs = ParallelEnvs(env, make, seeds=[0])
     else:
-        envs = make_envs(env, atari, seeds=[0], stored=stored)
+        envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor)
     with closing(envs):
-        spaces, seen = envs.spaces, [envs.observations]
+        spaces, seen = envs.spaces, [envs.observations[:1]]
         for path in spaces.left_out:
             log.warning("the observation's %r is text or empty, so the network does not see it", path)
         deadline, rng = time.monotonic() + _MOST_SECONDS, np.random.default_rng(0)
         while any(part.is_image for part in spaces.leaves) and len(seen) < _MOST_OBSERVATIONS:
-            seen.append(envs.step(spaces.random_actions(seen[-1], rng)).observations)
+            seen.append(envs.step(spaces.random_actions(envs.observations, rng)).observations[:1])
             if time.monotonic() > deadline:
                 break
     return spaces, np.concatenate(seen, out=spaces.empty(len(seen)))

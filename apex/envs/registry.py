@@ -11,13 +11,16 @@ from typing import Any, Literal
 
 import cloudpickle
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from apex.envs.action_spaces import may_be_masked
 from apex.envs.closing import Env, close_all, idle_envs
 from apex.envs.failing import FAILURES, refuse_if_lasting
+from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
+from apex.envs.multi_agent import World, as_gymnasium, pettingzoo_specs
 from apex.envs.parallel import ParallelEnvs
-from apex.envs.settings import AtariSettings, EnvSettings
+from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
 from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
@@ -46,13 +49,20 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
     """Look an id up. It may come from Redis, so it is never taken for the name of a module to import."""
     _register(family(env_id))
+    if env_id == REMOTE:
+        raise UsageError(
+            "with --env remote the environment is a client's, so there is none here. Name one with --env, "
+            "or score the run with a client's greedy episodes"
+        )
     if env_id not in gymnasium.registry:
+        if env_id in (multi_agent := pettingzoo_specs()):
+            return multi_agent[env_id]
         for optional in _FAMILIES.values():
             with suppress(UsageError):
                 _register(optional)
         # ALE's older ids imply preprocessing of their own, which apex would silently replace.
         known = [name for name, spec in gymnasium.registry.items() if _is_usable(name, spec)]
-        raise unknown("environment", env_id, known)
+        raise unknown("environment", env_id, [*known, *multi_agent])
     spec = gymnasium.registry[env_id]
     if not _is_usable(env_id, spec):
         raise UsageError(f"name Atari games as ALE does now, such as 'ALE/Pong-v5', not {env_id!r}")
@@ -82,6 +92,7 @@ def make_envs(
     first_env: int = 0,
     stored: Spaces | None = None,
     timed: bool = False,
+    hindsight: Hindsight | None = None,
 ) -> Envs:
     """One environment per seed. They are those from `first_env` on of this `actor`.
 
@@ -101,17 +112,16 @@ def make_envs(
         )
         return ParallelEnvs(env, lambda _, seeds: make(seeds=seeds), seeds=seeds) if in_workers else make(seeds=seeds)
 
-    wrappers = [find_wrapper(entry, env.info_sum) for entry in env.wrappers]
     asks_method = env.action_masks and (stored is None or stored.mask == "info")
-    builder = _Builder(env, spec, wrappers, render=render, actor=actor, asks_method=asks_method)
+    builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight)
     if in_workers:
         idle_envs.close()
-        by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored)
+        by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored, hindsight=hindsight)
         return ParallelEnvs(env, _for_workers(builder, by_id), seeds=seeds, first_env=first_env)
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
 
 
-def _for_workers(builder: "_Builder", by_id: Callable[..., Envs]) -> Callable[[int, list[int]], Envs]:
+def _for_workers(builder: "Builder", by_id: Callable[..., Envs]) -> Callable[[int, list[int]], Envs]:
     """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
     imports, pickled = imported_so_far(), None
     try:
@@ -131,7 +141,7 @@ def _for_workers(builder: "_Builder", by_id: Callable[..., Envs]) -> Callable[[i
 
 
 @dataclass(frozen=True)
-class _Builder:
+class Builder:
     """All that it takes to build an environment, in this process or in a worker."""
 
     settings: EnvSettings
@@ -141,16 +151,26 @@ class _Builder:
     render: bool
     actor: int
     asks_method: bool
+    hindsight: Hindsight | None = None
+
+    @classmethod
+    def of(cls, env: EnvSettings, **options: Any) -> "Builder":
+        return cls(env, find_spec(env.id), [find_wrapper(entry, env.info_sum) for entry in env.wrappers], **options)
+
+    def env(self, index: int) -> Env:
+        return self._with_mask(self._build(index))
 
     def envs(self, first_env: int, seeds: list[int], *, is_built_in: bool = False) -> GymEnvs:
         def build(index: int) -> Env:
             idle = idle_envs.take(self._recipe(first_env + index))
-            return self._with_mask(self._build(first_env + index)) if idle is None else idle
+            return self.env(first_env + index) if idle is None else idle
 
         def release(envs: list[Env]) -> None:
             idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
-        return GymEnvs(self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in)
+        return GymEnvs(
+            self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
+        )
 
     def _recipe(self, index: int) -> str:
         env = self.settings
@@ -165,7 +185,11 @@ class _Builder:
         options = _filled_in(env.kwargs, known, ListOrTuple) | ({"render_mode": "rgb_array"} if self.render else {})
         try:
             # Through the spec, since `make` would take some names for itself.
-            built = gymnasium.make(replace(spec, kwargs=spec.kwargs | options), env.max_episode_steps, True)
+            create: Any = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+            spec = replace(spec, entry_point=as_gymnasium(create), kwargs=spec.kwargs | options)
+            built = gymnasium.make(spec, env.max_episode_steps, True)
+            if isinstance(built.unwrapped, World) and self.wrappers:
+                raise UsageError("env.wrappers do not apply to PettingZoo: wrap it in the function that you register")
             has_mask = _observes_mask(built)
             for wrapper, arguments in self.wrappers:
                 built = wrapper(self._with_mask(built), **_filled_in(arguments, known, list))

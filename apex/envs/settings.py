@@ -5,11 +5,15 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+REMOTE = "remote"
+
 
 @dataclass(frozen=True)
 class EnvSettings:
     id: str = "CartPole-v1"
-    """A Gymnasium id."""
+    """A Gymnasium or PettingZoo id, or "remote" for simulators that connect as clients."""
+    spaces_from_actor: bool = False
+    """Let the first actor describe the environment, so that the learner's host need not have it."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """For its constructor. A value of "$actor" becomes the actor's id, and "$env" the environment's index in it."""
     wrappers: list[dict[str, Any]] = field(default_factory=list)
@@ -34,6 +38,10 @@ class EnvSettings:
     def __post_init__(self) -> None:
         if both := set(self.info_last) & set(self.info_sum):
             raise ValueError(f"{both.pop()!r} is in both env.info_last and env.info_sum, but it has one column")
+        built = ("kwargs", "wrappers", "workers", "max_episode_steps", "seed_limit", "step_timeout")
+        for name in built if self.id == REMOTE else ():
+            if getattr(self, name) not in (None, {}, []) and (name, self.workers) != ("workers", 0):
+                raise ValueError(f"env.{name} does not apply to clients: give it to `apex rollout`, or to your own")
 
 
 @dataclass(frozen=True)

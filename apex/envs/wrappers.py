@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from apex.envs.action_spaces import describe_actions, is_continuous, may_be_masked
-from apex.envs.observer import numbers_in, reward_of
+from apex.envs.observer import INTERVENTION, numbers_in, reward_of
 from apex.errors import UsageError, unknown
 from apex.experience.actions import flatten_mask
 from apex.experience.spaces import MASK, Spaces
@@ -21,7 +21,7 @@ Env = gymnasium.Env[Any, Any]
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Takes each action `times` times, or until the episode ends or a mask forbids it.
 
-    The rewards are summed, and so are the values of info that `summed` names.
+    The rewards are summed, and so are the values of info that `summed` names. The last intervention stands for all.
     """
 
     def __init__(self, env: Env, times: int, summed: Sequence[str] = ()) -> None:
@@ -32,14 +32,16 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._summed = summed
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total, sums = 0.0, Counter[str]()
+        total, sums, intervention = 0.0, Counter[str](), {}
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(deepcopy(action))
             total += reward_of(reward)
             sums.update(numbers_in(info, self._summed))
+            if info.get(INTERVENTION) is not None:
+                intervention = {INTERVENTION: deepcopy(info[INTERVENTION])}
             if terminated or truncated or self._is_forbidden(action, observation, info):
                 break
-        return observation, total, terminated, truncated, info | sums
+        return observation, total, terminated, truncated, info | sums | intervention
 
     def _is_forbidden(self, action: Any, observation: Any, info: dict[str, Any]) -> bool:
         mask = (observation if isinstance(observation, dict) and MASK in observation else info).get(MASK)
@@ -66,6 +68,24 @@ class DiscretizeBoxes(gymnasium.ActionWrapper[Any, Any, Any]):
 
     def action(self, action: Any) -> Any:
         return self._meant(action, self.env.action_space)
+
+    def step(self, action: Any) -> Any:
+        *results, info = super().step(action)
+        if info.get(INTERVENTION) is not None:
+            info = info | {INTERVENTION: self._nearest(info[INTERVENTION], self.env.action_space)}
+        return *results, info
+
+    def _nearest(self, action: Any, space: Any) -> Any:
+        if isinstance(space, gymnasium.spaces.Dict):
+            return {key: self._nearest(action[key], inner) for key, inner in space.items()}
+        if isinstance(space, gymnasium.spaces.Tuple):
+            return tuple(map(self._nearest, action, space))
+        if not is_continuous(space):
+            return action
+        share = (np.reshape(action, space.shape) - space.low) / np.where(
+            space.high > space.low, space.high - space.low, 1
+        )
+        return np.ravel(share.clip(0, 1) * (self._bins - 1)).round().astype(int)
 
     def _offered(self, space: Any) -> gymnasium.Space[Any]:
         if isinstance(space, gymnasium.spaces.Dict):

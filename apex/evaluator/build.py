@@ -13,15 +13,18 @@ import numpy as np
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.config.settings import Settings
+from apex.envs.recording import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.evaluator.loop import Evaluator
-from apex.evaluator.scoring import play, summarise
+from apex.evaluator.scoring import play
+from apex.experience.scores import summarise
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Episode
 from apex.files import absolute
 from apex.report.screen import Screen, Video, Window
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.manifest import RunManifest
 from apex.run.state import EVALUATOR, Run
 from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 from apex.runtime.background import BackgroundTasks
@@ -50,13 +53,16 @@ def evaluate_checkpoint(
     video: Path | None,
     render: bool,
     max_episode_steps: int | None = None,
+    env: str = "",
+    record: Path | None = None,
 ) -> dict[str, Any] | None:
     """Returns None if it was stopped. A video or window shows the first environment's episodes."""
     checkpoint = folder.checkpoints.load(name)
-    settings = _cut_at(max_episode_steps, Settings.from_sections(checkpoint.manifest.settings))
+    settings = _for_evaluation(checkpoint.manifest, env, max_episode_steps)
     episodes = episodes or settings.eval.episodes
     seeds, is_shown = _seeds(seed, episodes, settings), bool(video or render)
     with ExitStack() as stack:
+        file = stack.enter_context(closing(StepsFile(record))) if record else None
         first_seeds = seeds[: _at_once(settings, is_shown=is_shown)]
         envs = envs_of(checkpoint.manifest, settings, first_seeds, render=is_shown, actor=actor)
         stack.callback(envs.close)
@@ -76,7 +82,7 @@ def evaluate_checkpoint(
             return not stop.is_set()
 
         longest = _longest(settings, checkpoint.counters.env_steps)
-        played = play(envs, policy, episodes, on_step=on_step, seeds=seeds, longest=longest)
+        played = play(envs, policy, episodes, on_step=on_step, seeds=seeds, longest=longest, record=file)
     if played is None:
         return None
     return {"env": settings.env.id, "learner_steps": checkpoint.counters.learner_steps, **summarise(played)}
@@ -113,15 +119,15 @@ def open_evaluator(
     device: str = "cpu",
     actor: int = 0,
     max_episode_steps: int | None = None,
+    env: str = "",
     serial: bool = False,
     is_late: Callable[[], bool] = lambda: False,
 ) -> Iterator[Evaluator]:
     """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
-    settings = _cut_at(max_episode_steps, Settings.from_sections(run.manifest.settings))
+    settings = _for_evaluation(run.manifest, env, max_episode_steps)
     settings = beside_an_actor(settings) if serial else settings
     count = episodes or settings.eval.episodes
     seeds = _seeds(seed, count, settings)
-    find_spec(settings.env.id)
     policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
     lease, tasks = Lease.claim(run, EVALUATOR, stop), BackgroundTasks()
     tasks.add(lambda: lease.report({}), every=RENEW_SECONDS)
@@ -153,8 +159,12 @@ def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -
     return agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
 
 
-def _cut_at(steps: int | None, settings: Settings) -> Settings:
-    return replace(settings, env=replace(settings.env, max_episode_steps=steps)) if steps else settings
+def _for_evaluation(manifest: RunManifest, env_id: str, max_episode_steps: int | None) -> Settings:
+    """Another environment gets the run's wrappers, but not the arguments of the run's own."""
+    settings = Settings.from_sections(manifest.settings)
+    env = replace(settings.env, id=env_id, kwargs={}) if env_id not in ("", settings.env.id) else settings.env
+    find_spec(env.id)
+    return replace(settings, env=replace(env, max_episode_steps=max_episode_steps or env.max_episode_steps))
 
 
 def _longest(settings: Settings, env_steps: int) -> int | None:

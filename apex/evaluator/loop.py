@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from apex.evaluator.scoring import EndlessEpisodeError, summarise
+from apex.evaluator.scoring import EndlessEpisodeError
+from apex.experience.scores import evaluation_row
 from apex.experience.steps import Episode
 from apex.run.lease import Lease
 from apex.runtime.progress import ProgressClient
@@ -50,11 +51,8 @@ class Evaluator:
             return None
         if episodes is None:
             return None
-        summary = summarise(episodes)
-        mean = summary["mean"]
-        interval = {name: mean if summary[name] is None else summary[name] for name in ("ci_low", "ci_high")}
         counters = {"env_steps": progress.env_steps, "learner_steps": self.weights.learner_steps}
-        row = {**counters, "mean_return": mean, **interval, "episodes": len(episodes), **summary["extras"]}
+        row = counters | evaluation_row(episodes)
         self.lease.report({}, stream="evaluations", events=[row])
         return row
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.experience.adder import Items
+from apex.experience.adder import Items, TrailAdder
 from apex.experience.frames import field_name, frame_indices, frames, needed_frames, pool_name
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Decision, Outcome
@@ -26,7 +26,7 @@ def transition_fields(spaces: Spaces) -> dict[str, Field]:
 
 
 @dataclass
-class _Trail:
+class Trail:
     """The steps of one environment that are not yet in a block."""
 
     observations: list[Array]
@@ -35,6 +35,7 @@ class _Trail:
     rewards: list[float] = field(default_factory=list)
     action_values: list[float] = field(default_factory=list)
     state_values: list[float] = field(default_factory=list)
+    intervened: list[bool] = field(default_factory=list)
 
 
 class _Windows(NamedTuple):
@@ -47,7 +48,7 @@ class _Windows(NamedTuple):
     """The columns of the observations."""
 
 
-class NStepAdder:
+class NStepAdder(TrailAdder[Trail]):
     """An `Adder` for a policy whose decisions carry `action_values` and `state_values` as extras.
 
     `evaluate` gives the state values of observations that the policy never acted on: an episode's last.
@@ -72,77 +73,86 @@ class NStepAdder:
         self._powers = gamma ** np.arange(n + 1)
         layout = Layout(transition_fields(spaces))
         self._block_items = min(block_items, layout.most_items(n))
+        self._hold = self._block_items + n
         self._is_camera = layout.is_camera
         self._evaluate = evaluate
         self._shape_rewards = shape_rewards
         self._normalize = normalize
         self._squash = squash
         self._windows = lru_cache(256)(self._make_windows)
-        self._trails: dict[int, _Trail] = {}
+        self._trails: dict[int, Trail] = {}
 
     def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
+        if not len(observations):
+            return self._cut(outcome.cut_slots)
         blocks = []
         steps = zip(
+            outcome.row_slots,
             decision.actions.tolist(),
             self._shape_rewards(outcome.rewards).tolist(),
             decision.extras["action_values"].tolist(),
             decision.extras["state_values"].tolist(),
             strict=True,
         )
-        for env, (action, reward, action_value, state_value) in enumerate(steps):
-            if env not in self._trails:
-                self._trails[env] = _Trail([observations[env]])
-            trail = self._trails[env]
-            if env in outcome.failures:
-                blocks += self._end(env, last_value=state_value, terminal=False)
+        for row, (slot, action, reward, action_value, state_value) in enumerate(steps):
+            if row in outcome.idle:
                 continue
-            ending = outcome.endings.get(env)
-            trail.observations.append(ending.observation if ending else outcome.observations[env])
+            if slot not in self._trails:
+                self._trails[slot] = Trail([observations[row]])
+            trail = self._trails[slot]
+            if row in outcome.failures:
+                blocks += self._end(slot, last_value=state_value, terminal=False)
+                continue
+            ending = outcome.endings.get(row)
+            trail.observations.append(ending.observation if ending else outcome.observations[row])
+            trail.intervened.append(row in outcome.interventions)
             trail.actions.append(action)
             trail.rewards.append(reward)
             trail.action_values.append(action_value)
             trail.state_values.append(state_value)
             if ending:
                 last_value = 0.0 if ending.terminal else self._last_value(trail)
-                blocks += self._end(env, last_value=last_value, terminal=ending.terminal)
-            elif len(trail.actions) >= self._block_items + self._n:
+                blocks += self._end(slot, last_value=last_value, terminal=ending.terminal)
+            elif len(trail.actions) >= self._hold:
                 blocks.append(self._take(trail, self._block_items))
-        return blocks
+        return blocks + self._cut(outcome.cut_slots)
 
     def close_blocks(self) -> list[Items]:
         return [self._take(trail, count) for trail in self._trails.values() if (count := self._complete(trail)) > 0]
 
-    def finish(self) -> list[Items]:
-        return [
-            block
-            for env, trail in list(self._trails.items())
-            for block in self._end(env, last_value=self._last_value(trail), terminal=False)
-        ]
-
-    def _complete(self, trail: _Trail) -> int:
+    def _complete(self, trail: Trail) -> int:
         """A transition is complete once the policy has valued the observation n steps on."""
         return len(trail.state_values) - self._n
 
-    def _last_value(self, trail: _Trail) -> float:
+    def _last_value(self, trail: Trail) -> float:
         return float(self._evaluate(np.array(trail.observations[-1])[None])[0])
 
-    def _end(self, env: int, *, last_value: float, terminal: bool) -> list[Items]:
-        trail = self._trails.pop(env)
+    def _end(self, slot: int, *, last_value: float, terminal: bool) -> list[Items]:
+        trail = self._trails.pop(slot)
         trail.state_values.append(last_value)
         blocks = []
         while trail.actions:
             blocks.append(self._take(trail, min(len(trail.actions), self._block_items), terminal=terminal))
         return blocks
 
-    def _take(self, trail: _Trail, count: int, *, terminal: bool = False) -> Items:
-        """Remove the trail's first `count` steps, as transitions. A window stops short at the trail's end."""
+    def _take(self, trail: Trail, count: int, *, terminal: bool = False) -> Items:
+        """Remove the trail's first `count` steps, as transitions."""
+        items = self._items(trail, count, terminal=terminal)
+        for steps in vars(trail).values():
+            del steps[:count]
+        if self._is_camera:
+            self._drop_spare_frames(items)
+        return items
+
+    def _items(self, trail: Trail, count: int, *, terminal: bool) -> Items:
+        """A window stops short at the trail's end."""
         available = min(len(trail.rewards), count + self._n)
         windows = self._windows(count, available, terminal and available == len(trail.rewards))
         rewards = np.array(trail.rewards[:available] + [0.0] * self._n)
         returns = np.add.reduce(rewards.take(windows.steps) * self._powers[:-1], axis=1)
         targets = self._normalize(returns) + windows.discounts * np.array(trail.state_values).take(windows.ends)
         seen = trail.observations[: int(windows.ends[-1]) + 1]
-        items = Items(
+        return Items(
             columns={
                 **windows.indices,
                 "action": np.array(trail.actions[:count]),
@@ -151,12 +161,8 @@ class NStepAdder:
             },
             pools={pool_name(part): frames(part, seen) for part in self._parts},
             priorities=np.abs(self._squash(targets) - self._squash(np.array(trail.action_values[:count]))),
+            intervened=np.flatnonzero(flags) if any(flags := trail.intervened[:count]) else None,
         )
-        for steps in (trail.observations, trail.actions, trail.rewards, trail.action_values, trail.state_values):
-            del steps[:count]
-        if self._is_camera:
-            self._drop_spare_frames(items)
-        return items
 
     def _drop_spare_frames(self, items: Items) -> None:
         for part in self._parts:
@@ -169,9 +175,11 @@ class NStepAdder:
         starts = np.arange(count)
         ends = np.minimum(starts + self._n, available)
         discounts = np.where(terminal & (ends == available), 0, self._powers[ends - starts])
-        indices = {
+        return _Windows(starts[:, None] + np.arange(self._n), ends, discounts, self._indices(starts, ends))
+
+    def _indices(self, starts: Array, ends: Array) -> dict[str, Array]:
+        return {
             field_name(role, part): frame_indices(part, at)
             for part in self._parts
             for role, at in (("obs", starts), ("next_obs", ends))
         }
-        return _Windows(starts[:, None] + np.arange(self._n), ends, discounts, indices)

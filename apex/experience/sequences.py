@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.experience.adder import Items
+from apex.experience.adder import Items, TrailAdder
 from apex.experience.frames import field_name, frame_indices, frames, pool_name
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Decision, Outcome
@@ -71,11 +71,12 @@ class _Trail:
     last_rewards: list[float]
     action_values: list[float] = field(default_factory=list)
     state_values: list[float] = field(default_factory=list)
+    intervened: list[bool] = field(default_factory=list)
     start: int = 0
     """The first learnt step of the next sequence. What lies before it is its burn-in."""
 
 
-class SequenceAdder:
+class SequenceAdder(TrailAdder[_Trail]):
     """An `Adder` for decisions that carry `action_values`, `state_values`, `states` and `next_states` as extras.
 
     A sequence starts at every `period`-th step of an episode, and is a block by itself. `evaluate` gives the state
@@ -106,46 +107,44 @@ class SequenceAdder:
         self._trails: dict[int, _Trail] = {}
 
     def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
+        if not len(observations):
+            return self._cut(outcome.cut_slots)
         blocks, extras = [], decision.extras
         actions, rewards = decision.actions.tolist(), self._shape_rewards(outcome.rewards).tolist()
         action_values, state_values = extras["action_values"].tolist(), extras["state_values"].tolist()
-        for env, action in enumerate(actions):
-            if env not in self._trails:
-                self._trails[env] = _Trail([observations[env]], [extras["states"][env]], [self._no_action], [0.0])
-            trail = self._trails[env]
-            if env in outcome.failures:
-                blocks += self._end(env, last_value=state_values[env], terminal=False)
+        for row, (slot, action) in enumerate(zip(outcome.row_slots, actions, strict=True)):
+            if row in outcome.idle:
                 continue
-            ending = outcome.endings.get(env)
-            trail.observations.append(ending.observation if ending else outcome.observations[env])
-            trail.states.append(extras["next_states"][env])
+            if slot not in self._trails:
+                self._trails[slot] = _Trail([observations[row]], [extras["states"][row]], [self._no_action], [0.0])
+            trail = self._trails[slot]
+            if row in outcome.failures:
+                blocks += self._end(slot, last_value=state_values[row], terminal=False)
+                continue
+            ending = outcome.endings.get(row)
+            trail.observations.append(ending.observation if ending else outcome.observations[row])
+            trail.states.append(extras["next_states"][row])
             trail.last_actions.append(action)
-            trail.last_rewards.append(rewards[env])
-            trail.action_values.append(action_values[env])
-            trail.state_values.append(state_values[env])
+            trail.last_rewards.append(rewards[row])
+            trail.action_values.append(action_values[row])
+            trail.state_values.append(state_values[row])
+            trail.intervened.append(row in outcome.interventions)
             if ending:
                 last_value = 0.0 if ending.terminal else self._last_value(trail)
-                blocks += self._end(env, last_value=last_value, terminal=ending.terminal)
+                blocks += self._end(slot, last_value=last_value, terminal=ending.terminal)
             elif len(trail.state_values) == trail.start + self._windows.length + self._windows.n:
                 blocks.append(self._take(trail, terminal=False))
-        return blocks
+        return blocks + self._cut(outcome.cut_slots)
 
     def close_blocks(self) -> list[Items]:
         return []
-
-    def finish(self) -> list[Items]:
-        return [
-            block
-            for env, trail in list(self._trails.items())
-            for block in self._end(env, last_value=self._last_value(trail), terminal=False)
-        ]
 
     def _last_value(self, trail: _Trail) -> float:
         memory = Memory(*(np.array(steps[-1:]) for steps in (trail.states, trail.last_actions, trail.last_rewards)))
         return float(self._evaluate(np.array(trail.observations[-1])[None], memory)[0])
 
-    def _end(self, env: int, *, last_value: float, terminal: bool) -> list[Items]:
-        trail = self._trails.pop(env)
+    def _end(self, slot: int, *, last_value: float, terminal: bool) -> list[Items]:
+        trail = self._trails.pop(slot)
         trail.state_values.append(last_value)
         blocks = []
         while trail.start < len(trail.action_values):
@@ -181,13 +180,14 @@ class SequenceAdder:
             rows, indices = frames(part, trail.observations[: last + 1]), frame_indices(part, seen)
             columns[field_name("obs", part)] = indices if part.stacked else rows[indices]
             pools[pool_name(part)] = rows
+        intervened = np.zeros(1, int) if any(trail.intervened[start : start + windows.length]) else None
         self._advance(trail)
         priority = self._max_share * errors.max() + (1 - self._max_share) * errors.mean()
-        return Items({name: column[None] for name, column in columns.items()}, pools, np.array([priority]))
+        return Items({name: column[None] for name, column in columns.items()}, pools, np.array([priority]), intervened)
 
     def _advance(self, trail: _Trail) -> None:
         spent = max(0, trail.start + self._windows.period - self._windows.burn_in)
         trail.start += self._windows.period - spent
         for steps in (trail.observations, trail.states, trail.last_actions, trail.last_rewards):
             del steps[:spent]
-        del trail.action_values[:spent], trail.state_values[:spent]
+        del trail.action_values[:spent], trail.state_values[:spent], trail.intervened[:spent]

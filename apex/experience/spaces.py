@@ -17,6 +17,8 @@ from apex.replay.fields import Array
 MASK, UNMASKED = "action_mask", "observation"
 """The names of the mask, and of the environment's own observation when `info` has given a mask to put beside it."""
 
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
+
 
 class OutOfBoundsError(ValueError):
     """A continuous action lies outside its Box."""
@@ -97,6 +99,10 @@ class Spaces:
     """How the environment's own action is laid out, unless it is a Discrete or a Box of floats."""
     left_out: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the environment's parts that hold nothing for a network. They are not stored."""
+    agents: int = field(default=1, compare=False)
+    """The rows that one environment has in a batch. It is not stored."""
+    has_goals: bool = field(default=False, compare=False)
+    """Whether hindsight can relabel its steps. It is not stored."""
 
     @cached_property
     def leaves(self) -> tuple[Part, ...]:
@@ -178,7 +184,12 @@ class Spaces:
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        for name in ("left_out", *(name for name in ("choices", "action_parts") if not stored[name])):
+        for name in (
+            "left_out",
+            "agents",
+            "has_goals",
+            *(name for name in ("choices", "action_parts") if not stored[name]),
+        ):
             del stored[name]
         for part in stored["parts"]:
             if not part["keys"]:

@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
 from apex.errors import NotFoundError, ReplacedError, StoreError, UsageError
 from apex.learner.checkpointer import Checkpointer
+from apex.learner.demos import DemoLoader
 from apex.learner.loop import Learner
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
@@ -18,7 +21,7 @@ from apex.learner.ranks import Ranks
 from apex.learner.restore import restore_run
 from apex.learner.stopping import RecentReturns, StopConditions
 from apex.learner.torchrun import leading
-from apex.learner.training import build_prefetcher, build_trainer
+from apex.learner.training import build_batches, build_trainer
 from apex.learner.updater import Updater
 from apex.monitor.recorder import FolderRecorder
 from apex.run.folder import RunFolder
@@ -27,6 +30,8 @@ from apex.run.tensors import DivergedError
 from apex.runtime.background import BackgroundTasks
 from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress
+from apex.runtime.demos import add_demos
+from apex.runtime.describing import wait_for_spaces
 from apex.runtime.signals import STARTED
 from apex.runtime.waiting import Waiting
 from apex.store.connection import Store
@@ -37,11 +42,14 @@ _SINGLE_RANK = Ranks()
 
 
 def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:
+    request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
     spec = resolve_in_folder(request, folder)
     started = float(os.environ[STARTED]) if STARTED in os.environ else None
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
             spec = resolve_with_server(request, spec, store, address.name, folder)
+            add_demos(folder, request.demos, spec, clip_actions=request.clip_actions)
+            request = replace(request, demos=())
             try:
                 with open_learner(spec, store, address.name, folder, stop, ranks=ranks, started=started) as learner:
                     started = learner.stop_conditions.started
@@ -82,7 +90,8 @@ def open_learner(
 
         run, before = lease.run, lease.run.progress()
         seed, returns = settings.run.seed + before.learner_steps, RecentReturns(run)
-        batches = build_prefetcher(run.storage, settings.learner, transfer, seed=seed, ranks=ranks.size, serial=serial)
+        (demos := DemoLoader(run, folder)).load_new()
+        batches = build_batches(run, settings, transfer, seed=seed, ranks=ranks.size, serial=serial)
         learner = Learner(
             updater := Updater(trainer, batches, ranks, settings.replay, before.learner_steps),
             Publisher(lease, throttle, trainer, updater, settings.learner),
@@ -110,6 +119,7 @@ def open_learner(
         with _saved_at_the_end(learner), closing(learner.background) as tasks:
             tasks.add(learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, inline=serial)
             tasks.add(lambda: returns.refresh(learner.publisher.progress), every=0.1, inline=serial)
+            tasks.add(demos.load_new, every=1)
             tasks.add(metrics.report, every=RENEW_SECONDS)
             tasks.add(files.step, every=1)
             with leading(ranks, lease, trainer, updater.steps):

@@ -53,6 +53,11 @@ class Prefetcher:
         self._updates: deque[tuple[Array, Array]] = deque()
         self._writing: Callable[[], object] | None = None
 
+    @property
+    def size(self) -> int:
+        """The replay's items at the last request."""
+        return self._sampler.size
+
     def next(self) -> Drawn | None:
         """None means that the replay is empty, as after a server's restart from an early snapshot."""
         if not self._drawn:

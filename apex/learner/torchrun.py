@@ -18,7 +18,7 @@ from apex.config.settings import Settings
 from apex.errors import ApexError, NotFoundError, UnreachableError
 from apex.experience.spaces import Spaces
 from apex.learner.ranks import Ranks, Vote
-from apex.learner.training import build_prefetcher, build_trainer
+from apex.learner.training import build_batches, build_trainer
 from apex.learner.updater import Updater
 from apex.replay.shard import Fence
 from apex.run.lease import Lease
@@ -119,14 +119,14 @@ def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -
     line, _, state = message.partition(b"\n")
     header = json.loads(line)
     settings, step = Settings.from_sections(header["settings"]), header["steps"]
-    storage = Run.open(store, name).storage
+    storage = (run := Run.open(store, name)).storage
     if storage.manifest.uid != header["uid"]:
         raise ApexError(f"rank {ranks.rank} finds another run named {name!r} than rank 0: give all the same --redis")
     storage.fence = Fence(*header["fence"])
     seed = settings.run.seed + (ranks.rank << 40)
     trainer, transfer = build_trainer(settings, Spaces.from_dict(header["spaces"]), seed=seed)
     trainer.restore(decode(state, "the state from rank 0"))
-    batches = build_prefetcher(storage, settings.learner, transfer, seed=seed + step, ranks=ranks.size)
+    batches = build_batches(run, settings, transfer, seed=seed + step, ranks=ranks.size)
     updater = Updater(trainer, batches, ranks, settings.replay, step)
     while ranks.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
         pass

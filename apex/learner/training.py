@@ -1,24 +1,26 @@
-"""Builds the two parts that take updates: a trainer, and the prefetcher that feeds it."""
+"""Builds the two parts that take updates: a trainer, and the batches that feed it."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from apex.agents.devices import choose_device, choose_precision, set_up_torch
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
-from apex.config.sections import LearnerSettings
 from apex.config.settings import Settings
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.host import half_the_cores
+from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Prefetcher
 from apex.learner.sizing import check_publishable, check_size
 from apex.replay.reader import Reader
 from apex.replay.resident import fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
+from apex.run.state import Run
 from apex.runtime.background import InlineExecutor
 
 
@@ -44,24 +46,24 @@ def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Tra
     return trainer, DeviceTransfer(device)
 
 
-def build_prefetcher(
-    storage: Storage,
-    settings: LearnerSettings,
-    transfer: DeviceTransfer,
-    *,
-    seed: int,
-    ranks: int = 1,
-    serial: bool = False,
-) -> Prefetcher:
-    threads = 1 if transfer.device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
-    reader = Reader(storage.layout, threads=threads, stacks=not transfer.stacks_frames, allocate=transfer.allocate)
-    fits = fits_in_memory(storage.layout, storage.manifest.capacity * _local_ranks())
-    sampler = Sampler(
-        storage, seed=seed, resident=fits if settings.resident is None else settings.resident, reader=reader
-    )
-    executor = InlineExecutor() if serial else ThreadPoolExecutor(1, initializer=transfer.enter_thread)
-    batch_size, lag = settings.batch_size // ranks, settings.lag_in_items // ranks
-    return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
+def build_batches(
+    run: Run, settings: Settings, transfer: DeviceTransfer, *, seed: int, ranks: int = 1, serial: bool = False
+) -> Mixture:
+    def prefetcher_of(storage: Storage, batch_size: int) -> Prefetcher:
+        is_played = storage is run.storage
+        threads = 1 if transfer.device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
+        reader = Reader(storage.layout, threads=threads, stacks=not transfer.stacks_frames, allocate=transfer.allocate)
+        resident = settings.learner.resident
+        if resident is None or (resident and not is_played):
+            resident = fits_in_memory(storage.layout, storage.manifest.capacity * _local_ranks())
+        draws = seed if is_played else np.random.SeedSequence([seed, storage.manifest.capacity])
+        sampler = Sampler(storage, seed=draws, resident=resident, reader=reader)
+        executor = InlineExecutor() if serial else ThreadPoolExecutor(1, initializer=transfer.enter_thread)
+        lag = settings.learner.lag_in_items // ranks
+        return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
+
+    batch_size, share = settings.learner.batch_size // ranks, settings.replay.demo_share
+    return Mixture(run, prefetcher_of, batch_size=batch_size, share=share, seed=seed, serial=serial)
 
 
 def _local_ranks() -> int:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import LateUpdate
 from apex.config.sections import ReplaySettings
-from apex.learner.prefetcher import Drawn, Prefetcher
+from apex.learner.mixture import Mixture
+from apex.learner.prefetcher import Drawn
 from apex.learner.ranks import Ranks, Vote
 from apex.replay.fields import Array
 from apex.replay.sampler import importance_weights
@@ -16,9 +17,7 @@ from apex.runtime.stopwatch import Stopwatch
 
 
 class Updater:
-    def __init__(
-        self, trainer: Trainer, batches: Prefetcher, ranks: Ranks, settings: ReplaySettings, steps: int
-    ) -> None:
+    def __init__(self, trainer: Trainer, batches: Mixture, ranks: Ranks, settings: ReplaySettings, steps: int) -> None:
         self.steps = steps
         """The run's updates so far."""
         self.stopwatch = Stopwatch("throttle", "sample", "update", "publish")

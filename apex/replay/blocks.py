@@ -29,7 +29,7 @@ LZ4_SHARE = 0.75
 _CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes followed by their own CRC-32.
 _TARGET_BYTES = 64 << 10
 _SMALL_FRAME_BYTES = 8 << 10  # Up to this, as for Atari, a block's edges cost little, and a quick fetch comes first.
-_MAX_ITEMS = 255
+MAX_ITEMS = 255
 _USUAL_N = 3
 _OVERHEAD_BYTES = 64  # A block's header and checksum, and the server's own header.
 _FRAMES_PER_ITEM = 1.45  # What a camera's full block may cost. The ends of episodes add a little.
@@ -91,7 +91,7 @@ class Layout:
         """Items per block. More share frames and compress better, but a sample fetches a whole block."""
         items = 16 if self._new_bytes <= 128 else max(1, min(8, _TARGET_BYTES // self._new_bytes))
         if self.is_camera:
-            items = next(filter(self._shares_enough, range(items, _MAX_ITEMS)), _MAX_ITEMS)
+            items = next(filter(self._shares_enough, range(items, MAX_ITEMS)), MAX_ITEMS)
         return min(items, self.most_items())
 
     def most_items(self, n: int = _USUAL_N) -> int:

@@ -8,7 +8,7 @@ from itertools import count
 from numbers import Integral, Real
 
 from apex.errors import FormatError, UsageError, check_format
-from apex.replay.blocks import Layout
+from apex.replay.blocks import MAX_ITEMS, Layout
 from apex.replay.fields import Field
 from apex.replay.ids import MAX_SHARDS
 from apex.store.keys import key
@@ -57,6 +57,10 @@ class Manifest:
     def block_items(self) -> int:
         """The most items in a block. A small replay gets small blocks, since eviction takes whole ones."""
         return max(1, min(Layout(self.fields).ideal_items, min(self.shard_capacities) // 16))
+
+    def played_items(self, copies: int) -> int:
+        """The most for a block that also holds so many copies of each."""
+        return max(1, min(self.block_items, min(MAX_ITEMS, min(self.shard_capacities) // 16) // (1 + copies)))
 
     @property
     def assured_size(self) -> int:

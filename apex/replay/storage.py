@@ -52,10 +52,13 @@ class Storage:
         ]
 
     @classmethod
-    def create(cls, store: Store, name: str, wanted: Manifest) -> "Storage":
-        """Create the replay, or attach to an equal one. A creation that was cut short is completed."""
+    def create(cls, store: Store, name: str, wanted: Manifest, *, home: str = "replay") -> "Storage":
+        """Create the replay, or attach to an equal one. A creation that was cut short is completed.
+
+        One name may have several replays, each with another `home`, which is the key of its manifest, and other tags.
+        """
         store.check_server()
-        home, wanted = key(name, "replay"), wanted.spread(name, store.topology)
+        home, wanted = key(name, home), wanted.spread(name, store.topology)
         _, stored = store.pipeline([("HSETNX", home, "manifest", wanted.to_json()), ("HGET", home, "manifest")])
         storage = cls(store, name, Manifest.from_json(stored))
         if differences := storage.manifest.differences(wanted):
@@ -65,8 +68,8 @@ class Storage:
         return storage
 
     @classmethod
-    def open(cls, store: Store, name: str) -> "Storage":
-        stored, ready = store.call("HMGET", key(name, "replay"), "manifest", "ready")
+    def open(cls, store: Store, name: str, *, home: str = "replay") -> "Storage":
+        stored, ready = store.call("HMGET", key(name, home), "manifest", "ready")
         if not ready:
             raise NotFoundError(f"there is no replay named {name!r} at {store.address}: create it first")
         store.check_server()

@@ -21,7 +21,9 @@ _EVALUATION = ("env_steps", "mean_return", "ci_low", "ci_high")
 def shown_columns(stream: Stream, names: Iterable[str]) -> list[str]:
     """Those of a stream's columns that a history needs."""
     if stream == "episodes":
-        return [name for name in names if name in ("env_steps", "return") or name.startswith("info_")]
+        return [
+            name for name in names if name in ("env_steps", "return", "intervention_share") or name.startswith("info_")
+        ]
     return [name for name in names if name in (("time", *_METRICS) if stream == "metrics" else _EVALUATION)]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from apex.report.number_text import number_text
 from apex.run.status import Status
 
+_MOST_CLIENTS = 20
 _YEAR = 365 * 24 * 3600
 
 
@@ -26,6 +27,8 @@ def status_facts(status: Status) -> dict[str, str]:
         facts |= _training_facts(status)
         fill = f"{replay['size']:,} of {replay['capacity']:,} items ({replay['size'] / replay['capacity']:.0%})"
         facts["replay"] = f"{fill}, {replay['inserted']:,} inserted, {replay['sampled']:,} sampled"
+        if kept := [f"{replay[kind]:,} items of {kind}" for kind in ("demos", "interventions") if replay[kind]]:
+            facts["kept"] = " and ".join(kept)
     limit = f" of {size_text(server['max_memory'])}" if server["max_memory"] else ""
     facts["server"] = f"{size_text(server['used_memory'])}{limit} in use at {server['address']}"
     if learner := status["learner"]:
@@ -36,6 +39,13 @@ def status_facts(status: Status) -> dict[str, str]:
             "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
         )
         facts[f"actor {actor['id']}"] = _member([f"{number_text(actor['steps_per_second'])} steps/s", weights], actor)
+    for number, client in enumerate(status["clients"][:_MOST_CLIENTS], 1):
+        silence = f", silent for {client['seconds_silent']:,.0f} s" * (client["seconds_silent"] >= 2)
+        facts[f"client {number}"] = (
+            f"{client['episodes']:,} open episodes, {client['steps']:,} steps{silence}, {client['name']}"
+        )
+    if (others := len(status["clients"]) - _MOST_CLIENTS) > 0:
+        facts["clients"] = f"{others:,} more, which --json lists"
     return {name: printable(value) for name, value in facts.items()}
 
 

@@ -32,6 +32,7 @@ class RunFolder:
         self.plot = path / "reward.png"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
+        self.demos = path / "demos"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.snapshot = Snapshot(path)
         self._label = path / "run.json"

@@ -58,6 +58,11 @@ def server_time(store: Store, name: str) -> float:
     return _seconds(store.pipeline([("HGET", key(name, "state"), "uid"), ("TIME",)])[1])
 
 
+def probe_key(name: str) -> str:
+    """Of a hash that is there while a learner waits to be told its run's spaces."""
+    return key(name, "probe")
+
+
 def read_manifest(store: Store, name: str) -> RunManifest | None:
     stored = store.call("HGET", key(name, "state"), "manifest")
     return RunManifest.from_json(stored) if stored else None

@@ -1,14 +1,17 @@
 """One snapshot of a run that answers "why is nothing happening?". It is `apex status --json`."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from statistics import mean
 from typing import Any
 
 from apex.run.bottleneck import find_bottleneck, mean_shares
 from apex.run.events import RETURN_WINDOW, Event
+from apex.run.kept import KINDS, kept_sizes
 from apex.run.manifest import RunManifest
 from apex.run.progress import Progress
-from apex.run.state import ACTOR, LEARNER, Member, Run, read_manifest
+from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Run, probe_key, read_manifest, server_time
 from apex.store.connection import Store
 
 Status = dict[str, Any]
@@ -49,14 +52,32 @@ def read_status(run: Run) -> Status:
             "imported": progress.replay.imported,
             "sampled": progress.sampled,
             "dropped_updates": progress.replay.dropped,
+            **kept_sizes(run),
         },
         "learner": {"process": learner.holder, **learner.note} if learner else None,
         "actors": sorted(actors, key=lambda actor: actor["id"]),
+        "clients": _clients(members.values()),
     }
 
 
 def status_without_run(store: Store, name: str) -> Status:
+    wanted, said_at = store.call("HMGET", probe_key(name), "waiting_for", "time")
+    if said_at and server_time(store, name) - float(said_at) < LEASE_SECONDS:
+        return {**_idle_status(store, name), "reason": f"the learner waits for {wanted.decode()}"}
     return {**_idle_status(store, name), "reason": f"there is no run named {name!r} yet: start `apex learner`"}
+
+
+def _clients(members: Iterable[Member]) -> list[dict[str, Any]]:
+    """One client may have episodes with several actors."""
+    seen = defaultdict(list)
+    for member in members:
+        for name, client in member.note.get("clients", {}).items():
+            seen[name].append(client)
+    return [
+        {"name": name, "seconds_silent": min(part["seconds_silent"] for part in parts)}
+        | {count: sum(part[count] for part in parts) for count in ("episodes", "steps")}
+        for name, parts in sorted(seen.items())
+    ]
 
 
 def _idle_status(store: Store, name: str) -> Status:
@@ -67,8 +88,9 @@ def _idle_status(store: Store, name: str) -> Status:
         **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "seconds_left", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
-        "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates"), 0),
+        "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates", *KINDS), 0),
         "actors": [],
+        "clients": [],
         "server": {
             "address": store.address,
             "used_memory": memory["used_memory"],
@@ -124,11 +146,18 @@ def _explain(
     if not actors and learner_waits:
         command = manifest.command("actor", "--id", "0")
         return "waiting", f"the learner waits for actors, and there are none: start `{command}`"
+    if actors and all(actor["waiting_for"] == "a client" for actor in actors):
+        return (
+            "waiting",
+            "the actors wait for a client, and have heard none lately: connect one, as with `apex rollout`",
+        )
     if learner_waits and (silence := min(actor["seconds_without_step"] or 0 for actor in actors)) >= _LONG_STEP:
         return "running", f"no actor has stepped for {silence:,.0f} s: the environment is slow, or hangs"
     if progress.anchor is None:
         min_size = manifest.settings["replay"]["min_size"]
         return ("running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}")
+    if learner_waits and manifest.settings["env"]["id"] == "remote":
+        return "running", "the learner waits for steps: more clients or episodes would speed the run up"
     if learner_waits:
         return "running", "the learner waits for actors: more actors would speed the run up"
     if any(actor["waiting_for"] for actor in actors):

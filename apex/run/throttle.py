@@ -21,6 +21,8 @@ class Throttle:
     flush: int
     slack: int
     step_budget: int | None
+    copies: int = 0
+    """The items that hindsight adds to each played one. They do not count as inserts."""
 
     def __post_init__(self) -> None:
         needed = self.narrowest_slack(self.samples_per_insert, self.batch_size, self.flush)
@@ -39,14 +41,14 @@ class Throttle:
         if progress.anchor is None or not self.samples_per_insert:
             return 0
         updates = progress.learner_steps - progress.anchor.learner_steps
-        inserted = progress.replay.received - progress.anchor.inserted
+        inserted = (progress.replay.received - progress.anchor.inserted) / (1 + self.copies)
         return inserted - updates * self.batch_size / self.samples_per_insert
 
     def achieved_ratio(self, progress: Progress) -> float | None:
         if progress.anchor is None or progress.replay.received <= progress.anchor.inserted:
             return None
         sampled = (progress.learner_steps - progress.anchor.learner_steps) * self.batch_size
-        return sampled / (progress.replay.received - progress.anchor.inserted)
+        return sampled * (1 + self.copies) / (progress.replay.received - progress.anchor.inserted)
 
     def budget_is_spent(self, progress: Progress) -> bool:
         return self.step_budget is not None and progress.env_steps >= self.step_budget

@@ -125,11 +125,12 @@ def join_run(
     *,
     finished_too: bool = False,
     rejoin_after: tuple[type[ApexError], ...] = (),
+    meanwhile: Callable[[Store], None] = lambda store: None,
 ) -> None:
     """Play `role` in the run once it exists, and again whenever the run is restored or its settings change."""
     joined = None
     with closing(address.connect(stop)) as store:
-        while run := _wait_for_run(address, store, stop, finished_too=finished_too, joined=joined):
+        while run := _wait_for_run(address, store, stop, meanwhile, finished_too=finished_too, joined=joined):
             joined = run.manifest.id
             try:
                 return role(run)
@@ -141,7 +142,13 @@ def join_run(
 
 
 def _wait_for_run(
-    address: RunAddress, store: Store, stop: threading.Event, *, finished_too: bool, joined: str | None
+    address: RunAddress,
+    store: Store,
+    stop: threading.Event,
+    meanwhile: Callable[[Store], None],
+    *,
+    finished_too: bool,
+    joined: str | None,
 ) -> Run | None:
     """Returns None on a stop, or if the run that was `joined` has ended meanwhile."""
     began, said = time.monotonic(), None
@@ -161,5 +168,6 @@ def _wait_for_run(
             raise ApexError(f"gave up waiting for {wanted}")
         if wanted != said:
             log.info("waiting for %s", said := wanted)
+        meanwhile(store)
         stop.wait(0.1)
     return None

@@ -6,15 +6,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 from apex.agents.devices import check_device
 from apex.config.request import Request
-from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
+from apex.config.resolving import NoSpacesYetError, RunSpec, resolve_in_folder, resolve_with_server
 from apex.config.sections import ActorSettings
 from apex.config.writing import to_toml
+from apex.envs.settings import REMOTE
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
 from apex.files import absolute
 from apex.host import half_the_cores
@@ -23,6 +26,8 @@ from apex.run.folder import RunFolder
 from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
 from apex.runtime.connecting import RunAddress
+from apex.runtime.demos import add_demos
+from apex.runtime.describing import wait_for_spaces
 from apex.runtime.signals import STARTED, Stop
 from apex.store.address import connection_options
 from apex.store.connection import Store
@@ -37,18 +42,25 @@ log = logging.getLogger(__name__)
 _SAVING_SECONDS = 60.0
 
 
-def prepare(request: Request, url: str | None, name: str | None, out: Path | None) -> tuple[RunSpec, RunFolder]:
-    """Check all that can be checked before anything starts, and take the folder."""
+def prepare(request: Request, url: str | None, name: str | None, out: Path | None) -> tuple[RunSpec | None, RunFolder]:
+    """Check all that can be checked before anything starts, and take the folder. Clients have yet to tell a spec."""
     if url:
         connection_options(url)
     else:
         find_server()
     if name is not None:
         check_name(name)
-    spec = resolve_in_folder(request, RunFolder(out) if out else None)
-    if spec.settings.actor.device != "auto":  # A learner alone does not check it, since its actors may be elsewhere.
+    spec = None
+    try:
+        spec = resolve_in_folder(request, RunFolder(out) if out else None)
+    except NoSpacesYetError:
+        if request.values.get("env.spaces_from_actor"):
+            raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here") from None
+    if (
+        spec and spec.settings.actor.device != "auto"
+    ):  # A learner alone does not check it, since its actors may be elsewhere.
         check_device(spec.settings.actor.device)
-    folder = RunFolder(out or _new_folder(spec.settings.env.id))
+    folder = RunFolder(out or _new_folder(spec.settings.env.id if spec else REMOTE))
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
     return spec, folder
@@ -56,7 +68,7 @@ def prepare(request: Request, url: str | None, name: str | None, out: Path | Non
 
 def train(
     request: Request,
-    spec: RunSpec,
+    spec: RunSpec | None,
     folder: RunFolder,
     stop: Stop,
     *,
@@ -69,20 +81,26 @@ def train(
     output: TextIO | None = None,
 ) -> Status | None:
     """Returns the run's last status, if the server can still tell it."""
-    label = folder.label()
+    label, is_remote = folder.label(), spec is None or spec.settings.env.id == REMOTE
+    if serial and is_remote:
+        raise UsageError("a serial run takes its turns in a fixed order, and clients do not: leave out --serial")
     name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
     with ExitStack() as stack:
         server = None if url else stack.enter_context(_private_server(folder, save_every))
         address = RunAddress(server.wait_for_url(stop) if server else str(url), name, wait)
         store = stack.enter_context(closing(address.connect(stop, is_gone=lambda: bool(server and server.is_gone))))
-        spec = resolve_with_server(request, spec, store, name, folder)
+        if is_remote:
+            log.info("clients connect with Client(%r, run=%r, ...)", store.address, name)
+        request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
+        spec = resolve_with_server(request, spec or resolve_in_folder(request, folder), store, name, folder)
+        add_demos(folder, request.demos, spec, clip_actions=request.clip_actions)
         show = stack.enter_context(open_view(output))
         if serial:
             from apex.supervise.serial import run_serially  # A supervisor does without torch.
 
             run_serially(spec, store, name, folder, actors or 1, stop, show)
         else:
-            actors = _default_actors(spec.settings.actor) if actors is None else actors
+            actors = (1 if is_remote else _default_actors(spec.settings.actor)) if actors is None else actors
             with _children(request, spec, address, folder, actors) as (learner, helpers):
                 _supervise(learner, helpers, address, server, stop, show)
             if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):

@@ -13,6 +13,7 @@ from apex.agents.exploration import ladder_positions
 from apex.agents.networks.images import convolved
 from apex.config.advice import for_slow_simulator
 from apex.config.resolving import RunSpec
+from apex.envs.goals import Hindsight
 from apex.envs.registry import make_envs, may_never_end
 from apex.experience.adder import Items
 from apex.experience.spaces import Part, Spaces
@@ -61,6 +62,10 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         facts["advice"] = f"the simulator is slow, so make more of each step with {options}"
         if "actor.envs" in proposed:
             facts["advice"] += ". If several can run at once, set env.workers and actor.envs to that number"
+    if spaces.agents > 1:
+        facts["agents"] = f"up to {spaces.agents:,}, which share one policy. A step is one agent's"
+    if settings.replay.hindsight:
+        facts["hindsight"] = f"each step is also stored under {settings.replay.hindsight_goals} later goals"
     if trial.episodes and may_never_end(settings.env):
         facts["time limit"] = "none: if a good policy ends no episode, set env.max_episode_steps"
     for key in (*settings.env.info_last, *settings.env.info_sum):
@@ -75,8 +80,12 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
     check_size(settings, spec.spaces, choose_device("cpu"))
     set_up_torch(threads=1, seed=0)
     agent = settings.make_agent(spec.spaces, choose_device("cpu"))
-    policy = agent.make_exploring_policy(positions=ladder_positions(actor=0, envs=1), noise_every=1000, seed=0)
-    adder, layout = agent.make_adder(policy, block_items=manifest.block_items), Layout(manifest.fields)
+    policy = agent.make_exploring_policy(
+        positions=ladder_positions(actor=0, envs=spec.spaces.agents), noise_every=1000, seed=0
+    )
+    goals, layout = settings.replay.goals_per_step, Layout(manifest.fields)
+    adder = agent.make_adder(policy, block_items=manifest.played_items(goals), hindsight=bool(goals))
+    hindsight = Hindsight(goals, settings.agent.n_step) if goals else None
 
     def count(blocks: list[Items]) -> None:
         for items in blocks:
@@ -85,7 +94,7 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
             trial.stored_bytes += len(trial.last_block) + _SERVER_BYTES_PER_BLOCK
 
     seeds = actor_seeds(settings.run.seed, 0, 1, 0, 3)[2:]
-    with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
+    with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True, hindsight=hindsight)) as envs:
         deadline = time.monotonic() + seconds
         while not trial.steps or time.monotonic() < deadline:
             observations, decision = envs.observations, policy.act(envs.observations)

@@ -4,7 +4,8 @@ import pytest
 
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
-from apex.evaluator.scoring import EndlessEpisodeError, play, student_t_975, summarise
+from apex.evaluator.scoring import EndlessEpisodeError, play
+from apex.experience.scores import student_t_975, summarise
 from apex.experience.steps import Episode
 from tests.support.agents import make_agent
 

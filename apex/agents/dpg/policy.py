@@ -6,7 +6,7 @@ from torch import Tensor
 
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.dpg.network import DpgNetwork
-from apex.agents.exploration import Exploration
+from apex.agents.exploration import Exploration, of_slots
 from apex.agents.inference import Inference
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
@@ -35,11 +35,16 @@ class DpgPolicy:
         self._rng = np.random.default_rng(seed)
         self._inference = Inference(self._forward, self._device, network)
 
-    def act(self, observations: Array) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> Decision:
         with torch.inference_mode():
-            outputs = self._inference(observations, *self._draws(len(observations)))
+            outputs = self._inference(observations, *self._draws(len(observations), slots))
         actions, values = (each.cpu().numpy() for each in outputs)
         return Decision(actions, {"action_values": values[0], "state_values": values[1]})
+
+    def revalue(self, observations: Array, decision: Decision) -> Array:
+        with torch.inference_mode():
+            inputs, actions = (to_tensors(each, self._device) for each in (observations, decision.actions))
+            return self._values(self._network.encoder(inputs), self._network.to_units(actions)).cpu().numpy()
 
     def observe(self, outcome: Outcome) -> None:
         pass
@@ -60,11 +65,11 @@ class DpgPolicy:
             features = self._network.encoder(to_tensors(observations, self._device))
             return self._values(features, self._network.choose(features)).cpu().numpy()
 
-    def _draws(self, count: int) -> tuple[Array, Array]:
+    def _draws(self, count: int, slots: Array | None) -> tuple[Array, Array]:
         """Which rows act at random, and for each row that action, or else its noise."""
         shape = count, len(self._network.middle)
-        noise = self._sigmas * self._rng.standard_normal(shape)
-        at_random = self._exploration.at_random((count, 1), self._rng)
+        noise = of_slots(self._sigmas, slots) * self._rng.standard_normal(shape)
+        at_random = self._exploration.at_random((count, 1), self._rng, slots)
         return at_random, np.where(at_random, self._rng.uniform(-1, 1, shape), noise).astype(np.float32)
 
     def _forward(self, observations: Observations, at_random: Tensor, draws: Tensor) -> list[Tensor]:

@@ -47,10 +47,13 @@ class QPolicy:
         self._rng = np.random.default_rng(seed)
         self._inference = Inference(self._forward, self._device, network)
 
-    def act(self, observations: Array) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> Decision:
         with torch.inference_mode():
             (values,) = self._inference(observations)
-        return self._choose(values.cpu().numpy())
+        return self._choose(values.cpu().numpy(), slots)
+
+    def revalue(self, observations: Array, decision: Decision) -> Array:
+        return self._of(decision.extras["values"], decision.actions)
 
     def observe(self, outcome: Outcome) -> None:
         self._noise.step()
@@ -72,15 +75,15 @@ class QPolicy:
             inputs = to_tensors(observations, self._device)
             return self._highest(self._legal_values(self._network.encoder(inputs), inputs))
 
-    def _choose(self, values: Array) -> Decision:
+    def _choose(self, values: Array, slots: Array | None) -> Decision:
         """Each branch of an action explores by itself."""
         spaces = self._network.spaces
         actions = best = spaces.best_actions(values)
-        if np.count_nonzero(explore := self._exploration.at_random(best.shape, self._rng)):
+        if np.count_nonzero(explore := self._exploration.at_random(best.shape, self._rng, slots)):
             at_random = spaces.best_actions(np.where(values == -np.inf, -1, self._rng.random(values.shape)))
             actions = np.where(explore, at_random, best)
         extras = {"action_values": self._of(values, actions), "state_values": self._of(values, best)}
-        return Decision(actions, extras)
+        return Decision(actions, extras | {"values": values})
 
     def _of(self, values: Array, actions: Array) -> Array:
         if actions.ndim == 1:

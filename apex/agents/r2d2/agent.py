@@ -31,7 +31,7 @@ class R2d2Agent(R2d2Traits, QAgent):
         network = self._completed(self.build_network())
         return RecurrentGreedy(network, weights, self._spaces, self._head, self._common, self.settings)
 
-    def make_adder(self, policy: RecurrentPolicy, *, block_items: int) -> SequenceAdder:
+    def make_adder(self, policy: RecurrentPolicy, *, block_items: int, hindsight: bool = False) -> SequenceAdder:
         return SequenceAdder(
             self._spaces,
             self.sequence_windows(self._common, self.settings),

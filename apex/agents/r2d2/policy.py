@@ -19,28 +19,25 @@ class RecurrentPolicy(QPolicy):
     _network: RecurrentQNetwork
     _memory: Memory | None = None
 
-    def act(self, observations: Array) -> Decision:
-        count = len(observations)
-        blank = np.zeros((count, self._network.state_size), np.float32)
-        before = self._memory or Memory(
-            blank, np.full((count, *self._network.spaces.action_shape), NO_ACTION), np.zeros(count)
-        )
+    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+        at = np.arange(len(observations)) if slots is None else slots
+        memory = self._memory_for(int(at.max()) + 1)
+        before = Memory(*(array[at] for array in memory))
         with torch.inference_mode():
             values, states = (each.cpu().numpy() for each in self._inference(observations, *_arrays(before)))
-        decision = self._choose(values)
-        self._memory = Memory(states, decision.actions, before.last_rewards)
+        decision = self._choose(values, slots)
+        memory.states[at], memory.last_actions[at] = states, decision.actions
         return Decision(decision.actions, decision.extras | {"states": before.states, "next_states": states})
 
     def observe(self, outcome: Outcome) -> None:
         super().observe(outcome)
-        assert self._memory
-        goes_on = np.ones(len(outcome.rewards), bool)
-        goes_on[[*outcome.endings, *outcome.failures]] = False
-        self._memory = Memory(
-            np.where(goes_on[:, None], self._memory.states, 0),
-            np.where(goes_on, self._memory.last_actions.T, NO_ACTION).T,
-            np.where(goes_on, self._agent.shape_rewards(outcome.rewards), 0),
-        )
+        slots, cut = np.array(outcome.row_slots, int), np.array(outcome.cut_slots, int)
+        memory = self._memory_for(int(max(slots.max(initial=0), cut.max(initial=0))) + 1)
+        memory.last_rewards[slots] = self._agent.shape_rewards(outcome.rewards)
+        for row, action in outcome.interventions.items():
+            memory.last_actions[slots[row]] = action
+        wiped = np.concatenate([slots[[*outcome.endings, *outcome.failures, *outcome.idle]], cut])
+        memory.states[wiped], memory.last_actions[wiped], memory.last_rewards[wiped] = 0, NO_ACTION, 0
 
     def reset(self) -> None:
         self._memory = None
@@ -49,6 +46,16 @@ class RecurrentPolicy(QPolicy):
         with torch.inference_mode():
             inputs = (to_tensors(array, self._device) for array in (observations, *_arrays(memory)))
             return self._highest(self._step(*inputs)[0])
+
+    def _memory_for(self, slots: int) -> Memory:
+        """It grows with the slots in use."""
+        if (more := slots - (len(self._memory.states) if self._memory else 0)) > 0 or self._memory is None:
+            states = np.zeros((more, self._network.state_size), np.float32)
+            blank = Memory(states, np.full((more, *self._network.spaces.action_shape), NO_ACTION), np.zeros(more))
+            self._memory = (
+                Memory(*map(np.concatenate, zip(self._memory, blank, strict=True))) if self._memory else blank
+            )
+        return self._memory
 
     def _forward(self, inputs: Observations, *memory: Tensor) -> list[Tensor]:
         outputs = self._step(inputs, *memory)

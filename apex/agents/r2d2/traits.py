@@ -36,6 +36,7 @@ class R2d2Settings:
 
 class R2d2Traits(QTraits):
     Settings = R2d2Settings
+    learns_from_sequences = True
     inherited_settings = ("core", "size", "sees_reward")
     structural_settings = (
         "r2d2.core",

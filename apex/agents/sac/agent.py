@@ -22,6 +22,7 @@ class SacAgent(SacTraits, Agent[SacNetwork]):
         super().__init__(*arguments)
         self._acts_with_critic = self._common.first_priority == "actor"
         self.unpublished = ("critics.1." if self._acts_with_critic else "critics.",)
+        self._value_of = self._action_values if self._acts_with_critic else None
 
     def build_network(self) -> SacNetwork:
         assert self._spaces.bounds
@@ -51,6 +52,10 @@ class SacAgent(SacTraits, Agent[SacNetwork]):
             errors = losses if self._common.priority == "loss" else self._head.td_errors(values, wanted)
             metrics = {"value": values.mean(), "entropy": entropy, "temperature": temperature}
         return Losses(losses, errors, metrics, {"policy": policy_loss, "temperature": online.log_temperature * excess})
+
+    def _action_values(self, network: SacNetwork, observations: Observations, actions: Tensor) -> Tensor:
+        inputs = network.critic_inputs(network.encoder(observations), network.to_units(actions))
+        return self._head.values(network.critics[0](inputs))
 
     def _soft_target(self, online: SacNetwork, target: SacNetwork, batch: Tree, temperature: Tensor) -> Target:
         """Of the n steps, only the last gets its entropy, since the replay holds no log-probabilities."""

@@ -1,0 +1,110 @@
+"""An actor's slots for clients: it answers whatever has arrived with one forward pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from apex.actor.gate import ServingGate
+from apex.actor.open_episodes import Arrival, OpenEpisode, OpenEpisodes
+from apex.agents.policy import Policy
+from apex.experience.adder import Adder
+from apex.experience.spaces import Spaces
+from apex.experience.steps import Decision, Outcome, Step
+from apex.replay.fields import Array
+from apex.run.tensors import Tensors
+
+_SECONDS_IDLE, _SECONDS_HOLDING, _SECONDS_ALONE = 0.05, 0.005, 5.0
+
+
+class RemoteGroup:
+    """A `Group`. A step sends the actions, and returns the steps that have come since, which are of earlier decisions.
+
+    Greedy episodes have a policy of their own, which is made when the first one asks. They are never held back.
+    """
+
+    first_env = 0
+    gate: ServingGate
+
+    def __init__(
+        self, episodes: OpenEpisodes, spaces: Spaces, policy: Policy, adder: Adder, make_greedy: Callable[[], Policy]
+    ) -> None:
+        self.policy = policy
+        self.adder = adder
+        self._episodes = episodes
+        self._spaces = spaces
+        self._make_greedy = make_greedy
+        self._greedy: Policy | None = None
+        self._weights: Tensors = {}
+        self._greedy_weights = self._weights
+        self._deciding: list[OpenEpisode] = []
+        self._decided: dict[str, Array] = {}
+        """The last decision of each slot: its action, under "", and its extras."""
+
+    def load(self, weights: Tensors) -> None:
+        self.policy.load(weights)
+        self._weights = weights
+
+    def note(self) -> dict[str, Any]:
+        clients = self._episodes.clients()
+        is_alone = all(client["seconds_silent"] > _SECONDS_ALONE for client in clients.values())
+        return {"clients": clients, "error": self._episodes.error} | ({"waiting_for": "a client"} if is_alone else {})
+
+    def decide(self) -> Decision:
+        asking, holds = self._episodes.asking, self.gate.holds
+        self._deciding = [each for each in asking if not (each.is_greedy or holds(is_start=not each.tally.length))]
+        return self._act(self.policy, self._deciding) if self._deciding else Decision(np.empty(0), {})
+
+    def step(self, decision: Decision) -> Step:
+        self._give(self._deciding, decision)
+        self._remember(_slots(self._deciding), decision)
+        if greedy := [each for each in self._episodes.asking if each.is_greedy]:
+            self._give(greedy, self._act(self._greedy_policy(), greedy))
+        self._episodes.waiting_for = self.gate.reason
+        arrivals, cut = self._episodes.exchange(_SECONDS_HOLDING if self._episodes.asking else _SECONDS_IDLE)
+        played, scored = ([each for each in arrivals if each.episode.is_greedy == kind] for kind in (False, True))
+        outcome = self._outcome(played, [each for each in cut if not each.is_greedy])
+        if self._greedy:
+            self._greedy.observe(apart := self._outcome(scored, [each for each in cut if each.is_greedy]))
+            outcome.greedy_episodes.extend(apart.episodes)
+        extras = {name: array[outcome.row_slots] for name, array in self._decided.items()}
+        before = self._batch([each.before for each in played])
+        return Step(before, Decision(extras.pop("", np.empty(0)), extras), outcome)
+
+    def _act(self, policy: Policy, episodes: list[OpenEpisode]) -> Decision:
+        return policy.act(self._batch([each.observation for each in episodes]), _slots(episodes))
+
+    def _give(self, episodes: list[OpenEpisode], decision: Decision) -> None:
+        for episode, action in zip(episodes, decision.actions.tolist(), strict=True):
+            self._episodes.give(episode, action)
+
+    def _remember(self, slots: Array, decision: Decision) -> None:
+        for name, rows in {"": decision.actions, **decision.extras}.items() if len(slots) else ():
+            if len(kept := self._decided.get(name, rows[:0])) <= slots.max():
+                kept = self._decided[name] = np.resize(kept, (2 * slots.max() + 1, *rows.shape[1:]))
+            kept[slots] = rows
+
+    def _greedy_policy(self) -> Policy:
+        self._greedy = self._greedy or self._make_greedy()
+        if self._greedy_weights is not self._weights:
+            self._greedy.load(self._weights)
+            self._greedy_weights = self._weights
+        return self._greedy
+
+    def _outcome(self, arrivals: list[Arrival], cut: list[OpenEpisode]) -> Outcome:
+        return Outcome(
+            self._batch([each.episode.observation for each in arrivals]),
+            np.array([each.reward for each in arrivals]),
+            {row: each.ending for row, each in enumerate(arrivals) if each.ending},
+            [each.score for each in arrivals if each.score],
+            interventions={row: each.executed for row, each in enumerate(arrivals) if each.executed is not None},
+            slots=[each.episode.slot for each in arrivals],
+            cut_slots=[each.slot for each in cut],
+        )
+
+    def _batch(self, observations: Sequence[Array]) -> Array:
+        return np.array(observations) if observations else self._spaces.empty(0)
+
+
+def _slots(episodes: list[OpenEpisode]) -> Array:
+    return np.array([each.slot for each in episodes], int)

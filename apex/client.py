@@ -1,0 +1,453 @@
+"""Lets a simulator that owns its loop play in an apex run. It needs only redis-py and NumPy, and may be copied alone.
+
+    with Client(url, run="name", observation_space=space, action_space=actions) as client:
+        episode = client.start(observation, info)
+        while not episode.is_over:
+            episode.step(*simulate(episode.action()))
+
+docs/protocol.md describes what it sends.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+__all__ = ["Client", "Episode", "RefusedError", "RunEndedError"]
+
+log = logging.getLogger(__name__)
+
+PROTOCOL = "apex1"
+MAX_HEADER_BYTES = 1 << 20
+QUEUE_SECONDS = 60
+"""How long a list that nobody reads is kept."""
+_RESEND_SECONDS, _MOST_RESENDS = 1.0, 5
+_MOST_UNREAD = 256
+_SECONDS_TO_CLOSE = 3.0
+_TEMPORARY = ("CLUSTERDOWN", "TRYAGAIN", "ASK ", "READONLY", "MASTERDOWN", "NOREPLICAS", "BUSY", "UNBLOCKED", "MISCONF")
+
+
+class RefusedError(ValueError):
+    """The run has refused what this client sent, or Redis has refused the client."""
+
+
+class RunEndedError(TimeoutError):
+    """No action will come, because the run has ended. Asking again waits for it to be resumed."""
+
+
+def queue_key(run: str, queue: str) -> str:
+    return f"apex:{run}:{{{run}.clients}}:{queue}"
+
+
+class Client:
+    """A connection to a run, for any number of episodes at once. Several threads may share it.
+
+    The spaces are Gymnasium's, or dicts as the protocol has them. Neither the server nor the run need be there yet.
+    """
+
+    def __init__(self, url: str, *, run: str = "default", observation_space: Any, action_space: Any) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,200}", run):
+            raise ValueError(f"{run!r} is not a run's name: use 1 to 200 letters, digits, '_', '.' or '-'")
+        host = re.sub(r"[^A-Za-z0-9_.-]", "-", socket.gethostname())[:60]
+        self.name = f"{host}-{os.getpid()}-{secrets.token_hex(4)}"
+        """As `apex status` lists it."""
+        self._run = run
+        self._spaces = {"observation": _declared(observation_space), "action": _declared(action_space, bounded=True)}
+        self._parts = list(_parts(self._spaces["observation"], ()))
+        self._link = _Link(url, queue_key(run, f"answers:{self.name}"))
+        self._ids = itertools.count(1)
+        self._unanswered: dict[int, _Message] = {}
+        self._open: set[Episode] = set()
+        self._changed = threading.Condition()
+        self._is_listening = False
+        self._resend_at = 0.0
+        self._news: Exception | None = None
+
+    def start(self, observation: Any, info: Mapping[str, Any] | None = None, *, greedy: bool = False) -> Episode:
+        """Begin an episode, without waiting. A `greedy` one is played without exploration, scored apart, and not stored."""
+        header, body = self._encoded(observation, info)
+        episode = Episode(self, greedy)
+        with self._changed:
+            self._open.add(episode)
+            self._send(_Message(episode, header | {"spaces": self._spaces, "greedy": greedy}, body, "starts"))
+        return episode
+
+    def close(self) -> None:
+        """Cut the open episodes, and wait a moment for the last steps to arrive. Raises if one was refused."""
+        for episode in list(self._open):
+            episode.close()
+        try:
+            with suppress(TimeoutError):
+                self._wait(lambda: not any(each.is_last for each in self._unanswered.values()), _SECONDS_TO_CLOSE)
+            self._raise_news(RefusedError)
+        finally:
+            self._link.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        with suppress(*[RefusedError] if kind else []):  # The first failure is the one to show.
+            self.close()
+
+    def _encoded(self, observation: Any, info: Mapping[str, Any] | None) -> tuple[dict[str, Any], bytes]:
+        body = b"".join([_part_bytes(observation, *part) for part in self._parts])
+        return {"info": _plain_info(info)} if info else {}, body
+
+    def _send(self, message: _Message) -> None:
+        message.id, message.sent_at, message.resends = next(self._ids), time.monotonic(), 0
+        message.data = f"{PROTOCOL} {self.name} {message.id}\n{json.dumps(message.header)}\n".encode() + message.body
+        self._unanswered[message.id] = message.episode._message = message
+        key = queue_key(self._run, message.queue)
+        self._link.send(("RPUSH", key, message.data), *[("EXPIRE", key, QUEUE_SECONDS)] * (message.queue == "starts"))
+
+    def _wait(self, is_done: Any, timeout: float | None) -> None:
+        """One of the waiting threads listens for all of them."""
+        deadline, has_listened = time.monotonic() + (math.inf if timeout is None else timeout), False
+        with self._changed:
+            while not is_done():
+                self._raise_news(Exception)
+                if (left := deadline - time.monotonic()) <= 0 and has_listened:
+                    raise TimeoutError
+                if self._is_listening:
+                    self._changed.wait(max(0, min(left, 0.25)))
+                else:
+                    self._listen(min(left, 0.25))
+                has_listened = True
+
+    def _listen(self, seconds: float) -> None:
+        self._link.check_sends()
+        self._is_listening = True
+        self._changed.release()
+        try:
+            received = self._link.receive(seconds)
+        finally:
+            self._changed.acquire()
+            self._is_listening = False
+            self._changed.notify_all()
+        for answer in (answer for answers in received for answer in json.loads(answers)):
+            if "ended" in answer:
+                self._news = RunEndedError(f"run {self._run!r} has ended: {answer['ended']}")
+            elif message := self._unanswered.get(answer["id"]):
+                self._take(message, answer)
+        if time.monotonic() > self._resend_at:
+            self._resend_at = time.monotonic() + _RESEND_SECONDS / 4
+            self._resend()
+
+    def _take(self, message: _Message, answer: dict[str, Any]) -> None:
+        if "waiting" in answer:
+            message.waits_for, message.queue, message.resends = answer["waiting"], answer["queue"], 0
+            return
+        if "cut" in answer:
+            self._start_again(message, answer["cut"])
+            return
+        del self._unanswered[message.id]
+        message.answer = answer
+        if "error" in answer and message.is_last:
+            self._news = RefusedError(f"an episode's last step was refused: {answer['error']}")
+
+    def _resend(self) -> None:
+        """A message or its answer may have been lost with a connection. An actor knows one that it has seen."""
+        now, pause = time.monotonic(), _RESEND_SECONDS * (1 + len(self._unanswered) // 500)
+        for message in [each for each in self._unanswered.values() if now - each.sent_at > pause]:
+            if message.resends == _MOST_RESENDS:
+                self._start_again(message, "its actor does not answer")
+            else:
+                key, message.sent_at = queue_key(self._run, message.queue), now
+                self._link.send(("LREM", key, 0, message.data), ("RPUSH", key, message.data))
+                self._link.send(("EXPIRE", key, QUEUE_SECONDS))
+                message.resends += message.queue != "starts" and not self._link.trouble
+
+    def _start_again(self, message: _Message, cause: str) -> None:
+        """The rest of the episode becomes one of its own, which is stored but not scored."""
+        del self._unanswered[message.id]
+        if message.is_last:
+            return
+        header = message.header
+        if "ticket" in header:
+            log.warning("an episode is cut, since %s: going on from its last observation", cause)
+            header = {"info": header.get("info", {}), "spaces": self._spaces, "greedy": message.episode._is_greedy}
+            header["continued"] = True
+        self._send(_Message(message.episode, header, message.body, "starts"))
+
+    def _raise_news(self, kind: type[Exception]) -> None:
+        if isinstance(news := self._news, kind):
+            self._news = None
+            raise news
+
+    def _awaited(self, message: _Message) -> str:
+        if self._link.trouble:
+            return f"Redis, which cannot be used ({self._link.trouble})"
+        if message.queue == "starts":
+            return f"an actor of run {self._run!r} to take the episode: is the run going, with --env remote?"
+        return message.waits_for or "its actor, which does not answer"
+
+
+class Episode:
+    """Get one from `Client.start`. Call `action` and `step` in turn, until it `is_over`."""
+
+    _message: _Message
+
+    def __init__(self, client: Client, is_greedy: bool) -> None:
+        self.is_over = False
+        self._client = client
+        self._is_greedy = is_greedy
+
+    def action(self, timeout: float | None = None) -> Any:
+        """The action for the last observation. After a `TimeoutError`, which says what it waited for, you may ask again."""
+        if self.is_over:
+            raise ValueError("the episode is over: start another")
+        if self._message.answer is None:
+            try:
+                self._client._wait(lambda: self._message.answer is not None or self.is_over, timeout)
+            except RunEndedError:
+                raise
+            except TimeoutError:
+                raise TimeoutError(f"waited {timeout:g} s for {self._client._awaited(self._message)}") from None
+        answer = self._message.answer or {"error": "the episode was closed"}
+        if "error" in answer:
+            self._end()
+            raise RefusedError(answer["error"])
+        return _decoded(self._client._spaces["action"], answer["action"])
+
+    def step(
+        self,
+        observation: Any,
+        reward: Any,
+        terminated: Any = False,
+        truncated: Any = False,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Tell what came of the action, without waiting. After a `ValueError`, nothing was sent."""
+        if self.is_over or "ticket" not in (answer := self._message.answer or {}):
+            raise ValueError("the episode is over: start another" if self.is_over else "call action() before step()")
+        header, body = self._client._encoded(observation, info)
+        if not abs(reward := float(reward if isinstance(reward, float) else np.asarray(reward).item())) <= 1e30:
+            raise ValueError(f"the reward is {reward}")
+        header |= {"ticket": answer["ticket"], "reward": reward}
+        if terminated or truncated:
+            header["terminated" if terminated else "truncated"] = True
+            self._end()
+        with self._client._changed:
+            self._client._send(_Message(self, header, body, answer["queue"], is_last=self.is_over))
+
+    def close(self) -> None:
+        """Give the episode up. What it has played is stored, and it is not scored."""
+        with self._client._changed:
+            if not self.is_over:
+                self._end()
+                self._client._unanswered.pop((last := self._message).id, None)
+                queue = (last.answer or {}).get("queue", last.queue)
+                if queue == "starts":
+                    self._client._link.send(("LREM", queue_key(self._client._run, queue), 0, last.data))
+                else:
+                    self._client._send(_Message(self, {"close": last.id}, b"", queue))
+                    del self._client._unanswered[self._message.id]
+
+    def _end(self) -> None:
+        self.is_over = True
+        self._client._open.discard(self)
+
+
+@dataclass
+class _Message:
+    episode: Episode
+    header: dict[str, Any]
+    body: bytes
+    queue: str
+    is_last: bool = False
+    id: int = 0
+    data: bytes = b""
+    sent_at: float = 0.0
+    resends: int = 0
+    waits_for: str = ""
+    answer: dict[str, Any] | None = None
+
+
+class _Link:
+    """One connection that sends and one that receives. A failure that may pass is only noted, as `trouble`."""
+
+    def __init__(self, url: str, answers: str) -> None:
+        self.trouble = ""
+        self._options = {"socket_timeout": 5, "socket_connect_timeout": 1} | dict(parse_url(url))  # type: ignore[no-untyped-call]
+        self._addresses: list[dict[str, Any]] = [{}]
+        """The first is in use. The others are further nodes of a cluster."""
+        self._answers = answers
+        self._connections: dict[str, Any] = {}
+        self._unread = 0
+        self._retry_at = 0.0
+
+    def send(self, *commands: tuple[Any, ...]) -> None:
+        try:
+            if connection := self._connection("sender"):
+                for command in commands:
+                    connection.send_command(*command, check_health=False)
+                    self._unread += 1
+        except redis.RedisError as error:
+            self._fail("sender", error)
+        if self._unread > _MOST_UNREAD:
+            self.check_sends()
+
+    def check_sends(self) -> None:
+        try:
+            while self._unread:
+                self._connections["sender"].read_response()
+                self._unread -= 1
+        except redis.RedisError as error:
+            self._fail("sender", error)
+
+    def receive(self, seconds: float) -> list[bytes]:
+        try:
+            if not (connection := self._connection("receiver")):
+                time.sleep(max(0, min(seconds, 0.05)))
+                return []
+            wait = ("BLMPOP", max(seconds, 0.01)) if seconds > 0 else ("LMPOP",)
+            connection.send_command(*wait, 1, self._answers, "LEFT", "COUNT", 256, check_health=False)
+            popped, self.trouble = connection.read_response(), ""
+        except redis.RedisError as error:
+            self._fail("receiver", error)
+            return []
+        return list(popped[1]) if popped else []
+
+    def close(self) -> None:
+        with suppress(RefusedError):
+            self.check_sends()
+        while self._connections:
+            self._connections.popitem()[1].disconnect()
+
+    def _connection(self, role: str) -> Any:
+        if role not in self._connections and time.monotonic() >= self._retry_at:
+            options = self._options | self._addresses[0]
+            connection = redis.ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0)).make_connection()
+            connection.connect()
+            with suppress(redis.ResponseError):  # It is no cluster.
+                connection.send_command("CLUSTER", "SLOTS")
+                nodes = (node for _, _, *members in connection.read_response() for node in members if node[0])
+                found = ({"host": host.decode(), "port": port} for host, port, *_ in nodes)
+                self._addresses += [address for address in found if address not in self._addresses]
+            self._connections[role] = connection
+        return self._connections.get(role)
+
+    def _fail(self, role: str, error: redis.RedisError) -> None:
+        if connection := self._connections.pop(role, None):
+            connection.disconnect()
+        self._unread *= role != "sender"
+        kinds = redis.exceptions
+        if isinstance(error, kinds.MovedError):
+            moved = {"host": error.host or (self._options | self._addresses[0])["host"], "port": error.port}
+            self._addresses = [moved, *(address for address in self._addresses if address != moved)]
+            return
+        passing = kinds.ConnectionError, kinds.TimeoutError, kinds.ClusterDownError, kinds.AskError, kinds.TryAgainError
+        is_passing = isinstance(error, (*passing, kinds.ReadOnlyError, kinds.OutOfMemoryError))
+        if isinstance(error, kinds.AuthenticationError) or not (is_passing or str(error).startswith(_TEMPORARY)):
+            raise RefusedError(f"Redis has refused this client: {error}") from None
+        self.trouble, self._retry_at = str(error), time.monotonic() + 0.2
+        self._addresses.append(self._addresses.pop(0))
+
+
+def _declared(space: Any, *, bounded: bool = False) -> dict[str, Any]:
+    """Gymnasium's classes are known by their names, since it may not be installed."""
+    if isinstance(space, dict):
+        return space
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Dict" in kinds:
+        return {"type": "Dict", "spaces": {key: _declared(inner, bounded=bounded) for key, inner in space.items()}}
+    if "Tuple" in kinds:
+        return {"type": "Tuple", "spaces": [_declared(inner, bounded=bounded) for inner in space]}
+    if "Discrete" in kinds:
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if "MultiDiscrete" in kinds:
+        values = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **values, "dtype": space.dtype.name}
+    if "MultiBinary" in kinds:
+        return {"type": "MultiBinary", "shape": list(space.shape)}
+    if "Box" in kinds:
+        bounds = {"low": space.low.tolist(), "high": space.high.tolist()} if bounded else {}
+        return {"type": "Box", "shape": list(space.shape), "dtype": space.dtype.name, **bounds}
+    if getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S"):
+        return {"type": "Text"}
+    raise ValueError(f"{space!r} is not a space of fixed size: apex takes Box, Discrete, MultiDiscrete and the like")
+
+
+def _layout(space: dict[str, Any]) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    usual = {"Box": "float32", "MultiBinary": "int8"}.get(space["type"], "int64")
+    return tuple(space.get("shape", np.shape(space.get("nvec", 0)))), np.dtype(space.get("dtype", usual))
+
+
+def _parts(space: dict[str, Any], keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...], Any]]:
+    """The way to each array of an observation, its shape and its dtype, in the order in which they are sent."""
+    if space["type"] in ("Dict", "Tuple"):
+        for key, inner in space["spaces"].items() if space["type"] == "Dict" else enumerate(space["spaces"]):
+            yield from _parts(inner, (*keys, key))
+    elif space["type"] != "Text":
+        shape, dtype = _layout(space)
+        yield keys, shape, dtype.newbyteorder("<")
+
+
+def _part_bytes(observation: Any, keys: tuple[Any, ...], shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    what = f"the observation's {'/'.join(map(str, keys))!r}" if keys else "the observation"
+    try:
+        for key in keys:
+            observation = observation[key]
+    except (LookupError, TypeError):
+        raise ValueError(f"{what} is missing") from None
+    if (given := np.asarray(observation)).shape != shape:
+        raise ValueError(f"{what} has shape {given.shape}, not {shape}")
+    if given.dtype.kind not in "biuf" or (given.dtype.kind == "f" and not np.isfinite(given).all()):
+        raise ValueError(f"{what} holds a NaN, an infinity, or something that is no number")
+    value = given.astype(dtype, copy=False)
+    if value is not given and dtype.kind != "f" and not (value == given).all():
+        raise ValueError(f"{what} has {given.dtype} values that its space's {dtype.name} cannot hold")
+    return value.tobytes()
+
+
+def _decoded(space: dict[str, Any], action: Any) -> Any:
+    if space["type"] == "Discrete":
+        return action
+    if space["type"] == "Dict":
+        return {key: _decoded(inner, action[key]) for key, inner in space["spaces"].items()}
+    if space["type"] == "Tuple":
+        return tuple(map(_decoded, space["spaces"], action))
+    return np.array(action, _layout(space)[1])
+
+
+def _plain_info(info: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """The mask, an intervention, and whatever is one finite number."""
+    kept = {}
+    for key, value in info.items():
+        if not depth and key in ("action_mask", "intervene_action"):
+            kept[key] = plain(value)
+        elif isinstance(value, Mapping) and depth < 8:
+            kept[str(key)] = _plain_info(value, depth + 1)
+        elif isinstance(value, (int, float, np.generic, np.ndarray)) and np.size(value) == 1:
+            with suppress(TypeError):
+                if math.isfinite(number := np.asarray(value).item()):
+                    kept[str(key)] = number
+    return kept
+
+
+def plain(value: Any) -> Any:
+    """In the types that JSON has."""
+    if isinstance(value, Mapping):
+        return {key: plain(inner) for key, inner in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(inner) for inner in value]
+    return value.tolist() if hasattr(value, "tolist") else value

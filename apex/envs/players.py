@@ -1,0 +1,87 @@
+"""Turns one Gymnasium environment's resets and steps into a row of a batch, with nothing taken on trust."""
+
+from dataclasses import replace
+from typing import Any, Protocol
+
+from apex.envs.closing import Env
+from apex.envs.describing import describe
+from apex.envs.goals import Hindsight, Relabeller, has_goals
+from apex.envs.observer import executed_action, observe, reward_of
+from apex.envs.settings import EnvSettings
+from apex.envs.tally import Tally
+from apex.envs.values import DiscreteAction
+from apex.experience.spaces import MASK, Spaces
+from apex.experience.steps import Ending, Outcome
+from apex.replay.fields import Array
+
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
+
+
+class Player(Protocol):
+    """Plays one environment, which has `spaces.agents` rows of a batch from `row` on."""
+
+    spaces: Spaces
+    """Known after the first reset, since only that shows whether there are masks."""
+
+    def reset(self, env: Env, seed: int | None) -> Array:
+        """Returns the observation of each of its rows."""
+
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: Outcome) -> bool:
+        """Fill in its rows of `outcome`, or raise and leave them. Returns whether the environment needs a reset."""
+
+
+class SinglePlayer:
+    spaces: Spaces
+
+    def __init__(self, settings: EnvSettings, hindsight: Hindsight | None, seed: int) -> None:
+        self._settings = settings
+        self._tally = Tally(settings)
+        self._relabeller = hindsight and Relabeller(hindsight, seed)
+
+    def reset(self, env: Env, seed: int | None) -> Array:
+        self._tally = Tally(self._settings)
+        raw, info = checked(env.reset(seed=seed), "reset", ("observation", "info"))
+        if not hasattr(self, "spaces"):
+            name, stack, masks = self._settings.id, self._settings.frame_stack, self._settings.action_masks
+            found = describe(name, env.observation_space, env.action_space, frame_stack=stack, masks=masks, info=info)
+            self.spaces = replace(found, has_goals=has_goals(env, found))
+        observation = observe(self.spaces, raw, info, None)
+        if self._relabeller:
+            self._relabeller.reset(env, self.spaces)
+        return observation[None].copy()
+
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: Outcome) -> bool:
+        spaces, before = self.spaces, observations[row]
+        raw, reward, terminated, truncated, info = checked(env.step(own_action(spaces, actions[row])), "step", _STEP)
+        check_no_late_mask(spaces, self._settings, info)
+        is_over = bool(terminated or truncated)
+        observation, reward = observe(spaces, raw, info, before, is_last=is_over), reward_of(reward)
+        executed = executed_action(spaces, info, before)
+        if self._relabeller and (goals := self._relabeller.add(raw, reward, bool(terminated), is_over, info)):
+            outcome.relabellings[row] = goals
+        if executed is not None:
+            outcome.interventions[row] = executed
+        self._tally.add(reward, info, is_intervention=executed is not None)
+        outcome.rewards[row], outcome.observations[row] = reward, observation
+        if is_over:
+            outcome.endings[row] = Ending(observation.copy(), terminal=bool(terminated))
+            outcome.episodes.append(self._tally.episode(row, info))
+        return is_over
+
+
+def own_action(spaces: Spaces, action: Any) -> Any:
+    action = spaces.for_env(action)
+    return DiscreteAction(action) if isinstance(action, int) else action
+
+
+def check_no_late_mask(spaces: Spaces, settings: EnvSettings, info: dict[str, Any]) -> None:
+    if MASK in info and not (spaces.mask or spaces.bounds) and settings.action_masks:
+        raise ValueError(
+            f"step gives an {MASK} in info, but reset did not: add it there, or set env.action_masks=false"
+        )
+
+
+def checked(returned: Any, call: str, names: tuple[str, ...]) -> Any:
+    if not (isinstance(returned, tuple | list) and len(returned) == len(names) and isinstance(returned[-1], dict)):
+        raise TypeError(f"{call} must return ({', '.join(names)}), with a dict as info")
+    return returned

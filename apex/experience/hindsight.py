@@ -1,0 +1,75 @@
+"""Steps to transitions, each also under goals that its episode went on to achieve (Andrychowicz et al., 2017)."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from apex.experience.adder import Items
+from apex.experience.frames import field_name, pool_name
+from apex.experience.nstep import NStepAdder, Trail
+from apex.experience.spaces import DESIRED_GOAL, Spaces
+from apex.experience.steps import Decision, Outcome, Relabelling
+from apex.replay.fields import Array
+
+
+class HindsightAdder(NStepAdder):
+    """It holds steps back until their environment has relabelled them. Those of an episode that breaks stay as played.
+
+    A step's copies lie in its block, and refer to its observations there. Each adds only a record and a goal.
+    """
+
+    def __init__(self, spaces: Spaces, **options: Any) -> None:
+        """`block_items` counts the played ones."""
+        super().__init__(spaces, **options)
+        self._spaces = spaces
+        self._goal = spaces.inputs[DESIRED_GOAL]
+        self._hold = sys.maxsize
+        self._relabellings: dict[int, Relabelling] = {}
+        """By the identity of the trail whose first steps they are for."""
+
+    def add(self, observations: Array, decision: Decision, outcome: Outcome) -> list[Items]:
+        for row, relabelling in outcome.relabellings.items():
+            trail = self._trails.setdefault(outcome.row_slots[row], Trail([observations[row]]))
+            self._relabellings[id(trail)] = relabelling
+        blocks = super().add(observations, decision, outcome)
+        for trail in self._trails.values() if self._relabellings else ():
+            while waiting := self._relabellings.get(id(trail)):
+                blocks.append(self._take(trail, min(len(waiting.goals), self._block_items)))
+        return blocks
+
+    def close_blocks(self) -> list[Items]:
+        return []
+
+    def _items(self, trail: Trail, count: int, *, terminal: bool) -> Items:
+        played = super()._items(trail, count, terminal=terminal)
+        if (waiting := self._relabellings.pop(id(trail), None)) is None:
+            return played
+        if count < len(waiting.goals):
+            self._relabellings[id(trail)] = Relabelling(*(array[count:] for array in waiting))
+        goals, rewards, lengths, ends = (np.concatenate(array[:count]) for array in waiting)
+        starts, rows = np.arange(count).repeat(waiting.goals.shape[1]), played.pools[pool_name(self._goal)]
+        columns = {
+            **self._indices(starts, starts + lengths),
+            **{field_name(role, self._goal): len(rows) + np.arange(len(goals)) for role in ("obs", "next_obs")},
+            "action": played.columns["action"][starts],
+            "n_step_return": self._shape_rewards(rewards) @ self._powers[:-1],
+            "discount": np.where(ends, 0, self._powers[lengths]),
+        }
+        errors = self._errors(trail, columns, goals, np.concatenate([starts, starts + lengths]))
+        return Items(
+            {name: np.concatenate([played.columns[name], column]) for name, column in columns.items()},
+            played.pools | {pool_name(self._goal): np.concatenate([rows, goals])},
+            np.concatenate([played.priorities, errors]),
+            played.intervened,
+        )
+
+    def _errors(self, trail: Trail, columns: dict[str, Array], goals: Array, steps: Array) -> Array:
+        """The actor has valued no action under these goals, so the value of the state stands for it."""
+        observations = self._spaces.empty(len(steps))
+        observations[:] = [trail.observations[step] for step in steps]
+        observations[self._goal.name] = np.concatenate([goals, goals])
+        before, after = self._evaluate(observations).reshape(2, -1)
+        targets = self._normalize(columns["n_step_return"]) + columns["discount"] * after
+        errors: Array = np.abs(self._squash(targets) - self._squash(before))
+        return errors

@@ -1,0 +1,46 @@
+"""Keeps the server's demonstrations equal to those in the run's folder."""
+
+import json
+import logging
+from itertools import islice
+
+from apex.replay.inserter import Inserter
+from apex.replay.storage import Storage
+from apex.run.demo_files import demo_files, fields_text
+from apex.run.folder import RunFolder
+from apex.run.kept import create_kept, open_kept
+from apex.run.state import Run
+from apex.store.keys import key
+
+log = logging.getLogger(__name__)
+
+_BLOCKS_PER_INSERT = 16
+
+
+class DemoLoader:
+    def __init__(self, run: Run, folder: RunFolder) -> None:
+        self._run = run
+        self._folder = folder
+        self._storage: Storage | None = None
+        if interventions := open_kept(run, "interventions"):
+            interventions.complete()  # A primary of a cluster may have lost its shard.
+
+    def load_new(self) -> None:
+        """A load that was cut short, or partly lost, shows in the count, and is made again."""
+        if not (files := demo_files(self._folder.demos)):
+            return
+        storage = self._storage = self._storage or create_kept(self._run, "demos")
+        home = key(self._run.name, "demos")
+        loaded = json.loads(storage.store.call("HGET", home, "files") or "{}")
+        if storage.stats().size != sum(loaded.values()):
+            storage.shards[0].clear()
+            storage.store.call("HDEL", home, "files")
+            loaded = {}
+        for file in files:
+            if file.path.name not in loaded:
+                blocks, inserter = file.blocks(fields_text(storage.layout)), Inserter(storage, imports=True)
+                while page := list(islice(blocks, _BLOCKS_PER_INSERT)):
+                    inserter.insert(page, None)
+                loaded[file.path.name] = file.items
+                storage.store.call("HSET", home, "files", json.dumps(loaded))
+                log.info("loaded %s items of demonstrations", f"{file.items:,}")

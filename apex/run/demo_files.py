@@ -1,0 +1,72 @@
+"""The demonstrations in a run's folder, as items. The server's copy is made from these, and made again if it is lost."""
+
+import hashlib
+import json
+import secrets
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from os import fsync
+from pathlib import Path
+from typing import NamedTuple
+
+import lz4.frame
+
+from apex.errors import FormatError, check_format
+from apex.files import writing
+from apex.replay.blocks import MAX_BODY_BYTES, Block, Layout
+
+FORMAT = 1
+_SIZES = struct.Struct("<IQ")  # A block's items and bytes.
+_SUFFIX = ".lz4"
+
+
+class DemoFile(NamedTuple):
+    """Its name is a hash of its blocks, so the same items have one file, whichever source they came from."""
+
+    path: Path
+
+    @property
+    def items(self) -> int:
+        return int(self.path.stem.partition("-")[2])
+
+    def blocks(self, fields: str) -> Iterator[Block]:
+        """`fields` describes an item, as it did when the file was written."""
+        try:
+            with lz4.frame.open(self.path) as file:
+                header = json.loads(file.readline(1 << 24))
+                check_format(str(self.path), header["format"], FORMAT)
+                if header["fields"] != fields:
+                    raise FormatError(f"{self.path} has the items of another kind of run: remove it")
+                while sizes := file.read(_SIZES.size):
+                    items, size = _SIZES.unpack(sizes)
+                    yield Block(file.read(min(size, 2 * MAX_BODY_BYTES)), items)
+        except (RuntimeError, EOFError, ValueError, KeyError, TypeError, struct.error) as error:
+            raise FormatError(f"{self.path} is damaged ({error}): remove it, and add its source again") from None
+
+
+def demo_files(folder: Path) -> list[DemoFile]:
+    return [DemoFile(path) for path in sorted(folder.glob(f"*-*{_SUFFIX}")) if path.stem.partition("-")[2].isdecimal()]
+
+
+def stage(path: Path, fields: str, blocks: Iterable[Block]) -> DemoFile:
+    """Write them to `path`. Returns the file that they become, beside it, by being renamed."""
+    digest, items = hashlib.sha256(), 0
+    with writing(path), path.open("wb") as raw:
+        with lz4.frame.open(raw, "wb", content_checksum=True, block_checksum=True) as file:
+            file.write(json.dumps({"format": FORMAT, "fields": fields}).encode() + b"\n")
+            for block in blocks:
+                file.write(content := _SIZES.pack(block.items, len(block.data)) + block.data)
+                digest.update(content)
+                items += block.items
+        raw.flush()
+        fsync(raw.fileno())
+    return DemoFile(path.with_name(f"{digest.hexdigest()[:32]}-{items}{_SUFFIX}"))
+
+
+def staging_path(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}.partial"
+
+
+def fields_text(layout: Layout) -> str:
+    return json.dumps({name: asdict(field) for name, field in layout.fields.items()})

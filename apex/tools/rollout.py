@@ -1,0 +1,146 @@
+"""`apex rollout`: steps Gymnasium environments as a client of a run with --env remote. It needs no torch."""
+
+import logging
+import math
+import secrets
+import threading
+from contextlib import ExitStack, closing
+from typing import Any
+
+from apex.client import Client, Episode, RefusedError, RunEndedError
+from apex.config.request import Request
+from apex.config.settings import Settings
+from apex.envs.boundary import boundary
+from apex.envs.closing import Env, close_all
+from apex.envs.failing import FAILURES, FailureCount, cause_of, refuse_if_lasting
+from apex.envs.multi_agent import World
+from apex.envs.players import checked
+from apex.envs.registry import Builder
+from apex.envs.values import DiscreteAction
+from apex.errors import ApexError, StoppedError, UsageError
+from apex.runtime.connecting import RunAddress
+
+log = logging.getLogger(__name__)
+
+_WORTH_SAYING = 2.0
+_READ = ("id", "kwargs", "wrappers", "action_masks", "max_episode_steps", "seed_limit", "info_sum")
+
+
+class _Simulator:
+    """One environment. If it fails, its episode is cut, and it is built again."""
+
+    def __init__(self, builder: Builder, index: int, seed: int) -> None:
+        self.episode: Episode | None = None
+        self._builder, self._index, self._next_seed = builder, index, seed
+        self._failures = FailureCount(builder.settings.id)
+        self._build()
+
+    def start(self, client: Client, greedy: bool) -> None:
+        while self.episode is None:
+            try:
+                (seed, self._seed), limit = (self._seed, None), self._builder.settings.seed_limit
+                seed = seed if seed is None or limit is None else seed % limit if limit else None
+                with boundary.crossed():
+                    observation, info = checked(self.env.reset(seed=seed), "reset", ("observation", "info"))
+                self.episode = client.start(observation, info, greedy=greedy)
+            except FAILURES as error:
+                self._rebuild(error)
+
+    def step(self, action: Any) -> bool:
+        """Returns whether an episode has ended. It is called inside the boundary."""
+        assert self.episode
+        try:
+            self.episode.step(*self.env.step(DiscreteAction(action) if isinstance(action, int) else action))
+        except FAILURES as error:
+            self._rebuild(error)
+            return False
+        self._failures.steps += 1
+        if self.episode.is_over:
+            self.episode = None
+            self._failures.note_episode()
+        return self.episode is None
+
+    def close(self) -> None:
+        close_all([self.env])
+
+    def _build(self) -> None:
+        with boundary.crossed():
+            self.env: Env = self._builder.env(self._index)
+        self._seed: int | None = self._next_seed % 2**31
+        self._next_seed += 1 << 20
+
+    def _rebuild(self, error: BaseException) -> None:
+        if isinstance(error, RefusedError):
+            raise error
+        refuse_if_lasting(self._builder.settings.id, error)
+        self._failures.note_failure(cause := cause_of(error))
+        log.warning("environment %d failed, and is built again: %s", self._index, cause)
+        if self.episode:
+            self.episode.close()
+        self.episode = None
+        self.close()
+        self._build()
+
+
+def run_rollout(
+    request: Request,
+    address: RunAddress,
+    stop: threading.Event,
+    *,
+    envs: int,
+    episodes: int | None,
+    greedy: bool,
+    seed: int | None,
+    actor: int,
+) -> None:
+    """Until the run ends, or so many `episodes` have."""
+    if unread := [name for name in request.values if name.split(".")[:2] not in (["env", each] for each in _READ)]:
+        log.warning("these settings are the run's, and do nothing here: %s", ", ".join(unread))
+    request.import_code()
+    settings = Settings.from_values({name: value for name, value in request.values.items() if name not in unread}).env
+    builder = Builder.of(settings, render=False, actor=actor, asks_method=settings.action_masks)
+    seed = secrets.randbits(31) if seed is None else seed
+    with ExitStack() as stack:
+        count = min(envs, episodes or envs)
+        simulators = [stack.enter_context(closing(_Simulator(builder, index, seed + index))) for index in range(count)]
+        if isinstance((env := simulators[0].env).unwrapped, World):
+            raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
+        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+        try:
+            with Client(address.url, run=address.name, **spaces) as client:
+                log.info("playing %d of %s in run %r, as %s", count, settings.id, address.name, client.name)
+                _play(client, simulators, episodes or math.inf, greedy, stop, address.wait)
+        except RunEndedError as error:
+            log.info("%s", error)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+
+def _play(
+    client: Client, simulators: list[_Simulator], episodes: float, greedy: bool, stop: threading.Event, wait: float
+) -> None:
+    """No more episodes are begun than are wanted, since counting the first to end would favour short ones."""
+    while episodes and not stop.is_set():
+        with boundary.crossed():
+            for simulator in simulators:
+                if simulator.episode:
+                    episodes -= simulator.step(_action(simulator.episode, stop, wait))
+                if not simulator.episode and sum(bool(each.episode) for each in simulators) < episodes:
+                    simulator.start(client, greedy)
+
+
+def _action(episode: Episode, stop: threading.Event, wait: float) -> Any:
+    waited, said = 0.0, None
+    while True:
+        try:
+            return episode.action(timeout=0.5)
+        except RunEndedError:
+            raise
+        except TimeoutError as error:
+            waited, reason = waited + 0.5, str(error).partition(" for ")[2]
+        if stop.is_set():
+            raise StoppedError(f"stopped while waiting for {reason}")
+        if waited >= wait:
+            raise ApexError(f"gave up waiting for {reason}")
+        if waited >= _WORTH_SAYING and reason != said:
+            log.info("waiting for %s", said := reason)
