@@ -82,7 +82,7 @@ class Client:
         self._news: Exception | None = None
 
     def start(self, observation: Any, info: Mapping[str, Any] | None = None, *, greedy: bool = False) -> Episode:
-        """Begin an episode, without waiting. A `greedy` one is played without exploration, scored apart, and not stored."""
+        """Begin an episode, without waiting. A `greedy` one has no exploration, is scored apart, and is not stored."""
         header, body = self._encoded(observation, info)
         episode = Episode(self, greedy)
         with self._changed:
@@ -212,7 +212,7 @@ class Episode:
         self._is_greedy = is_greedy
 
     def action(self, timeout: float | None = None) -> Any:
-        """The action for the last observation. After a `TimeoutError`, which says what it waited for, you may ask again."""
+        """The action for the last observation. A `TimeoutError` says what it waited for, and you may ask again."""
         if self.is_over:
             raise ValueError("the episode is over: start another")
         if self._message.answer is None:
@@ -287,7 +287,8 @@ class _Link:
 
     def __init__(self, url: str, answers: str) -> None:
         self.trouble = ""
-        self._options = {"socket_timeout": 5, "socket_connect_timeout": 1} | dict(parse_url(url))  # type: ignore[no-untyped-call]
+        self._options: dict[str, Any] = {"socket_timeout": 5, "socket_connect_timeout": 1}
+        self._options |= parse_url(url)  # type: ignore[no-untyped-call]
         self._addresses: list[dict[str, Any]] = [{}]
         """The first is in use. The others are further nodes of a cluster."""
         self._answers = answers
@@ -336,7 +337,8 @@ class _Link:
     def _connection(self, role: str) -> Any:
         if role not in self._connections and time.monotonic() >= self._retry_at:
             options = self._options | self._addresses[0]
-            connection = redis.ConnectionPool(**options, protocol=2, retry=Retry(NoBackoff(), 0)).make_connection()
+            pool: Any = redis.ConnectionPool(**options | {"protocol": 2}, retry=Retry(NoBackoff(), 0))
+            connection = pool.make_connection()
             connection.connect()
             with suppress(redis.ResponseError):  # It is no cluster.
                 connection.send_command("CLUSTER", "SLOTS")

@@ -98,8 +98,7 @@ async function play(walk) {
     answer = await ask(answer.queue, { ticket: answer.ticket, ...result }, walk.observe());
     if (!("error" in answer) && (result.terminated || result.truncated)) return;
   }
-  console.error(`Refused: ${answer.error}`);
-  await sleep(1000);
+  exit(1, `Refused: ${answer.error}`);
 }
 
 for (let episode = 1; ; episode++) {

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ from matplotlib.ticker import EngFormatter
 class Task:
     env: str
     goal: float
+    """The mean should rise to it. With 0, it should fall to it."""
     steps: int
     seeds: int = 3
     window: int = 100
@@ -39,6 +40,10 @@ class Task:
     greedy: int = 0
     """If the goal is for the last checkpoint's greedy policy, the episodes that it plays."""
     variant: str = ""
+    column: str = "return"
+    """What is scored, in episodes.csv."""
+    recorded_by: str = ""
+    """A module that writes demonstrations to the path that it is given."""
 
     @property
     def title(self) -> str:
@@ -57,7 +62,13 @@ TAXI = tuple(
 )
 DRIVING = ("--import=examples/driving.py", "--config=examples/driving.toml", "--actors=2")
 MEMORY = ("--import=examples/memory.py", "--preset=r2d2-small")
+SUCCESS = "info_is_success"
 OURS = ("--import=scripts/tasks.py",)
+SPARSE = ("--import=scripts/sparse_tasks.py",)
+FETCH, PARKING = ("--import=gymnasium_robotics",), ("--import=highway_env",)
+SMALL_REPLAY = (*SPARSE, "--set=replay.capacity=5000")
+HELPED = (*SPARSE, "--set=env.kwargs.watched=0.9")
+UNREPORTED = (*HELPED, '--set=env.wrappers=[{name="Unreported"}]', '--set=env.info_sum=["helped"]')
 TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
@@ -101,6 +112,20 @@ TASKS = {
         variant="without memory",
     ),
     "cue": Task("Cue-v0", 0.95, 60_000, options=MEMORY, greedy=200),
+    "spread": Task("simple_spread_v4", -22, 300_000, options=("--import=mpe2",), greedy=200),
+    "fetch": Task("FetchReach-v4", 0.95, 20_000, window=20, options=FETCH, greedy=100, column=SUCCESS),
+    "parking": Task("parking-v0", -8, 100_000, options=PARKING, greedy=50),
+    "bits": Task("BitFlip-v0", 0.9, 100_000, options=SPARSE, greedy=200, column=SUCCESS),
+    "lock": Task("Lock-v0", 0.95, 50_000, options=SMALL_REPLAY, greedy=1, recorded_by="scripts.sparse_tasks"),
+    "lock-without": Task("Lock-v0", 0.95, 50_000, options=SMALL_REPLAY, greedy=1, variant="without demonstrations"),
+    "helped": Task("Lock-v0", 0, 30_000, options=HELPED, column="intervention_share", variant="with a helper"),
+    "helped-without": Task("Lock-v0", 0, 30_000, options=UNREPORTED, column="info_helped", variant="unreported"),
+}
+TASKS |= {
+    f"{name}-without": replace(
+        TASKS[name], options=(*TASKS[name].options, "--set=replay.hindsight=false"), variant="without hindsight"
+    )
+    for name in ("fetch", "parking", "bits")
 }
 
 
@@ -115,13 +140,13 @@ class Result:
     greedy: float | None = None
 
 
-def running_mean(folder: Path, window: int) -> tuple[np.ndarray, np.ndarray]:
-    """Environment steps, and the mean return of the `window` episodes that had ended by then."""
-    path = folder / "episodes.csv"
+def running_mean(folder: Path, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """Environment steps, and the mean score of the `window` episodes that had ended by then."""
+    path, window = folder / "episodes.csv", task.window
     rows = list(csv.DictReader(path.read_text().split("\n")[:-1])) if path.exists() else []
     if len(rows) < window:
         return np.empty(0), np.empty(0)
-    steps, returns = np.array([(int(row["env_steps"]), float(row["return"])) for row in rows]).T
+    steps, returns = np.array([(int(row["env_steps"]), float(row[task.column] or 0)) for row in rows]).T
     return steps[window - 1 :], np.convolve(returns, np.ones(window), "valid") / window
 
 
@@ -130,7 +155,8 @@ def greedy_mean(task: Task, folder: Path) -> float | None:
         return None
     imports = [option for option in task.options if option.startswith("--import")]
     command = [sys.executable, "-m", "apex", "eval", str(folder), f"--episodes={task.greedy}", "--json", *imports]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["mean"]
+    score = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return score["mean"] if task.column == "return" else score["extras"][task.column]
 
 
 def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
@@ -141,21 +167,24 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     folder.mkdir(parents=True)
     command = [sys.executable, "-m", "apex", "train", f"--env={task.env}", f"--steps={task.steps}", f"--seed={seed}"]
     command += [f"--out={folder}", *task.options, *extra]
+    if task.recorded_by:
+        subprocess.run([sys.executable, "-m", task.recorded_by, folder / "recorded.npz"], check=True)
+        command.append(f"--demos={folder / 'recorded.npz'}")
     apex_can_stop = task.window == 100
     if task.stops_at_goal and apex_can_stop:
         command.append(f"--stop-at-return={task.goal}")
     started = time.monotonic()
     with (folder / "log.txt").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         while task.stops_at_goal and not apex_can_stop and process.poll() is None:
-            if (running_mean(folder, task.window)[1] >= task.goal).any():
+            if (running_mean(folder, task)[1] >= task.goal).any():
                 process.send_signal(signal.SIGINT)
                 break
             time.sleep(5)
     if process.returncode not in (0, 130):
         sys.exit(f"{task.env} with seed {seed} failed: see {folder / 'log.txt'}")
     seconds = time.monotonic() - started
-    steps, means = running_mean(folder, task.window)
-    reached = steps[(means >= task.goal) & (steps <= task.steps)]
+    steps, means = running_mean(folder, task)
+    reached = steps[(means >= task.goal if task.goal else means == 0) & (steps <= task.steps)]
     result = Result(
         seconds, means[-1], means.max(), int(reached[0]) if len(reached) else None, greedy_mean(task, folder)
     )
@@ -189,7 +218,7 @@ def draw(names: list[str], out: Path) -> None:
         axes = figure.add_subplot(rows, columns, index + 1, title=task.title, xlabel="environment steps")
         axes.set_ylabel(f"mean of {task.window} episodes")
         for folder in sorted(out.glob(f"{name}-[0-9]*")):
-            axes.plot(*running_mean(folder, task.window), linewidth=1)
+            axes.plot(*running_mean(folder, task), linewidth=1)
         axes.axhline(task.goal, color="grey", linestyle="--", linewidth=1)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlim(left=0)

@@ -8,7 +8,7 @@ if [ "${1:-}" = --quick ]; then
     shift
 fi
 cd "$(dirname "$0")/.."
-scripts/setup.sh atari,minatar,box2d,video,onnx,minari,tensorboard,dev
+scripts/setup.sh atari,minatar,box2d,video,onnx,minari,tensorboard,pettingzoo,dev
 export PATH=$PWD/.venv/bin:$PATH
 # The tests of secured servers and clusters run on each of these that is there.
 if conda=$(command -v micromamba || command -v conda); then

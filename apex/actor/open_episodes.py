@@ -146,7 +146,10 @@ class OpenEpisodes:
                 self._step(episode, message, header, body, now)
             else:
                 timeout = self._settings.actor.episode_timeout
-                cause = f"its actor was restarted, or it paused for over actor.episode_timeout = {timeout:g} s"
+                cause = (
+                    "its ticket is unknown: its actor was restarted, or it paused for over "
+                    f"actor.episode_timeout = {timeout:g} s"
+                )
                 self._mailbox.answer(client, {"id": message.id, "cut": cause})
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             self._mailbox.answer(client, {"id": message.id, "error": str(error)[:1000]})

@@ -67,7 +67,8 @@ class Relabeller:
         sources = self._rng.integers(np.arange(count)[:, None], len(steps), (count, copies))
         rewards, lengths = np.zeros((count, copies, n)), np.zeros((count, copies), int)
         terminal, known = np.zeros((count, copies), bool), dict[tuple[int, int], tuple[float, bool]]()
-        for (first, copy), source in np.ndenumerate(sources):
+        for first, copy in np.ndindex(count, copies):
+            source = int(sources[first, copy])
             for at in range(first, min(first + n, len(steps))):
                 if (at, source) not in known:
                     goal, last = steps[source].achieved, ended_at if at + 1 == len(steps) else None

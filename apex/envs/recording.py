@@ -42,7 +42,7 @@ class StepsFile:
 
     def add_episode(self, steps: list[PlayedStep], spaces: Spaces) -> None:
         for number, step in enumerate(steps, 1):
-            row = {"reward": step.reward, "terminated": step.terminated}
+            row: dict[str, Any] = {"reward": step.reward, "terminated": step.terminated}
             row["truncated"] = number == len(steps) and not step.terminated
             action = spaces.for_env(step.action)
             row |= {part.name: part.of(action) for part in spaces.action_parts} or {"action": action}

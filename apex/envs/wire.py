@@ -101,9 +101,8 @@ class Declaration:
             case "Box":
                 self._count(shape := tuple(declared["shape"]), dtype := declared.get("dtype", "float32"), is_action)
                 low, high = (declared["low"], declared["high"]) if is_action else (0, 1)
-                return spaces.Box(
-                    *(np.broadcast_to(np.array(side, dtype), shape) for side in (low, high)), shape, dtype
-                )
+                low, high = (np.broadcast_to(np.array(side, dtype), shape) for side in (low, high))
+                return spaces.Box(low, high, shape, dtype)
         raise ValueError(f"there is no space of the type {str(declared['type'])[:50]!r}")
 
     def _count(self, shape: Any, dtype: str, is_action: bool) -> None:
@@ -113,7 +112,8 @@ class Declaration:
         self._bytes += math.prod(shape) * np.dtype(dtype).itemsize
         if self._bytes > MAX_ITEM_BYTES // 2 or (is_action and math.prod(shape) > _MOST_ACTION_ELEMENTS):
             raise ValueError(
-                f"an observation may have {MAX_ITEM_BYTES // 2:,} bytes, and an action {_MOST_ACTION_ELEMENTS:,} elements"
+                f"an observation may have {MAX_ITEM_BYTES // 2:,} bytes, "
+                f"and an action {_MOST_ACTION_ELEMENTS:,} elements"
             )
 
 

@@ -64,7 +64,9 @@ class Mixture:
         self._sizes = [0] * len(KINDS)
         self._rng = np.random.default_rng(seed)
         self._batches = 0
-        self._clock = (lambda: self._batches / _BATCHES_BETWEEN_LOOKS) if serial else time.monotonic
+        self._clock: Callable[[], float] = (
+            (lambda: self._batches / _BATCHES_BETWEEN_LOOKS) if serial else time.monotonic
+        )
         self._look_at = 0.0
 
     def next(self) -> Drawn | None:

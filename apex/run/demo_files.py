@@ -1,4 +1,4 @@
-"""The demonstrations in a run's folder, as items. The server's copy is made from these, and made again if it is lost."""
+"""The demonstrations in a run's folder, as items. The server's copy is made from these, also if it is lost."""
 
 import hashlib
 import json

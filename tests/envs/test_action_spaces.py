@@ -27,7 +27,8 @@ SPACES = [
 def test_every_action_reaches_the_environment_as_a_member_of_its_space_and_comes_back(space):
     spaces = Spaces.from_dict(describe_actions("it", space).to_dict())
     for action in spaces.random_actions(np.zeros(50), np.random.default_rng(0)):
-        assert space.contains(own := spaces.for_env(action))
+        own = spaces.for_env(action)
+        assert space.contains(own)
         np.testing.assert_array_equal(spaces.from_env(own, None), action)
 
 

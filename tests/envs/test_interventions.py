@@ -1,0 +1,64 @@
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+from apex.actor.env_groups import EnvGroup, as_executed
+from apex.config.request import Request
+from apex.config.resolving import resolve
+from apex.envs.registry import make_envs
+
+
+class Overridden(gymnasium.Env):
+    """A person overrides steps 3 to 5 of 8. Nothing pays."""
+
+    observation_space = Box(0, 9, (1,))
+
+    def __init__(self, is_box=False):
+        self.action_space, self._override = (Box(0, 8, ()), np.float32(7)) if is_box else (Discrete(3, start=5), 7)
+
+    def reset(self, *, seed=None, options=None):
+        self._t = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        info = {"intervene_action": self._override} if 3 <= self._t <= 5 else {"action": action}
+        self._t += 1
+        return np.float32([self._t]), 0, self._t == 8, False, info
+
+
+gymnasium.register("Overridden-v0", Overridden)
+
+
+@pytest.mark.parametrize(
+    ("settings", "overridden", "stored"),
+    [
+        ([], [3, 4, 5], 2),
+        (['env.wrappers=[{name="ActionRepeat", times=2}]'], [2, 4], 2),
+        (["env.kwargs.is_box=true", "run.preset=dpg"], [3, 4, 5], 7),
+    ],
+)
+def test_the_executed_action_is_stored_with_its_own_priority(settings, overridden, stored):
+    spec = resolve(Request.load(assignments=["env.id=Overridden-v0", "agent.gamma=0", *settings]))
+    agent = spec.settings.make_agent(spec.spaces, "cpu")
+    policy = agent.make_exploring_policy(positions=np.zeros(1), noise_every=1000, seed=0)
+    with closing(make_envs(spec.settings.env, spec.settings.atari, seeds=[0])) as envs:
+        group, blocks, proposed, errors = (
+            EnvGroup(envs, policy, agent.make_adder(policy, block_items=64), 0),
+            [],
+            [],
+            [],
+        )
+        while not blocks:
+            proposed.append((decision := group.decide()).actions.item())
+            observations, decision, outcome = as_executed(group.step(decision), policy)
+            errors.append(abs(policy.revalue(observations, decision).item()))
+            blocks = group.adder.add(observations, decision, outcome)
+    (items,) = blocks
+    times = next(iter(items.pools.values()))[items.columns["obs"]].ravel()
+    assert times[items.intervened].tolist() == overridden
+    np.testing.assert_allclose(items.columns["action"], np.where(np.isin(times, overridden), stored, proposed))
+    np.testing.assert_allclose(items.priorities, errors, rtol=1e-4)
+    assert outcome.episodes[0].extras == {"intervention_share": len(overridden) / len(times)}

@@ -1,0 +1,94 @@
+import json
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from pettingzoo import ParallelEnv
+
+from apex.envs.registry import make_envs
+from apex.envs.settings import AtariSettings, EnvSettings
+from apex.errors import UsageError
+from apex.experience.nstep import NStepAdder
+from apex.experience.steps import Decision
+from tests.support.processes import QUICK, read_csv
+
+
+class Relay(ParallelEnv):
+    """An agent sees (its number, t) and is paid t. `a` dies at 2 and is back at 3, `b` is cut at 5, `c` joins at 1."""
+
+    possible_agents = ("a", "b", "c")
+
+    def __init__(self, odd=False):
+        self._odd = odd
+
+    def observation_space(self, agent):
+        return Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return Discrete(2 + (self._odd and agent == "c"))
+
+    def reset(self, seed=None, options=None):
+        self._t, self.agents = 0, ["a", "b"]
+        return self._seen(self.agents), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        self._t = t = self._t + 1
+        dead = {agent: (agent, t) in (("a", 2), ("a", 5), ("c", 5)) for agent in actions}
+        cut = {agent: (agent, t) == ("b", 5) for agent in actions}
+        joining = {1: ["c"], 3: ["a"]}.get(t, [])
+        self.agents = [agent for agent in actions if not (dead[agent] or cut[agent])] + joining
+        return self._seen([*actions, *joining]), dict.fromkeys(actions, t), dead, cut, {}
+
+    def _seen(self, agents):
+        return {agent: np.float32(["abc".index(agent), self._t]) for agent in agents}
+
+
+gymnasium.register("Relay-v0", Relay)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_agents_come_and_go(workers):
+    settings = EnvSettings(id="Relay-v0", workers=workers)
+    with closing(make_envs(settings, AtariSettings(), seeds=[0, 1])) as envs:
+        adder = NStepAdder(envs.spaces, n=2, gamma=0.5, block_items=64, evaluate=lambda seen: np.zeros(len(seen)))
+        blocks, episodes, steps, zeros = [], [], 0, np.zeros(6)
+        for _ in range(5):
+            before, decision = (
+                envs.observations,
+                Decision(np.zeros(6, int), {"action_values": zeros, "state_values": zeros}),
+            )
+            outcome = envs.step(decision.actions)
+            blocks += adder.add(before, decision, outcome)
+            episodes, steps = episodes + outcome.episodes, steps + outcome.steps
+        blocks += adder.finish()
+    items = sorted(
+        (*pool[first].tolist(), pool[last][1], value, discount)
+        for block in blocks
+        for pool in block.pools.values()
+        for first, last, value, discount in zip(
+            *(block.columns[name].tolist() for name in ("obs", "next_obs", "n_step_return", "discount")), strict=True
+        )
+    )
+    a = [(0, 0, 2, 2, 0), (0, 1, 2, 2, 0), (0, 3, 5, 6.5, 0), (0, 4, 5, 5, 0)]
+    b = [(1, 0, 2, 2, 0.25), (1, 1, 3, 3.5, 0.25), (1, 2, 4, 5, 0.25), (1, 3, 5, 6.5, 0.25), (1, 4, 5, 5, 0.5)]
+    c = [(2, 1, 3, 3.5, 0.25), (2, 2, 4, 5, 0.25), (2, 3, 5, 6.5, 0), (2, 4, 5, 5, 0)]
+    assert items == sorted(2 * (a + b + c))
+    assert steps == len(items)
+    assert [(episode.score, episode.length) for episode in episodes] == 2 * [(pytest.approx((12 + 15 + 14) / 3), 5)]
+
+
+def test_agents_with_different_spaces_are_refused():
+    with pytest.raises(UsageError, match=r"that of 'c' is Discrete\(3\)"):
+        make_envs(EnvSettings(id="Relay-v0", kwargs={"odd": True}), AtariSettings(), seeds=[0])
+
+
+@pytest.mark.slow
+def test_a_pettingzoo_environment_is_checked_trained_and_scored(apex):
+    env = "--env=mpe2:simple_spread_v4"
+    assert "3 agents" in apex.run("check", env, "--seconds=0.5")
+    apex.run("train", env, *QUICK, "--steps=1500", "--out=run")
+    assert {row["length"] for row in read_csv(apex.folder / "run" / "episodes.csv")} == {"25"}
+    assert json.loads(apex.run("eval", "run", "--import=mpe2", "--episodes=3", "--json"))["lengths"] == [25] * 3

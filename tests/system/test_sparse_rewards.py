@@ -1,0 +1,113 @@
+"""Demonstrations, interventions and hindsight, in whole runs."""
+
+import json
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from apex import Recorder
+from apex.replay.sampler import Sampler
+from apex.run.kept import open_kept
+from apex.run.state import Run
+from scripts import sparse_tasks
+from tests.support.processes import QUICK, TOY_ENVS, read_csv
+
+LOCK = ["--env=Lock-v0", f"--import={sparse_tasks.__file__}"]
+CODE = sparse_tasks.Lock.CODE
+
+
+def record(path, episodes=2):
+    with Recorder(sparse_tasks.Lock(), path) as env:
+        for _ in range(episodes):
+            env.reset()
+            for digit in CODE:
+                env.step(digit)
+    return path
+
+
+def test_demonstrations_solve_what_play_never_finds_and_outlast_the_replay(apex):
+    demos = record(apex.folder / "demos.npz", episodes=5)
+    arguments = [*LOCK, f"--demos={demos}", "--set=replay.capacity=2000", "--steps=20000", f"--out={apex.out}"]
+    apex.run("train", "--serial", *arguments)
+    assert apex.status()["replay"]["demos"] == 75
+    score = apex.run("eval", apex.out, LOCK[1], "--episodes=3", "--json", "--record=again.npz")
+    assert json.loads(score)["mean"] == 1
+    assert np.load(apex.folder / "again.npz")["action"].tolist() == 3 * CODE
+
+
+def test_demonstrations_survive_an_empty_server_and_a_move_and_can_be_added_live(apex, own_server):
+    apex.url = own_server.url
+    first, second = record(apex.folder / "first.npz"), record(apex.folder / "second.npz", episodes=1)
+    arguments = ["learner", *LOCK, *QUICK, "--steps=1e9", "--set=checkpoint.last_every=1", f"--demos={first}"]
+    learner, actor = apex.start(*arguments, f"--demos={first}"), apex.start("actor", LOCK[1])
+
+    def has(items):
+        apex.until(lambda status: status["replay"]["demos"] == items and status["learner"], f"{items} demonstrations")
+        assert apex.trains()["replay"]["demos"] == items
+
+    has(30)
+    apex.run("replay", "import", second, apex.out, "--as-demos")
+    has(45)
+    own_server.restart(empty=True)
+    has(45)
+    for process in (actor, learner):
+        process.popen.terminate()
+        process.ends(143)
+    own_server.restart(empty=True)
+    second.unlink()
+    shutil.move(apex.out, apex.folder / "moved")
+    learner, actor = apex.start(*arguments, "--out=moved"), apex.start("actor", LOCK[1])
+    has(45)
+    assert "already" in learner.output
+
+
+def test_a_source_that_does_not_fit_is_refused_with_its_row_before_anything_is_stored(apex):
+    good = record(apex.folder / "good.npz")
+    steps = dict(np.load(good))
+    steps["action"][17] = 9
+    np.savez(apex.folder / "bad.npz", **steps)
+    output = apex.run("train", *LOCK, f"--demos={good}", "--demos=bad.npz", "--out=run", code=2)
+    assert all(words in output for words in ("bad.npz", "17", "action"))
+    assert not list(apex.folder.glob("run/demos/*")) and apex.status()["env"] is None
+
+
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [("Aim-v0", ["--set=learner.batch_size=16"]), ("Gated-v0", ["--preset=r2d2-small"]), ("Console-v0", [])],
+)
+def test_every_agent_takes_what_another_run_has_recorded(apex, env, options):
+    common = [f"--env={env}", f"--import={TOY_ENVS}", "--serial", "--steps=400", *options]
+    common += ["--set=replay.min_size=50", "--set=replay.samples_per_insert=2"]
+    apex.run("train", *common, "--out=first", "--run=first" + apex.name)
+    apex.run("eval", "first", f"--import={TOY_ENVS}", "--episodes=3", "--record=play.npz")
+    apex.run("train", *common, "--demos=play.npz", "--out=second")
+    assert apex.status()["replay"]["demos"] >= 3 and apex.status()["learner_steps"] > 0
+
+
+@pytest.mark.parametrize("preset", ["control", "r2d2-small"])
+def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, preset):
+    settings = ["env.kwargs.watched=1", "replay.intervention_capacity=300", "replay.min_size=50"]
+    settings += ["replay.samples_per_insert=0.5", "agent.epsilon=0.5"]
+    arguments = [*LOCK, f"--preset={preset}", "--steps=9000", "--out=run", *(f"--set={each}" for each in settings)]
+    apex.run("train", "--serial", *arguments)
+    assert 200 < apex.status()["replay"]["interventions"] <= 300
+    shares = [float(row["intervention_share"]) for row in read_csv(apex.folder / "run" / "episodes.csv")]
+    assert np.mean(shares[:10]) == pytest.approx(0.75, abs=0.15)
+    if preset == "control":
+        with closing(apex.store()) as store:
+            run = Run.open(store, apex.name)
+            for storage in (run.storage, open_kept(run, "interventions")):
+                data = Sampler(storage).sample(500, beta=0, timeout=5).data
+                assert (data["action"] == np.take(CODE, data["obs"].ravel())).all()
+
+
+def test_hindsight_is_on_by_default_and_the_ratio_counts_played_steps(apex):
+    arguments = ["--env=BitFlip-v0", LOCK[1], "--set=env.kwargs.bits=8", "--steps=20000", "--out=run"]
+    apex.run("train", "--serial", *arguments)
+    status, rows = apex.status(), read_csv(apex.folder / "run" / "episodes.csv")
+    assert status["replay"]["inserted"] == pytest.approx(5 * status["env_steps"], rel=0.05)
+    assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(8, rel=0.1)
+    assert np.mean([float(row["info_is_success"]) for row in rows[-200:]]) > 0.8
+    assert all(float(row["return"]) == float(row["info_is_success"]) - int(row["length"]) for row in rows)
