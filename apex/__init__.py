@@ -7,15 +7,29 @@ from apex.lazy import lazy_names
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent, register_encoder
     from apex.api import train
+    from apex.api.evaluation import evaluate
+    from apex.api.results import Progress
     from apex.envs.recording import Recorder
     from apex.envs.wrappers import register_wrapper
     from apex.tools.load_policy import load_policy
 
-__all__ = ["Recorder", "load_policy", "register_agent", "register_encoder", "register_wrapper", "train"]
+__version__ = "0.2.0"
+__all__ = [
+    "Progress",
+    "Recorder",
+    "evaluate",
+    "load_policy",
+    "register_agent",
+    "register_encoder",
+    "register_wrapper",
+    "train",
+]
 
 __getattr__ = lazy_names(
     __name__,
+    Progress="api.results",
     Recorder="envs.recording",
+    evaluate="api.evaluation",
     load_policy="tools.load_policy",
     register_agent="agents.registry",
     register_encoder="agents.registry",

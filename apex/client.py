@@ -78,7 +78,7 @@ class Client:
         self._open: set[Episode] = set()
         self._changed = threading.Condition()
         self._is_listening = False
-        self._resend_at = 0.0
+        self._resend_at = self._quiet_until = 0.0
         self._news: Exception | None = None
 
     def start(self, observation: Any, info: Mapping[str, Any] | None = None, *, greedy: bool = False) -> Episode:
@@ -183,7 +183,9 @@ class Client:
             return
         header = message.header
         if "ticket" in header:
-            log.warning("an episode is cut, since %s: going on from its last observation", cause)
+            if time.monotonic() > self._quiet_until:
+                log.warning("an episode is cut, since %s: going on from its last observation", cause)
+                self._quiet_until = time.monotonic() + 10
             header = {"info": header.get("info", {}), "spaces": self._spaces, "greedy": message.episode._is_greedy}
             header["continued"] = True
         self._send(_Message(message.episode, header, message.body, "starts"))
@@ -336,8 +338,8 @@ class _Link:
 
     def _connection(self, role: str) -> Any:
         if role not in self._connections and time.monotonic() >= self._retry_at:
-            options = self._options | self._addresses[0]
-            pool: Any = redis.ConnectionPool(**options | {"protocol": 2}, retry=Retry(NoBackoff(), 0))
+            options: Any = self._options | self._addresses[0] | {"protocol": 2}
+            pool: Any = redis.ConnectionPool(**options, retry=Retry(NoBackoff(), 0))
             connection = pool.make_connection()
             connection.connect()
             with suppress(redis.ResponseError):  # It is no cluster.

@@ -16,6 +16,10 @@ class UsageError(ApexError, ValueError):
     """A bad argument or setting. Nothing was changed."""
 
 
+class UnknownEnvError(UsageError):
+    """This process has no environment with that id."""
+
+
 class FormatError(ApexError):
     """Stored data is damaged, or was written by a newer version."""
 

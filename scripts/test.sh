@@ -10,13 +10,11 @@ fi
 cd "$(dirname "$0")/.."
 scripts/setup.sh atari,minatar,box2d,video,onnx,minari,tensorboard,pettingzoo,dev
 export PATH=$PWD/.venv/bin:$PATH
-# The tests of secured servers and clusters run on each of these that is there.
-if conda=$(command -v micromamba || command -v conda); then
-    for server in redis-server=7.0 redis-server=8 valkey-server=9; do
-        folder=$PWD/.venv/servers/${server/=/-}
-        [ -d "$folder/bin" ] || "$conda" create -qy --prefix "$folder" --override-channels -c conda-forge "$server"
-    done
-fi
+# The tests of secured servers and clusters run on each of these.
+for server in redis-server=7.0 redis-server=8 valkey-server=9; do
+    folder=$PWD/.venv/servers/${server/=/-}
+    [ -d "$folder" ] || python -m apex.store.installer "$server" "$folder"
+done
 ruff check .
 ruff format --check .
 mypy

@@ -10,6 +10,7 @@ import pytest
 
 from apex.agents.compiling.cache import find_compiler
 from apex.store.connection import Store
+from apex.store.programs import find_server
 from apex.store.server import LocalServer
 from tests.support.cluster import Cluster
 from tests.support.processes import Commands
@@ -71,8 +72,9 @@ def each_server(request, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def users_compiler(tmp_path_factory):
-    """Only the tests that ask for `compiler` compile, and none touches the user's cache."""
-    found = find_compiler()
+    """Only the tests that ask for `compiler` compile, and none touches the user's cache or installs a server."""
+    found, server = find_compiler(), Path(find_server()).parent
+    os.environ.update(PATH=f"{os.environ['PATH']}{os.pathsep}{server}", APEX_NO_INSTALL="1")
     os.environ.update(CXX="no-compiler", XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
     return found
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from apex.actor.behaviour import Behaviour
 from apex.actor.env_groups import EnvGroup, EnvGroups, Group
 from apex.actor.gate import RealTimeGate, ServingGate, ThrottleGate
 from apex.actor.loop import STAGES, Actor
@@ -150,7 +151,7 @@ def _open_groups(
         positions = ladder_positions(actor=actor_id, envs=count * rows)[first * rows : last * rows]
         policy = agent.make_exploring_policy(positions=positions, noise_every=every, seed=policy_seed + first)
         adder = agent.make_adder(policy, block_items=run.storage.manifest.played_items(goals), hindsight=bool(goals))
-        groups.append(EnvGroup(envs, policy, adder, first))
+        groups.append(EnvGroup(envs, policy, adder, first * rows))
     return groups
 
 
@@ -216,4 +217,5 @@ def _assemble(
         clock=(lambda: 0.0) if serial else time.monotonic,
         has_interventions=open_kept(run, "interventions") is not None,
     )
-    return Actor(gate, weights, groups, outbox, Stopwatch(*STAGES))
+    behaviour = Behaviour(Spaces.from_dict(run.manifest.spaces), settings.agent.gamma, settings.agent.shape_rewards)
+    return Actor(gate, weights, groups, outbox, behaviour, Stopwatch(*STAGES))

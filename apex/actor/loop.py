@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from apex.actor.behaviour import Behaviour
 from apex.actor.env_groups import EnvGroups, as_executed
 from apex.actor.gate import ThrottleGate
 from apex.actor.outbox import Outbox
@@ -19,6 +20,7 @@ class Actor:
     weights: WeightClient
     groups: EnvGroups
     outbox: Outbox
+    behaviour: Behaviour
     stopwatch: Stopwatch
 
     def step(self) -> None:
@@ -47,6 +49,7 @@ class Actor:
         self.stopwatch.enter("experience")
         self.outbox.add_items(group.adder.add(observations, decision, outcome))
         self.outbox.add_outcome(outcome, group.first_env)
+        self.behaviour.add(decision.actions, outcome, group.first_env)
         self.weights.count(outcome.steps)
         self.gate.observe(outcome)
 
@@ -54,5 +57,6 @@ class Actor:
         self.stopwatch.enter("queue")
         weights = {"weights_version": self.weights.version, "weights_steps": self.weights.learner_steps}
         note = {"waiting_for": self.gate.waiting_for, **weights, "time": self.stopwatch.shares()}
-        self.outbox.flush(note | self.groups.note())
+        behaviour = {"policy_lag": self.weights.lag, **self.behaviour.summary}
+        self.outbox.flush(note | self.groups.note() | {"behaviour": behaviour})
         self.gate.close()

@@ -121,7 +121,7 @@ class OpenEpisodes:
 
     def close(self, ending: str) -> None:
         """Tell the clients that the run has ended, or else that they should find another actor."""
-        for client, message in self._by_message:
+        for client, message in () if ending else self._by_message:
             self._mailbox.answer(client, {"id": message, "cut": "its actor has stopped"})
         for client in self._clients if ending else ():
             self._mailbox.answer(client, {"ended": ending})

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
 from apex.report.status_text import printable
-from apex.runtime.signals import Stop, report_failure, stop_on_signals
+from apex.runtime.signals import REGISTERED, Stop, report_failure, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +100,10 @@ def _host_user_code(stack: ExitStack) -> None:
     own_output()
     del sys.argv[1:]  # A simulator that parses the command line must not find ours.
     stack.enter_context(hosting())
+    if REGISTERED in os.environ:
+        from apex.runtime.registered import unpack
+
+        unpack(int(os.environ[REGISTERED]))
 
 
 def _limit_stop(stop: Stop) -> None:

@@ -71,16 +71,18 @@ class Boundary:
         self._leaving = threading.Lock()
         self._generators = Generators()
         self._their_modes: dict[str, Any] | None = None
+        self._found_modes = _OUR_MODES
         self._handlers: dict[int, Any] = {}
         self._wakeup = -1
         os.register_at_fork(after_in_child=self._release_signals)
 
     @contextmanager
     def drawn(self) -> Iterator[None]:
-        """For the length of a command. The process is then as it was found."""
-        found, self._generators = Generators(), Generators()
+        """For the length of a command, which may lie within another. The process is then as it was found."""
+        outer = self._generators, self._their_modes, self._handlers, self._wakeup
+        found, self._generators, outer_modes = Generators(), Generators(), self._found_modes
         found.store()
-        self._their_modes = modes = _switch_modes(_OUR_MODES)
+        self._their_modes = self._found_modes = modes = _switch_modes(_OUR_MODES)
         if threading.current_thread() is threading.main_thread():
             self._handlers = {
                 number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) is not None
@@ -90,9 +92,22 @@ class Boundary:
         try:
             yield
         finally:
-            self._their_modes, self._handlers = None, {}
+            self._generators, self._their_modes, self._handlers, self._wakeup = outer
+            self._found_modes = outer_modes
             _switch_modes(modes)
             found.install()
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """For a callback between a serial run's steps. It finds its caller's modes, and disturbs no generator."""
+        (ours := Generators()).store()
+        modes = _switch_modes(self._found_modes)
+        try:
+            with ours.in_torch():
+                yield
+        finally:
+            _switch_modes(modes)
+            ours.install()
 
     @contextmanager
     def crossed(self, generators: Generators | None = None) -> Iterator[None]:

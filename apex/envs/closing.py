@@ -64,12 +64,12 @@ class IdleEnvs:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """For the length of a command, whose results are thus safe before anything is closed."""
-        self._envs = {}
+        outer, self._envs = self._envs, {}
         try:
             yield
         finally:
             self.close()
-            self._envs = None
+            self._envs = outer
 
     def put(self, envs: dict[str, Env]) -> None:
         if self._envs is None or self._envs.keys() & envs.keys():

@@ -2,10 +2,12 @@
 
 import importlib
 import pickle
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from importlib import metadata
 from types import ModuleType
 from typing import Any, Literal
 
@@ -20,12 +22,12 @@ from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
 from apex.envs.multi_agent import World, as_gymnasium, pettingzoo_specs
 from apex.envs.parallel import ParallelEnvs
-from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
+from apex.envs.settings import OBJECT_PREFIX, REMOTE, AtariSettings, EnvSettings
 from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
-from apex.errors import ApexError, UsageError, unknown
+from apex.errors import ApexError, UnknownEnvError, UsageError, unknown
 from apex.experience.spaces import MASK, Spaces
 
 Family = Literal["atari", "minatar", "other"]
@@ -43,7 +45,15 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(f'{error}: install it with `pip install ".[{extra}]"` in a clone of apex') from None
+        raise UsageError(f"{error}: {_install_hint(extra)}") from None
+
+
+def _install_hint(extra: str) -> str:
+    """By the libraries' own names, since apex may have come from a clone, a wheel or a URL."""
+    needed = (
+        each.partition(";")[0] for each in metadata.requires("apex-replay") or () if f"extra == '{extra}'" in each
+    )
+    return f"the extra {extra!r} has it, so run `{shlex.join(['pip', 'install', *map(str.strip, needed)])}`"
 
 
 def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
@@ -55,6 +65,11 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
             "or score the run with a client's greedy episodes"
         )
     if env_id not in gymnasium.registry:
+        if env_id.startswith(OBJECT_PREFIX):
+            raise UsageError(
+                f"this run's environment is {env_id.removeprefix(OBJECT_PREFIX)[:200]}, an object given to apex.train: "
+                "pass it again as `env`. For `apex eval`, register it in a module, and use --env MODULE:ID"
+            )
         if env_id in (multi_agent := pettingzoo_specs()):
             return multi_agent[env_id]
         for optional in _FAMILIES.values():
@@ -62,7 +77,7 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
                 _register(optional)
         # ALE's older ids imply preprocessing of their own, which apex would silently replace.
         known = [name for name, spec in gymnasium.registry.items() if _is_usable(name, spec)]
-        raise unknown("environment", env_id, [*known, *multi_agent])
+        raise UnknownEnvError(str(unknown("environment", env_id, [*known, *multi_agent])))
     spec = gymnasium.registry[env_id]
     if not _is_usable(env_id, spec):
         raise UsageError(f"name Atari games as ALE does now, such as 'ALE/Pong-v5', not {env_id!r}")
@@ -195,7 +210,7 @@ class Builder:
                 built = wrapper(self._with_mask(built), **_filled_in(arguments, known, list))
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             extra = next((name for name in ("box2d", "mujoco") if name in str(spec.entry_point)), None)
-            hint = f'run `pip install ".[{extra}]"` in a clone of apex' if extra else error
+            hint = _install_hint(extra) if extra else error
             raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
         except FAILURES as error:
             refuse_if_lasting(env.id, error)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+OBJECT_PREFIX = "python/"
+"""Begins the id of a class or function that was passed to `apex.train`."""
 REMOTE = "remote"
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
-from apex.errors import NotFoundError, ReplacedError, StoreError, UsageError
+from apex.errors import NotFoundError, ReplacedError, StoreError, UnknownEnvError, UsageError
 from apex.learner.checkpointer import Checkpointer
 from apex.learner.demos import DemoLoader
 from apex.learner.loop import Learner
@@ -43,7 +43,10 @@ _SINGLE_RANK = Ranks()
 
 def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:
     request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
-    spec = resolve_in_folder(request, folder)
+    try:
+        spec = resolve_in_folder(request, folder)
+    except UnknownEnvError as error:
+        raise UsageError(f"{error}. If only the actors' hosts have it, add --spaces-from-actor") from None
     started = float(os.environ[STARTED]) if STARTED in os.environ else None
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
@@ -112,7 +115,7 @@ def open_learner(
                 "the update", [trainer], settings, transfer.device, asked=asked, wait=wait_for_compiler, serial=serial
             )
         )
-        metrics = MetricsReporter(lease, learner, returns, every=settings.learner.report_every)
+        metrics = MetricsReporter(lease, learner, returns, settings.agent, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 
         returns.refresh(before)

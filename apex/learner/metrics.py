@@ -3,8 +3,10 @@
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from typing import Any
 
+from apex.agents.settings import AgentSettings
 from apex.learner.loop import Learner
 from apex.learner.stopping import RecentReturns, Score
 from apex.report.outputs import Outputs
@@ -18,11 +20,15 @@ from apex.runtime.stopwatch import Rates
 class MetricsReporter:
     """It hears of each update in the learner's thread. Another thread calls `report`."""
 
-    def __init__(self, lease: Lease, learner: Learner, returns: RecentReturns, *, every: float) -> None:
+    def __init__(
+        self, lease: Lease, learner: Learner, returns: RecentReturns, agent: AgentSettings, *, every: float
+    ) -> None:
         self._lease = lease
         self._learner = learner
         self._returns = returns
         self._every = every
+        self._horizon = 1 / max(1 - agent.gamma**agent.n_step, 1e-4)
+        """The most that a sum of discounted n-step returns of 1 comes to."""
         self._metrics: deque[dict[str, float]] = deque()
         learner.updater.on_metrics = self._metrics.append
         self._rates = Rates(_counts(lease.run.progress()))
@@ -47,25 +53,33 @@ class MetricsReporter:
         replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
         row = {"mean_return": score.mean if score.episodes else None, **replay, "sampled": progress.sampled, **rates}
         with self._outputs.attempt("complete the rows of metrics.csv"):
-            row |= self._means()
-            row |= self._times(shares)
+            notes = [member.note for name, member in self._lease.run.members().items() if name.startswith(ACTOR)]
+            row |= self._of_replay()
+            row |= _means(note.get("behaviour", {}) for note in notes)
+            row |= _means(self._metrics.popleft() for _ in range(len(self._metrics)))
+            row |= _times(shares, notes)
         self._reported_at = time.monotonic()
         return row
 
-    def _means(self) -> dict[str, float]:
-        """Dividing first keeps the sums from overflowing."""
-        values = defaultdict(list)
-        for update in [self._metrics.popleft() for _ in range(len(self._metrics))]:
-            for name, value in update.items():
-                if math.isfinite(value):
-                    values[name].append(float(value))
-        return {name: math.fsum(value / len(each) for value in each) for name, each in values.items()}
+    def _of_replay(self) -> dict[str, float | None]:
+        found = self._learner.updater.batches.diagnostics()
+        largest = found.pop("largest_return")
+        return found | {"value_limit": largest and largest * self._horizon}
 
-    def _times(self, learner: dict[str, float]) -> dict[str, float]:
-        members = self._lease.run.members().items()
-        actors = mean_shares(member.note.get("time") for name, member in members if name.startswith(ACTOR))
-        roles = {"learner": learner, "actor": actors}
-        return {f"time_{role}_{stage}": share for role, shares in roles.items() for stage, share in shares.items()}
+
+def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Dividing first keeps the sums from overflowing."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if math.isfinite(value):
+                values[name].append(float(value))
+    return {name: math.fsum(value / len(each) for value in each) for name, each in values.items()}
+
+
+def _times(learner: dict[str, float], notes: list[dict[str, Any]]) -> dict[str, float]:
+    roles = {"learner": learner, "actor": mean_shares(note.get("time") for note in notes)}
+    return {f"time_{role}_{stage}": share for role, shares in roles.items() for stage, share in shares.items()}
 
 
 def _counts(progress: Progress) -> dict[str, float]:

@@ -33,7 +33,7 @@ class _Portions:
             return None
         (data, ids, probabilities), part = self._batch, slice(self._used, self._used + count)
         self._used += count
-        relative = probabilities[part] * max(1, self.prefetcher.size)
+        relative = probabilities[part] * max(1, self.prefetcher.sampler.size)
         return Drawn({name: column[part] for name, column in data.items()}, ids[part], relative)
 
 
@@ -95,6 +95,18 @@ class Mixture:
         for kind, (_, portions) in self._others.items():
             if (are_its := (ids < 0) & (~ids & _SECOND_KIND == kind * _SECOND_KIND)).any():
                 portions.prefetcher.update_priorities(~ids[are_its] & ~_SECOND_KIND, priorities[are_its])
+
+    def diagnostics(self) -> dict[str, float | None]:
+        """For another thread. Only the largest return is of all the replays, and not of the played one alone."""
+        sampler, everyone = (
+            self._played.prefetcher.sampler,
+            [self._played, *(each for _, each in list(self._others.values()))],
+        )
+        return {
+            "sample_age": sampler.take_mean_age(),
+            "effective_share": sampler.effective_share(),
+            "largest_return": max(each.prefetcher.largest_return for each in everyone) if sampler.size else None,
+        }
 
     def close(self) -> None:
         for portions in (self._played, *(portions for _, portions in self._others.values())):

@@ -42,8 +42,10 @@ class Prefetcher:
         send: Callable[[Columns], dict[str, Any]] = dict,
     ) -> None:
         self.reads_ahead = priority_lag >= 2 * batch_size
+        self.sampler = sampler
+        self.largest_return = 0.0
+        """The size of the largest n-step return that has been drawn."""
         self._storage = storage
-        self._sampler = sampler
         self._executor = executor
         self._batch_size = batch_size
         self._send = send
@@ -52,11 +54,6 @@ class Prefetcher:
         self._request: Future[deque[Drawn]] | None = None
         self._updates: deque[tuple[Array, Array]] = deque()
         self._writing: Callable[[], object] | None = None
-
-    @property
-    def size(self) -> int:
-        """The replay's items at the last request."""
-        return self._sampler.size
 
     def next(self) -> Drawn | None:
         """None means that the replay is empty, as after a server's restart from an early snapshot."""
@@ -85,9 +82,10 @@ class Prefetcher:
         """The `due` updates count for this request's draws. The server takes later ones while these are made."""
         self._start_writing(due)
         self._finish_writing()
-        batch = self._sampler.sample(
+        batch = self.sampler.sample(
             self._request_items(), beta=0, timeout=0, after_look=lambda: self._start_writing(len(self._updates))
         )
+        self.largest_return = max(self.largest_return, float(np.abs(batch.data.get("n_step_return", 0)).max()))
         data, size = self._send(batch.data), self._batch_size
         parts = (slice(start, start + size) for start in range(0, len(batch.ids), size))
         return deque(
@@ -96,7 +94,7 @@ class Prefetcher:
         )
 
     def _request_items(self) -> int:
-        share = 1 << (self._sampler.size // _REQUESTS_PER_REPLAY).bit_length() >> 1  # A power of 2, to reuse buffers.
+        share = 1 << (self.sampler.size // _REQUESTS_PER_REPLAY).bit_length() >> 1  # A power of 2, to reuse buffers.
         return self._batch_size * max(1, min(self._most_items, share) // self._batch_size)
 
     def _start_writing(self, count: int) -> None:

@@ -24,7 +24,7 @@ class Updater:
         """The time outside this object's calls counts as "publish"."""
         self.on_metrics: Callable[[dict[str, float]], None] = lambda metrics: None
         self._trainer = trainer
-        self._batches = batches
+        self.batches = batches
         self._ranks = ranks
         self._settings = settings
         self._batch: Drawn | None = None
@@ -33,7 +33,7 @@ class Updater:
     def update(self) -> Vote:
         """Returns GO if the update was taken. It is not if any rank lacks a batch, or has voted otherwise."""
         self.stopwatch.enter("sample")
-        if (batch := self._batch or self._batches.next()) is None:
+        if (batch := self._batch or self.batches.next()) is None:
             return self.skip()
         vote, least = self._ranks.agree(Vote.GO, float(batch.probabilities.min()))
         self._batch = None if vote is Vote.GO else batch
@@ -42,7 +42,7 @@ class Updater:
             weights = importance_weights(batch.probabilities, self._settings.beta_at(self.steps), least)
             update = self._trainer.update(batch.data, weights, self.steps, batch.ids)
             self._unread.append((self.steps, batch.ids, update))
-            self._write_priorities(leave=1 if self._batches.reads_ahead else 0)
+            self._write_priorities(leave=1 if self.batches.reads_ahead else 0)
             self.steps += 1
         self.stopwatch.enter("publish")
         return vote
@@ -58,7 +58,7 @@ class Updater:
     def close(self) -> None:
         """Write back the priorities that are left."""
         self._write_priorities(leave=0)
-        self._batches.close()
+        self.batches.close()
 
     def _write_priorities(self, *, leave: int) -> None:
         """An update that a GPU is still at work on is left for later, so that the next one is queued behind it."""
@@ -68,5 +68,5 @@ class Updater:
             losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
             if not math.isfinite(update.priorities.sum(dtype=float) + losses):
                 raise DivergedError(f"the loss of update {step + 1:,}")
-            self._batches.update_priorities(ids, update.priorities)
+            self.batches.update_priorities(ids, update.priorities)
             self.on_metrics(metrics | {"beta": self._settings.beta_at(step)})

@@ -51,6 +51,10 @@ class Mirror:
         """The counter of the item in each live slot, and its offset in its block."""
         return self._oldest + (slots - self._oldest) % self.shard.capacity, self._offsets[slots]
 
+    def ages(self, counters: Array) -> Array:
+        """The items that this shard has taken since each of these."""
+        return self._next - 1 - counters
+
     def _reload(self) -> None:
         """Read the table while it changes. The journal holds absolute values, so replaying it mends that."""
         self.epoch = None  # Stays so if the connection breaks half-way.

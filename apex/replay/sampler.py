@@ -71,6 +71,7 @@ class Sampler:
         self._block_bytes = storage.layout.body_bytes(storage.manifest.block_items)
         self._tree = SumTree(capacity)
         self._tree_is_current = True
+        self._ages = self._draws = 0
         self._starts = np.cumsum([0, *storage.manifest.shard_capacities])
         self._mirrors = [
             Mirror(shard, self._tree.leaves[start : start + shard.capacity], storage.manifest.alpha)
@@ -85,6 +86,17 @@ class Sampler:
     def size(self) -> int:
         """The replay's items at the last look."""
         return sum(mirror.size for mirror in self._mirrors)
+
+    def take_mean_age(self) -> float | None:
+        """Over the draws since the last call, the items that had been inserted after the drawn one."""
+        ages, draws, self._ages, self._draws = self._ages, self._draws, 0, 0
+        return ages / draws if draws else None
+
+    def effective_share(self) -> float | None:
+        """Kish's effective sample size of the masses, over the size. It takes no lock, so it never waits for a draw."""
+        masses = self._tree.leaves
+        squares = self.size * float(np.einsum("i,i", masses, masses))
+        return min(1.0, float(masses.sum()) ** 2 / squares) if squares else None
 
     def sample(
         self, size: int, *, beta: float, timeout: float | None = None, after_look: Callable[[], None] = lambda: None
@@ -148,6 +160,8 @@ class Sampler:
             here = places[shard_of == index]
             counters, draws.offsets[here] = mirror.locate(draws.slots[here] - start)
             draws.ids[here] = make_ids(mirror.epoch, index, counters)
+            self._ages += int(mirror.ages(counters).sum()) * len(self._mirrors)  # Shards take turns.
+        self._draws += len(places)
 
     def _fetch(self, draws: Draws, places: Array) -> Array:
         """Fetch the blocks of `places`. Returns the places whose block is gone."""

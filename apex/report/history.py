@@ -14,7 +14,10 @@ from apex.run.events import Stream
 Row = Mapping[str, Any]
 
 RATES = ("produced_per_second", "received_per_second", "consumed_per_second")
-_METRICS = ("loss", "ratio", "replay_size", *RATES)
+VALUES = ("value", "obtained_return")
+SINGLE = ("loss", "sample_age", "policy_lag", "effective_share", "ratio")
+"""Each has a chart to itself."""
+_METRICS = ("time", "replay_size", *SINGLE, *VALUES, *RATES)
 _EVALUATION = ("env_steps", "mean_return", "ci_low", "ci_high")
 
 
@@ -24,7 +27,9 @@ def shown_columns(stream: Stream, names: Iterable[str]) -> list[str]:
         return [
             name for name in names if name in ("env_steps", "return", "intervention_share") or name.startswith("info_")
         ]
-    return [name for name in names if name in (("time", *_METRICS) if stream == "metrics" else _EVALUATION)]
+    if stream == "metrics":
+        return [name for name in names if name in _METRICS or name.startswith("action_")]
+    return [name for name in names if name in _EVALUATION]
 
 
 class History:

@@ -2,12 +2,15 @@
 
 import base64
 import hashlib
+import re
+from collections import defaultdict
 from html import escape
 from importlib import resources
 from typing import Any
 
 from apex.report.charts import chart
-from apex.report.history import RATES, History
+from apex.report.curve import Curve
+from apex.report.history import RATES, SINGLE, VALUES, History
 from apex.report.number_text import number_text
 from apex.report.status_text import silence_text, status_facts
 from apex.run.status import Status
@@ -24,6 +27,8 @@ if (location.protocol === "http:") setInterval(async () => {
 """
 _REFRESH_HASH = base64.b64encode(hashlib.sha256(_REFRESH.encode()).digest()).decode()
 _POLICY = f"default-src 'none'; style-src 'unsafe-inline'; connect-src 'self'; script-src 'sha256-{_REFRESH_HASH}'"
+_ACTION_TITLES = {None: "shares of actions", "mean_": "mean action", "std_": "deviation of actions"}
+_COLOURS = 8
 _ACTOR_COLUMNS = ("id", "process", "steps/s", "weight age, updates", "waits for", "last error")
 
 
@@ -33,9 +38,12 @@ def render_page(status: Status, history: History) -> str:
     episodes = {"return": history.episodes["return"]} | history.episodes
     charts = [
         *(chart(name, "environment steps", {name: curve}, spread=True) for name, curve in episodes.items()),
-        chart("loss", "seconds", {"loss": metrics["loss"]}),
+        chart(
+            "value", "seconds", dict(zip(("predicted", "obtained"), (metrics[name] for name in VALUES), strict=True))
+        ),
+        *_action_charts(metrics),
+        *(chart(name, "seconds", {name: metrics[name]}) for name in SINGLE),
         chart("rates", "seconds", {name.partition("_")[0]: metrics[name] for name in RATES}),
-        chart("ratio", "seconds", {"ratio": metrics["ratio"]}),
         chart("replay fill", "seconds", {"items": metrics["replay_size"]}),
     ]
     return f"""<!doctype html>
@@ -47,6 +55,19 @@ def render_page(status: Status, history: History) -> str:
 <section>{"".join(charts)}</section>
 <h2>Actors</h2>{_actors(status["actors"])}</main><script>{_REFRESH}</script></body></html>
 """
+
+
+def _action_charts(metrics: dict[str, Curve]) -> list[str]:
+    """Of more curves than there are colours, those are shown that end highest."""
+    groups: dict[str, dict[str, Curve]] = defaultdict(dict)
+    for name, curve in list(metrics.items()):
+        if (match := re.fullmatch(r"action_(mean_|std_)?([-\d_]+)", name)) and curve.bins():
+            groups[_ACTION_TITLES[match[1]]][match[2]] = curve
+    charts = []
+    for title, curves in (groups or {"top action's share": {"top": metrics["action_top_share"]}}).items():
+        shown = sorted(curves, key=lambda name: [-last.mean for last in curves[name].bins()[-1:]])[:_COLOURS]
+        charts.append(chart(title, "seconds", {name: curve for name, curve in curves.items() if name in shown}))
+    return charts
 
 
 def _actors(actors: list[dict[str, Any]]) -> str:

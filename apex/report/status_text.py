@@ -14,6 +14,7 @@ def progress_line(status: Status) -> str:
     facts = [f"{name} {value}" for name, value in _training_facts(status).items()]
     if status["state"] != "running":
         facts.append(f"{status['state']}: {status['reason']}")
+    facts += [f"warning: {text.partition(':')[0]}" for text in status["findings"].values()]
     return printable(" | ".join(facts))
 
 
@@ -23,6 +24,8 @@ def status_facts(status: Status) -> dict[str, str]:
     facts[status["state"]] = status["reason"]
     if slowest := status["bottleneck"]:
         facts["bottleneck"] = "{role}, {share:.0%} of the time in {stage}: {remedy}".format(**slowest)
+    for number, text in enumerate(status["findings"].values(), 1):
+        facts["warning" if number == 1 else f"warning {number}"] = text
     if status["env"]:
         facts |= _training_facts(status)
         fill = f"{replay['size']:,} of {replay['capacity']:,} items ({replay['size'] / replay['capacity']:.0%})"

@@ -1,4 +1,4 @@
-"""Shows progress: redrawn in place on a terminal, and as plain lines anywhere else."""
+"""Shows progress: redrawn in place on a terminal or in a notebook, and as plain lines anywhere else."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from apex.report.notebook import cell_view
 from apex.report.status_text import progress_line, status_facts
 from apex.run.status import Status
 
@@ -40,9 +41,11 @@ def open_view(output: TextIO | None = None) -> Iterator[View]:
 
     stack = ExitStack()
     try:
-        if output.isatty():
+        if output is sys.stdout and (in_cell := cell_view()):
+            draw: View = in_cell
+        elif output.isatty():
             live = stack.enter_context(Live(console=Console(file=output), auto_refresh=False))
-            draw: View = lambda status: live.update(_panel(status), refresh=True)  # noqa: E731
+            draw = lambda status: live.update(_panel(status), refresh=True)  # noqa: E731
         else:
             stack.callback((lines := _Lines(output)).flush)
             draw = lines.show

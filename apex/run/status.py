@@ -8,6 +8,7 @@ from typing import Any
 
 from apex.run.bottleneck import find_bottleneck, mean_shares
 from apex.run.events import RETURN_WINDOW, Event
+from apex.run.findings import ROWS, find_faults
 from apex.run.kept import KINDS, kept_sizes
 from apex.run.manifest import RunManifest
 from apex.run.progress import Progress
@@ -37,6 +38,7 @@ def read_status(run: Run) -> Status:
         "state": state,
         "reason": reason,
         "bottleneck": bottleneck,
+        "findings": find_faults(run.latest_events("metrics", ROWS)[::-1], settings["agent"]),
         "env": settings["env"]["id"],
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
@@ -89,6 +91,7 @@ def _idle_status(store: Store, name: str) -> Status:
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
         "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates", *KINDS), 0),
+        "findings": {},
         "actors": [],
         "clients": [],
         "server": {

@@ -14,6 +14,8 @@ LIFELINE = "APEX_LIFELINE"
 
 STARTED = "APEX_STARTED"
 """Tells a restarted learner when its time limit began to count, by `time.monotonic`."""
+REGISTERED = "APEX_REGISTERED"
+"""Tells a child of `apex.train` the descriptor of what its caller has registered."""
 _SECONDS_FOR_ACTORS = 8.0
 
 

@@ -31,6 +31,8 @@ class WeightClient:
         shared: SharedWeights | None = None,
     ) -> None:
         self.version = self.learner_steps = 0
+        self.lag = 0
+        """The updates by which the weights were behind the learner at the last counted step."""
         self._run = run
         self._progress = progress
         self._load = load
@@ -43,6 +45,8 @@ class WeightClient:
 
     def count(self, steps: int) -> None:
         self._steps_since_download += steps
+        if steps:
+            self.lag = max(0, self._progress.latest.learner_steps - self.learner_steps)
 
     def refresh(self) -> None:
         """Start a download every so many counted steps, and load one that has finished. It never waits for one."""

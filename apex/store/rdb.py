@@ -1,14 +1,13 @@
 """Snapshots in a server's own format. Only that kind of server reads one, in the same version or a later one."""
 
 import re
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from apex.errors import FormatError, StoreError
-from apex.store.programs import find_server, further_servers, installed_servers
+from apex.store.programs import fetch_server, find_server, installed_servers
 from apex.store.server import LocalServer, loading_config
 
 _FOREIGN = re.compile("Can't handle RDB format version|Wrong signature")
@@ -19,21 +18,28 @@ _DAMAGED = re.compile("Short read|Wrong RDB checksum|RDB CRC error|Unexpected EO
 def serving_rdb(
     path: Path, config: Mapping[str, str], *, private: bool = False, lock: BinaryIO | None = None
 ) -> Iterator[LocalServer]:
-    """The first installed server that can load `path`, if there is such a file."""
-    find_server()
-    for program in installed_servers():
+    """The first server that can load `path`, if there is such a file."""
+    for program in _candidates(path):
         server = LocalServer(loading_config(path) | dict(config), program=program, private=private, lock=lock)
         with closing(server):
             if _has_loaded(server, path):
                 yield server
                 return
+    raise _damaged(path)
+
+
+def _candidates(path: Path) -> Iterator[str]:
+    """Those that are here, and then a new one of the kind that saved the file."""
+    find_server()
+    yield from installed_servers()
     kind, version = _writer(path)
-    install = ["micromamba", "create", "--prefix", str(further_servers() / f"{kind}-{version}")]
-    install += ["--channel", "conda-forge", f"{kind}-server>={version}"]
-    raise StoreError(
-        f"{path} was saved by {kind.title()} {version}, and no server here can read it: "
-        f"put one that can on PATH, or get one with `{shlex.join(install)}`"
-    )
+    try:
+        yield fetch_server(kind, version)
+    except StoreError as error:
+        raise StoreError(
+            f"{path} was saved by {kind.title()} {version}, no server here can read it, and {error}: "
+            f"put a {kind}-server of at least that version on PATH"
+        ) from None
 
 
 def _has_loaded(server: LocalServer, path: Path) -> bool:

@@ -17,7 +17,7 @@ import psutil
 from apex.errors import ApexError, UsageError
 from apex.files import absolute
 from apex.run.state import LEASE_SECONDS
-from apex.runtime.signals import LIFELINE
+from apex.runtime.signals import LIFELINE, REGISTERED
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,15 @@ class Child:
         *,
         pass_fds: Sequence[int] = (),
         variables: Mapping[str, str] | None = None,
+        registered: int | None = None,
     ) -> None:
+        """`registered` is the descriptor of what a Python caller has registered."""
         self.name = name
         self.variables = {"APEX_REDIS_URL": url, "PYTHONUNBUFFERED": "1", **(variables or {})}
-        self._pass_fds = pass_fds
+        self._pass_fds = list(pass_fds)
+        if registered is not None:
+            self._pass_fds.append(registered)
+            self.variables[REGISTERED] = str(registered)
         self._command = [sys.executable, "-P", "-m", "apex", *arguments]
         self._failures = 0
         self._restart_at: float | None = None
@@ -150,10 +155,11 @@ class Child:
 
     def _forward(self, process: "subprocess.Popen[str]") -> None:
         assert process.stdout
-        for line in iter(partial(process.stdout.readline, 1 << 16), ""):
-            self._last_line = line.strip() or self._last_line
-            with suppress(OSError, ValueError):  # With nobody to read our output, the child must still not block.
-                print(line.rstrip(), file=sys.stderr, flush=True)
+        with process.stdout as output:
+            for line in iter(partial(output.readline, 1 << 16), ""):
+                self._last_line = line.strip() or self._last_line
+                with suppress(OSError, ValueError):  # With nobody to read our output, the child must still not block.
+                    print(line.rstrip(), file=sys.stderr, flush=True)
 
 
 def stop_children(children: Sequence[Child], *, patience: float) -> None:

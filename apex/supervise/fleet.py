@@ -17,7 +17,9 @@ def role_arguments(address: RunAddress, imports: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def running_actors(url: str, arguments: Sequence[str], *, first_id: int | None, count: int) -> Iterator[list[Child]]:
+def running_actors(
+    url: str, arguments: Sequence[str], *, first_id: int | None, count: int, registered: int | None = None
+) -> Iterator[list[Child]]:
     """Without a `first_id`, each takes a free one. Whatever the caller adds to the list is stopped with them."""
     actors: list[Child] = []
     with tempfile.TemporaryFile() as shared:
@@ -26,9 +28,8 @@ def running_actors(url: str, arguments: Sequence[str], *, first_id: int | None, 
             for index in range(count):
                 ids = [] if first_id is None else [f"--id={first_id + index}"]
                 name = "an actor" if first_id is None else f"actor {first_id + index}"
-                actors.append(
-                    Child(name, ["actor", *ids, *arguments], url, pass_fds=[shared.fileno()], variables=variables)
-                )
+                command, files = ["actor", *ids, *arguments], [shared.fileno()]
+                actors.append(Child(name, command, url, pass_fds=files, variables=variables, registered=registered))
             yield actors
         finally:
             stop_children(actors, patience=10)

@@ -1,22 +1,24 @@
 """A whole run in one process. Its parts take turns, so a debugger works and a seed fixes the result."""
 
+from collections import deque
 from contextlib import ExitStack
 
 from apex.actor.build import open_actor
 from apex.config.resolving import RunSpec
+from apex.envs.boundary import boundary
 from apex.evaluator.build import open_evaluator
 from apex.learner.build import open_learner
 from apex.report.view import View
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.run.status import read_status
+from apex.run.status import Status, read_status
 from apex.runtime.background import BackgroundTasks
 from apex.runtime.signals import Stop
 from apex.store.connection import Store
 
 
 def run_serially(
-    spec: RunSpec, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View
+    spec: RunSpec, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View, on_progress: View
 ) -> None:
     with ExitStack() as stack:
         learner = stack.enter_context(open_learner(spec, store, name, folder, stop, serial=True))
@@ -36,11 +38,19 @@ def run_serially(
                     is_late=lambda: learner.stop_conditions.seconds_left == 0,
                 )
             )
-        display, run = BackgroundTasks(), Run.open(store, name)
+        display, run, unseen = BackgroundTasks(), Run.open(store, name), deque[Status](maxlen=1)
         stack.callback(display.close)
-        display.add(lambda: show(read_status(run)), every=0.5)
+
+        def look() -> None:
+            unseen.append(status := read_status(run))
+            show(status)
+
+        display.add(look, every=0.25)
         while not (stop.is_set() or learner.stop_conditions.ending):
             for step in steps:
                 step()
             if evaluator:
                 evaluator.step()
+            if unseen:
+                with boundary.lent():
+                    on_progress(unseen.pop())

@@ -4,7 +4,7 @@ import logging
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -79,8 +79,10 @@ def train(
     serial: bool,
     save_every: float | None = None,
     output: TextIO | None = None,
+    registered: int | None = None,
+    on_progress: View = lambda status: None,
 ) -> Status | None:
-    """Returns the run's last status, if the server can still tell it."""
+    """Returns the run's last status, if the server can still tell it. `on_progress` is called on this thread."""
     label, is_remote = folder.label(), spec is None or spec.settings.env.id == REMOTE
     if serial and is_remote:
         raise UsageError("a serial run takes its turns in a fixed order, and clients do not: leave out --serial")
@@ -90,7 +92,8 @@ def train(
         address = RunAddress(server.wait_for_url(stop) if server else str(url), name, wait)
         store = stack.enter_context(closing(address.connect(stop, is_gone=lambda: bool(server and server.is_gone))))
         if is_remote:
-            log.info("clients connect with Client(%r, run=%r, ...)", store.address, name)
+            level = logging.WARNING if server else logging.INFO  # Nothing else tells a private server's address.
+            log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
         request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
         spec = resolve_with_server(request, spec or resolve_in_folder(request, folder), store, name, folder)
         add_demos(folder, request.demos, spec, clip_actions=request.clip_actions)
@@ -98,11 +101,11 @@ def train(
         if serial:
             from apex.supervise.serial import run_serially  # A supervisor does without torch.
 
-            run_serially(spec, store, name, folder, actors or 1, stop, show)
+            run_serially(spec, store, name, folder, actors or 1, stop, show, on_progress)
         else:
             actors = (1 if is_remote else _default_actors(spec.settings.actor)) if actors is None else actors
-            with _children(request, spec, address, folder, actors) as (learner, helpers):
-                _supervise(learner, helpers, address, server, stop, show)
+            with _children(request, spec, address, folder, actors, registered) as (learner, helpers):
+                _supervise(learner, helpers, address, server, stop, (show, on_progress))
             if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):
                 raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
@@ -118,7 +121,7 @@ def _default_actors(settings: ActorSettings) -> int:
 
 @contextmanager
 def _children(
-    request: Request, spec: RunSpec, address: RunAddress, folder: RunFolder, actors: int
+    request: Request, spec: RunSpec, address: RunAddress, folder: RunFolder, actors: int, registered: int | None
 ) -> Iterator[tuple[Child, list[Child]]]:
     """The learner and its helpers. Those are stopped first, so that the learner's files have their last episodes."""
     common = role_arguments(address, request.imports)
@@ -126,11 +129,14 @@ def _children(
     with _as_file(to_toml(spec.settings)) as config, _as_file(spec.probed()) as probed:
         arguments = ["learner", f"--config=/dev/fd/{config}", f"--probed=/dev/fd/{probed}", f"--out={folder.path}"]
         arguments += [*common, *(f"--allow-change={name}" for name in request.allowed_changes)]
-        learner = Child(LEARNER, arguments, address.url, pass_fds=[config, probed])
+        learner = Child(LEARNER, arguments, address.url, pass_fds=[config, probed], registered=registered)
         try:
-            with running_actors(address.url, [*common, *device], first_id=0, count=actors) as helpers:
+            with running_actors(
+                address.url, [*common, *device], first_id=0, count=actors, registered=registered
+            ) as helpers:
                 if spec.settings.eval.every:
-                    helpers.append(Child("evaluator", ["eval", "--follow", f"--id={actors}", *common], address.url))
+                    arguments = ["eval", "--follow", f"--id={actors}", *common]
+                    helpers.append(Child("evaluator", arguments, address.url, registered=registered))
                 yield learner, helpers
         finally:
             stop_children([learner], patience=_SAVING_SECONDS)
@@ -145,7 +151,12 @@ def _as_file(text: str) -> Iterator[int]:
 
 
 def _supervise(
-    learner: Child, helpers: list[Child], address: RunAddress, server: PrivateServer | None, stop: Stop, show: View
+    learner: Child,
+    helpers: list[Child],
+    address: RunAddress,
+    server: PrivateServer | None,
+    stop: Stop,
+    views: Sequence[View],
 ) -> None:
     """A learner that has given a cause, such as divergence or a full disk, would only fail again."""
     with closing(Store(address.url)) as store:
@@ -157,7 +168,9 @@ def _supervise(
                 if LEARNER in members:
                     learner.variables.setdefault(STARTED, str(time.monotonic()))
                     if len(members) > 1 or not helpers:
-                        show(read_status(run))
+                        status = read_status(run)
+                        for view in views:
+                            view(status)
             if learner.has_ended_itself:
                 return
             for child in (learner, *helpers):

@@ -32,6 +32,7 @@ class _Simulator:
     def __init__(self, builder: Builder, index: int, seed: int) -> None:
         self.episode: Episode | None = None
         self._builder, self._index, self._next_seed = builder, index, seed
+        self._seed: int | None = None
         self._failures = FailureCount(builder.settings.id)
         self._build()
 
@@ -66,7 +67,7 @@ class _Simulator:
     def _build(self) -> None:
         with boundary.crossed():
             self.env: Env = self._builder.env(self._index)
-        self._seed: int | None = self._next_seed % 2**31
+        self._seed = self._next_seed % 2**31
         self._next_seed += 1 << 20
 
     def _rebuild(self, error: BaseException) -> None:

@@ -88,7 +88,7 @@ def test_agents_with_different_spaces_are_refused():
 @pytest.mark.slow
 def test_a_pettingzoo_environment_is_checked_trained_and_scored(apex):
     env = "--env=mpe2:simple_spread_v4"
-    assert "3 agents" in apex.run("check", env, "--seconds=0.5")
+    assert "up to 3, which share" in apex.run("check", env, "--seconds=0.5")
     apex.run("train", env, *QUICK, "--steps=1500", "--out=run")
     assert {row["length"] for row in read_csv(apex.folder / "run" / "episodes.csv")} == {"25"}
     assert json.loads(apex.run("eval", "run", "--import=mpe2", "--episodes=3", "--json"))["lengths"] == [25] * 3

@@ -21,7 +21,7 @@ PLACE = Box(0, np.inf, (1,))
 class Road(gymnasium.Env):
     """It moves on by 1 at each step, from 100 times the episode. It reuses its `info`, whose toll is the place.
 
-    Its reward tells its arguments apart: 1 at the goal, less a tenth for each step before it, less a 1000th of the toll.
+    Its reward is 1 at the goal, less a tenth for each step that it is short of it, less a 1000th of the toll.
     """
 
     observation_space = Dict(observation=PLACE, achieved_goal=PLACE, desired_goal=PLACE)

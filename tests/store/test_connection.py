@@ -53,7 +53,7 @@ def test_without_a_recent_server_the_error_gives_the_command_that_installs_one(t
     old.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("sys.prefix", str(tmp_path))
-    with pytest.raises(StoreError, match=r"version 7 or later: run `.*install"):
+    with pytest.raises(StoreError, match=r"version 7 or later, and APEX_NO_INSTALL forbids .*: run `.*install"):
         find_server()
 
 

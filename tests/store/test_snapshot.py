@@ -40,7 +40,7 @@ def snapshot(tmp_path):
 def test_a_replay_passes_whole_from_each_server_to_each_other(tmp_path, monkeypatch):
     folders = sorted(Path(sys.prefix, "servers").glob("*/bin"))
     if len(folders) < 2:
-        pytest.skip("scripts/test.sh installs further servers, if conda or micromamba is there")
+        pytest.skip("scripts/test.sh installs further servers")
     monkeypatch.setattr(snapshots, "_PAGE_BYTES", 1000)  # Commands then span pages, and large ones are split.
     shutil.copy(DATA / "format-1" / "run" / "replay.rdb", tmp_path)
     path, seen = os.environ["PATH"], []
@@ -95,7 +95,7 @@ def test_a_server_that_cannot_write_says_why_and_the_last_snapshot_stays(snapsho
         (
             lambda rdb: rdb.replace(b"0010", b"0099", 1),
             StoreError,
-            r"saved by Redis 7\.0.*micromamba create(?!.*remove)",
+            r"saved by Redis 7\.0.*at least that version on PATH(?!.*remove)",
         ),
         (lambda rdb: rdb[:5000], FormatError, "is damaged.*remove it"),
         (lambda rdb: b"no snapshot at all", FormatError, "is damaged.*remove it"),

@@ -182,6 +182,14 @@ class Valve(gymnasium.Env):
         return np.float32([self._reading, 3]) * np.float32(self._unit) + np.float32(self._offset)
 
 
+class Spiky(Valve):
+    """Once in 2,000 steps, a sensor's glitch pays a million."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, 1e6 if self.np_random.random() < 5e-4 else reward, *rest
+
+
 class Console(gymnasium.Env):
     """Pays for each control that is set as it shows, so 4 at best. One wrong gear is illegal, and raises."""
 
@@ -210,6 +218,6 @@ def console_numbers(action):
     return np.hstack([action["gear"], *action["rest"]])
 
 
-for env in (Counting, Troubled, Corridor, Gated, Aim, Valve, Console):
+for env in (Counting, Troubled, Corridor, Gated, Aim, Valve, Spiky, Console):
     if f"{env.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{env.__name__}-v0", env)

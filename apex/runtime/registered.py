@@ -1,0 +1,82 @@
+"""Hands what a script or a notebook has registered to the processes that it starts.
+
+It is pickled into a file without a name, whose descriptor only those children get. None of it is ever stored.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from apex.agents.registry import find_agent, find_encoder, register_agent, register_encoder
+from apex.config.settings import Settings
+from apex.envs.boundary import boundary
+from apex.envs.registry import find_spec, is_built_in
+from apex.envs.settings import REMOTE
+from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper
+from apex.errors import UsageError
+from apex.host import start_module
+from apex.runtime.signals import REGISTERED
+
+
+def registrations(settings: Settings) -> list[Callable[[], None]]:
+    """The calls by which another process would know the user's code that these settings name."""
+    env, calls = settings.env, list[Callable[[], None]]()
+    if env.id != REMOTE and not is_built_in(replace(env, wrappers=[])):
+        spec = find_spec(env.id)
+        create: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        calls.append(partial(_register_env, env.id, replace(spec, entry_point=create)))
+    for entry in env.wrappers:
+        if not is_built_in_wrapper(entry):
+            calls.append(partial(register_wrapper, entry["name"], find_wrapper(entry, ())[0]))
+    if encoder := find_encoder(settings.network.encoder):
+        calls.append(partial(register_encoder, settings.network.encoder, encoder))
+    if not settings.traits.__module__.startswith("apex.agents."):
+        calls.append(partial(register_agent, settings.agent.kind, find_agent(settings.agent.kind)))
+    return calls
+
+
+def packed(calls: list[Callable[[], None]]) -> IO[bytes]:
+    """A child tries the file first, since a module that only this process can find pickles well enough."""
+    try:
+        content = pickle.dumps((sys.path, cloudpickle.dumps(calls)))
+    except Exception as error:  # The user's objects may raise anything.
+        raise UsageError(f"{type(error).__name__}: {error}") from None
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    file.write(content)
+    file.flush()
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with start_module(__name__, file.fileno(), pass_fds=[file.fileno()], start_new_session=True, **options) as trial:
+        said = trial.communicate()[1].decode(errors="replace").strip()
+    if trial.returncode:
+        file.close()
+        raise UsageError(said.rpartition("\n")[2])
+    return file
+
+
+def unpack(descriptor: int) -> None:
+    """Several children read the file at once, so its position is left alone."""
+    sys.path[:], calls = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+    os.close(descriptor)
+    os.environ.pop(REGISTERED, None)
+    with boundary.crossed():
+        for call in pickle.loads(calls):
+            call()
+
+
+def _register_env(name: str, spec: EnvSpec) -> None:
+    gymnasium.registry[name] = spec
+
+
+if __name__ == "__main__":
+    unpack(int(sys.argv.pop()))
+    os._exit(0)  # A thread that the user's module has started must not hold this up.
