@@ -1,6 +1,7 @@
 """Kills, freezes, disconnects and obstructs the roles of a real CartPole run at random, and audits the replay.
 
     python -m scripts.faults --faults 200 --seed 0
+    python -m scripts.faults --faults 200 --clients     # CartPole is played by two clients, which are victims too
 
 Everything stays on loopback, and every wait has a limit. It exits with 0 only if the audit passes.
 """
@@ -27,23 +28,27 @@ from tests.support.servers import Proxy, free_port
 
 N_STEP, GAMMA = 3, 0.99
 ACTORS = ("actor 0", "actor 1")
+CLIENTS = ("client 0", "client 1")
 WRITER = "apex.actor.writer_process"
 
 
 class Storm:
     """Roles reach the server through a proxy. Whichever has exited is started again, as a scheduler would."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, *, has_clients: bool) -> None:
+        self.clients = CLIENTS if has_clients else ()
         self.random = random.Random(seed)
         self.port = free_port()
         self.proxy = Proxy(self.port)
         self.apex = Commands(folder, f"redis://127.0.0.1:{self.port}", "storm")
         role = [f"--redis={self.proxy.url}", f"--import={ledger_env.__file__}"]
         settings = ["replay.capacity=5e6", "replay.shards=2", "checkpoint.last_every=3", "run.steps=5e6"]
+        env = "--env=remote" if has_clients else "--env=Ledger-v0"
         self.commands = {
             "server": ["server", f"--port={self.port}", "--dir=server"],
-            "learner": ["learner", *role, "--env=Ledger-v0", f"--seed={seed}", *(f"--set={s}" for s in settings)],
+            "learner": ["learner", *role, env, f"--seed={seed}", *(f"--set={s}" for s in settings)],
             **{name: ["actor", *role, f"--id={number}"] for number, name in enumerate(ACTORS)},
+            **{name: ["rollout", *role, "--env=Ledger-v0", "--envs=8"] for name in self.clients},
         }
         self.processes: dict[str, Process] = {}
         self.inserted = 0
@@ -65,6 +70,9 @@ class Storm:
                 return False
             if not all(self.processes[name].is_running and self.processes[name].descendant(WRITER) for name in ACTORS):
                 return False
+            playing = " ".join(client["name"] for client in status["clients"] if client["seconds_silent"] < 1)
+            if not all(f"-{self.processes[name].popen.pid}-" in playing for name in self.clients):
+                return False
             first.append(status["learner_steps"])
             return status["learner_steps"] > first[0] + 50
 
@@ -78,6 +86,8 @@ class Storm:
             "writer": actor.descendant(WRITER),
             "server": next(p for p in self.processes["server"].descendants() if "server" in p.name()),
         }
+        simulator = self.processes[self.random.choice(self.clients)] if self.clients else actor
+        victims |= {"client": psutil.Process(simulator.popen.pid)} if self.clients else {}
         faults: dict[str, tuple[float, Callable[[], object]]] = {
             "kill learner": (1, victims["learner"].kill),
             "kill actor": (3, victims["actor"].kill),
@@ -91,8 +101,9 @@ class Storm:
             "slow link": (1, self.slow_link),
             "replace frozen learner": (0.5, lambda: self.replace_learner(victims["learner"])),
             "block outputs": (1, self.block_outputs),
-            "crash simulator": (2, lambda: self.crash_simulator(actor)),
+            "crash simulator": (2, lambda: self.crash_simulator(simulator)),
         }
+        faults |= {"kill client": (3, victims["client"].kill)} if self.clients else {}
         (name,) = self.random.choices(list(faults), [weight for weight, _ in faults.values()])
         faults[name][1]()
         return name
@@ -171,13 +182,18 @@ class Storm:
         self.apex.run(*self.commands["learner"], *ending)
         for name in ACTORS:
             self.processes[name].ends()
+        for name in self.clients:
+            self.processes[name].signal(signal.SIGTERM)
         reason = self.apex.status()["reason"]
         print(reason)
         assert not solve or "mean return" in reason, "CartPole was not solved"
 
 
-def audit(apex: Commands) -> str:
-    """Every stored item is a step of the ledger, unaltered and once. Every reported episode is stored whole."""
+def audit(apex: Commands, *, has_clients: bool) -> str:
+    """Every stored item is a step of the ledger, unaltered and once. Every reported episode is stored whole.
+
+    A client's episode outlives an actor, so it may lack the steps that died with one. It then is not reported.
+    """
     apex.run("replay", "export", "all.npz")
     stored = dict(np.load(apex.folder / "all.npz"))
     ledger = np.concatenate([np.fromfile(path, ledger_env.ENTRY) for path in apex.folder.glob("ledger-*.bin")])
@@ -199,9 +215,10 @@ def audit(apex: Commands) -> str:
     is_stored = np.zeros(len(ledger), bool)
     is_stored[lines] = True
     follows = ledger["episode"][1:] == ledger["episode"][:-1]
-    assert not (follows & is_stored[1:] & ~is_stored[:-1]).any(), "an episode has a gap"
+    assert has_clients or not (follows & is_stored[1:] & ~is_stored[:-1]).any(), "an episode has a gap"
+    is_whole = ~np.isin(ledger["episode"], ledger["episode"][~is_stored])
     lengths = Counter(ledger["episode"].tolist())
-    whole = Counter(lengths[episode] for episode in ledger["episode"][is_stored & (ledger["end"] > 0)].tolist())
+    whole = Counter(lengths[episode] for episode in ledger["episode"][is_whole & (ledger["end"] > 0)].tolist())
     reported = Counter(int(row["length"]) for row in read_csv(apex.out / "episodes.csv"))
     assert reported and reported <= whole, "an episode was reported, but is not stored whole"
     lost = len(ledger) - len(lines)
@@ -212,11 +229,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--clients", action="store_true", help="play through clients, with --env remote")
     parser.add_argument("--no-solve", action="store_true", help="end after the faults, solved or not")
     parser.add_argument("--out", type=Path, default=Path(f"runs/faults-{time.strftime('%Y%m%d-%H%M%S')}"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
-    storm, tally = Storm(arguments.out.resolve(), arguments.seed), Counter[str]()
+    storm, tally = Storm(arguments.out.resolve(), arguments.seed, has_clients=arguments.clients), Counter[str]()
     try:
         storm.recover()
         for number in range(1, arguments.faults + 1):
@@ -226,7 +244,7 @@ def main() -> None:
             print(f"{number}: {fault}, moving again after {time.monotonic() - struck:.1f} s", flush=True)
         storm.finish(solve=not arguments.no_solve)
         print(", ".join(f"{count} {fault}" for fault, count in sorted(tally.items())))
-        print(f"audit passed: {audit(storm.apex)}")
+        print(f"audit passed: {audit(storm.apex, has_clients=arguments.clients)}")
         storm.stop("server")
     finally:
         storm.apex.kill_all()

@@ -112,7 +112,7 @@ TASKS = {
         variant="without memory",
     ),
     "cue": Task("Cue-v0", 0.95, 60_000, options=MEMORY, greedy=200),
-    "spread": Task("simple_spread_v4", -22, 300_000, options=("--import=mpe2",), greedy=200),
+    "spread": Task("simple_spread_v4", -20, 150_000, options=("--import=mpe2", "--set=agent.gamma=0.9"), greedy=200),
     "fetch": Task("FetchReach-v4", 0.95, 20_000, window=20, options=FETCH, greedy=100, column=SUCCESS),
     "parking": Task("parking-v0", -8, 100_000, options=PARKING, greedy=50),
     "bits": Task("BitFlip-v0", 0.9, 100_000, options=SPARSE, greedy=200, column=SUCCESS),

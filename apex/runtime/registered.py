@@ -3,13 +3,14 @@
 It is pickled into a file without a name, whose descriptor only those children get. None of it is ever stored.
 """
 
+import dataclasses
+import io
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -28,13 +29,20 @@ from apex.host import start_module
 from apex.runtime.signals import REGISTERED
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A dataclass that is sent by value would otherwise have a copy of MISSING, which counts as a default."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (getattr, (dataclasses, "MISSING")) if value is dataclasses.MISSING else super().reducer_override(value)
+
+
 def registrations(settings: Settings) -> list[Callable[[], None]]:
     """The calls by which another process would know the user's code that these settings name."""
     env, calls = settings.env, list[Callable[[], None]]()
-    if env.id != REMOTE and not is_built_in(replace(env, wrappers=[])):
+    if env.id != REMOTE and not is_built_in(dataclasses.replace(env, wrappers=[])):
         spec = find_spec(env.id)
         create: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-        calls.append(partial(_register_env, env.id, replace(spec, entry_point=create)))
+        calls.append(partial(_register_env, env.id, dataclasses.replace(spec, entry_point=create)))
     for entry in env.wrappers:
         if not is_built_in_wrapper(entry):
             calls.append(partial(register_wrapper, entry["name"], find_wrapper(entry, ())[0]))
@@ -48,11 +56,11 @@ def registrations(settings: Settings) -> list[Callable[[], None]]:
 def packed(calls: list[Callable[[], None]]) -> IO[bytes]:
     """A child tries the file first, since a module that only this process can find pickles well enough."""
     try:
-        content = pickle.dumps((sys.path, cloudpickle.dumps(calls)))
+        _Pickler(pickled := io.BytesIO()).dump(calls)
     except Exception as error:  # The user's objects may raise anything.
         raise UsageError(f"{type(error).__name__}: {error}") from None
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
-    file.write(content)
+    pickle.dump((sys.path, pickled.getvalue()), file)
     file.flush()
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with start_module(__name__, file.fileno(), pass_fds=[file.fileno()], start_new_session=True, **options) as trial:

@@ -18,7 +18,7 @@ from apex.config.writing import library_versions
 from apex.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark import loops, race, replays, training
+from scripts.benchmark import clients, loops, race, replays, training
 from scripts.benchmark.measure import Results
 
 PARTS = {
@@ -27,6 +27,7 @@ PARTS = {
     "growth": replays.as_it_grows,
     "memory": loops.memory,
     "loops": loops.on_the_cpu,
+    "clients": clients.clients,
     "train": training.whole_runs,
     "updates": training.against_sbx,
     "race": partial(race.race, peer="SBX"),

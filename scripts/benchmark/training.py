@@ -18,7 +18,7 @@ from scripts.benchmark.workers.timing import rate
 ROOT = Path(__file__).parents[2]
 TASKS = {
     "control": ("LunarLander-v3", 30_000),
-    "dpg": ("Hopper-v5", 12_000),
+    "sac": ("Hopper-v5", 12_000),
     "minatar": ("MinAtar/Breakout-v0", 25_000),
 }
 """The environment of each preset, and the steps of a run."""

@@ -46,7 +46,7 @@ class RestartableServer:
 
 
 class Proxy:
-    """Stands before a server's port. It can be slow, or lose the reply to a script that the server has run."""
+    """Stands before a server's port. It can be slow, or lose the reply to a script or a pop that has been run."""
 
     def __init__(self, port):
         self._port = port
@@ -82,7 +82,7 @@ class Proxy:
     def _requests(self, client, server, doomed):
         with suppress(OSError):
             while data := client.recv(1 << 16):
-                if b"EVALSHA" in data[:40]:
+                if b"EVALSHA" in data[:40] or b"BLMPOP" in data[:40]:
                     self._scripts += 1
                     if self.lose_every and self._scripts % self.lose_every == 0:
                         doomed.set()

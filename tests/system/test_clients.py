@@ -89,8 +89,10 @@ def test_memory_masks_stacks_and_logged_values_reach_a_client(apex):
 def test_the_documented_client_runs_from_a_copy_with_the_documented_acl(apex, each_server):
     port = free_port()
     with LocalServer({"port": str(port), "bind": "127.0.0.1", "requirepass": "admin"}) as server:
-        apex.url, apex.name = f"redis://:admin@127.0.0.1:{port}", "game"
-        Store(server.url).call("ACL", "SETUSER", *re.search(r"ACL SETUSER (.*)", PAGE)[1].split())
+        apex.url, apex.name = f"redis://apex:PASSWORD@127.0.0.1:{port}", "game"
+        for page in (PAGE, (ROOT / "docs" / "servers.md").read_text()):
+            rule = re.search(r"ACL SETUSER (.*?)```", page, re.S)[1].replace("\\", "")
+            Store(server.url).call("ACL", "SETUSER", *rule.split())
         url = f"redis://player:PASSWORD@127.0.0.1:{port}"
         shutil.copy(client_module.__file__, apex.folder / "copied.py")
         script = re.search(r"```python\n(.*?)```", PAGE, re.S)[1].replace("redis://127.0.0.1:6379", url)

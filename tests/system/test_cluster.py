@@ -71,7 +71,8 @@ def test_the_documented_acl_is_enough_and_no_more_over_tls_without_config(apex, 
         apex.run("rm", apex.name, "--yes")
         used = set(re.findall(r"cmdstat_([^:]+)", admin.call("INFO", "commandstats").decode()))
         # ZREM forgets a writer after a day, and the other is for clusters.
-        assert {word[1:] for word in words if word.startswith("+")} - used == {"zrem", "cluster|slots"}
+        for_clients = {"rpush", "lpop", "blmpop", "lindex", "lrem", "ltrim", "expire"}
+        assert {word[1:] for word in words if word.startswith("+")} - used == {"zrem", "cluster|slots"} | for_clients
         admin.call("ACL", "SETUSER", "apex", "-scan")
         assert "enough rights" in apex.run("runs", code=1)
 

@@ -9,7 +9,16 @@ COMMON = ["train", "--serial", f"--import={TOY_ENVS}", "--set=learner.report_eve
 SMALL = [*QUICK, "--set=replay.samples_per_insert=4"]
 FAULTS = {
     "no_reward": ("no reward has been seen", "Valve-v0", ["env.kwargs.reward=0"]),
-    "one_action": ("collapsed to one action", "CartPole-v1", ["optimizer.learning_rate=3", "agent.noisy=false"]),
+    "one_action": (
+        "collapsed to one action",
+        "CartPole-v1",
+        [
+            "optimizer.learning_rate=3",
+            "optimizer.final_learning_rate=0",
+            "optimizer.decay_updates=200",
+            "agent.noisy=false",
+        ],
+    ),
     "runaway_values": (
         "running away",
         "Counting-v0",

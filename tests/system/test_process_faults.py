@@ -137,8 +137,9 @@ def test_a_loss_that_turns_nan_stops_train_with_the_cause(apex):
 
 
 @pytest.mark.timeout(400)
-def test_a_short_storm_of_faults_passes_the_audit(tmp_path):
-    command = [sys.executable, "-m", "scripts.faults", "--faults=8", "--no-solve", f"--out={tmp_path}/storm"]
+@pytest.mark.parametrize("options", [[], ["--clients"]])
+def test_a_short_storm_of_faults_passes_the_audit(tmp_path, options):
+    command = [sys.executable, "-m", "scripts.faults", "--faults=8", "--no-solve", f"--out={tmp_path}/storm", *options]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "audit passed" in result.stdout
