@@ -67,7 +67,7 @@ OURS = ("--import=scripts/tasks.py",)
 SPARSE = ("--import=scripts/sparse_tasks.py",)
 FETCH, PARKING = ("--import=gymnasium_robotics",), ("--import=highway_env",)
 SMALL_REPLAY = (*SPARSE, "--set=replay.capacity=5000")
-HELPED = (*SPARSE, "--set=env.kwargs.watched=0.9")
+HELPED = (*SPARSE, "--set=env.kwargs.watched=1")
 UNREPORTED = (*HELPED, '--set=env.wrappers=[{name="Unreported"}]', '--set=env.info_sum=["helped"]')
 TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
@@ -90,6 +90,7 @@ TASKS = {
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, options=OURS, greedy=100),
     "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, options=OURS, greedy=10),
     "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
+    "dials": Task("Dials-v0", 18, 100_000, options=OURS, greedy=100),
     "signal": Task("Signal-v0", 19, 20_000, seeds=1, options=OURS, greedy=50),
     "cartpole-own": Task("CartPole-v1", 475, 100_000, window=20, greedy=30),
     "cartpole-large": Task("CartPoleInLargeUnits-v0", 475e3, 100_000, window=20, options=OURS, greedy=30),
@@ -119,6 +120,14 @@ TASKS = {
     "lock": Task("Lock-v0", 0.95, 50_000, options=SMALL_REPLAY, greedy=1, recorded_by="scripts.sparse_tasks"),
     "lock-without": Task("Lock-v0", 0.95, 50_000, options=SMALL_REPLAY, greedy=1, variant="without demonstrations"),
     "helped": Task("Lock-v0", 0, 30_000, options=HELPED, column="intervention_share", variant="with a helper"),
+    "helped-unimitated": Task(
+        "Lock-v0",
+        0,
+        30_000,
+        options=(*HELPED, "--set=agent.imitate=none"),
+        column="intervention_share",
+        variant="without imitation",
+    ),
     "helped-without": Task("Lock-v0", 0, 30_000, options=UNREPORTED, column="info_helped", variant="unreported"),
 }
 TASKS |= {

@@ -53,6 +53,21 @@ class Panel(gymnasium.Env):
         return self._needles.astype(np.float32), float((moved == 0).mean()), False, False, {}
 
 
+class Dials(gymnasium.Env):
+    """Set six dials, of 9 settings each, to the numbers that are shown. A step pays the share that is right."""
+
+    observation_space = action_space = spaces.MultiDiscrete([9] * 6, start=[1] * 6)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self._shown = self.np_random.integers(1, 10, 6)
+        return self._shown, {}
+
+    def step(self, action: np.ndarray) -> tuple:
+        reward = float((action == self._shown).mean())
+        return self.reset()[0], reward, False, False, {}
+
+
 class Signal(gymnasium.Env):
     """Say on which side of a camera's picture a lamp is, or the other side if a number is negative. 20 is perfect."""
 
@@ -76,4 +91,5 @@ for name, task in {"CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1"}.items()
     for size, scale in {"Large": 1e3, "Small": 1e-3}.items():
         gymnasium.register(f"{name}In{size}Units-v0", OtherUnits, kwargs={"task": task, "reward_scale": scale})
 gymnasium.register("Panel-v0", Panel, max_episode_steps=20)
+gymnasium.register("Dials-v0", Dials, max_episode_steps=20)
 gymnasium.register("Signal-v0", Signal, max_episode_steps=20)

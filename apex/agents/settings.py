@@ -8,6 +8,8 @@ from annotated_types import Interval, MaxLen
 MAX_WIDTH = 65_536
 MAX_LAYERS = 1_024
 MAX_QUANTILES = 4_096
+IMITATED = "is_imitated"
+"""A column that a batch has while some of its items are to be imitated."""
 MAX_FLOAT = 1e30
 """Tensors are float32, which ends near 3e38."""
 
@@ -60,6 +62,10 @@ class AgentSettings:
     """The temperature of that policy."""
     munchausen_clip: Annotated[float, Interval(ge=-MAX_FLOAT, le=0)] = -1.0
     """The lowest value of tau times the log-policy."""
+    imitate: Literal["none", "interventions", "all"] = "interventions"
+    """Where the loss also pushes the stored action above all others: at interventions, or at demonstrations too."""
+    imitation_margin: Positive = 0.25
+    """By how much, in the unit that values are learnt in."""
     rescale_values: bool = False
     """Predict a square root of the return, so that rewards need no clipping."""
     target_every: Count = 50

@@ -12,7 +12,7 @@ from apex.experience.sequences import Windows
 
 CRITIC_UNREAD = (
     *("agent.double", "agent.dueling", "agent.nois*", "agent.munchausen*", "agent.acting_quantiles"),
-    *("agent.cosines", "network.hidden", "actor.noise_every"),
+    *("agent.cosines", "network.hidden", "actor.noise_every", "agent.imitat*"),
 )
 """The shared settings that mean nothing to a policy with critics."""
 
@@ -33,7 +33,7 @@ class Traits:
     unread_settings: ClassVar[tuple[str, ...]] = (
         *("agent.head", "agent.double", "agent.dueling", "agent.nois*", "agent.munchausen*", "agent.rescale_values"),
         *("agent.priority", "agent.*quantiles", "agent.cosines", "agent.kappa", "agent.atoms", "agent.v_m*"),
-        "network.hidden",
+        *("network.hidden", "agent.imitat*"),
     )
     """Shared settings that mean nothing to it, and so must keep their defaults."""
     structural_settings: ClassVar[tuple[str, ...]] = ()

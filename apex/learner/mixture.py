@@ -1,20 +1,27 @@
 """Fills a share of each batch from demonstrations and interventions (Paine et al., 2020; Ball et al., 2023)."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from apex.agents.settings import IMITATED
+from apex.agents.training.transfer import to_device
 from apex.learner.prefetcher import Drawn, Prefetcher
 from apex.replay.fields import Array
 from apex.replay.storage import Storage
-from apex.run.kept import KINDS, open_kept
+from apex.run.kept import KINDS, Kind, open_kept
 from apex.run.state import Run
 
 _SECONDS_BETWEEN_LOOKS, _BATCHES_BETWEEN_LOOKS = 1.0, 32
 _SECOND_KIND = 1 << 47
 """A bit of an id's shard, which is 0 in a replay that has only one."""
+
+
+def _are_of(kind: int, ids: Array) -> Array:
+    are_its: Array = (ids < 0) & (~ids & _SECOND_KIND == kind * _SECOND_KIND)
+    return are_its
 
 
 class _Portions:
@@ -51,12 +58,14 @@ class Mixture:
         *,
         batch_size: int,
         share: float,
+        imitated: Sequence[Kind] = (),
         seed: int,
         serial: bool,
     ) -> None:
         self._run = run
         self._prefetcher_of = prefetcher_of
         self._batch_size = batch_size
+        self._imitated = [kind for kind, name in enumerate(KINDS) if name in imitated]
         self._kept = max(1, round(share * batch_size)) if share else 0
         self._played = _Portions(prefetcher_of(run.storage, batch_size))
         self.reads_ahead = self._played.prefetcher.reads_ahead
@@ -85,7 +94,11 @@ class Mixture:
             parts.insert(0, part)
         data, ids, probabilities = zip(*parts, strict=True)
         columns = {name: torch.cat([each[name] for each in data]) for name in data[0]}
-        return Drawn(columns, np.concatenate(ids), np.concatenate(probabilities))
+        drawn = Drawn(columns, np.concatenate(ids), np.concatenate(probabilities))
+        if any(self._sizes[kind] for kind in self._imitated):
+            marks = np.any([_are_of(kind, drawn.ids) for kind in self._imitated], axis=0)
+            columns[IMITATED] = to_device(marks, columns["action"].device)
+        return drawn
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         if not self._others:
@@ -93,7 +106,7 @@ class Mixture:
             return
         self._played.prefetcher.update_priorities(ids[ids >= 0], priorities[ids >= 0])
         for kind, (_, portions) in self._others.items():
-            if (are_its := (ids < 0) & (~ids & _SECOND_KIND == kind * _SECOND_KIND)).any():
+            if (are_its := _are_of(kind, ids)).any():
                 portions.prefetcher.update_priorities(~ids[are_its] & ~_SECOND_KIND, priorities[are_its])
 
     def diagnostics(self) -> dict[str, float | None]:

@@ -9,7 +9,7 @@ import torch
 from apex.agents.devices import choose_device, choose_precision, set_up_torch
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
-from apex.config.settings import Settings
+from apex.config.settings import Settings, is_read
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.host import half_the_cores
@@ -20,8 +20,11 @@ from apex.replay.reader import Reader
 from apex.replay.resident import fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
+from apex.run.kept import KINDS, Kind
 from apex.run.state import Run
 from apex.runtime.background import InlineExecutor
+
+_IMITATED: dict[str, tuple[Kind, ...]] = {"none": (), "interventions": ("interventions",), "all": KINDS}
 
 
 def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, DeviceTransfer]:
@@ -63,7 +66,8 @@ def build_batches(
         return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
 
     batch_size, share = settings.learner.batch_size // ranks, settings.replay.demo_share
-    return Mixture(run, prefetcher_of, batch_size=batch_size, share=share, seed=seed, serial=serial)
+    imitated = _IMITATED[settings.agent.imitate] if is_read("agent.imitate", settings.agent.kind) else ()
+    return Mixture(run, prefetcher_of, batch_size=batch_size, share=share, imitated=imitated, seed=seed, serial=serial)
 
 
 def _local_ranks() -> int:

@@ -35,11 +35,13 @@ def test_a_share_of_each_batch_is_kept_items_and_each_replay_has_its_own_priorit
         marks = np.array([batch.data["n_step_return"] for batch in batches])
         return np.concatenate([batch.ids for batch in batches]), marks
 
-    mixture = Mixture(run, prefetcher, batch_size=40, share=0.25, seed=0, serial=True)
+    mixture = Mixture(run, prefetcher, batch_size=40, share=0.25, imitated=["interventions"], seed=0, serial=True)
     fill(run.storage, [0, 1])
     assert set(draw(32)[1].ravel()) == {0, 1}
     fill(create_kept(run, "demos"), [10, 11])
     fill(create_kept(run, "interventions"), [20, 21])
+    batch = mixture.next().data
+    assert (batch["is_imitated"] == (batch["n_step_return"] >= 20)).all()
     ids, marks = draw(20)
     assert ((marks >= 10).sum(1) == 10).all()
     mixture.update_priorities(ids, np.where(np.isin(marks.ravel(), [1, 10]), 9.0, 1.0))

@@ -86,6 +86,12 @@ def test_every_agent_takes_what_another_run_has_recorded(apex, env, options):
     assert apex.status()["replay"]["demos"] >= 3 and apex.status()["learner_steps"] > 0
 
 
+def test_a_helper_that_corrects_every_mistake_becomes_idle(apex):
+    apex.run("train", "--serial", *LOCK, "--set=env.kwargs.watched=1", "--steps=12000", "--out=run")
+    shares = [float(row["intervention_share"]) for row in read_csv(apex.folder / "run" / "episodes.csv")]
+    assert np.mean(shares[-100:]) < 0.02
+
+
 @pytest.mark.parametrize("preset", ["control", "r2d2-small"])
 def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, preset):
     settings = ["env.kwargs.watched=1", "replay.intervention_capacity=300", "replay.min_size=50"]
@@ -108,6 +114,6 @@ def test_hindsight_is_on_by_default_and_the_ratio_counts_played_steps(apex):
     apex.run("train", "--serial", *arguments)
     status, rows = apex.status(), read_csv(apex.folder / "run" / "episodes.csv")
     assert status["replay"]["inserted"] == pytest.approx(5 * status["env_steps"], rel=0.05)
-    assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(8, rel=0.1)
+    assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(16, rel=0.1)
     assert np.mean([float(row["info_is_success"]) for row in rows[-200:]]) > 0.8
     assert all(float(row["return"]) == float(row["info_is_success"]) - int(row["length"]) for row in rows)

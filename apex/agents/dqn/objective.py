@@ -9,7 +9,7 @@ from torch import Tensor
 from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.network import Prediction, QNetwork
 from apex.agents.networks.heads import Head, Target, back_up
-from apex.agents.settings import AgentSettings
+from apex.agents.settings import IMITATED, AgentSettings
 
 
 class Features(NamedTuple):
@@ -48,7 +48,17 @@ class QObjective:
         with torch.no_grad():
             values = self._head.values(taken)
             errors = losses if self._settings.priority == "loss" else self._head.td_errors(values, wanted)
-            return losses, errors.abs(), values
+        if IMITATED in batch:
+            losses = losses + batch[IMITATED] * self._margin_loss(online.network, self._head.values(outputs), batch)
+        return losses, errors.abs(), values
+
+    def _margin_loss(self, network: QNetwork, values: Tensor, batch: Tree) -> Tensor:
+        """DQfD's large-margin loss (Hester et al., 2018). It is 0 once the stored action leads by the margin."""
+        actions = network.actions
+        raised = values + self._settings.imitation_margin * (1 - actions.one_hot(batch["action"]))
+        rivals = actions.best(network.legal(raised, batch["obs"]))
+        best, stored = (actions.taken(raised.unsqueeze(2), each).flatten() for each in (rivals, batch["action"]))
+        return best - stored
 
     def _greedy_target(self, online: Features, target: Features, batch: Tree) -> Target:
         outputs = target.predict("next_obs", self._settings.quantiles).outputs

@@ -10,7 +10,7 @@ from apex.agents.traits import Traits
 
 class QTraits(Traits):
     action_spaces = (Discrete, MultiDiscrete)
-    unread_settings = ()
+    unread_settings: ClassVar[tuple[str, ...]] = ()
     size_settings: ClassVar[tuple[str, ...]] = ("network.hidden",)
 
     @classmethod

@@ -35,6 +35,7 @@ class R2d2Settings:
 
 
 class R2d2Traits(QTraits):
+    unread_settings = ("agent.imitat*",)
     Settings = R2d2Settings
     learns_from_sequences = True
     inherited_settings = ("core", "size", "sees_reward")

@@ -61,7 +61,7 @@ class Trainer:
         self._optimizers = {name: Optimizer(spec, optimizer, self._device) for name, spec in optimizers.items()}
         self._step = torch.zeros((), dtype=torch.int64, device=self._device)  # A tensor, so one graph serves all steps.
         self._compiler: Compiler | None = None
-        self._functions: dict[Due, TensorFunction] = {}
+        self._functions: dict[tuple[Due, int], TensorFunction] = {}
         self._metric_names: dict[Due, list[str]] = {}
         self._reached: dict[str, list[int]] = {}
 
@@ -122,13 +122,13 @@ class Trainer:
         return self._settings.target_every == 1 and not has_ranks()
 
     def _function(self, due: Due, columns: list[str]) -> TensorFunction:
-        if due not in self._functions:
+        if (key := (due, len(columns))) not in self._functions:
             function: TensorFunction = partial(self._learn, due, columns)
             if self._compiler:
                 agent = getattr(self._loss, "__self__", None)
                 function = CompiledFunction(function, self._compiler, owners=[agent, self.online, self.target])
-            self._functions[due] = function
-        return self._functions[due]
+            self._functions[key] = function
+        return self._functions[key]
 
     def _learn(self, due: Due, names: list[str], weights: Tensor, *columns: Tensor) -> list[Tensor]:
         """A whole update. With several ranks it ends early, and returns the gradients after the results."""
