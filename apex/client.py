@@ -20,7 +20,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +79,8 @@ class Client:
         self._changed = threading.Condition()
         self._is_listening = False
         self._resend_at = self._quiet_until = 0.0
-        self._news: Exception | None = None
+        self._refusal = self._ending = ""
+        """Why a last step was refused, which is yet to be raised, and why the run has ended."""
 
     def start(self, observation: Any, info: Mapping[str, Any] | None = None, *, greedy: bool = False) -> Episode:
         """Begin an episode, without waiting. A `greedy` one has no exploration, is scored apart, and is not stored."""
@@ -96,8 +97,11 @@ class Client:
             episode.close()
         try:
             with suppress(TimeoutError):
-                self._wait(lambda: not any(each.is_last for each in self._unanswered.values()), _SECONDS_TO_CLOSE)
-            self._raise_news(RefusedError)
+                self._wait(
+                    lambda: not any(each.is_last for each in self._unanswered.values()),
+                    0 if self._ending else _SECONDS_TO_CLOSE,
+                )
+            self._raise_refusal()
         finally:
             self._link.close()
 
@@ -119,12 +123,15 @@ class Client:
         key = queue_key(self._run, message.queue)
         self._link.send(("RPUSH", key, message.data), *[("EXPIRE", key, QUEUE_SECONDS)] * (message.queue == "starts"))
 
-    def _wait(self, is_done: Any, timeout: float | None) -> None:
-        """One of the waiting threads listens for all of them."""
+    def _wait(self, is_done: Callable[[], bool], timeout: float | None, told: _Message | None = None) -> None:
+        """One of the waiting threads listens for all of them. The run's end is raised once for the message `told`."""
         deadline, has_listened = time.monotonic() + (math.inf if timeout is None else timeout), False
         with self._changed:
             while not is_done():
-                self._raise_news(Exception)
+                self._raise_refusal()
+                if self._ending and has_listened and told and not told.knows_ending:
+                    told.knows_ending = True
+                    raise RunEndedError(f"run {self._run!r} has ended: {self._ending}")
                 if (left := deadline - time.monotonic()) <= 0 and has_listened:
                     raise TimeoutError
                 if self._is_listening:
@@ -145,7 +152,7 @@ class Client:
             self._changed.notify_all()
         for answer in (answer for answers in received for answer in json.loads(answers)):
             if "ended" in answer:
-                self._news = RunEndedError(f"run {self._run!r} has ended: {answer['ended']}")
+                self._ending = answer["ended"]
             elif message := self._unanswered.get(answer["id"]):
                 self._take(message, answer)
         if time.monotonic() > self._resend_at:
@@ -160,9 +167,9 @@ class Client:
             self._start_again(message, answer["cut"])
             return
         del self._unanswered[message.id]
-        message.answer = answer
+        message.answer, self._ending = answer, ""
         if "error" in answer and message.is_last:
-            self._news = RefusedError(f"an episode's last step was refused: {answer['error']}")
+            self._refusal = answer["error"]
 
     def _resend(self) -> None:
         """A message or its answer may have been lost with a connection. An actor knows one that it has seen."""
@@ -188,18 +195,19 @@ class Client:
                 self._quiet_until = time.monotonic() + 10
             header = {"info": header.get("info", {}), "spaces": self._spaces, "greedy": message.episode._is_greedy}
             header["continued"] = True
-        self._send(_Message(message.episode, header, message.body, "starts"))
+        self._send(_Message(message.episode, header, message.body, "starts", knows_ending=message.knows_ending))
 
-    def _raise_news(self, kind: type[Exception]) -> None:
-        if isinstance(news := self._news, kind):
-            self._news = None
-            raise news
+    def _raise_refusal(self) -> None:
+        if refusal := self._refusal:
+            self._refusal = ""
+            raise RefusedError(f"an episode's last step was refused: {refusal}")
 
     def _awaited(self, message: _Message) -> str:
         if self._link.trouble:
             return f"Redis, which cannot be used ({self._link.trouble})"
         if message.queue == "starts":
-            return f"an actor of run {self._run!r} to take the episode: is the run going, with --env remote?"
+            doubts = "is the run going, with --env remote, and is actor.max_open_episodes not used up?"
+            return f"an actor of run {self._run!r} to take the episode: {doubts}"
         return message.waits_for or "its actor, which does not answer"
 
 
@@ -219,7 +227,7 @@ class Episode:
             raise ValueError("the episode is over: start another")
         if self._message.answer is None:
             try:
-                self._client._wait(lambda: self._message.answer is not None or self.is_over, timeout)
+                self._client._wait(lambda: self._message.answer is not None or self.is_over, timeout, self._message)
             except RunEndedError:
                 raise
             except TimeoutError:
@@ -281,6 +289,7 @@ class _Message:
     sent_at: float = 0.0
     resends: int = 0
     waits_for: str = ""
+    knows_ending: bool = False
     answer: dict[str, Any] | None = None
 
 

@@ -66,7 +66,8 @@ class RealTimeGate(ThrottleGate):
         self._is_in_episode = self._has_waited = False
 
     def observe(self, outcome: Outcome) -> None:
-        self._is_in_episode = not (outcome.endings or outcome.failures)
+        has_ended = outcome.episodes if self._envs.spaces.agents > 1 else outcome.endings
+        self._is_in_episode = not (has_ended or outcome.failures)
 
     def wants_flush(self) -> bool:
         """At an episode's end, since the throttle is asked only after a flush."""

@@ -50,7 +50,7 @@ class Actor:
         self.outbox.add_items(group.adder.add(observations, decision, outcome))
         self.outbox.add_outcome(outcome, group.first_env)
         self.behaviour.add(decision.actions, outcome, group.first_env)
-        self.weights.count(outcome.steps)
+        self.weights.count(outcome.steps + outcome.greedy_steps)
         self.gate.observe(outcome)
 
     def _flush(self) -> None:

@@ -69,6 +69,7 @@ class OpenEpisodes:
         self._mailbox = mailbox
         self._spaces = spaces
         self._settings = settings
+        self._is_raw = not settings.network.normalize_observations
         self._free = list(range(settings.actor.max_open_episodes))
         self._by_message: dict[tuple[str, int], OpenEpisode] = {}
         """The one that has been silent longest comes first."""
@@ -163,7 +164,9 @@ class OpenEpisodes:
         declaration = self._declared(json.dumps(header["spaces"]))
         if differences := self._differences(declaration, MASK in header["info"]):
             raise ValueError(f"this client's spaces are not the run's: it has {differences}")
-        observation = observe(self._spaces, declaration.observation(body), header["info"], None).copy()
+        observation = observe(
+            self._spaces, declaration.observation(body, is_raw=self._is_raw), header["info"], None
+        ).copy()
         if not self._free:
             self._mailbox.answer(message.client, {"id": message.id, "waiting": "a free slot", "queue": STARTS})
             return
@@ -186,7 +189,8 @@ class OpenEpisodes:
             raise ValueError("the header needs a reward, which is a number")
         reward = check_reward(float(header["reward"]))
         check_no_late_mask(self._spaces, self._settings.env, info)
-        after = observe(self._spaces, episode.declaration.observation(body), info, before, is_last=is_over)
+        raw = episode.declaration.observation(body, is_raw=self._is_raw)
+        after = observe(self._spaces, raw, info, before, is_last=is_over)
         executed = executed_action(self._spaces, info, before)
         episode.tally.add(reward, info, is_intervention=executed is not None)
         episode.observation, ending, score = after, None, None

@@ -117,7 +117,7 @@ class Outbox:
             self.steps - self._flushed_steps,
             self._episodes,
             note,
-            self._evaluations,
+            [row | {"learner_steps": note.get("weights_steps", 0)} for row in self._evaluations],
             [items.pack(self._layout) for items in taken_over],
         )
         self._flushed_steps, self._items, self._episodes, self._evaluations = self.steps, [], [], []

@@ -1,6 +1,7 @@
 """An actor's slots for clients: it answers whatever has arrived with one forward pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ class RemoteGroup:
         outcome = self._outcome(played, [each for each in cut if not each.is_greedy])
         if self._greedy:
             self._greedy.observe(apart := self._outcome(scored, [each for each in cut if each.is_greedy]))
-            outcome.greedy_episodes.extend(apart.episodes)
+            outcome = replace(outcome, greedy_episodes=apart.episodes, greedy_steps=apart.steps)
         extras = {name: array[outcome.row_slots] for name, array in self._decided.items()}
         before = self._batch([each.before for each in played])
         return Step(before, Decision(extras.pop("", np.empty(0)), extras), outcome)

@@ -13,8 +13,7 @@ from apex.agents.devices import keeping_torch
 from apex.api.caller import Callback, as_texts, for_other_processes, stop_on_interrupt
 from apex.api.results import Progress, Results
 from apex.config.request import Request
-from apex.config.resolving import RunSpec
-from apex.config.settings import dotted
+from apex.config.settings import Values, dotted
 from apex.config.sources import normalised, parse_duration
 from apex.envs.hosting import hosting
 from apex.envs.objects import EnvSource, named
@@ -82,8 +81,12 @@ def train(
         spec, folder = supervisor.prepare(request, redis, run, Path(out) if out else None)
         stack.callback(folder.unlock, "train")
         handed = None
-        if spec and not serial:
-            handed, serial = _hand_over(spec, stack, is_imported=bool(imported) and not callable(env))
+        if not serial:
+            handed, serial = _hand_over(
+                spec.settings.values() if spec else request.values,
+                stack,
+                is_imported=bool(imported) and not callable(env),
+            )
         if serial:
             stack.enter_context(keeping_torch())
         else:
@@ -124,10 +127,10 @@ def _seconds(given: float | str | None) -> float | None:
     return given if given is None or given == math.inf else parse_duration(str(given))
 
 
-def _hand_over(spec: RunSpec, stack: ExitStack, *, is_imported: bool) -> tuple[int | None, bool]:
+def _hand_over(values: Values, stack: ExitStack, *, is_imported: bool) -> tuple[int | None, bool]:
     """The descriptor that brings the user's code to other processes, if any, and whether the run must be serial."""
     try:
-        return stack.enter_context(packed(calls)).fileno() if (calls := registrations(spec.settings)) else None, False
+        return stack.enter_context(packed(calls)).fileno() if (calls := registrations(values)) else None, False
     except UsageError as error:
         if not is_imported:
             log.warning(

@@ -12,11 +12,13 @@ from apex.config.sections import ReplaySettings
 from apex.config.settings import Settings, Values, is_read, matches
 from apex.config.sources import read_preset
 from apex.envs.registry import family
+from apex.envs.settings import EnvSettings
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
+_CHANGING_REWARDS = ("ActionRepeat", "ClipReward", "MaxAndSkipObservation")
 _IN_REWARD_UNITS = ("agent.reward_scale", "agent.v_m*", "agent.kappa", "agent.munchausen_tau", "agent.munchausen_clip")
 
 
@@ -30,7 +32,7 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
         default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
         preset = read_preset(default["run.preset"]) | default
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
-    preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, spaces, kind)
+    preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, settings, spaces, kind)
     return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
 
 
@@ -55,14 +57,34 @@ def _raw_units(preset: Values, chosen: Values) -> Values:
     return changes
 
 
-def _for_goals(preset: Values, chosen: Values, spaces: Spaces, kind: str) -> Values:
-    """The preset's sizes go on counting played steps."""
+def _for_goals(preset: Values, chosen: Values, settings: Settings, spaces: Spaces, kind: str) -> Values:
+    """The preset's sizes go on counting played steps. Hindsight gives way to settings that do not suit it."""
     if not chosen.get("replay.hindsight", spaces.has_goals and not require_traits(kind).learns_from_sequences):
         return {}
-    goals = chosen.get("replay.hindsight_goals")
-    items = 1 + (goals if isinstance(goals, int) else ReplaySettings.hindsight_goals)
-    sizes = {f"replay.{name}": getattr(ReplaySettings, name) for name in ("capacity", "min_size")}
-    return {"replay.hindsight": True} | {name: items * preset.get(name, usual) for name, usual in sizes.items()}
+
+    def number(name: str, source: Values) -> int:
+        value = source.get(f"replay.{name}")
+        return int(
+            value if isinstance(value, int | float) and 0 < value < 2**63 else getattr(ReplaySettings, name) or 1
+        )
+
+    items, usual = 1 + number("hindsight_goals", chosen), number("min_size", preset)
+    sizes = {"replay.capacity": items * number("capacity", preset)}
+    capacity = number("capacity", sizes | chosen)
+    sizes["replay.min_size"] = min(items * usual, max(usual, capacity // 2))
+    fault = _hindsight_fault(settings.env, capacity, number("min_size", sizes | chosen), number("shards", chosen))
+    if fault and "replay.hindsight" not in chosen:
+        log.warning("this run has no hindsight, which %s", fault)
+        return {}
+    return {"replay.hindsight": True} | sizes
+
+
+def _hindsight_fault(env: EnvSettings, capacity: int, min_size: int, shards: int) -> str:
+    if changing := [entry["name"] for entry in env.wrappers if entry.get("name") in _CHANGING_REWARDS]:
+        return f"cannot tell what {changing[0]} makes of the rewards for another goal"
+    if capacity < 256 * shards or min_size > 0.9 * capacity:
+        return "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
+    return ""
 
 
 def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None:
@@ -76,8 +98,8 @@ def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None
             "replay.hindsight needs an environment with compute_reward, whose observation is a Dict with an "
             "achieved_goal and a desired_goal of one shape, not stacked. A client's is out of an actor's reach"
         )
-    if replay.capacity < 256 * (replay.shards or 1) or replay.min_size > 0.9 * replay.capacity:
-        raise UsageError("with replay.hindsight, replay.capacity must be 256 per shard, and a ninth above min_size")
+    if fault := _hindsight_fault(settings.env, replay.capacity, replay.min_size, replay.shards or 1):
+        raise UsageError(f"replay.hindsight {fault}")
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:

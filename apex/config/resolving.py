@@ -7,7 +7,7 @@ from pathlib import Path
 
 from apex.agents.devices import check_device
 from apex.agents.settings import AgentSettings
-from apex.config.changes import NETWORK_SHAPING, check_changes
+from apex.config.changes import NETWORK_SHAPING, check_changes, describe_changes
 from apex.config.defaults import check_actions, check_hindsight, starting_values, suitable_network
 from apex.config.memory import estimate_item_bytes
 from apex.config.request import Request
@@ -21,6 +21,7 @@ from apex.experience.spaces import Spaces
 from apex.replay.ids import MAX_SHARDS
 from apex.replay.manifest import Manifest
 from apex.run.checkpoints import load_checkpoint
+from apex.run.demo_files import demo_files
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import read_manifest
@@ -28,6 +29,8 @@ from apex.store.connection import Store
 
 _BEFORE_PRESET = ("env.", "atari.", "learner.device")
 """The settings that the choice of a preset follows."""
+_IN_ITEMS = ("agent.gamma", "agent.n_step", "agent.reward_*")
+"""The settings that are worked into stored returns."""
 _Estimate = Callable[[Settings], int]
 """Gives an item's bytes."""
 
@@ -69,7 +72,14 @@ def saved_settings(folder: RunFolder) -> Settings | None:
 def resolve_in_folder(request: Request, folder: RunFolder | None) -> RunSpec:
     if folder is None or (stored := saved_settings(folder)) is None:
         return resolve(request)
-    return resolve(request, stored, saved.manifest if (saved := folder.checkpoints.header()) else None)
+    spec = resolve(request, stored, saved.manifest if (saved := folder.checkpoints.header()) else None)
+    stale = [name for name in describe_changes(stored, spec.settings) if matches(name, _IN_ITEMS)]
+    if stale and demo_files(folder.demos):
+        raise UsageError(
+            f"the run's demonstrations were made with the old {stale[0]}, and would stay so: "
+            f"remove {folder.demos}, and give --demos again"
+        )
+    return spec
 
 
 def resolve_with_server(request: Request, spec: RunSpec, store: Store, name: str, folder: RunFolder) -> RunSpec:

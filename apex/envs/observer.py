@@ -52,6 +52,8 @@ def executed_action(spaces: Spaces, info: Mapping[str, Any], observation: Array)
     if (action := info.get(INTERVENTION)) is None:
         return None
     try:
+        if isinstance(action, bool | np.bool_):
+            raise TypeError(f"it must be the action that was executed, or None, and not {action}")
         if spaces.bounds:  # As an environment would clip it.
             action = spaces.for_env(spaces.flattened(action))
         return spaces.from_env(action, observation)

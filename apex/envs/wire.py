@@ -19,6 +19,7 @@ _ENVELOPE = re.compile(rb"(apex[0-9]{1,9}) ([A-Za-z0-9_.-]{1,100}) ([0-9]{1,15})
 _DTYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
 _MOST_PARTS, _DEEPEST = 4096, 16
 _MOST_ACTION_ELEMENTS = 100_000
+_LARGEST_RAW = 1e12
 
 
 class Message(NamedTuple):
@@ -65,10 +66,11 @@ class Declaration:
         given = self.observation_space, self.action_space
         return describe("the client", *given, frame_stack=env.frame_stack, masks=env.action_masks, info=info)
 
-    def observation(self, body: memoryview) -> Any:
+    def observation(self, body: memoryview, *, is_raw: bool = False) -> Any:
+        """One that the network gets raw must not overflow it."""
         if len(body) != self.size:
             raise ValueError(f"the observation has {len(body):,} bytes, and its space has {self.size:,}")
-        return _read(self.observation_space, body, [0])
+        return _read(self.observation_space, body, [0], is_raw)
 
     def _space(self, declared: dict[str, Any], *, depth: int, is_action: bool) -> Space[Any]:
         self._parts += 1
@@ -117,15 +119,19 @@ class Declaration:
             )
 
 
-def _read(space: Any, body: memoryview, at: list[int]) -> Any:
+def _read(space: Any, body: memoryview, at: list[int], is_raw: bool) -> Any:
     """`at` holds the position, which this moves on."""
     kind = type(space)  # `isinstance` is slow for Gymnasium's abstract classes.
     if kind is spaces.Dict:
-        return {key: _read(inner, body, at) for key, inner in space.spaces.items()}
+        return {key: _read(inner, body, at, is_raw) for key, inner in space.spaces.items()}
     if kind is spaces.Tuple:
-        return tuple(_read(inner, body, at) for inner in space.spaces)
+        return tuple(_read(inner, body, at, is_raw) for inner in space.spaces)
     if kind is spaces.Text:
         return ""
     array = np.ndarray(space.shape, space.dtype, body, at[0])
     at[0] += array.nbytes
+    if is_raw and array.dtype.kind == "f" and _LARGEST_RAW < float(np.abs(array).max(initial=0)) < math.inf:
+        raise ValueError(
+            f"the observation has a value beyond {_LARGEST_RAW:g}, and this run does not normalise: cap it"
+        )
     return array if space.dtype.kind != "b" else array.view(np.uint8) != 0

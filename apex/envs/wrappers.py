@@ -159,6 +159,20 @@ class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
         return info if MASK in info else info | {MASK: self.env.get_wrapper_attr("action_masks")()}
 
 
+class _RevertedInterventions(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Around a wrapper that changes the actions, and can tell which of its own an executed one stands for."""
+
+    def step(self, action: Any) -> Any:
+        *results, info = self.env.step(action)
+        if info.get(INTERVENTION) is not None:
+            info = info | {INTERVENTION: self.env.get_wrapper_attr("revert_action")(np.ravel(info[INTERVENTION]))}
+        return *results, info
+
+
+def _discretize_action(env: Env, **arguments: Any) -> Env:
+    return _RevertedInterventions(gymnasium.wrappers.DiscretizeAction(env, **arguments))
+
+
 # Those of Gymnasium that take plain data, write no files, and keep no statistics that actors would not share.
 _GYMNASIUM = (
     *("ClipReward", "DelayObservation", "DiscretizeAction", "FilterObservation", "FlattenObservation"),
@@ -171,6 +185,8 @@ _WRAPPERS: dict[str, Callable[..., Env]] = {
     "DiscretizeBoxes": DiscretizeBoxes,
     **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM if hasattr(gymnasium.wrappers, name)},
 }
+if "DiscretizeAction" in _WRAPPERS:
+    _WRAPPERS["DiscretizeAction"] = _discretize_action
 _BUILT_IN = dict(_WRAPPERS)
 _ADDED_LATER = ("ClipObservation", "DiscretizeBoxes")
 """Programs have registered their own under these names."""

@@ -75,6 +75,7 @@ class Outcome:
     """Those whose episodes were given up after these steps."""
     greedy_episodes: list[Episode] = field(default_factory=list)
     """Those that clients have played for a score alone."""
+    greedy_steps: int = 0
 
     @property
     def steps(self) -> int:

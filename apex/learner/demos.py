@@ -26,13 +26,13 @@ class DemoLoader:
             interventions.complete()  # A primary of a cluster may have lost its shard.
 
     def load_new(self) -> None:
-        """A load that was cut short, or partly lost, shows in the count, and is made again."""
+        """A load that was cut short, or partly lost, shows in the count. That, or one of other files, is redone."""
         if not (files := demo_files(self._folder.demos)):
             return
         storage = self._storage = self._storage or create_kept(self._run, "demos")
         home = key(self._run.name, "demos")
         loaded = json.loads(storage.store.call("HGET", home, "files") or "{}")
-        if storage.stats().size != sum(loaded.values()):
+        if storage.stats().size != sum(loaded.values()) or loaded.keys() - {file.path.name for file in files}:
             storage.shards[0].clear()
             storage.store.call("HDEL", home, "files")
             loaded = {}

@@ -104,7 +104,8 @@ class Mixture:
         if not self._others:
             self._played.prefetcher.update_priorities(ids, priorities)
             return
-        self._played.prefetcher.update_priorities(ids[ids >= 0], priorities[ids >= 0])
+        if (are_played := ids >= 0).any():
+            self._played.prefetcher.update_priorities(ids[are_played], priorities[are_played])
         for kind, (_, portions) in self._others.items():
             if (are_its := _are_of(kind, ids)).any():
                 portions.prefetcher.update_priorities(~ids[are_its] & ~_SECOND_KIND, priorities[are_its])

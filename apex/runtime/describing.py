@@ -44,7 +44,7 @@ def wait_for_spaces(address: RunAddress, stop: threading.Event, settings: Settin
                 store.call("HSET", probe_key(name), "waiting_for", wanted, "time", now, "question", question)
                 if stop.wait(0.1):
                     raise StoppedError(f"stopped while waiting for {wanted}")
-                if time.monotonic() - began >= address.wait:
+                if not is_remote and time.monotonic() - began >= address.wait:
                     raise ApexError(f"gave up waiting for {wanted}")
         finally:
             with suppress(StoreError):

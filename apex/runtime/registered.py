@@ -18,10 +18,10 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from apex.agents.registry import find_agent, find_encoder, register_agent, register_encoder
-from apex.config.settings import Settings
+from apex.agents.registry import find_agent, find_encoder, register_agent, register_encoder, require_traits
+from apex.config.settings import Settings, Values
 from apex.envs.boundary import boundary
-from apex.envs.registry import find_spec, is_built_in
+from apex.envs.registry import family, find_spec, is_built_in
 from apex.envs.settings import REMOTE
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper
 from apex.errors import UsageError
@@ -36,20 +36,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (getattr, (dataclasses, "MISSING")) if value is dataclasses.MISSING else super().reducer_override(value)
 
 
-def registrations(settings: Settings) -> list[Callable[[], None]]:
+def registrations(values: Values) -> list[Callable[[], None]]:
     """The calls by which another process would know the user's code that these settings name."""
-    env, calls = settings.env, list[Callable[[], None]]()
-    if env.id != REMOTE and not is_built_in(dataclasses.replace(env, wrappers=[])):
+    env = Settings.from_values({name: value for name, value in values.items() if name.startswith("env.")}).env
+    calls = list[Callable[[], None]]()
+    if env.id != REMOTE and family(env.id) == "other":  # Even one of Gymnasium's classes may have an id of the user's.
         spec = find_spec(env.id)
-        create: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-        calls.append(partial(_register_env, env.id, dataclasses.replace(spec, entry_point=create)))
+        if isinstance(spec.entry_point, str) and not is_built_in(dataclasses.replace(env, wrappers=[])):
+            create: Any = load_env_creator(spec.entry_point)  # It may lie in `__main__`.
+            spec = dataclasses.replace(spec, entry_point=create)
+        calls.append(partial(_register_env, env.id, spec))
     for entry in env.wrappers:
         if not is_built_in_wrapper(entry):
             calls.append(partial(register_wrapper, entry["name"], find_wrapper(entry, ())[0]))
-    if encoder := find_encoder(settings.network.encoder):
-        calls.append(partial(register_encoder, settings.network.encoder, encoder))
-    if not settings.traits.__module__.startswith("apex.agents."):
-        calls.append(partial(register_agent, settings.agent.kind, find_agent(settings.agent.kind)))
+    if encoder := find_encoder(name := str(values.get("network.encoder", "mlp"))):
+        calls.append(partial(register_encoder, name, encoder))
+    if (kind := values.get("agent.kind")) and not require_traits(str(kind)).__module__.startswith("apex.agents."):
+        calls.append(partial(register_agent, str(kind), find_agent(str(kind))))
     return calls
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import secrets
 import threading
+import time
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -17,7 +18,7 @@ from apex.envs.multi_agent import World
 from apex.envs.players import checked
 from apex.envs.registry import Builder
 from apex.envs.values import DiscreteAction
-from apex.errors import ApexError, StoppedError, UsageError
+from apex.errors import ApexError, UsageError
 from apex.runtime.connecting import RunAddress
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class _Simulator:
 
     def __init__(self, builder: Builder, index: int, seed: int) -> None:
         self.episode: Episode | None = None
+        self.is_new = True
         self._builder, self._index, self._next_seed = builder, index, seed
         self._seed: int | None = None
         self._failures = FailureCount(builder.settings.id)
@@ -43,13 +45,14 @@ class _Simulator:
                 seed = seed if seed is None or limit is None else seed % limit if limit else None
                 with boundary.crossed():
                     observation, info = checked(self.env.reset(seed=seed), "reset", ("observation", "info"))
-                self.episode = client.start(observation, info, greedy=greedy)
+                self.episode, self.is_new = client.start(observation, info, greedy=greedy), True
             except FAILURES as error:
                 self._rebuild(error)
 
     def step(self, action: Any) -> bool:
         """Returns whether an episode has ended. It is called inside the boundary."""
         assert self.episode
+        self.is_new = False
         try:
             self.episode.step(*self.env.step(DiscreteAction(action) if isinstance(action, int) else action))
         except FAILURES as error:
@@ -121,27 +124,27 @@ def _play(
     client: Client, simulators: list[_Simulator], episodes: float, greedy: bool, stop: threading.Event, wait: float
 ) -> None:
     """No more episodes are begun than are wanted, since counting the first to end would favour short ones."""
+    moved_at, said, has_moved = time.monotonic(), "", False
     while episodes and not stop.is_set():
+        reason, had_moved, has_moved = "", has_moved, False
         with boundary.crossed():
             for simulator in simulators:
                 if simulator.episode:
-                    episodes -= simulator.step(_action(simulator.episode, stop, wait))
+                    # A new episode may be waiting for a slot that only the end of another can free.
+                    patience = 0 if reason or (had_moved and simulator.is_new) else 0.25
+                    try:
+                        action = simulator.episode.action(patience)
+                    except RunEndedError:
+                        raise
+                    except TimeoutError as error:
+                        reason = str(error).partition(" for ")[2]
+                        continue
+                    episodes, has_moved = episodes - simulator.step(action), True
                 if not simulator.episode and sum(bool(each.episode) for each in simulators) < episodes:
                     simulator.start(client, greedy)
-
-
-def _action(episode: Episode, stop: threading.Event, wait: float) -> Any:
-    waited, said = 0.0, None
-    while True:
-        try:
-            return episode.action(timeout=0.5)
-        except RunEndedError:
-            raise
-        except TimeoutError as error:
-            waited, reason = waited + 0.5, str(error).partition(" for ")[2]
-        if stop.is_set():
-            raise StoppedError(f"stopped while waiting for {reason}")
-        if waited >= wait:
+        if has_moved or not reason:
+            moved_at, said = time.monotonic(), ""
+        elif (waited := time.monotonic() - moved_at) >= wait:
             raise ApexError(f"gave up waiting for {reason}")
-        if waited >= _WORTH_SAYING and reason != said:
+        elif waited >= _WORTH_SAYING and reason != said:
             log.info("waiting for %s", said := reason)

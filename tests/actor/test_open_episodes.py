@@ -102,6 +102,7 @@ HUGE = {"type": "Box", "shape": [1 << 20, 1 << 20]}
         ({"spaces": DECLARED, "pad": "x" * (1 << 20)}, BODY, "at most 1,048,576 bytes"),
         ({"spaces": DECLARED}, BODY * 9, "72 bytes, and its space has 8"),
         ({"spaces": DECLARED}, np.float32([1, np.nan]).tobytes(), "NaN"),
+        ({"spaces": DECLARED}, np.float32([1, 3e38]).tobytes(), "does not normalise"),
         ({"spaces": DECLARED, "greedy": "yes"}, BODY, "true or false"),
         ({"spaces": 3}, BODY, "not declared as the protocol says"),
         ({"spaces": DECLARED | {"observation": HUGE}}, BODY, "an observation may have"),
@@ -222,6 +223,21 @@ def test_closing_an_episode_frees_its_slot_for_one_that_waits(store, url, name):
         second.step([0, 0], 0)
         with pytest.raises(RunEndedError, match="it is done"):
             second.action(5)
+
+
+def test_every_waiting_thread_hears_that_the_run_has_ended(store, url, name):
+    table = Table(store, name)
+    with table.client(url) as client, ThreadPoolExecutor(4) as pool:
+        episodes = [client.start([0, 0]) for _ in range(4)]
+        table.turn()
+        for episode in episodes:
+            episode.action(5)
+            episode.step([0, 0], 0)
+        waits = [pool.submit(episode.action, 30) for episode in episodes]
+        table.episodes.close("it is done")
+        assert [type(wait.exception()) for wait in waits] == [RunEndedError] * 4
+        with pytest.raises(TimeoutError, match="waited"):
+            episodes[0].action(0.05)
 
 
 def test_threads_share_a_client(store, url, name):

@@ -17,7 +17,7 @@ class Overridden(gymnasium.Env):
     observation_space = Box(0, 9, (1,))
 
     def __init__(self, is_box=False):
-        self.action_space, self._override = (Box(0, 8, ()), np.float32(7)) if is_box else (Discrete(3, start=5), 7)
+        self.action_space, self._override = (Box(0, 8, (1,)), np.float32([7])) if is_box else (Discrete(3, start=5), 7)
 
     def reset(self, *, seed=None, options=None):
         self._t = 0
@@ -37,6 +37,7 @@ gymnasium.register("Overridden-v0", Overridden)
     [
         ([], [3, 4, 5], 2),
         (['env.wrappers=[{name="ActionRepeat", times=2}]'], [2, 4], 2),
+        (["env.kwargs.is_box=true", 'env.wrappers=[{name="DiscretizeAction", bins=4}]'], [3, 4, 5], 3),
         (["env.kwargs.is_box=true", "run.preset=dpg"], [3, 4, 5], 7),
     ],
 )
@@ -59,6 +60,6 @@ def test_the_executed_action_is_stored_with_its_own_priority(settings, overridde
     (items,) = blocks
     times = next(iter(items.pools.values()))[items.columns["obs"]].ravel()
     assert times[items.intervened].tolist() == overridden
-    np.testing.assert_allclose(items.columns["action"], np.where(np.isin(times, overridden), stored, proposed))
+    np.testing.assert_allclose(items.columns["action"].ravel(), np.where(np.isin(times, overridden), stored, proposed))
     np.testing.assert_allclose(items.priorities, errors, rtol=1e-4)
     assert outcome.episodes[0].extras == {"intervention_share": len(overridden) / len(times)}

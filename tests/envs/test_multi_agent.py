@@ -7,6 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
+from apex.actor.gate import RealTimeGate
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
@@ -78,6 +79,16 @@ def test_agents_come_and_go(workers):
     assert items == sorted(2 * (a + b + c))
     assert steps == len(items)
     assert [(episode.score, episode.length) for episode in episodes] == 2 * [(pytest.approx((12 + 15 + 14) / 3), 5)]
+
+
+def test_a_real_time_actor_takes_only_the_worlds_end_for_an_episodes():
+    with closing(make_envs(EnvSettings(id="Relay-v0"), AtariSettings(), seeds=[0])) as envs:
+        gate, between = RealTimeGate(None, None, None, None, envs), []
+        gate._is_open = True
+        for _ in range(5):
+            gate.observe(envs.step(np.zeros(3, int)))
+            between.append(gate.wants_flush())
+    assert between == [False] * 4 + [True]
 
 
 def test_agents_with_different_spaces_are_refused():

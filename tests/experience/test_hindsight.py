@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.envs import goals
 from apex.envs.goals import Hindsight
 from apex.envs.registry import make_envs
@@ -120,6 +122,20 @@ def test_an_end_at_the_old_goal_is_no_end_for_another(monkeypatch):
     ends = rows[rows[:, 2] % 100 == 5]
     assert set(ends[:, 1] % 100) > {5}
     assert ((ends[:, 5] == 0) == (ends[:, 1] % 100 == 5)).all()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([], (True, 500_000, 5000)),
+        (["replay.capacity=5000"], (True, 5000, 2500)),
+        (["replay.capacity=200", "replay.min_size=50"], (False, 200, 50)),
+        (['env.wrappers=[{name="ActionRepeat", times=2}]'], (False, 100_000, 1000)),
+    ],
+)
+def test_hindsight_is_the_default_where_it_fits(given, expected):
+    replay = resolve(Request.load(assignments=["env.id=Road-v0", *given])).settings.replay
+    assert (replay.hindsight, replay.capacity, replay.min_size) == expected
 
 
 def test_an_endless_episode_holds_few_steps(monkeypatch):

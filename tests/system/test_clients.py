@@ -77,11 +77,11 @@ def test_a_client_learns_and_its_greedy_episodes_are_scored_apart(apex):
 
 def test_memory_masks_stacks_and_logged_values_reach_a_client(apex):
     settings = ["env.frame_stack=2", 'env.info_last=["parts/t"]', "r2d2.size=8", "replay.min_size=20"]
-    settings += ["replay.samples_per_insert=2", "learner.batch_size=8"]
+    settings += ["replay.samples_per_insert=2", "learner.batch_size=8", "actor.max_open_episodes=5"]
     arguments = ["--env=remote", "--preset=r2d2-small", "--steps=1500", f"--out={apex.out}"]
     train, player = apex.start("train", *arguments, *(f"--set={each}" for each in settings)), rollout(apex, "Gated-v0")
     train.ends()
-    assert "failed" not in player.ends()
+    assert "failed" not in player.ends() and "cut" not in player.output
     assert apex.status()["learner_steps"] > 10
     assert {row["info_parts/t"] for row in read_csv(apex.out / "episodes.csv")} == {"5.0"}
 

@@ -119,6 +119,21 @@ except ValueError as error:
     assert "each actor builds environments of its own" in output
 
 
+def test_an_id_of_the_users_for_a_class_of_gymnasiums_and_an_encoder_for_clients_are_sent_too(apex):
+    run_script(
+        apex,
+        f"""
+import subprocess
+gymnasium.register("ShortPole-v0", "gymnasium.envs.classic_control:CartPoleEnv", max_episode_steps=5)
+assert set(apex.train("ShortPole-v0", settings=SMALL, steps=200).episodes["length"]) == {{5}}
+apex.register_encoder("mine", lambda shape: torch.nn.Linear(shape[0], 8))
+where = {{"redis": {apex.url!r}, "run": {apex.name!r}}}
+with subprocess.Popen([sys.executable, "-m", "apex", "rollout", *(f"--{{k}}={{v}}" for k, v in where.items())]):
+    assert apex.train("remote", settings=SMALL | {{"network.encoder": "mine"}}, steps=300, **where).learner_steps
+""",
+    )
+
+
 def test_the_sweep_runs(apex):
     assert "best: " in apex.run(EXAMPLES / "sweep.py", "1", "1500", program=[sys.executable], private=True)
 

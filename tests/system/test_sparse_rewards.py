@@ -35,6 +35,11 @@ def test_demonstrations_solve_what_play_never_finds_and_outlast_the_replay(apex)
     score = apex.run("eval", apex.out, LOCK[1], "--episodes=3", "--json", "--record=again.npz")
     assert json.loads(score)["mean"] == 1
     assert np.load(apex.folder / "again.npz")["action"].tolist() == 3 * CODE
+    changed = ["train", "--serial", *arguments, "--set=agent.gamma=0.9", "--allow-change=agent.gamma"]
+    assert "give --demos again" in apex.run(*changed, code=2)
+    shutil.rmtree(apex.out / "demos")
+    apex.run(*changed)
+    assert apex.status()["replay"]["demos"] == 75
 
 
 def test_demonstrations_survive_an_empty_server_and_a_move_and_can_be_added_live(apex, own_server):
