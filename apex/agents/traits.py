@@ -42,6 +42,8 @@ class Traits:
     """The options of its own section that `--start-from` takes along with the weights."""
     size_settings: ClassVar[tuple[str, ...]] = ()
     """The names to advise if its network is too large. Without them, it is built with no such check beforehand."""
+    for_branches: ClassVar[dict[str, Any]] = {}
+    """Changes to its default preset, for an action that has several branches."""
     learns_from_sequences: ClassVar[bool] = False
     is_default: ClassVar[bool] = False
     """Whether it is chosen for its kinds of action when the settings name no agent."""

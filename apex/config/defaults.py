@@ -31,6 +31,8 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
         situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
         default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
         preset = read_preset(default["run.preset"]) | default
+        if len(spaces.choices) > 1:
+            preset |= require_traits(str(preset.get("agent.kind", AgentSettings.kind))).for_branches
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
     preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, settings, spaces, kind)
     return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
@@ -52,8 +54,6 @@ def _raw_units(preset: Values, chosen: Values) -> Values:
     is_raw = not chosen.get("agent.normalize_rewards", not any(matches(name, _IN_REWARD_UNITS) for name in chosen))
     if is_raw and preset.get("agent.normalize_rewards"):
         changes["agent.normalize_rewards"] = False
-        if preset.get("agent.head") == "c51" and not any(matches(name, ["agent.v_m*"]) for name in chosen):
-            changes["agent.head"] = "qr"  # The preset's atoms would not cover raw returns.
     return changes
 
 

@@ -35,10 +35,6 @@ def test_a_setting_in_the_rewards_units_keeps_its_meaning(given):
     assert switches(plan(*given.split(), "agent.normalize_rewards=true")) == (True, True)
 
 
-def test_raw_returns_are_not_squeezed_into_the_atoms_of_normalised_ones():
-    assert plan("env.id=Pendulum-v1", "agent.reward_scale=0.1").agent.head == "qr"
-
-
 def test_a_users_encoder_gets_raw_input_unless_it_asks():
     apex.register_encoder("raw", lambda shape: torch.nn.Linear(shape[0], 3))
     assert switches(plan("network.encoder=raw")) == (True, False)

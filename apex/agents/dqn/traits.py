@@ -12,6 +12,12 @@ class QTraits(Traits):
     action_spaces = (Discrete, MultiDiscrete)
     unread_settings: ClassVar[tuple[str, ...]] = ()
     size_settings: ClassVar[tuple[str, ...]] = ("network.hidden",)
+    # One choice moves the return only by its branch's share. Larger, steadier values keep that above the optimizer's
+    # noise, and random choices go on trying what noisy layers soon give up.
+    for_branches: ClassVar[dict[str, Any]] = {
+        **{"agent.head": "scalar", "agent.return_size": 50, "agent.imitation_margin": 2.5, "agent.target_every": 250},
+        **{"agent.n_step": 2, "agent.noisy": False, "agent.epsilon_ladder": True},
+    }
 
     @classmethod
     def default_preset(cls, family: str, encoder: str, device: Callable[[], str]) -> dict[str, Any]:

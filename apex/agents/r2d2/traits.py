@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
@@ -37,6 +37,7 @@ class R2d2Settings:
 class R2d2Traits(QTraits):
     unread_settings = ("agent.imitat*",)
     Settings = R2d2Settings
+    for_branches: ClassVar[dict[str, Any]] = {}
     learns_from_sequences = True
     inherited_settings = ("core", "size", "sees_reward")
     structural_settings = (

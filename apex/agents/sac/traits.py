@@ -16,7 +16,7 @@ class SacSettings:
     """The widths of the policy's hidden layers, after the encoder."""
     critic_layers: Widths = field(default_factory=lambda: [256, 256])
     """The widths of each critic's hidden layers, which see the encoder's features and the action."""
-    temperature: Positive = 0.01
+    temperature: Positive = 0.1
     """The weight of the policy's entropy at the first update. From there it is learnt."""
     target_entropy: Real = -0.5
     """The entropy that the temperature steers to, in nats per element of an action whose range is from -1 to 1."""
