@@ -7,7 +7,7 @@ _SLOW_STEP = 0.005
 _WARM_UP_SECONDS = 60.0
 _LEARNER_ITEMS_PER_SECOND = 12_800
 """What one CPU core learns from with the presets for vectors, roughly. With images, the learner then sets the pace."""
-_MOST_REPLAY = 8
+_MOST_REPLAY = 4
 """How many times the preset's ratio is still taken to be safe."""
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from apex.actor.writer import Flush, Writer
+from apex.agents.settings import AgentSettings
 from apex.learner.metrics import MetricsReporter
 from apex.learner.stopping import RecentReturns
 from apex.report.evaluation_text import evaluation_line
@@ -72,7 +73,8 @@ def test_small_and_huge_returns_show_their_digits(store, name):
 
 
 def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
-    run, updater = create_run(store, name), SimpleNamespace(stopwatch=Stopwatch("update"))
+    batches = SimpleNamespace(diagnostics=lambda: {"largest_return": None})
+    run, updater = create_run(store, name), SimpleNamespace(stopwatch=Stopwatch("update"), batches=batches)
     learner = SimpleNamespace(
         updater=updater,
         publisher=SimpleNamespace(progress=run.progress()),
@@ -80,7 +82,7 @@ def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
         waiting=SimpleNamespace(recent=None),
         stop_conditions=SimpleNamespace(seconds_left=3),
     )
-    reporter = MetricsReporter(claim(run, "learner"), learner, RecentReturns(run), every=0)
+    reporter = MetricsReporter(claim(run, "learner"), learner, RecentReturns(run), AgentSettings(), every=0)
     for loss in (sys.float_info.max, "text", "text", 1):
         updater.on_metrics({"loss": loss})
         updater.on_metrics({"loss": loss, "rare": 2})
