@@ -56,7 +56,7 @@ class MetricsReporter:
             notes = [member.note for name, member in self._lease.run.members().items() if name.startswith(ACTOR)]
             row |= self._of_replay()
             row |= _means(note.get("behaviour", {}) for note in notes)
-            row |= _means(self._metrics.popleft() for _ in range(len(self._metrics)))
+            row |= _means([self._metrics.popleft() for _ in range(len(self._metrics))])
             row |= _times(shares, notes)
         self._reported_at = time.monotonic()
         return row
