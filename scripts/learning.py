@@ -15,14 +15,20 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+
+from apex.store.server import LocalServer
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Task:
     variant: str = ""
     column: str = "return"
     """What is scored, in episodes.csv."""
+    by_clients: bool = False
+    """Whether two clients play it, one of which is killed after 20,000 steps."""
     recorded_by: str = ""
     """A module that writes demonstrations to the path that it is given."""
 
@@ -71,6 +79,7 @@ HELPED = (*SPARSE, "--set=env.kwargs.watched=1")
 UNREPORTED = (*HELPED, '--set=env.wrappers=[{name="Unreported"}]', '--set=env.info_sum=["helped"]')
 TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
+    "cartpole-clients": Task("CartPole-v1", 475, 400_000, stops_at_goal=True, by_clients=True, variant="by clients"),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
     "lunarlander": Task("LunarLander-v3", 200, 200_000, greedy=50),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
@@ -168,6 +177,27 @@ def greedy_mean(task: Task, folder: Path) -> float | None:
     return score["mean"] if task.column == "return" else score["extras"][task.column]
 
 
+@contextmanager
+def clients(task: Task, seed: int, folder: Path, log: TextIO) -> Iterator[list[str]]:
+    """Yields the options of a run that they play in."""
+    is_over = threading.Event()
+    with LocalServer() as server, ExitStack() as stack:
+        where = [f"--redis={server.url}", "--run=clients"]
+        for number in range(2):
+            command = ["rollout", f"--env={task.env}", "--envs=8", f"--seed={100 * seed + 10 * number}", *where]
+            player = stack.enter_context(subprocess.Popen([sys.executable, "-m", "apex", *command], stderr=log))
+            stack.callback(player.terminate)
+
+        def kill_one() -> None:
+            while not (is_over.wait(0.5) or running_mean(folder, task)[0].max(initial=0) > 20_000):
+                pass
+            player.kill()
+
+        threading.Thread(target=kill_one).start()
+        stack.callback(is_over.set)
+        yield ["--env=remote", *where]
+
+
 def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     record = folder / "result.json"
     if record.exists():
@@ -183,7 +213,11 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     if task.stops_at_goal and apex_can_stop:
         command.append(f"--stop-at-return={task.goal}")
     started = time.monotonic()
-    with (folder / "log.txt").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with (
+        (folder / "log.txt").open("w") as log,
+        clients(task, seed, folder, log) if task.by_clients else nullcontext([]) as remote,
+        subprocess.Popen([*command, *remote], stdout=log, stderr=log) as process,
+    ):
         while task.stops_at_goal and not apex_can_stop and process.poll() is None:
             if (running_mean(folder, task)[1] >= task.goal).any():
                 process.send_signal(signal.SIGINT)

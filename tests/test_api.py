@@ -90,7 +90,11 @@ def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
     finally:
         torch.set_default_dtype(torch.float32)
     apex.train(
-        steps=208, out=tmp_path, settings={"optimizer.learning_rate": 0.5}, allow_change=["optimizer.learning_rate"]
+        steps=208,
+        out=tmp_path,
+        serial=True,
+        settings={"optimizer.learning_rate": 0.5},
+        allow_change=["optimizer.learning_rate"],
     )
     assert "its mean return is that of older ones" in caplog.text
     assert [(row["setting"], row["after"]) for row in read_csv(tmp_path / "changes.csv")] == [

@@ -126,18 +126,18 @@ def _play(
     """No more episodes are begun than are wanted, since counting the first to end would favour short ones."""
     moved_at, said, has_moved = time.monotonic(), "", False
     while episodes and not stop.is_set():
-        reason, had_moved, has_moved = "", has_moved, False
+        reason, patience, had_moved, has_moved = "", 0.25, has_moved, False
         with boundary.crossed():
             for simulator in simulators:
                 if simulator.episode:
                     # A new episode may be waiting for a slot that only the end of another can free.
-                    patience = 0 if reason or (had_moved and simulator.is_new) else 0.25
+                    seconds = 0 if simulator.is_new and (had_moved or has_moved or reason) else patience
                     try:
-                        action = simulator.episode.action(patience)
+                        action = simulator.episode.action(seconds)
                     except RunEndedError:
                         raise
                     except TimeoutError as error:
-                        reason = str(error).partition(" for ")[2]
+                        reason, patience = str(error).partition(" for ")[2], patience - seconds
                         continue
                     episodes, has_moved = episodes - simulator.step(action), True
                 if not simulator.episode and sum(bool(each.episode) for each in simulators) < episodes:

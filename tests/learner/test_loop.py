@@ -1,5 +1,6 @@
 """The learner's real parts, in turn in this process, around a trainer that only takes notes."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from apex.learner.build import open_learner
 from apex.replay.export import export_replay
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.run.tensors import DivergedError
+from apex.run.tensors import STATISTICS, DivergedError
 from apex.runtime.signals import Stop
 from tests.support.processes import QUICK
 
@@ -31,7 +32,7 @@ def train(store, name, tmp_path, monkeypatch):
         def spied(*arguments):
             trainer = build(*arguments)
             real = trainer.update
-            trainer.update = lambda *batch: spy(trainer, real, *batch)
+            trainer.update = lambda *batch: spy(trainer, partial(real, ids=batch[3]), *batch[:3])
             return trainer
 
         monkeypatch.setattr(QAgent, "make_trainer", spied)
@@ -96,8 +97,11 @@ def test_weights_are_published_at_half_precision_and_saved_whole(train, store, n
     train(lambda trainer, real, *batch: real(*batch), "learner.publish_half=true")
     saved = RunFolder(tmp_path).checkpoints.newest().tensors
     for part, published in Run.open(store, name).weights().tensors.items():
-        assert (published.dtype, saved[f"online.{part}"].dtype) == (np.float16, np.float32)
-        np.testing.assert_array_equal(published, saved[f"online.{part}"].astype(np.float16))
+        whole = saved[f"online.{part}"]
+        assert (published.dtype, whole.dtype) == (
+            (whole.dtype,) * 2 if STATISTICS in part else (np.float16, np.float32)
+        )
+        np.testing.assert_array_equal(published, whole.astype(published.dtype))
 
 
 def test_a_learner_that_lost_its_folder_saves_nothing_more(train, tmp_path):

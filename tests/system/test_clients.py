@@ -101,7 +101,8 @@ def test_the_documented_client_runs_from_a_copy_with_the_documented_acl(apex, ea
         player = apex.start("play.py", program=[sys.executable])
         apex.run("train", "--env=remote", *QUICK, "--steps=1000")
         assert "has ended" in player.ends()
-        assert not Store(server.url).call("ACL", "LOG")
+        denied = {entry[entry.index(b"object") + 1] for entry in Store(server.url).call("ACL", "LOG")}
+        assert denied <= {b"client|setinfo", b"client|maint_notifications"}  # redis-py does without these.
 
         assert "enough rights" in apex.run("status", f"--redis={url}", code=1)
         keys = Store(server.url).call("KEYS", "apex:*")

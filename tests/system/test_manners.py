@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 from apex.run.folder import RunFolder
+from apex.run.tensors import STATISTICS
 from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
 
 CODE = f"--import={Path(TOY_ENVS).with_name('rude_env.py')}"
@@ -32,7 +33,8 @@ def test_a_serial_run_repeats_learns_and_is_scored_as_it_was_trained(apex):
     )
     assert first == second and len(set(first)) > 20
     ours, theirs = (RunFolder(apex.folder / out).checkpoints.newest().tensors for out in "ab")
-    assert all((ours[name] == theirs[name]).all() and ours[name].dtype == "float32" for name in ours)
+    assert all((ours[name] == theirs[name]).all() for name in ours)
+    assert {str(tensor.dtype) for name, tensor in ours.items() if STATISTICS not in name} == {"float32"}
     assert [row["mean_return"] for row in read_csv(apex.folder / "a" / "evaluations.csv")] == ["10.0"]
     assert json.loads(stdout_of(apex, "eval", "a", CODE, "--episodes=5", "--json"))["returns"] == [10] * 5
     assert not list((apex.folder / "elsewhere").iterdir())

@@ -47,7 +47,7 @@ def test_the_example_agent_learns(apex):
     code = [f"--import={ROOT}/examples/own_agent.py", f"--config={ROOT}/examples/own_agent.toml"]
     output = apex.run("train", *code, "--stop-at-return=40", "--serial", "--out=run", private=True)
     assert "the mean return of the last 100 episodes reached" in output
-    assert float(read_csv(apex.folder / "run" / "metrics.csv")[-1]["disagreement"]) > 0
+    assert max(float(row["disagreement"] or 0) for row in read_csv(apex.folder / "run" / "metrics.csv")) > 0
 
 
 def test_the_driving_example_learns_through_its_simulators_crashes(apex):

@@ -42,7 +42,7 @@ def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(ap
     actor.ends()
     status = apex.status()
     assert status["replay"]["sampled"] == 128 * status["learner_steps"]
-    assert status["replay"]["sampled"] / 8 == pytest.approx(status["replay"]["inserted"] - 1000, abs=700)
+    assert status["replay"]["sampled"] / 16 == pytest.approx(status["replay"]["inserted"] - 1000, abs=700)
 
 
 def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, own_server):

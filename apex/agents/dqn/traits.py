@@ -15,8 +15,13 @@ class QTraits(Traits):
     # One choice moves the return only by its branch's share. Larger, steadier values keep that above the optimizer's
     # noise, and random choices go on trying what noisy layers soon give up.
     for_branches: ClassVar[dict[str, Any]] = {
-        "agent.head": "scalar", "agent.return_size": 50, "agent.imitation_margin": 2.5, "agent.target_every": 250,
-        "agent.n_step": 2, "agent.noisy": False, "agent.epsilon_ladder": True,
+        "agent.head": "scalar",
+        "agent.return_size": 50,
+        "agent.imitation_margin": 2.5,
+        "agent.target_every": 250,
+        "agent.n_step": 2,
+        "agent.noisy": False,
+        "agent.epsilon_ladder": True,
     }
 
     @classmethod
