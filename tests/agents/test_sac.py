@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from apex.agents.sac.network import tanh_gaussian
+from apex.agents.sac.network import SacNetwork, tanh_gaussian
+from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import OptimizerSettings
 from apex.experience.spaces import Bounds, Spaces
 from tests.support.agents import make_agent, random_batch, update
@@ -47,6 +50,13 @@ def test_the_scale_of_an_action_does_not_reach_the_temperature(low, high):
 def test_equal_bounds_are_safe_and_the_temperature_is_restored():
     trainer, _ = temperatures(spaces := box((2, -1), (2, 1)))
     (restored := make_agent(spaces, sac={}).make_trainer(OptimizerSettings())).restore(trainer.state())
-    assert restored.online.log_temperature == trainer.online.log_temperature != np.log(0.01)
+    assert restored.online.log_temperature == trainer.online.log_temperature < np.log(0.09)
     (policy := make_agent(spaces, sac={}).make_greedy_policy(epsilon=0, seed=0)).load(trainer.weights())
     assert policy.act(np.ones((4, 3), np.float32)).actions[:, 0].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(("features", "gain"), [(1, 1), (16, 2), (100, 5), (1000, 6)])
+def test_critics_see_the_action_magnified_to_match_the_features(features, gain):
+    network = SacNetwork(SimpleNamespace(features=features), box((-1,) * 8, (1,) * 8).bounds, SacSettings(), 1)
+    inputs = network.critic_inputs(torch.ones(1, features), torch.full((1, 8), 0.5))
+    assert inputs[0].tolist() == [1] * features + [gain / 2] * 8

@@ -12,18 +12,24 @@ from apex.agents.sac.traits import SacSettings
 from apex.experience.spaces import Bounds
 
 _LOG_DEVIATIONS = -5.0, 1.0
+_LARGEST_ACTION_GAIN = 6.0
 
 
 class SacNetwork(BoxNetwork):
     def __init__(self, encoder: Encoder, bounds: Bounds, settings: SacSettings, outputs: int) -> None:
         super().__init__(bounds)
         elements = len(bounds.low)
+        self._action_gain = min(max(2 * encoder.features / elements, 1) ** 0.5, _LARGEST_ACTION_GAIN)
         self.encoder = encoder
         self.policy = perceptron(encoder.features, *settings.policy_layers, 2 * elements, last_scale=0.01)
         self.critics = nn.ModuleList(
             perceptron(encoder.features + elements, *settings.critic_layers, outputs) for _ in range(2)
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
+
+    def critic_inputs(self, features: Tensor, units: Tensor) -> Tensor:
+        """Among many features, the action would hardly move a critic, and the policy would climb the critic's noise."""
+        return super().critic_inputs(features, units * self._action_gain)
 
     def best(self, features: Tensor) -> Tensor:
         return torch.tanh(self.policy(features)[:, : len(self.reach)])
