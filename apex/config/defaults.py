@@ -30,9 +30,12 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
         able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
         situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
         default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
-        preset = read_preset(default["run.preset"]) | default
+        named = read_preset(default["run.preset"])
+        preset = named | default
         if len(spaces.choices) > 1:
             preset |= require_traits(str(preset.get("agent.kind", AgentSettings.kind))).for_branches
+        if "agent.epsilon" in chosen and "agent.epsilon_ladder" not in named:
+            preset.pop("agent.epsilon_ladder", None)  # It would take the place of the given epsilon.
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
     preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, settings, spaces, kind)
     return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}

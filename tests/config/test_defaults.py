@@ -1,7 +1,10 @@
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import apex
 from apex.config.advice import for_slow_simulator
@@ -54,6 +57,32 @@ def test_the_branches_of_a_dict_meet_in_a_layer():
     spec = resolve(Request.load(assignments=["env.id=Gated-v0"]))
     encoder = spec.settings.make_agent(spec.spaces, torch.device("cpu")).build_encoder()
     assert (encoder.body.merge[0][0].in_features, encoder.features) == (256, 128)
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "has_ladder"),
+    [
+        (Box(0, 9, (7, 7, 3), np.uint8), Discrete(3), True),
+        (Box(0, 9, (4,)), MultiDiscrete([3, 3]), True),
+        (Box(0, 9, (4,)), Discrete(3), False),
+    ],
+)
+def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
+    observations, actions, has_ladder, monkeypatch
+):
+    class Spaces(gymnasium.Env):
+        observation_space, action_space = observations, actions
+
+        def reset(self, *, seed=None, options=None):
+            return observations.low, {}
+
+        def step(self, action):
+            return observations.high, 0.0, True, False, {}
+
+    monkeypatch.setitem(gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", Spaces))
+    assert plan("env.id=Spaces-v0").agent.epsilon_ladder == has_ladder
+    assert not plan("env.id=Spaces-v0", "agent.epsilon=0.1").agent.epsilon_ladder
+    assert plan("env.id=Spaces-v0", "agent.epsilon=0.1", "agent.epsilon_ladder=true").agent.epsilon_ladder
 
 
 def test_a_slow_simulator_gets_advice_until_it_is_followed():

@@ -34,7 +34,9 @@ class QTraits(Traits):
         if encoder == "small":
             in_any_units = {"agent.normalize_rewards": True, "network.normalize_observations": True}
             return {"run.preset": "atari-cpu", "agent.reward_clip": None, "network.merge_width": 256, **in_any_units}
-        return {"run.preset": "control", "network.encoder": encoder}
+        # In a grid, many actions change nothing. Noise withers there, and a policy without it repeats one for ever.
+        on_grids = {"agent.epsilon_ladder": True} if encoder == "minatar" else {}
+        return {"run.preset": "control", "network.encoder": encoder, **on_grids}
 
 
 TRAITS = QTraits
