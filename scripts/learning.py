@@ -38,6 +38,8 @@ class Task:
     """The mean should rise to it. With 0, it should fall to it."""
     steps: int
     seeds: int = 3
+    first_seed: int = 0
+    """Lower ones had a part in choosing the defaults."""
     window: int = 100
     """The episodes in the mean."""
     stops_at_goal: bool = False
@@ -52,6 +54,10 @@ class Task:
     """Whether two clients play it, one of which is killed after 20,000 steps."""
     recorded_by: str = ""
     """A module that writes demonstrations to the path that it is given."""
+
+    @property
+    def own_seeds(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
 
     @property
     def title(self) -> str:
@@ -96,8 +102,8 @@ TASKS = {
         stops_at_goal=True,
         options=("--preset=atari-cpu", "--set=atari.actions=minimal", "--time-limit=40m"),
     ),
-    "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, options=OURS, greedy=100),
-    "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, options=OURS, greedy=10),
+    "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, first_seed=6, options=OURS, greedy=100),
+    "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, first_seed=6, options=OURS, greedy=10),
     "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
     "dials": Task("Dials-v0", 18, 100_000, options=OURS, greedy=100),
     "signal": Task("Signal-v0", 19, 20_000, seeds=1, options=OURS, greedy=50),
@@ -108,10 +114,10 @@ TASKS = {
     "pendulum-large": Task("PendulumInLargeUnits-v0", -170e3, 15_000, window=10, options=OURS, greedy=100),
     "pendulum-small": Task("PendulumInSmallUnits-v0", -170e-3, 15_000, window=10, options=OURS, greedy=100),
     "pendulum-dpg": Task("Pendulum-v1", -170, 39_000, window=20, options=("--preset=dpg",), greedy=100, variant="DPG"),
-    "hopper": Task("Hopper-v5", 2000, 100_000, window=10, greedy=10),
-    "walker": Task("Walker2d-v5", 2500, 100_000, window=10, greedy=10),
-    "ant": Task("Ant-v5", 1500, 100_000, window=10, greedy=10),
-    "halfcheetah": Task("HalfCheetah-v5", 5500, 100_000, window=10, greedy=10),
+    "hopper": Task("Hopper-v5", 2000, 100_000, first_seed=6, window=10, greedy=10),
+    "walker": Task("Walker2d-v5", 2500, 100_000, first_seed=6, window=10, greedy=10),
+    "ant": Task("Ant-v5", 1500, 100_000, first_seed=6, window=10, greedy=10),
+    "halfcheetah": Task("HalfCheetah-v5", 5500, 100_000, first_seed=6, window=10, greedy=10),
     "blind": Task("BlindCartPole-v0", 400, 200_000, window=50, options=MEMORY, greedy=100),
     "memoryless": Task(
         "BlindCartPole-v0",
@@ -273,7 +279,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, of the tasks that are not about time")
-    parser.add_argument("--seeds", type=int, nargs="+", help="in place of 0, 1, 2, ...")
+    parser.add_argument("--seeds", type=int, nargs="+", help="in place of each task's own")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to `apex train`")
     arguments = parser.parse_args()
     names = arguments.tasks or list(TASKS)
@@ -285,7 +291,7 @@ def main() -> None:
         name, seed = job
         return train(TASKS[name], seed, arguments.out / f"{name}-{seed}", extra)
 
-    jobs = [(name, seed) for name in names for seed in arguments.seeds or range(TASKS[name].seeds)]
+    jobs = [(name, seed) for name in names for seed in arguments.seeds or TASKS[name].own_seeds]
     results = {job: run(job) for job in jobs if TASKS[job[0]].stops_at_goal}
     shared = [job for job in jobs if job not in results]
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -34,8 +34,9 @@ class QTraits(Traits):
         if encoder == "small":
             in_any_units = {"agent.normalize_rewards": True, "network.normalize_observations": True}
             return {"run.preset": "atari-cpu", "agent.reward_clip": None, "network.merge_width": 256, **in_any_units}
-        # In a grid, many actions change nothing. Noise withers there, and a policy without it repeats one for ever.
-        on_grids = {"agent.epsilon_ladder": True} if encoder == "minatar" else {}
+        # In a grid, many actions change nothing, and only the discount makes those worse than the best. If that gap is
+        # smaller than the values' errors, a policy without random actions repeats one of them for ever.
+        on_grids = {"agent.gamma": 0.95, "agent.epsilon_ladder": True} if encoder == "minatar" else {}
         return {"run.preset": "control", "network.encoder": encoder, **on_grids}
 
 
