@@ -62,7 +62,7 @@ class AgentSettings:
     """The temperature of that policy."""
     munchausen_clip: Annotated[float, Interval(ge=-MAX_FLOAT, le=0)] = -1.0
     """The lowest value of tau times the log-policy."""
-    imitate: Literal["none", "interventions", "all"] = "interventions"
+    imitate: Literal["nothing", "interventions", "all"] = "interventions"
     """Where the loss also pushes the stored action above all others: at interventions, or at demonstrations too."""
     imitation_margin: Positive = 0.25
     """By how much, in the unit that values are learnt in."""

@@ -24,7 +24,7 @@ from apex.run.kept import KINDS, Kind
 from apex.run.state import Run
 from apex.runtime.background import InlineExecutor
 
-_IMITATED: dict[str, tuple[Kind, ...]] = {"none": (), "interventions": ("interventions",), "all": KINDS}
+_IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}
 
 
 def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, DeviceTransfer]:

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import gymnasium
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import apex
+from apex.agents.settings import AgentSettings
 from apex.config.advice import for_slow_simulator
 from apex.config.request import Request
 from apex.config.resolving import resolve
@@ -91,3 +93,8 @@ def test_a_slow_simulator_gets_advice_until_it_is_followed():
     assert proposed == {"actor.envs": 1, "replay.min_size": 300, "replay.samples_per_insert": 64}
     assert not for_slow_simulator(plan(*(f"{name}={value}" for name, value in proposed.items())), step_seconds=0.2)
     assert for_slow_simulator(plan("env.workers=4"), step_seconds=0.2)["actor.envs"] == 4
+
+
+@pytest.mark.parametrize("choice", get_args(get_type_hints(AgentSettings)["imitate"]))
+def test_each_kind_of_imitation_can_be_asked_for(choice):
+    assert plan(f"agent.imitate={choice}").agent.imitate == choice

@@ -134,9 +134,9 @@ class Commands:
             except NotFoundError:
                 return status_without_run(store, self.name)
 
-    def until(self, condition, what):
+    def until(self, condition, what, timeout=90):
         """Returns the first status that meets the condition."""
-        return wait_for(lambda: status if condition(status := self.status()) else None, what)
+        return wait_for(lambda: status if condition(status := self.status()) else None, what, timeout)
 
     def trains(self, updates=50):
         goal = self.status()["learner_steps"] + updates

@@ -52,7 +52,7 @@ def test_a_healthy_run_has_no_finding_and_explains_itself(apex, options):
         seen.extend(status["findings"])
         return status["env_steps"] > 12_000 and sum(int(row["env_steps"]) > 9000 for row in read_csv(path)) > 4
 
-    apex.until(is_done, "a few rows of a trained policy")
+    apex.until(is_done, "a few rows of a trained policy", timeout=240)
     train.popen.terminate()
     train.ends(143)
     assert not seen

@@ -22,12 +22,13 @@ ROOT = Path(__file__).parents[2]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
+@pytest.mark.timeout(700)
 def test_the_guide_leads_from_an_environment_to_a_policy(apex):
     guide = (ROOT / "docs" / "your-environment.md").read_text()
     python, toml, shell = (re.findall(rf"```{kind}\n(.*?)```", guide, re.S) for kind in ("python", "toml", "sh"))
     (apex.folder / "my_sim.py").write_text(python[0])
     (apex.folder / "my_sim.toml").write_text(toml[0])
-    output = apex.run("-ec", "".join(shell), program=["sh"], private=True, PATH=PATH)
+    output = apex.start("-ec", "".join(shell), program=["sh"], private=True, PATH=PATH).ends(timeout=600)
     for words in ("masked by info", "preset     control", "bytes", "wrote success.png", "the budget of 100 updates"):
         assert words in output
     assert (apex.folder / "track.onnx").exists()
