@@ -81,6 +81,7 @@ def assert_accumulates(run, calls=6):
 def test_it_compiles_aside_over_a_damaged_file_and_then_needs_no_compiler(compiler, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("apex.agents.compiling.function.SECONDS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr("apex.agents.compiling.compiler._NICENESS", 0)  # Or the other tests would starve it.
     monkeypatch.setattr("apex.agents.compiling.compiler.package_path", lambda *_: path)
     (path := cache.packages_folder() / "it.pt2").parent.mkdir(parents=True)
     path.write_bytes(b"half a file")
