@@ -62,15 +62,15 @@ def test_the_branches_of_a_dict_meet_in_a_layer():
 
 
 @pytest.mark.parametrize(
-    ("observations", "actions", "has_ladder"),
+    ("observations", "actions", "has_ladder", "gamma"),
     [
-        (Box(0, 9, (7, 7, 3), np.uint8), Discrete(3), True),
-        (Box(0, 9, (4,)), MultiDiscrete([3, 3]), True),
-        (Box(0, 9, (4,)), Discrete(3), False),
+        (Box(0, 9, (7, 7, 3), np.uint8), Discrete(3), True, 0.95),
+        (Box(0, 9, (4,)), MultiDiscrete([3, 3]), True, 0.99),
+        (Box(0, 9, (4,)), Discrete(3), False, 0.99),
     ],
 )
 def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
-    observations, actions, has_ladder, monkeypatch
+    observations, actions, has_ladder, gamma, monkeypatch
 ):
     class Spaces(gymnasium.Env):
         observation_space, action_space = observations, actions
@@ -82,6 +82,7 @@ def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
             return observations.high, 0.0, True, False, {}
 
     monkeypatch.setitem(gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", Spaces))
+    assert plan("env.id=Spaces-v0").agent.gamma == gamma
     assert plan("env.id=Spaces-v0").agent.epsilon_ladder == has_ladder
     assert not plan("env.id=Spaces-v0", "agent.epsilon=0.1").agent.epsilon_ladder
     assert plan("env.id=Spaces-v0", "agent.epsilon=0.1", "agent.epsilon_ladder=true").agent.epsilon_ladder
