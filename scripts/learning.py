@@ -19,7 +19,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TextIO
@@ -219,11 +219,10 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     if task.stops_at_goal and apex_can_stop:
         command.append(f"--stop-at-return={task.goal}")
     started = time.monotonic()
-    with (
-        (folder / "log.txt").open("w") as log,
-        clients(task, seed, folder, log) if task.by_clients else nullcontext([]) as remote,
-        subprocess.Popen([*command, *remote], stdout=log, stderr=log) as process,
-    ):
+    with (folder / "log.txt").open("w") as log, ExitStack() as stack:
+        if task.by_clients:
+            command += stack.enter_context(clients(task, seed, folder, log))
+        process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
         while task.stops_at_goal and not apex_can_stop and process.poll() is None:
             if (running_mean(folder, task)[1] >= task.goal).any():
                 process.send_signal(signal.SIGINT)
@@ -252,7 +251,7 @@ def table_row(task: Task, results: list[Result]) -> str:
     cells = [
         cell([result.reached_at or math.inf for result in results], ",.0f"),
         cell([result.final for result in results], style),
-        cell([result.greedy for result in results], style) if task.greedy else "",
+        cell([result.greedy for result in results if result.greedy is not None], style) if task.greedy else "",
         cell([result.seconds for result in results], ",.0f"),
     ]
     return f"| {task.title} | {task.goal:g} | {' | '.join(cells)} |"

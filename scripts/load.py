@@ -37,6 +37,7 @@ from apex.run.lease import Lease
 from apex.run.state import Run
 from apex.store.connection import Store
 from scripts.benchmark.play import Recording
+from scripts.benchmark.replays import LAG
 from scripts.benchmark.runs import Bench
 from tests.support.cluster import Cluster
 
@@ -56,7 +57,7 @@ def write(url: str, index: int, recorded: list[Block], flushes: int, start: Barr
     """Saves the first id of each block, with the block's place in `recorded`."""
     runs = [Run.open(Store(url, patience=30), "bench") for _ in range(WRITERS // PROCESSES)]
     for run in runs:
-        run.storage.layout.seal = bytes
+        run.storage.layout.seal = bytes  # type: ignore[method-assign, assignment]
     leases = [Lease(run, f"actor {index * len(runs) + number}", 1) for number, run in enumerate(runs)]
     writers, sent = cycle([(lease, Inserter(lease.run.storage)) for lease in leases]), []
     start.wait()
@@ -77,7 +78,7 @@ def sample(storage: Storage, count: int) -> float:
     """Returns the items per second."""
     sampler, rng = Sampler(storage, resident=False, reader=Reader(storage.layout, threads=1)), np.random.default_rng(0)
     sampler.sample(1, beta=0, timeout=60)
-    with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=BATCH)) as batches:
+    with closing(Prefetcher(storage, sampler, ThreadPoolExecutor(1), batch_size=BATCH, priority_lag=LAG)) as batches:
         began = time.monotonic()
         for done in range(0, count, BATCH):
             wait_until(began + done / SAMPLES_PER_SECOND / PACE)

@@ -119,7 +119,7 @@ def run(apex: Commands, switch: Switch, servers: list[Host], learner_host: Host,
     status = apex.status()
     assert "mean return" in status["reason"], status["reason"]
     print(f"{status['reason']}, after {status['env_steps']:,} steps and {time.monotonic() - started:.0f} s")
-    print(f"audit passed: {audit(apex)}")
+    print(f"audit passed: {audit(apex, has_clients=False)}")
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ The first run installs the peers from PyPI, each into an environment of its own.
 import argparse
 import json
 import platform
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from apex.store.server import LocalServer
 from scripts.benchmark import clients, loops, race, replays, training
 from scripts.benchmark.measure import Results
 
-PARTS = {
+PARTS: dict[str, Callable[[Results], None]] = {
     "replay": replays.against_peers,
     "torchrl": replays.against_torchrl,
     "growth": replays.as_it_grows,

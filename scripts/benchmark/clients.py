@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import Any
 
 import gymnasium
 
@@ -45,7 +46,7 @@ def clients(results: Results) -> None:
 @contextmanager
 def _running(url: str, name: str, *commands: list[str]) -> Iterator[None]:
     variables = os.environ | {"APEX_REDIS_URL": url, "APEX_RUN": name}
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with ExitStack() as stack:
         for command in commands:
             process = subprocess.Popen([sys.executable, "-m", "apex", *command], env=variables, **quiet)

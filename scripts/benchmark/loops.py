@@ -1,6 +1,7 @@
 """The actor's and the learner's real loops, each against the same work with nothing around it."""
 
 import statistics
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -36,9 +37,9 @@ def actor_rates(results: Results, title: str, env: str, assignments: Sequence[st
         policy.load(run.weights().tensors)
 
         def real() -> float:
-            before, calls = actor.outbox.steps, []
-            per_second = rate(lambda: calls.append(actor.step()), results.seconds)
-            return per_second * (actor.outbox.steps - before) / len(calls)
+            before, started = actor.outbox.steps, time.perf_counter()
+            rate(actor.step, results.seconds)
+            return (actor.outbox.steps - before) / (time.perf_counter() - started)
 
         def bare() -> float:
             return count * rate(

@@ -35,7 +35,11 @@ class Worker:
     """Takes one request per line of JSON, and is idle between requests."""
 
     def __init__(self, peer: str, *arguments: object) -> None:
-        command = [install(peer), Path(__file__).parent / "workers" / f"{peer}_worker.py", *map(str, arguments)]
+        command: list[str | Path] = [
+            install(peer),
+            Path(__file__).parent / "workers" / f"{peer}_worker.py",
+            *map(str, arguments),
+        ]
         if peer == "reverb":  # Its server listens on every interface, so it gets a network with loopback alone.
             command = ["unshare", "--net", "--map-root-user", *command]
         variables = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "TF_CPP_MIN_LOG_LEVEL": "3"}

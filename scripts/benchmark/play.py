@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,8 @@ class Recording:
             "actions": [decision.actions for _, decision, _ in self.steps],
             "rewards": [outcome.rewards.astype(np.float32) for _, _, outcome in self.steps],
         }
-        np.savez(path, depth=4 if stacked else 1, **{name: np.stack(column, 1) for name, column in columns.items()})
+        arrays: dict[str, Any] = {name: np.stack(column, 1) for name, column in columns.items()}
+        np.savez(path, depth=4 if stacked else 1, **arrays)
 
     def flushes(self, storage: Storage, *, steps: int) -> Iterator[list[Items]]:
         """What an actor's adder makes of every so many steps."""

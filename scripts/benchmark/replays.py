@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
@@ -111,7 +112,8 @@ def _inserting(results: Results, kind: str, env: str, recording: Recording, reve
 
 
 def _sampling(results: Results, kind: str, storage: Storage, peers: dict[str, Worker]) -> None:
-    contestants, seconds = {}, results.seconds
+    contestants: dict[tuple[str, int | str], Callable[[], float]] = {}
+    seconds = results.seconds
     for size in (512, 32):
         contestants |= {(name, size): partial(worker.ask, "sample", size, seconds) for name, worker in peers.items()}
     for mode in ("fetched", "resident"):
