@@ -90,7 +90,7 @@ TASKS = {
     "lunarlander": Task("LunarLander-v3", 200, 200_000, greedy=50),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
-    "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000),
+    "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000, seeds=5),
     "spaceinvaders": Task("MinAtar/SpaceInvaders-v0", 50, 1_000_000),
     "freeway": Task("MinAtar/Freeway-v0", 50, 1_000_000, window=20),
     "pong": Task(
