@@ -1,5 +1,6 @@
 """reward.png"""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,11 @@ class Evaluation(NamedTuple):
 
 
 def draw_rewards(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation], frames_per_step: int) -> None:
+    _draw(path, title, curve, evaluations, frames_per_step)
+    gc.collect(1)  # A figure is a cycle that holds megabytes, and apex's commands seldom collect by themselves.
+
+
+def _draw(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation], frames_per_step: int) -> None:
     # Importing matplotlib takes half a second, which commands that draw nothing should not pay.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
