@@ -100,6 +100,7 @@ class AtariEnvs:
         self._max_steps = max_steps or protocol.max_steps
         self._max_idle_steps = protocol.max_idle_steps
         self._games = [Game() for _ in seeds]
+        self._cuts: set[int] = set()
         observations, info = self._ale.reset(seed=np.array(seeds))
         self.observations: Array = observations
         self._lives = info["lives"]
@@ -120,12 +121,13 @@ class AtariEnvs:
             if terminated[index] or truncated[index]:
                 endings[index] = Ending(info["final_obs"][index], terminal=bool(terminated[index]))
                 episodes.append(self._end_game(index))
-            elif game.steps >= self._max_steps or game.idle_steps >= self._max_idle_steps:
+            elif index in self._cuts or game.steps >= self._max_steps or game.idle_steps >= self._max_idle_steps:
                 cut[index] = True
                 endings[index] = Ending(observations[index], terminal=lost_life)
                 episodes.append(self._end_game(index))
             elif lost_life:
                 endings[index] = Ending(observations[index], terminal=True)
+        self._cuts.clear()
         if cut.any():
             observations, info = self._ale.reset(options={"reset_mask": cut})
             lives = info["lives"]
@@ -136,9 +138,13 @@ class AtariEnvs:
         self.observations, self._lives = observations, lives
         return Outcome(observations, rewards, endings, episodes)
 
+    def cut(self, env: int) -> None:
+        self._cuts.add(env)
+
     def restart(self, seeds: list[int] | None = None) -> None:
         """An emulator stands still between steps, and an evaluation has one for each seed."""
         assert seeds is None
+        self._cuts.clear()
 
     def render(self) -> Array:
         screen: Array = self._screens[0, -1]

@@ -13,7 +13,7 @@ from apex.envs.failing import FAILURES, FailureCount, cause_of, old_api, refuse_
 from apex.envs.goals import Hindsight
 from apex.envs.multi_agent import World, WorldPlayer
 from apex.envs.observer import NotFiniteError
-from apex.envs.players import Player, SinglePlayer
+from apex.envs.players import Player, SinglePlayer, Truncating
 from apex.envs.settings import EnvSettings
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
@@ -52,6 +52,7 @@ class GymEnvs:
         self._generators = None if is_built_in else Generators(seeds[0])
         self._failures = [FailureCount(settings.id) for _ in seeds]
         self._has_stepped = False
+        self._cuts: set[int] = set()
         self._envs: list[Env] = []
         try:
             for index in range(len(seeds)):
@@ -73,10 +74,15 @@ class GymEnvs:
             for index in range(len(self._envs)):
                 self.before_each_step()
                 self._step_one(index, chosen, outcome)
+        self._cuts.clear()
         self.observations = outcome.observations
         return outcome
 
+    def cut(self, env: int) -> None:
+        self._cuts.add(env)
+
     def restart(self, seeds: list[int] | None = None) -> None:
+        self._cuts.clear()
         if seeds:
             self._seeds, self._generators = list(seeds), self._generators and Generators(seeds[0])
         self._start_all(seeded=bool(seeds))
@@ -101,8 +107,9 @@ class GymEnvs:
     def _step_one(self, index: int, actions: list[object], outcome: Outcome) -> None:
         first, failures = index * self.spaces.agents, outcome.failures
         rows = range(first, first + self.spaces.agents)
+        env = Truncating(self._envs[index]) if index in self._cuts else self._envs[index]
         try:
-            is_over = self._players[index].step(self._envs[index], first, actions, self.observations, outcome)
+            is_over = self._players[index].step(env, first, actions, self.observations, outcome)
             self._has_stepped = True
             self._failures[index].steps += 1
             if is_over:

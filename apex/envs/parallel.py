@@ -94,6 +94,7 @@ class ParallelEnvs:
         self._timeout = settings.step_timeout or math.inf
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * part // count for part in range(count + 1))]
         self._losses = [FailureCount(settings.id) for _ in range(count)]
+        self._cuts: set[int] = set()
         self._workers = [_Worker(partial(make, first_env + at.start), seeds[at], self._timeout) for at in self._shares]
         try:
             with boundary.crossed():
@@ -107,7 +108,9 @@ class ParallelEnvs:
     def step(self, actions: Array) -> Outcome:
         agents = self.spaces.agents
         for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.send(actions[share.start * agents : share.stop * agents])
+            cuts = [env - share.start for env in self._cuts if share.start <= env < share.stop]
+            worker.send((actions[share.start * agents : share.stop * agents], cuts))
+        self._cuts.clear()
         with boundary.crossed():
             parts = [self._outcome(number) for number in range(len(self._workers))]
         self.observations = self._joined([part.observations for part in parts])
@@ -120,7 +123,11 @@ class ParallelEnvs:
                 getattr(outcome, name).update({first + row: value for row, value in getattr(part, name).items()})
         return outcome
 
+    def cut(self, env: int) -> None:
+        self._cuts.add(env)
+
     def restart(self, seeds: list[int] | None = None) -> None:
+        self._cuts.clear()
         for worker, share in zip(self._workers, self._shares, strict=True):
             worker.send(seeds[share] if seeds else [])
         with boundary.crossed():
@@ -184,7 +191,12 @@ def _serve(pipe: Connection) -> None:
             while (request := pipe.recv()) is not None:
                 if isinstance(request, list):
                     envs.restart(request or None)
-                answer = (envs.spaces, envs.observations) if isinstance(request, list) else envs.step(request)
+                    answer: object = envs.spaces, envs.observations
+                else:
+                    actions, cuts = request
+                    for env in cuts:
+                        envs.cut(env)
+                    answer = envs.step(actions)
                 faulthandler.cancel_dump_traceback_later()
                 pipe.send(answer)
     except ApexError as error:

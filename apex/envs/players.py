@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any, Protocol
 
+import gymnasium
+
 from apex.envs.closing import Env
 from apex.envs.describing import describe
 from apex.envs.goals import Hindsight, Relabeller, has_goals
@@ -67,6 +69,14 @@ class SinglePlayer:
             outcome.endings[row] = Ending(observation.copy(), terminal=bool(terminated))
             outcome.episodes.append(self._tally.episode(row, info))
         return is_over
+
+
+class Truncating(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Reports a step as truncated. It is put around an environment for the one step at which its episode is cut."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, _, info = checked(self.env.step(action), "step", _STEP)
+        return observation, reward, terminated, True, info
 
 
 def own_action(spaces: Spaces, action: Any) -> Any:

@@ -20,6 +20,12 @@ class Envs(Protocol):
 
     def step(self, actions: Array) -> Outcome: ...
 
+    def cut(self, env: int) -> None:
+        """Make the next step end this environment's episode, as a time limit would. `restart` takes that back.
+
+        `env` counts environments, not rows: a world of several agents is one.
+        """
+
     def restart(self, seeds: list[int] | None = None) -> None:
         """Reset again: with new `seeds`, or for a simulator that has run on while its actor waited."""
 
