@@ -1,15 +1,20 @@
-"""Paths that stay put, files that a crash or a full disk leaves whole, and locks."""
+"""Paths that stay put, files that a crash or a full disk leaves whole, outputs that spare other files, and locks."""
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from apex.errors import ApexError
+from apex.errors import ApexError, UsageError
 
 _anchors: list[Path] = []
+_END_BYTES = 1 << 16
+_RECORDING_MARK = rb"\Aapex recording |\APK.*terminated\.npy"
+"""An unfinished recording, or a .npz file of steps."""
 
 
 @contextmanager
@@ -63,6 +68,55 @@ def replacing(path: Path, *, staging: Path | None = None) -> Iterator[BinaryIO]:
 def replace_file(path: Path, content: bytes, *, staging: Path | None = None) -> None:
     with replacing(path, staging=staging) as file:
         file.write(content)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that the user has named for a command to write.
+
+    It takes the place of an earlier output of that command, and of any other file only with `overwrite`.
+    It never takes the place of a recording, since play may be impossible to repeat.
+    """
+
+    path: Path
+    mark: bytes
+    """A regular expression that finds the command's own mark in the first or last 64 KiB of its outputs."""
+    overwrite: bool = False
+
+    def check(self) -> None:
+        """Raise `UsageError` if another file is in the way. Call it before long work, so that none is wasted."""
+        if not self.path.exists():
+            return
+        if not self.path.is_file():
+            raise UsageError(f"{self.path} is not a regular file: choose another name")
+        ends = _both_ends(self.path)
+        if not ends or re.search(self.mark, ends, re.DOTALL):
+            return
+        if re.search(_RECORDING_MARK, ends, re.DOTALL):
+            raise UsageError(f"{self.path} is a recording, which is never replaced: choose another name")
+        if not self.overwrite:
+            raise UsageError(
+                f"{self.path} exists, and is not an earlier output of this command: "
+                "choose another name, or add --overwrite (overwrite=True in Python)"
+            )
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Yield a file that appears at the path once all of it is on disk."""
+        self.check()
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as file:
+            yield file
+            self.check()  # Another file may have appeared meanwhile.
+
+
+def _both_ends(path: Path) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(_END_BYTES)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(len(head), size - _END_BYTES))
+        return head + file.read(_END_BYTES)
 
 
 def try_lock(path: Path) -> BinaryIO | None:

@@ -48,9 +48,10 @@ def replay() -> None:
 @replay.command()
 @click.argument("file", type=options.FILE)
 @options.run_dir_argument
+@click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier export.")
 @options.redis_option()
 @options.run_option()
-def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) -> None:
+def export(file: Path, run_dir: Path | None, overwrite: bool, url: str | None, name: str | None) -> None:
     """Write the stored transitions or sequences to FILE, a NumPy .npz."""
     with errors_as_exit_codes("export"):
         from apex.replay.export import export_replay
@@ -60,8 +61,8 @@ def export(file: Path, run_dir: Path | None, url: str | None, name: str | None) 
         with readable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
             storage = address.open(store).storage if run_dir else Storage.open(store, address.name)
             store.patience = 30  # Only now, so that a wrong address fails at once.
-            file.parent.mkdir(parents=True, exist_ok=True)
-            click.echo(f"wrote {export_replay(storage, file):,} items to {file}")
+            count = export_replay(storage, file, overwrite=overwrite)
+        click.echo(f"wrote {count:,} items to {file}")
 
 
 @replay.command("import")

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from apex.errors import UsageError
-from apex.files import replacing
+from apex.files import Output
 from apex.replay.fields import Array
 from apex.replay.reader import Reader
 from apex.replay.shard import Shard
@@ -18,9 +18,11 @@ from apex.replay.storage import Storage
 
 FORMAT = 1
 _PAGE_BYTES = 32 << 20
+_MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
+"""The end of a zip file with an export's comment."""
 
 
-def export_replay(storage: Storage, path: Path) -> int:
+def export_replay(storage: Storage, path: Path, *, overwrite: bool = False) -> int:
     """Write an array per field, and `priority`: shard by shard, oldest first. Returns the number of items.
 
     The replay may be in use: items that are evicted before their turn are left out.
@@ -29,7 +31,7 @@ def export_replay(storage: Storage, path: Path) -> int:
     if "priority" in layout.fields:
         raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
     page_items = min(4096, max(storage.manifest.block_items, _PAGE_BYTES // layout.item_bytes))
-    with replacing(path) as file, tempfile.TemporaryFile(dir=path.parent) as spool:
+    with Output(path, _MARK, overwrite).open() as file, tempfile.TemporaryFile(dir=path.parent) as spool:
         # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
         count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

@@ -1,14 +1,18 @@
 """Where an evaluation's frames go: a video file, or a window."""
 
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Protocol
 
 from apex.envs.registry import import_extra
 from apex.errors import UsageError
+from apex.files import Output, writing
 from apex.replay.fields import Array
 
 _SMALLEST_SIDE = 320
+_COMMENT = "Made by apex eval"
 
 
 class Screen(Protocol):
@@ -18,23 +22,37 @@ class Screen(Protocol):
 
 
 class Video:
-    def __init__(self, path: Path, fps: int) -> None:
-        if path.suffix.lower() not in (".mp4", ".gif"):
+    """An .mp4 or .gif file, which appears when this is closed."""
+
+    def __init__(self, path: Path, fps: int, *, overwrite: bool = False) -> None:
+        suffix = path.suffix.lower()
+        if suffix not in (".mp4", ".gif"):
             raise UsageError(f"a video's name must end in .mp4 or .gif, unlike {path}")
+        self._output = Output(path, _COMMENT.encode(), overwrite)
+        self._output.check()
         import_extra("imageio_ffmpeg", "video")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        options = (
-            {"duration": 1000 / fps, "loop": 0}
-            if path.suffix.lower() == ".gif"
-            else {"fps": fps, "macro_block_size": 2}
-        )
-        self._writer = import_extra("imageio.v2", "video").get_writer(path, mode="I", **options)
+        imageio = import_extra("imageio.v2", "video")
+        options = {
+            ".gif": {"duration": 1000 / fps, "loop": 0, "comment": _COMMENT},
+            ".mp4": {"fps": fps, "macro_block_size": 2, "output_params": ["-metadata", f"comment={_COMMENT}"]},
+        }
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._scratch = tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent)
+        self._encoded = Path(self._scratch.name, f"video{suffix}")
+        self._writer = imageio.get_writer(self._encoded, mode="I", **options[suffix])
+        self._has_frames = False
 
     def show(self, frame: Array) -> None:
         self._writer.append_data(_enlarged(frame))
+        self._has_frames = True
 
     def close(self) -> None:
-        self._writer.close()
+        with self._scratch:
+            self._writer.close()
+            if self._has_frames:
+                with self._output.open() as file, self._encoded.open("rb") as encoded:
+                    shutil.copyfileobj(encoded, file)
 
 
 class Window:

@@ -145,3 +145,13 @@ def test_continuous_actions_are_imported_in_their_own_units_and_only_within_the_
     import_into(run, str(tmp_path / "unclipped.npz"), clip_actions=True)
     assert exported(run, tmp_path / "all.npz")["action"][5:, 0] == pytest.approx([-2, 0.55, 2, 0, 1.1])
     assert "2 actions lay outside" in caplog.text
+
+
+def test_an_export_replaces_an_earlier_one_but_not_a_recording(run, tmp_path):
+    np.savez(recording := tmp_path / "human.npz", **STEPS)
+    assert export_replay(run.storage, tmp_path / "all.npz") == 0
+    import_into(run, str(recording))
+    assert_holds_the_steps(exported(run, tmp_path / "all.npz"))
+    with pytest.raises(UsageError, match="is a recording"):
+        export_replay(run.storage, recording)
+    np.testing.assert_equal(dict(np.load(recording)), STEPS)
