@@ -15,6 +15,7 @@ Argument = bytes | str | int | float
 Command = Sequence[Argument]
 
 _pack: Callable[[Any], bytes] = hiredis.pack_command
+_ONE_PER_THREAD = 2**31  # As many connections as are asked for. redis-py 8 would stop at 100.
 _PIECE_BYTES = 128 << 10
 # A proxy or a tunnel may take in this much at once, and pass it on at this rate, while nothing comes back.
 _HIDDEN_BYTES, _HIDDEN_BYTES_PER_SECOND = 8 << 20, 400_000
@@ -66,7 +67,10 @@ class Node:
     def _pool(self) -> redis.ConnectionPool:
         if (pid := os.getpid()) not in self._pools:
             # redis-py would otherwise resend on its own, and RESP3 would change the shape of replies.
-            self._pools.setdefault(pid, redis.ConnectionPool(**self._options, protocol=2, retry=Retry(NoBackoff(), 0)))
+            pool = redis.ConnectionPool(
+                **self._options, protocol=2, retry=Retry(NoBackoff(), 0), max_connections=_ONE_PER_THREAD
+            )
+            self._pools.setdefault(pid, pool)
         return self._pools[pid]
 
 

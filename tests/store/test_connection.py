@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from apex.errors import StoreError, UnreachableError
-from apex.store.connection import Store
+from apex.store.connection import Request, Store
 from apex.store.programs import find_server
 from apex.store.server import LocalServer, saving_config
 from tests.support.servers import Proxy, free_port
@@ -102,3 +102,8 @@ def test_silence_after_a_large_transfer_still_times_out(own_server):
     store = Store(own_server.url, reply_timeout=0.2)
     with pytest.raises(UnreachableError, match="Timeout"):
         store.call("BLPOP", bytes(140_000), 0)
+
+
+def test_more_than_a_hundred_round_trips_may_be_open_at_once(store):
+    answers = [store.start([Request([("ECHO", number)], lambda replies: int(replies[0]))]) for number in range(130)]
+    assert [answer() for answer in answers] == [[number] for number in range(130)]
