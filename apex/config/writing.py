@@ -1,4 +1,4 @@
-"""Settings as a TOML file that `--config` reads back."""
+"""Writes settings out: as a TOML file that `--config` reads back, and without their secrets for a checkpoint."""
 
 import platform
 import textwrap
@@ -10,8 +10,27 @@ import tomli_w
 from apex.config.schema import UNSET, help_text
 from apex.config.settings import Settings, is_read, section_class
 from apex.config.sources import FORMAT
+from apex.envs.wrappers import is_built_in_wrapper
+from apex.files import replace_file
+from apex.run.folder import RunFolder
+from apex.run.manifest import RunManifest
+from apex.run.withheld import withhold
 
 _LIBRARIES = ("apex-replay", "torch", "numpy", "gymnasium", "ale-py", "minatar", "redis", "lz4", "safetensors")
+
+
+def save_config(folder: RunFolder, settings: Settings) -> None:
+    """Write the run's config.toml. If it may hold a secret, only its owner can read it."""
+    content = to_toml(settings, library_versions()).encode()
+    if settings.env.kwargs or not all(map(is_built_in_wrapper, settings.env.wrappers)):
+        folder.replace_privately(folder.config, content)
+    else:
+        replace_file(folder.config, content)
+
+
+def shareable(manifest: RunManifest) -> RunManifest:
+    """The manifest for a checkpoint, which people pass on. Reading it inside the run's folder makes it whole again."""
+    return withhold(manifest, is_built_in_wrapper)
 
 
 def to_toml(settings: Settings, versions: dict[str, str] | None = None) -> str:

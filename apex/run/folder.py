@@ -1,12 +1,14 @@
 """A run's folder: which run it belongs to, and who may write into it."""
 
 import json
+import os
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from apex.errors import FormatError, UsageError, check_format
-from apex.files import absolute, replace_file, try_lock
+from apex.files import absolute, replace_file, replacing, try_lock, writing
 from apex.run.checkpoints import Checkpoints
 from apex.store.snapshot import Snapshot
 
@@ -33,6 +35,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
         self.demos = path / "demos"
+        self.interventions = path / "interventions"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.snapshot = Snapshot(path)
         self._label = path / "run.json"
@@ -61,7 +64,8 @@ class RunFolder:
         label = self.label()
         if label is not None and label.id != run_id:
             raise UsageError(f"{self.path} holds another run than the server's {name!r}: choose another --out or --run")
-        ours = (self.config, self.plot, self.report, self.checkpoints.folder, self.csv("episodes"), self.csv("metrics"))
+        ours = [self.config, self.plot, self.report, self.checkpoints.folder, self.interventions, self.snapshot.rdb]
+        ours += map(self.csv, ("episodes", "metrics", "evaluations", "changes"))
         if label is None and (found := next((path for path in ours if path.exists()), None)):
             raise UsageError(f"{found} exists, but {self.path} is not a run's folder: choose another --out")
 
@@ -70,6 +74,20 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if self.label() != label:
             replace_file(self._label, json.dumps({"format": FORMAT, **asdict(label)}, indent=2).encode() + b"\n")
+
+    def replace_privately(self, path: Path, content: bytes) -> None:
+        """Write a file of this folder that no other user can open, not even while it is being written."""
+        with (
+            writing(path),
+            tempfile.TemporaryDirectory(prefix=".private-", dir=self.path) as staging,
+            replacing(path, staging=Path(staging)) as file,
+        ):
+            os.fchmod(file.fileno(), 0o600)
+            file.write(content)
+
+    def make_private(self, path: Path) -> None:
+        """Shut other users out of a file of this folder, including those who have it open."""
+        self.replace_privately(path, path.read_bytes())
 
     def try_lock(self, purpose: str) -> bool:
         """Take a lock unless another holds it. It lasts until `unlock`, or until this process ends."""

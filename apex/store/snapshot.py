@@ -37,19 +37,19 @@ _DATA_COMMANDS = frozenset(b"SELECT SET HSET HMSET RPUSH SADD ZADD XADD XSETID X
 class Snapshot:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "replay.aof"
-        self._rdb = folder / "replay.rdb"  # What format 1 of a run's folder has in its place.
+        self.rdb = folder / "replay.rdb"  # What format 1 of a run's folder has in its place.
 
     def age(self) -> float | None:
         """Seconds since it was saved, or None if there is none."""
-        saved = next((path for path in (self.path, self._rdb) if path.is_file()), None)
+        saved = next((path for path in (self.path, self.rdb) if path.is_file()), None)
         return time.time() - saved.stat().st_mtime if saved else None
 
     @contextmanager
     def serve(self, lock: BinaryIO | None = None) -> Iterator[LocalServer]:
         """A private server with the snapshot's data, if there is one. To save it later, pass the folder's `lock`."""
         with ExitStack() as stack:
-            if self._rdb.is_file() and not self.path.is_file():
-                yield stack.enter_context(serving_rdb(self._rdb, _SAVING_CONFIG, private=True, lock=lock))
+            if self.rdb.is_file() and not self.path.is_file():
+                yield stack.enter_context(serving_rdb(self.rdb, _SAVING_CONFIG, private=True, lock=lock))
                 return
             config = _SAVING_CONFIG | {"dir": str(self.path.parent), "dbfilename": ".none"}
             server = stack.enter_context(LocalServer(config, private=True, lock=lock))
@@ -71,8 +71,8 @@ class Snapshot:
                 written.replace(self.path)
         finally:
             self._clear_staging()
-        if self._rdb.is_file():
-            self._rdb.unlink()
+        if self.rdb.is_file():
+            self.rdb.unlink()
 
     def _rewritten(self, server: LocalServer, store: Store) -> Path:
         earlier = len(server.complaints())
