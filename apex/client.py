@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -299,7 +300,7 @@ class _Link:
     def __init__(self, url: str, answers: str) -> None:
         self.trouble = ""
         self._options: dict[str, Any] = {"socket_timeout": 5, "socket_connect_timeout": 1}
-        self._options |= parse_url(url)  # type: ignore[no-untyped-call]
+        self._options |= with_owner_login(parse_url(url))  # type: ignore[no-untyped-call]
         self._addresses: list[dict[str, Any]] = [{}]
         """The first is in use. The others are further nodes of a cluster."""
         self._answers = answers
@@ -374,6 +375,50 @@ class _Link:
             raise RefusedError(f"Redis has refused this client: {error}") from None
         self.trouble, self._retry_at = str(error), time.monotonic() + 0.2
         self._addresses.append(self._addresses.pop(0))
+
+
+def server_notes() -> Path:
+    """The folder in which each `apex server` of this user leaves a note with the URL of its private socket."""
+    home = os.path.expanduser("~")  # noqa: PTH111 (Path.home raises for a user that has none)
+    return Path(os.environ.get("XDG_STATE_HOME") or Path(home, ".local", "state"), "apex", "servers")
+
+
+def with_owner_login(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Let redis-py's options for a plain address, which have no login, reach this user's own `apex server` there."""
+    if options.keys() & {"connection_class", "username", "password"}:
+        return dict(options)
+    return {**options, "connection_class": _OwnerConnection}
+
+
+class _OwnerConnection(redis.Connection):
+    """Changes over to the server's private socket if this user's own `apex server` has answered.
+
+    The password goes only to that socket, and never to a port, on which anyone might be listening.
+    """
+
+    def _connect(self) -> socket.socket:
+        self.password = None
+        public: socket.socket = super()._connect()  # type: ignore[no-untyped-call]
+        host, port, *_ = public.getpeername()
+        with suppress(OSError):
+            for note in server_notes().glob(f"{host}-{port}-*"):
+                if private := self._connect_privately(note):
+                    public.close()
+                    return private
+        return public
+
+    def _connect_privately(self, note: Path) -> socket.socket | None:
+        """None if the note is from a server that has ended, or from another machine that shares this home."""
+        private = socket.socket(socket.AF_UNIX)
+        private.settimeout(self.socket_timeout)
+        with suppress(OSError, ValueError):
+            options = parse_url(note.read_text())  # type: ignore[no-untyped-call]
+            if Path(options["path"]).parent.lstat().st_uid == os.getuid():
+                private.connect(options["path"])
+                self.password = options["password"]
+                return private
+        private.close()
+        return None
 
 
 def _declared(space: Any, *, bounded: bool = False) -> dict[str, Any]:
