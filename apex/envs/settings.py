@@ -14,6 +14,8 @@ REMOTE = "remote"
 class EnvSettings:
     id: str = "CartPole-v1"
     """A Gymnasium or PettingZoo id, or "remote" for simulators that connect as clients."""
+    fingerprint: str | None = None
+    """Set by apex.train: a digest of the class or function that it was given. A resume with another is refused."""
     spaces_from_actor: bool = False
     """Let the first actor describe the environment, so that the learner's host need not have it."""
     kwargs: dict[str, Any] = field(default_factory=dict)
