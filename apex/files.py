@@ -124,10 +124,15 @@ def try_lock(path: Path) -> BinaryIO | None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("wb")
-    if _flock(file, fcntl.LOCK_EX):
+    if lock(file):
         return file
     file.close()
     return None
+
+
+def lock(file: BinaryIO) -> bool:
+    """Lock an open file until it is closed. False if another holds the lock."""
+    return _flock(file, fcntl.LOCK_EX)
 
 
 def is_locked(path: Path) -> bool:

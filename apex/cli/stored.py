@@ -42,7 +42,7 @@ def rm(name: str, replay_only: bool, yes: bool, url: str | None) -> None:
 
 @click.group()
 def replay() -> None:
-    """Export or import a run's stored items."""
+    """Export or import a run's stored items, or repair a recording."""
 
 
 @replay.command()
@@ -89,3 +89,16 @@ def import_(
             else:
                 count = import_into(run, source, clip_actions=clip_actions)
         click.echo(f"imported {count:,} items into {'the demonstrations of ' * as_demos}run {run.name!r}")
+
+
+@replay.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def repair(file: Path) -> None:
+    """Finish a recording that was cut off, so that NumPy can read it."""
+    with errors_as_exit_codes("repair"):
+        from apex.envs.journal import finish, is_journal
+
+        if is_journal(file):
+            click.echo(f"{file} has {finish(file):,} steps")
+        else:
+            click.echo(f"{file} is not an unfinished recording, so it is left as it is")

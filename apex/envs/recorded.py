@@ -1,17 +1,18 @@
 """Steps that were recorded elsewhere: in a .npz file, or in a Minari dataset."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from apex.envs.journal import is_journal, read_journal
 from apex.envs.observer import look_up
 from apex.envs.registry import import_extra
 from apex.errors import UsageError
 from apex.experience.actions import nested
 from apex.experience.spaces import MASK, Spaces
-from apex.replay.fields import nest
+from apex.replay.fields import Array, nest
 from apex.replay.npz import array_names, read_pages
 
 
@@ -33,10 +34,7 @@ def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
     names = [f"{role}/{path}".rstrip("/") for role in ("obs", "next_obs") for path in paths]
     actions = [part.name for part in spaces.action_parts] or ["action"]
     names += [*actions, "reward", "terminated", "truncated", *([MASK, f"next_{MASK}"] if spaces.mask == "info" else [])]
-    present = array_names(path)
-    if missing := [name for name in names if name not in present]:
-        raise UsageError(f"{path} lacks the array {missing[0]!r}: steps for this run need {', '.join(names)}")
-    for page in read_pages(path, names):
+    for page in _pages(path, names):
         for index in range(len(page["reward"])):
             row = nest({name: column[index] for name, column in page.items()})
             before, after = {MASK: row.get(MASK)}, {MASK: row.get(f"next_{MASK}")}
@@ -48,6 +46,22 @@ def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
                 else row["action"]
             )
             yield RecordedStep(seen, before, action, row["reward"], following, after, *ends)
+
+
+def _pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
+    """These arrays of a recording, finished or not, some rows at a time."""
+
+    def require(present: Collection[str]) -> None:
+        if missing := [name for name in names if name not in present]:
+            raise UsageError(f"{path} lacks the array {missing[0]!r}: steps for this run need {', '.join(names)}")
+
+    if is_journal(path):
+        for piece in read_journal(path):
+            require(piece.dtype.names or ())
+            yield {name: piece[name] for name in names}
+    else:
+        require(array_names(path))
+        yield from read_pages(path, names)
 
 
 def _with_own_keys(observation: Any, spaces: Spaces) -> Any:

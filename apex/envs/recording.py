@@ -1,7 +1,7 @@
 """Writes play to a .npz file of steps, which `--demos` and `apex replay import` take."""
 
 import os
-from collections import defaultdict
+import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ import gymnasium
 import numpy as np
 
 from apex.envs.describing import describe
+from apex.envs.journal import Journal
 from apex.envs.observer import executed_action, observe, reward_of
 from apex.envs.wrappers import MaskFromMethod
 from apex.errors import UsageError
 from apex.experience.spaces import MASK, Spaces
-from apex.files import absolute, replacing, writing
+from apex.files import absolute
 from apex.replay.fields import Array
 
 
@@ -28,51 +29,68 @@ class PlayedStep(NamedTuple):
 
 
 class StepsFile:
-    """It holds the steps in memory until it is closed. Play may be hard to repeat, so it replaces no file."""
+    """A new recording, which has each episode on disk once it has ended. It never replaces a file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = absolute(Path(path).expanduser())
-        self._columns: dict[str, list[Any]] = defaultdict(list)
-        if self._path.suffix != ".npz" or self._path.exists():
-            raise UsageError(f"cannot record to {path}: name a .npz file that does not exist yet")
-        with writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()  # So that a folder which cannot be written to shows before the play.
-            self._path.unlink()
+        self.path = absolute(Path(path).expanduser())
+        if self.path.suffix != ".npz":
+            raise UsageError(f"cannot record to {path}: name a new .npz file")
+        self._journal = Journal(self.path)
+        weakref.finalize(self, _close_if_owner, self._journal, os.getpid())
+
+    @property
+    def is_closed(self) -> bool:
+        return self._journal.is_closed
+
+    def add_step(self, step: PlayedStep, spaces: Spaces) -> None:
+        self._journal.add(_row(step, spaces))
+
+    def end_episode(self) -> None:
+        self._journal.end_episode()
 
     def add_episode(self, steps: list[PlayedStep], spaces: Spaces) -> None:
-        for number, step in enumerate(steps, 1):
-            row: dict[str, Any] = {"reward": step.reward, "terminated": step.terminated}
-            row["truncated"] = number == len(steps) and not step.terminated
-            action = spaces.for_env(step.action)
-            row |= {part.name: part.of(action) for part in spaces.action_parts} or {"action": action}
-            for prefix, observation in (("", step.observation), ("next_", step.next_observation)):
-                for path, part in spaces.inputs.items():
-                    value = np.asarray(part.of(observation))
-                    row[f"{prefix}obs/{path}".rstrip("/")] = value[-1] if part.stacked else value
-                if spaces.mask:
-                    row[f"{prefix}{'' if spaces.mask == 'info' else 'obs/'}{MASK}"] = observation[MASK]
-            for name, value in row.items():
-                self._columns[name].append(np.array(value))
+        for step in steps:
+            self.add_step(step, spaces)
+        self.end_episode()
 
     def close(self) -> None:
-        if self._columns:
-            with replacing(self._path) as file:
-                np.savez_compressed(file, **{name: np.array(rows) for name, rows in self._columns.items()})  # type: ignore[arg-type]
-            self._columns.clear()
+        self._journal.close()
+
+
+def _close_if_owner(journal: Journal, owner: int) -> None:
+    """For a recording that nobody has closed. A forked child leaves it to its parent."""
+    if os.getpid() == owner:
+        journal.close()
+
+
+def _row(step: PlayedStep, spaces: Spaces) -> dict[str, Any]:
+    """The step's value in each of the file's arrays."""
+    row: dict[str, Any] = {"reward": float(step.reward), "terminated": bool(step.terminated), "truncated": False}
+    action = spaces.for_env(step.action)
+    row |= {part.name: part.of(action) for part in spaces.action_parts} or {"action": action}
+    for prefix, observation in (("", step.observation), ("next_", step.next_observation)):
+        for path, part in spaces.inputs.items():
+            value = np.asarray(part.of(observation))
+            row[f"{prefix}obs/{path}".rstrip("/")] = value[-1] if part.stacked else value
+        if spaces.mask:
+            row[f"{prefix}{'' if spaces.mask == 'info' else 'obs/'}{MASK}"] = observation[MASK]
+    return row
 
 
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Records whatever plays `env`, and writes it to `path` on `close`, or at the end of a `with` block."""
+    """Records whatever plays `env` into a new .npz file. Each episode is on disk as soon as it has ended.
+
+    NumPy can read the file after `close`, after a `with` block, or once the process has ended.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any], path: str | os.PathLike[str]) -> None:
         super().__init__(MaskFromMethod.if_needed(env))
         self._file = StepsFile(path)
-        self._steps: list[PlayedStep] = []
         self._spaces: Spaces | None = None
 
     def reset(self, **arguments: Any) -> Any:
-        self._end_episode()
+        self._check_open()
+        self._file.end_episode()
         raw, info = self.env.reset(**arguments)
         given = self.observation_space, self.action_space
         self._spaces = self._spaces or describe("the environment", *given, frame_stack=1, masks=True, info=info)
@@ -80,25 +98,26 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         return raw, info
 
     def step(self, action: Any) -> Any:
+        self._check_open()
         if (spaces := self._spaces) is None:
             raise UsageError("call reset before step")
         taken = spaces.flattened(action).copy()  # The environment may overwrite it.
         raw, reward, terminated, truncated, info = returned = self.env.step(action)
         executed = executed_action(spaces, info, self._seen)
-        seen = observe(spaces, raw, info, None, is_last=terminated or truncated).copy()
+        before = self._seen
+        self._seen = observe(spaces, raw, info, None, is_last=terminated or truncated).copy()
         action = (taken if executed is None else executed).tolist()
-        self._steps.append(PlayedStep(self._seen, action, reward_of(reward), seen, bool(terminated)))
-        self._seen = seen
+        self._file.add_step(PlayedStep(before, action, reward_of(reward), self._seen, terminated), spaces)
         if terminated or truncated:
-            self._end_episode()
+            self._file.end_episode()
         return returned
 
     def close(self) -> None:
-        self._end_episode()
-        self._file.close()
-        super().close()
+        try:
+            self._file.close()
+        finally:
+            super().close()
 
-    def _end_episode(self) -> None:
-        if self._spaces:
-            self._file.add_episode(self._steps, self._spaces)
-        self._steps = []
+    def _check_open(self) -> None:
+        if self._file.is_closed:
+            raise UsageError(f"the recording {self._file.path} is finished: make a new Recorder, with another path")

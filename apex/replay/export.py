@@ -3,7 +3,7 @@
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -12,11 +12,11 @@ import numpy as np
 from apex.errors import UsageError
 from apex.files import Output
 from apex.replay.fields import Array
+from apex.replay.npz import FORMAT, write_column
 from apex.replay.reader import Reader
 from apex.replay.shard import Shard
 from apex.replay.storage import Storage
 
-FORMAT = 1
 _PAGE_BYTES = 32 << 20
 _MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
 """The end of a zip file with an export's comment."""
@@ -38,9 +38,9 @@ def export_replay(storage: Storage, path: Path, *, overwrite: bool = False) -> i
             archive.comment = json.dumps({"format": FORMAT}).encode()
             for name, field in layout.fields.items():
                 pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
-                _write_column(archive, name, (count, *field.shape), field.dtype, pages)
+                write_column(archive, name, (count, *field.shape), field.dtype, pages)
             priorities = (entries["priority"] for _, entries in _pages(spool))
-            _write_column(archive, "priority", (count,), "float32", priorities)
+            write_column(archive, "priority", (count,), "float32", priorities)
     return count
 
 
@@ -73,13 +73,3 @@ def _pages(spool: IO[bytes]) -> Iterator[tuple[list[bytes], Array]]:
         entries, block_of, lengths = (np.load(spool) for _ in range(3))
         blocks = [spool.read(length) for length in lengths]
         yield [blocks[index] for index in block_of], entries
-
-
-def _write_column(
-    archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: str, pages: Iterable[Array]
-) -> None:
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(member, header)
-        for page in pages:
-            member.write(page.tobytes())

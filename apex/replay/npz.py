@@ -1,4 +1,4 @@
-"""Reads a NumPy .npz file some rows at a time, so that it may be larger than memory."""
+"""Reads and writes a NumPy .npz file some rows at a time, so that it may be larger than memory."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import math
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -15,9 +15,10 @@ import numpy as np
 
 from apex.errors import UsageError, check_format
 from apex.replay.blocks import MAX_ITEM_BYTES
-from apex.replay.export import FORMAT
 from apex.replay.fields import Array
 
+FORMAT = 1
+"""Of an export."""
 _PAGE_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only once it has read the header.
 _ENCRYPTED = 1  # A bit of a member's flags.
@@ -54,6 +55,17 @@ def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
                 )
                 for name, column in columns.items()
             }
+
+
+def write_column(
+    archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: str, pages: Iterable[Array]
+) -> None:
+    """Add an array to an open .npz file. Together, the pages must fill `shape`."""
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(member, header)
+        for page in pages:
+            member.write(page.tobytes())
 
 
 @contextmanager

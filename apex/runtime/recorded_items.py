@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from apex.config.settings import Settings
+from apex.envs.journal import is_journal
 from apex.envs.observer import observe
 from apex.envs.recorded import RecordedStep, steps_in_file, steps_in_minari
 from apex.errors import UsageError
@@ -60,7 +61,7 @@ class Source:
     def _pages(self, clipped: Counter[str]) -> Iterator[Page]:
         path, spaces = absolute(self._name), self._spaces
         is_file = path.is_file() or path.suffix == ".npz"
-        if is_file and "n_step_return" in array_names(path):
+        if is_file and not is_journal(path) and "n_step_return" in array_names(path):
             pages = _items(path, self._layout, spaces, self._settings.windows())
             return pack_pages(self._layout, pages, self._block_items)
         steps = steps_in_file(path, spaces) if is_file else steps_in_minari(self._name)
