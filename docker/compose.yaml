@@ -18,7 +18,7 @@ services:
     <<: *role
     # Only this service builds the image, since several that build one tag collide.
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
-    command: [apex, server, --bind=0.0.0.0, --password-file=/run/secrets/password, --dir=/data, --save-every=10m]
+    command: [apex, server, --bind=0.0.0.0, --password-file=/run/secrets/password, --dir=/data]
     secrets: [password]
     volumes: [redis:/data]
     depends_on: {}

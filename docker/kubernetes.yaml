@@ -2,6 +2,8 @@
 #   kubectl create secret generic apex --from-literal=password=$(openssl rand -hex 16)
 #   kubectl apply -f docker/kubernetes.yaml
 #   kubectl scale deployment apex-actor --replicas 32
+#
+# Keep the limits. apex sizes its threads and its memory by them, and without any, by the whole node.
 
 apiVersion: v1
 kind: Service
@@ -24,12 +26,13 @@ spec:
       containers:
         - name: redis
           image: apex:cpu
-          args: [apex, server, --bind=0.0.0.0, --password-file=/run/secrets/apex/password, --dir=/data, --save-every=10m]
+          args: [apex, server, --bind=0.0.0.0, --password-file=/run/secrets/apex/password, --dir=/data, --max-memory=2gb]
           env:
             - {name: PASSWORD, valueFrom: {secretKeyRef: {name: apex, key: password}}}
             - {name: APEX_REDIS_URL, value: "redis://:$(PASSWORD)@127.0.0.1:6379"}
           readinessProbe: {exec: {command: [apex, runs]}, timeoutSeconds: 10}
-          resources: {requests: {cpu: 1, memory: 2Gi}}
+          # A save forks the server, and may then take as much memory again.
+          resources: {requests: {cpu: 1, memory: 4Gi}, limits: {cpu: 2, memory: 4Gi}}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: password, mountPath: /run/secrets/apex, readOnly: true}
@@ -43,7 +46,7 @@ kind: PersistentVolumeClaim
 metadata: {name: apex-runs}
 spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 10Gi}}}
 ---
-# For a GPU, use apex:cuda, and add `limits: {nvidia.com/gpu: 1}` to the resources.
+# For a GPU, use apex:cuda, and add `nvidia.com/gpu: 1` to the limits.
 apiVersion: batch/v1
 kind: Job
 metadata: {name: apex-learner}
@@ -63,7 +66,7 @@ spec:
           env:
             - {name: PASSWORD, valueFrom: {secretKeyRef: {name: apex, key: password}}}
             - {name: APEX_REDIS_URL, value: "redis://:$(PASSWORD)@apex-redis:6379"}
-          resources: {requests: {cpu: 2, memory: 4Gi}}
+          resources: {limits: {cpu: 2, memory: 4Gi}}
           volumeMounts: [{name: runs, mountPath: /data}]
       volumes: [{name: runs, persistentVolumeClaim: {claimName: apex-runs}}]
 ---
@@ -85,4 +88,4 @@ spec:
           env:
             - {name: PASSWORD, valueFrom: {secretKeyRef: {name: apex, key: password}}}
             - {name: APEX_REDIS_URL, value: "redis://:$(PASSWORD)@apex-redis:6379"}
-          resources: {requests: {cpu: 1, memory: 1Gi}}
+          resources: {requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 1, memory: 2Gi}}

@@ -76,6 +76,7 @@ def users_compiler(tmp_path_factory):
     found, server = find_compiler(), Path(find_server()).parent
     os.environ.update(PATH=f"{os.environ['PATH']}{os.pathsep}{server}", APEX_NO_INSTALL="1")
     os.environ.update(CXX="no-compiler", XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    os.environ.update(XDG_STATE_HOME=str(tmp_path_factory.mktemp("state")))
     return found
 
 

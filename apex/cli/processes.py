@@ -170,11 +170,15 @@ def rollout(
 @click.option("--port", type=click.IntRange(1, 65535), default=6379, show_default=True)
 @click.option("--bind", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Any other needs a password.")
 @click.option(
-    "--password-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Holds the password."
+    "--password-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Holds a password that lets others in. [default: only you get in]",
 )
-@click.option("--dir", "folder", type=options.FOLDER, help="Save here on stopping, and load from here on starting.")
+@click.option(
+    "--dir", "folder", type=options.FOLDER, help="Save here, and load from here. [default: runs/.server-PORT]"
+)
 @click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
-@click.option("--save-every", type=options.duration, help="Also save this often, such as 10m.")
+@click.option("--save-every", type=options.duration, help="Between saves. [default: 10s, or 20 times what one takes]")
 def server(**how: Any) -> None:
     """Run a Redis that is set up for replay."""
     with until_signalled("server") as stop:

@@ -17,7 +17,7 @@ from apex.runtime.progress import SettingsChangedError
 from apex.store.address import DEFAULT_URL, connection_options
 from apex.store.connection import Store
 from apex.store.keys import check_name
-from apex.store.server import PRIVATE_PREFIX, has_server, saving_into
+from apex.store.server import has_server, is_private, saving_into
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class RunAddress:
         if not (self.folder and (socket := connection_options(self.url).get("path"))):
             return False
         scratch, is_learners = Path(socket).parent, self.folder.config.exists()  # Else it is a monitor's.
-        is_left = scratch.name.startswith(PRIVATE_PREFIX) and is_learners and not has_server(self.folder.path)
+        is_left = is_private(self.url) and is_learners and not has_server(self.folder.path)
         return is_left or not scratch.exists()
 
     def open(self, store: Store) -> Run:

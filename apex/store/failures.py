@@ -32,7 +32,10 @@ def explain(error: exceptions.RedisError, address: str) -> ApexError:
     if code in _SCRIPT_ERRORS:
         return _SCRIPT_ERRORS[code](f"{message} ({address})")
     if isinstance(error, exceptions.AuthenticationError):
-        cause = "refused the login: put the right password in the URL, as redis://:password@host"
+        cause = (
+            "refused the login: put the right password in the URL, as redis://:password@host. "
+            "An `apex server` without --password-file lets in only the user who started it"
+        )
     elif "CERTIFICATE_VERIFY_FAILED" in str(error) and "mismatch" in str(error):
         cause = f"has a certificate for another name ({error}): use that name, and let a cluster announce it"
     elif "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -49,8 +52,6 @@ def explain(error: exceptions.RedisError, address: str) -> ApexError:
         cause = "refuses writes because it has too few replicas: start them, or lower its min-replicas-to-write"
     elif "MISCONF" in str(error):
         cause = "refuses writes because it cannot save: check the space and permissions of its folder"
-    elif "trying to SHUTDOWN" in str(error):
-        cause = "could not save: check the space and permissions of its folder"
     else:
         cause = f"refused a command: {error}"
     return StoreError(f"Redis at {address} {cause}")

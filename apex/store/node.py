@@ -11,6 +11,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from apex.client import with_owner_login
+
 Argument = bytes | str | int | float
 Command = Sequence[Argument]
 
@@ -25,7 +27,7 @@ class Node:
     """Goes below redis-py's client, which spends longer on a batch's arguments than the server does."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options = options
+        self._options = with_owner_login(options)
         self._pools: dict[int, redis.ConnectionPool] = {}  # By process id, since a fork may copy a pool's lock held.
         self.host: str = options.get("host", "127.0.0.1")
 

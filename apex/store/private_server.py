@@ -108,10 +108,14 @@ class _Parent(logging.Handler):
 
 def _keep(parent: _Parent, folder: Path, every: float) -> None:
     snapshot = Snapshot(folder)
-    with saving_into(folder, parent.is_done) as lock, snapshot.serve(lock) as server:
+    with (
+        saving_into(folder, parent.is_done) as lock,
+        snapshot.serve(lock) as server,
+        server.lasting_url(folder) as url,  # Only now, so that no client meets a replay that is half loaded.
+    ):
         if parent.is_done():
             return
-        parent.tell("url", server.url)
+        parent.tell("url", url)
         _save_from_time_to_time(parent, snapshot, server, every)
         if not (word := parent.last_word()):
             _wait_for_clients(server)

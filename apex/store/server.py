@@ -1,20 +1,24 @@
 """Starting a Redis server that is set up for replay."""
 
+import hashlib
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
+from apex.client import server_notes
 from apex.errors import StoppedError, StoreError, UnreachableError
 from apex.files import is_locked, try_lock
+from apex.store.address import connection_options
 from apex.store.connection import Store
 from apex.store.programs import find_server
 
@@ -25,19 +29,22 @@ PRIVATE_PREFIX = "apex-private-"
 
 _BASE_CONFIG = {"save": "", "appendonly": "no", "maxmemory-policy": "noeviction", "loglevel": "warning"}
 _LOCK = ".server.lock"
+_SOCKET = "redis.sock"
 
 # A shell stands between us and the server, reading a pipe that only we hold open. However we end, kill -9
-# included, the pipe closes, and the shell sends the server a signal ($1) and removes the scratch folder ($0). It
-# repeats the signal, because a server that has only just started still ignores it, as the shell does.
+# included, the pipe closes, and the shell sends the server a signal ($1). It repeats the signal, because a server that
+# has only just started still ignores it, as the shell does. Then it removes the scratch folder ($0) and the note ($2).
+# What the server saves holds the runs' settings, which may be secret, so no other user may read its files.
 _GUARD = """
-trap '' HUP INT TERM
+trap '' HUP INT TERM XFSZ
+umask 077
 exec 3<&0
-signal=$1; shift
+signal=$1; note=$2; shift 2
 "$@" </dev/null & server=$!
 (read -r _ <&3; while kill -s "$signal" "$server"; do sleep 0.1; done) >/dev/null 2>&1 & watcher=$!
 wait "$server" 2>/dev/null; status=$?
 kill -9 "$watcher" 2>/dev/null
-rm -rf "$0"
+rm -rf "$0" "$note"
 exit "$status"
 """
 
@@ -54,7 +61,8 @@ class LocalServer:
 
     `config` holds lines of redis.conf. They go through a file, so a password is on no command line. A `private`
     server takes no signal, since a scheduler sends SIGTERM to it and its clients at once, and they have yet to
-    flush. The server holds `lock` for as long as it lives.
+    flush. The server holds `lock` for as long as it lives. With a `noted_as`, which is its host and port, it
+    leaves a note by which this user's processes get in without knowing the password.
     """
 
     def __init__(
@@ -64,19 +72,19 @@ class LocalServer:
         program: str | None = None,
         private: bool = False,
         lock: BinaryIO | None = None,
+        noted_as: tuple[str, int] | None = None,
     ) -> None:
         program = program or find_server()
-        # A socket's path may have about 100 bytes, which a deep TMPDIR would use up.
-        parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-        scratch = Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX if private else "apex-", dir=parent))
-        socket = scratch / "redis.sock"
+        scratch = Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX if private else "apex-", dir=_sockets_folder()))
+        self._scratch, socket = scratch, scratch / _SOCKET
         lines = {**_BASE_CONFIG, "port": "0", "dir": str(scratch), "unixsocket": str(socket), **(config or {})}
         (scratch / "redis.conf").write_text("".join(_config_line(*line) for line in lines.items()))
-        self.url = f"unix://{quote(str(socket))}"
+        self.url = _socket_url(scratch)
         if "requirepass" in lines:
             self.url += f"?password={quote(lines['requirepass'], safe='')}"
+        note = _leave_note(*noted_as, scratch, self.url) if noted_as else ""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
-        start = ["KILL", sys.executable, "-ISc", _WITHOUT_SIGNALS] if private else ["TERM"]
+        start = ["KILL", note, sys.executable, "-ISc", _WITHOUT_SIGNALS] if private else ["TERM", note]
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(scratch), *start, program, str(scratch / "redis.conf")],
             env=os.environ | {"LC_ALL": "C"},  # Redis 8 does not start under a locale that is not installed.
@@ -112,15 +120,24 @@ class LocalServer:
             raise StoreError(f"the Redis server was killed by {signal.Signals(status - 128).name}")
         raise StoreError(f"the Redis server stopped with status {status}: {' '.join(self.complaints()[-2:])}")
 
-    def shut_down(self, *, save: bool) -> None:
-        """Saving and stopping are one step, so no write can come after the snapshot."""
-        if self._guard.poll() != 0:  # Otherwise it had a SIGTERM of its own, and has saved.
-            self.check_alive()
-            with suppress(UnreachableError):  # Success is a closed connection.
-                Store(self.url, reply_timeout=None).call("SHUTDOWN", "SAVE" if save else "NOSAVE")
+    @contextmanager
+    def lasting_url(self, folder: Path) -> Iterator[str]:
+        """Open a second way in, which is the same for each server of this folder, so that clients outlive a resume."""
+        digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
+        link = _users_folder() / f"{PRIVATE_PREFIX}{digest}"
+        link.unlink(missing_ok=True)
+        link.symlink_to(self._scratch)
+        try:
+            yield _socket_url(link)
+        finally:
+            link.unlink(missing_ok=True)
+
+    def stop(self) -> None:
+        """Return once it has exited. With a `saving_config`, it tries to save first."""
+        self._guard.communicate()
 
     def close(self) -> None:
-        self._guard.communicate()
+        self.stop()
         self._output.close()
 
     def __enter__(self) -> "LocalServer":
@@ -154,15 +171,57 @@ def has_server(folder: Path) -> bool:
     return is_locked(folder / _LOCK)
 
 
+def had_server(folder: Path) -> bool:
+    """Whether a server of apex has ever saved into this folder, or tried to."""
+    return (folder / _LOCK).exists()
+
+
+def is_private(url: str) -> bool:
+    """Whether this is the address of the server of an `apex train`."""
+    return Path(connection_options(url).get("path", "")).parent.name.startswith(PRIVATE_PREFIX)
+
+
 def loading_config(path: Path) -> dict[str, str]:
     """Makes a server start from the snapshot at `path`, and save there if told to."""
     return {"dir": str(path.parent.resolve()), "dbfilename": path.name}
 
 
-def saving_config(path: Path, every: float | None) -> dict[str, str]:
-    """Makes it also save there on SIGTERM, and `every` so many seconds. A failed save does not keep it alive."""
-    periodic = {"save": f"{max(1, round(every))} 1"} if every else {}
-    return {**loading_config(path), "shutdown-on-sigterm": "save force", **periodic}
+def saving_config(path: Path) -> dict[str, str]:
+    """Makes it also save there on SIGTERM. A failed save does not keep it alive."""
+    return {**loading_config(path), "shutdown-on-sigterm": "save force"}
+
+
+def _sockets_folder() -> Path:
+    """A socket's path may have about 100 bytes, which a deep TMPDIR would use up."""
+    return Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 45 else "/tmp")
+
+
+def _users_folder() -> Path:
+    """It stays, so that no other user can put a socket where a stopped run had its own."""
+    folder = _sockets_folder() / f"apex-user-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise StoreError(f"{folder} belongs to another user: have it removed, or set TMPDIR to a short path of yours")
+    return folder
+
+
+def _socket_url(folder: Path) -> str:
+    return f"unix://{quote(str(folder / _SOCKET))}"
+
+
+def _leave_note(host: str, port: int, scratch: Path, url: str) -> str:
+    """Write what `apex.client` looks for, before the server listens. Hosts may share a home, so it is unique."""
+    try:
+        server_notes().mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, note = tempfile.mkstemp(prefix=f"{host}-{port}-", dir=server_notes())
+        with os.fdopen(descriptor, "w") as file:
+            file.write(url)
+    except OSError as error:
+        shutil.rmtree(scratch)
+        raise StoreError(
+            f"cannot write into {server_notes()} ({error.strerror}): set XDG_STATE_HOME, or add --password-file FILE"
+        ) from None
+    return note
 
 
 def _config_line(name: str, value: str) -> str:

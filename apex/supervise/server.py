@@ -4,16 +4,23 @@ import ipaddress
 import logging
 import os
 import re
+import secrets
 import socket
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import BinaryIO
 
 from apex.errors import StoreError, UsageError
-from apex.store.rdb import serving_rdb
-from apex.store.server import LocalServer, saving_config, saving_into
+from apex.files import try_lock, writing
+from apex.store.connection import Store
+from apex.store.keys import ROOT
+from apex.store.rdb import RdbSaver, serving_rdb
+from apex.store.server import had_server, saving_config, saving_into
 
 log = logging.getLogger(__name__)
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
@@ -28,33 +35,60 @@ def run_server(
     max_memory: str | None,
     save_every: float | None,
 ) -> None:
-    config = {"port": str(port), "bind": bind}
-    if password_file:
-        config["requirepass"] = _read_password(password_file)
-    elif not _is_loopback(bind):
+    """Serve until `stop` is set. Without a `password_file`, only this user's processes on this machine get in."""
+    address = _parse_address(bind)
+    if not (password_file or address.is_loopback):
         raise UsageError(f"anyone who can reach {bind} could read and change the runs: add --password-file FILE")
+    dump = (folder or Path("runs", f".server-{port}")) / "dump.rdb"
+    config = saving_config(dump) | {"port": str(port), "bind": str(address)}
+    config["requirepass"] = _read_password(password_file) if password_file else secrets.token_hex(32)
     if max_memory:
         config["maxmemory"] = str(_parse_size(max_memory))
-    if save_every and not folder:
-        raise UsageError("--save-every needs --dir, the folder to save to")
+    _refuse_foreign_dump(dump)
     with ExitStack() as stack:
-        lock = stack.enter_context(saving_into(folder, stop.is_set)) if folder else None
-        _check_port(bind, port)
-        if folder:
-            config |= saving_config(folder / "dump.rdb", save_every)
-        server = stack.enter_context(
-            serving_rdb(folder / "dump.rdb", config, lock=lock) if folder else LocalServer(config)
-        )
-        host = socket.gethostname() if bind in ("0.0.0.0", "::") else f"[{bind}]" if ":" in bind else bind
-        url = f"redis://{':PASSWORD@' if password_file else ''}{host}:{port}"
-        log.info("ready; %s", f"saving to {folder}" if folder else "nothing is saved to disk without --dir")
-        where = "on this machine" if _is_loopback(bind) else "on any host"
-        log.info("to add an actor %s: APEX_REDIS_URL=%s apex actor", where, url)
-        while not stop.wait(0.25):
-            server.check_alive()
-        if folder:
-            server.shut_down(save=True)
-            log.info("saved to %s", folder)
+        claim = stack.enter_context(_claim(dump.parent, str(address), port))
+        lock = stack.enter_context(saving_into(dump.parent, stop.is_set))
+        _check_port(str(address), port)
+        noted_as = None if password_file else (str(address), port)
+        server = stack.enter_context(serving_rdb(dump, config, lock=lock, noted_as=noted_as))
+        saver = RdbSaver(server, dump, save_every)
+        log.info("ready; saving to %s", dump)
+        _say_how_to_join(address, port, has_password=bool(password_file))
+        while not stop.wait(0.1):
+            saver.step()
+        claim.close()  # From now on, a successor waits for the last save.
+        saver.finish()
+        log.info("saved to %s", dump)
+
+
+def _claim(folder: Path, bind: str, port: int) -> BinaryIO:
+    """Make the folder, and lock it. A second `apex server` is refused, and does not wait for this one to end."""
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if claim := try_lock(folder / ".serving.lock"):
+        return claim
+    _check_port(bind, port)  # The likelier mistake.
+    raise UsageError(f"another `apex server` saves into {folder}: choose another --dir")
+
+
+def _refuse_foreign_dump(dump: Path) -> None:
+    """Every Redis gives its file this name, so a folder may well hold one that is not ours to replace."""
+    if had_server(dump.parent) or not dump.exists():
+        return
+    with serving_rdb(dump, {}, private=True) as server, closing(Store(server.url)) as store:
+        has_keys = b"keys=" in store.call("INFO", "keyspace")
+        if has_keys and next(store.scan(f"{ROOT}*"), None) is None:
+            raise UsageError(f"{dump} is from another Redis, and holds nothing of apex: choose another --dir")
+
+
+def _say_how_to_join(address: Address, port: int, *, has_password: bool) -> None:
+    host = f"[{address}]" if address.version == 6 else str(address)
+    host = socket.gethostname() if address.is_unspecified else host
+    url = f"redis://{':PASSWORD@' if has_password else ''}{host}:{port}"
+    where = "on this machine" if address.is_loopback else "on any host"
+    if not has_password:
+        log.info("only you can connect; to let others in, add --password-file FILE")
+    log.info("to add an actor %s: APEX_REDIS_URL=%s apex actor", where, url)
 
 
 def _read_password(path: Path) -> str:
@@ -67,9 +101,9 @@ def _read_password(path: Path) -> str:
     return password
 
 
-def _is_loopback(bind: str) -> bool:
+def _parse_address(bind: str) -> Address:
     try:
-        return bind == "localhost" or ipaddress.ip_address(bind).is_loopback
+        return ipaddress.ip_address("127.0.0.1" if bind == "localhost" else bind)
     except ValueError:
         raise UsageError(f"--bind takes an IP address, such as 127.0.0.1 or 0.0.0.0, not {bind!r}") from None
 

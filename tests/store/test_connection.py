@@ -57,22 +57,11 @@ def test_without_a_recent_server_the_error_gives_the_command_that_installs_one(t
         find_server()
 
 
-def test_a_server_that_cannot_save_says_so_and_still_stops(tmp_path):
-    (folder := tmp_path / "gone").mkdir()
-    with LocalServer(saving_config(folder / "dump.rdb", 3600)) as server:
-        folder.rmdir()
-        with pytest.raises(StoreError, match="could not save"):
-            server.shut_down(save=True)
-    with pytest.raises(UnreachableError):
-        Store(server.url).call("PING")
-
-
 def test_a_server_is_ready_only_once_it_has_loaded_its_snapshot(tmp_path):
-    with LocalServer(saving_config(tmp_path / "dump.rdb", None)) as server:
+    with LocalServer(saving_config(tmp_path / "dump.rdb")) as server:
         Store(server.url).pipeline([("SET", number, bytes(range(256)) * 8) for number in range(50)])
-        server.shut_down(save=True)
     slow = {"key-load-delay": "10000", "loading-process-events-interval-bytes": "1024"}
-    with LocalServer(saving_config(tmp_path / "dump.rdb", None) | slow) as server:
+    with LocalServer(saving_config(tmp_path / "dump.rdb") | slow) as server:
         assert Store(server.url).call("DBSIZE") == 50
 
 

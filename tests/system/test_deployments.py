@@ -35,6 +35,7 @@ def kubernetes():
             variables = {
                 e["name"]: e["value"].replace("$(PASSWORD)", "secret") for e in container["env"] if "value" in e
             }
+            assert container["resources"]["limits"].keys() >= {"cpu", "memory"}
             roles[container["name"]] = container["args"], variables
             if probe := container.get("readinessProbe"):
                 roles["check"] = probe["exec"]["command"], variables
