@@ -18,9 +18,19 @@ from apex.envs.players import check_no_late_mask, checked, own_action
 from apex.envs.settings import EnvSettings
 from apex.envs.tally import Tally
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
+from apex.experience.spaces import MASK, Spaces
 from apex.experience.steps import Ending, Episode, Outcome
 from apex.replay.fields import Array
+
+_ACTIVE_AGENT = "active_agent"
+"""The key of `info` that PettingZoo's `turn_based_aec_to_parallel` adds."""
+
+
+def _turn_based() -> UsageError:
+    return UsageError(
+        "the players of this game take turns, and apex does not support turn-based games: it trains agents that all "
+        "act at each step. To train one player, write a Gymnasium environment whose step also makes the others' moves"
+    )
 
 
 def pettingzoo_specs() -> dict[str, EnvSpec]:
@@ -51,7 +61,9 @@ class World(gymnasium.Env[Any, Any]):
 
     def __init__(self, parallel: Any) -> None:
         if hasattr(type(parallel), "agent_iter"):
-            raise UsageError("this is a PettingZoo environment whose agents take turns: use its parallel_env")
+            if not getattr(parallel, "metadata", {}).get("is_parallelizable"):
+                raise _turn_based()
+            raise UsageError("this PettingZoo environment steps its agents one by one: use its parallel_env")
         self.parallel = parallel
         self.agents = list(parallel.possible_agents)
         self.render_mode = getattr(parallel, "render_mode", None)
@@ -103,6 +115,7 @@ class WorldPlayer:
             found = describe(self._settings.id, world.observation_space, world.action_space, **options)
             self.spaces = replace(found, agents=len(world.agents))
         self._present, self._tallies, self._length = set(present), {}, 0
+        self._refuse_turns(present, observations, infos)
         first = self._joining(world, present, observations, infos)
         # A policy also acts in the rows of absent agents, so they get an observation that is a legal one.
         return np.array([first.get(agent, first[present[0]]) for agent in world.agents])
@@ -114,6 +127,8 @@ class WorldPlayer:
         outcome.idle.update(at for agent, at in rows.items() if agent not in acting)
         (seen, rewards, terminations, truncations, infos), _, is_empty, is_cut, _ = env.step(dict(acting))
         is_over, living, steps = bool(is_empty or is_cut), list(world.parallel.agents), {}
+        if any(_ACTIVE_AGENT in infos.get(agent, {}) for agent in acting):
+            raise _turn_based()
         for agent in acting:  # All is checked before anything is noted.
             info, before = infos.get(agent, {}), observations[rows[agent]]
             check_no_late_mask(self.spaces, self._settings, info)
@@ -146,6 +161,14 @@ class WorldPlayer:
         if is_over:
             outcome.episodes.append(self._episode(row))
         return is_over
+
+    def _refuse_turns(self, agents: list[Any], seen: Any, infos: Any) -> None:
+        """A turn-based game in parallel form begins with a player who has no legal action."""
+        if self.spaces.mask and not self.spaces.choices:
+            sources = infos if self.spaces.mask == "info" else seen
+            masks = (sources.get(agent, {}).get(MASK) for agent in agents)
+            if {bool(np.any(mask)) for mask in masks if mask is not None} == {True, False}:
+                raise _turn_based()
 
     def _joining(self, world: World, agents: list[Any], seen: Any, infos: Any) -> dict[Any, Array]:
         for agent in agents:

@@ -5,7 +5,8 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from apex.actor.gate import RealTimeGate
 from apex.envs.registry import make_envs
@@ -94,6 +95,43 @@ def test_a_real_time_actor_takes_only_the_worlds_end_for_an_episodes():
 def test_agents_with_different_spaces_are_refused():
     with pytest.raises(UsageError, match=r"that of 'c' is Discrete\(3\)"):
         make_envs(EnvSettings(id="Relay-v0", kwargs={"odd": True}), AtariSettings(), seeds=[0])
+
+
+class Turns(AECEnv):
+    """Two players pass in turn, for ever."""
+
+    possible_agents, render_mode = ("x", "o"), None
+
+    def __init__(self, masks):
+        self.metadata, self._masks = {}, masks
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Dict({"board": Discrete(1)} | ({"action_mask": Box(0, 1, (2,))} if self._masks else {}))
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.infos = ["x", "o"], "x", {"x": {}, "o": {}}
+        self.rewards = self.terminations = self.truncations = {"x": 0, "o": 0}
+
+    def observe(self, agent):
+        return {"board": 0, "action_mask": np.full(2, agent == self.agent_selection)}
+
+    def step(self, action):
+        self.agent_selection = "o" if self.agent_selection == "x" else "x"
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("convert", [lambda game: game, turn_based_aec_to_parallel], ids=["aec", "parallel"])
+def test_a_turn_based_game_is_refused_as_such(convert, masks, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Turns-v0", lambda: convert(Turns(masks)))
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with (
+        pytest.raises(UsageError, match="does not support turn-based games"),
+        closing(make_envs(EnvSettings(id=spec.id), AtariSettings(), seeds=[0])) as envs,
+    ):
+        envs.step(np.zeros(2, int))
 
 
 @pytest.mark.slow
