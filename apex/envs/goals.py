@@ -1,11 +1,20 @@
-"""Hindsight's side of a goal environment (Andrychowicz et al., 2017): what its steps would pay for other goals."""
+"""Hindsight's side of a goal environment (Andrychowicz et al., 2017): what its steps would pay for other goals.
 
+`compute_reward` is not taken on trust. Each played step is checked against it, and a step is relabelled only as far as
+play has borne it out. Any other copy repeats the played step, so that the replay's sizes and ratio keep their meaning.
+"""
+
+import logging
+import math
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from apex.envs.closing import Env
+from apex.envs.layers import StepSpy, layers_of, owner_of
 from apex.envs.observer import reward_of
 from apex.envs.tally import SUCCESS
 from apex.errors import UsageError
@@ -13,14 +22,48 @@ from apex.experience.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Spaces
 from apex.experience.steps import Relabelling
 from apex.replay.fields import Array
 
+log = logging.getLogger(__name__)
+
 _LONGEST = 1000
 """The steps of an episode that are held, and among which a goal is looked for."""
+_ROUNDING = 1e-4
+"""Two rewards count as equal within this share of the largest one."""
+_GOALS = (ACHIEVED_GOAL, DESIRED_GOAL)
 
 
-class Hindsight(NamedTuple):
+@dataclass
+class Evidence:
+    """What the played steps have shown about a goal environment."""
+
+    is_refuted: bool = False
+    lowest: float = math.inf
+    highest: float = -math.inf
+    """The range of the rewards that were paid as `compute_reward` gives them."""
+    widest_end: float = -math.inf
+    """The largest shortfall with which reaching the goal ended an episode, though no `compute_terminated` said so."""
+    narrowest_miss: float = math.inf
+    """The smallest shortfall with which an episode went on."""
+    has_told_of_wait: bool = False
+
+    def is_same(self, reward: float, other: float) -> bool:
+        largest = max(abs(reward), abs(other), -self.lowest, self.highest)
+        return abs(reward - other) <= _ROUNDING * largest
+
+    def covers(self, reward: float) -> bool:
+        return self.lowest <= reward <= self.highest
+
+    @property
+    def ends_at_goal(self) -> bool:
+        return 0 <= self.widest_end < self.narrowest_miss
+
+
+@dataclass(frozen=True)
+class Hindsight:
     goals: int
     """For each step."""
     n: int
+    evidence: Evidence = field(default_factory=Evidence)
+    """The environments of one process share it."""
 
 
 def has_goals(env: Env, spaces: Spaces) -> bool:
@@ -34,8 +77,16 @@ def has_goals(env: Env, spaces: Spaces) -> bool:
 class _Step(NamedTuple):
     achieved: Array
     info: dict[str, Any]
-    surplus: float
-    """What the step paid beyond `compute_reward`, such as a penalty for a crash. It is paid for any goal."""
+    has_crashed: bool = False
+    """Whether the episode ended here for a reason other than its goal. It then ends here under any goal."""
+    penalty: float = 0.0
+    """What a crash paid beyond `compute_reward`."""
+    is_unclear: bool = False
+    """Whether the episode ended here, and play cannot tell if its goal was the reason."""
+
+
+class _RefutedError(Exception):
+    """A played step shows that other goals cannot be worked out. The text completes "hindsight is off, since"."""
 
 
 class Relabeller:
@@ -43,6 +94,7 @@ class Relabeller:
 
     def __init__(self, settings: Hindsight, seed: int) -> None:
         self._settings = settings
+        self._evidence = settings.evidence
         self._rng = np.random.default_rng(seed)
         self._steps: list[_Step] = []
 
@@ -51,51 +103,127 @@ class Relabeller:
             raise UsageError("replay.hindsight needs an environment with compute_reward, and it has none here")
         self._steps, self._env = [], env
         self._reward = env.get_wrapper_attr("compute_reward")
+        owner, layers = owner_of(env, "compute_reward"), layers_of(env)
+        self._spy = StepSpy.on(owner, _GOALS)
+        self._suspects = [type(layer).__name__ for layer in layers[: layers.index(owner)] if _may_pay(layer)]
 
     def add(self, raw: Any, reward: float, terminated: bool, is_over: bool, info: dict[str, Any]) -> Relabelling | None:
         """At an episode's end, it relabels all the steps that are held. Of a long episode, it relabels some earlier."""
-        achieved, desired = np.array(raw[ACHIEVED_GOAL]), np.array(raw[DESIRED_GOAL])
-        step = _Step(achieved, _copied(info), 0.0)
-        self._steps.append(step := step._replace(surplus=reward - self._pay(step, desired)))
+        step = _Step(np.array(raw[ACHIEVED_GOAL]), _copied(info))
+        if not self._evidence.is_refuted:
+            try:
+                self._check_wrappers(raw, reward)
+                step = self._checked(step, np.array(raw[DESIRED_GOAL]), reward, terminated)
+            except _RefutedError as cause:
+                self._evidence.is_refuted = True
+                log.warning("hindsight is off, since %s. Steps are stored as they were played", cause)
+        self._steps.append(step)
         if is_over:
-            return self._relabel(len(self._steps), desired if terminated else None)
-        return self._relabel(_LONGEST // 2, None) if len(self._steps) >= _LONGEST + self._settings.n else None
+            return self._relabel(len(self._steps))
+        return self._relabel(_LONGEST // 2) if len(self._steps) >= _LONGEST + self._settings.n else None
 
-    def _relabel(self, count: int, ended_at: Array | None) -> Relabelling:
-        """`ended_at` is the played goal, if the episode has terminated."""
-        (copies, n), steps = self._settings, self._steps
+    def _check_wrappers(self, raw: Any, reward: float) -> None:
+        """Those around the layer that has `compute_reward` must pass its goals and rewards on as they are."""
+        spy, remedy = self._spy, "give that wrapper a compute_reward of its own"
+        calls, spy.calls = spy.calls, 0
+        if calls != 1:
+            raise _RefutedError(f"a wrapper takes {calls} steps of the environment for one of its own")
+        for key, inner in spy.parts.items():
+            if np.shape(inner) != np.shape(raw[key]) or not np.allclose(inner, raw[key], rtol=1e-6, atol=0):
+                raise _RefutedError(f"a wrapper changes the {key} from what compute_reward expects: {remedy}")
+        if not self._evidence.is_same(paid := reward_of(spy.reward), reward):
+            raise _RefutedError(f"a wrapper changed a reward from {paid:g} to {reward:g}: {remedy}")
+
+    def _checked(self, step: _Step, goal: Array, reward: float, terminated: bool) -> _Step:
+        """Compare a step with what is computed for its own goal, and note what it shows."""
+        evidence, computed = self._evidence, self._pay(step, goal)
+        shortfall, should_end = self._shortfall(step, computed), self._computed_end(step, goal)
+        if should_end and not terminated:
+            raise _RefutedError("compute_terminated gives True for a step after which the episode went on")
+        if not terminated:
+            evidence.narrowest_miss = min(evidence.narrowest_miss, shortfall)
+        elif not should_end and (step.info.get(SUCCESS) or shortfall == 0):
+            evidence.widest_end = max(evidence.widest_end, shortfall)
+            step = step._replace(is_unclear=not evidence.ends_at_goal)
+        elif not should_end:
+            if not self._spy.terminated:
+                raise _RefutedError("a wrapper ended an episode: give it compute_reward and compute_terminated")
+            return step._replace(has_crashed=True, penalty=reward - computed)
+
+        if not evidence.is_same(computed, reward):
+            raise _RefutedError(
+                f"a step paid {reward:g}, and compute_reward gives {computed:g} for it: make that return the whole "
+                "reward, and pass it any costs in info"
+            )
+        evidence.lowest, evidence.highest = min(evidence.lowest, computed), max(evidence.highest, computed)
+        return step
+
+    def _relabel(self, count: int) -> Relabelling:
+        steps, copies, n = self._steps, self._settings.goals, self._settings.n
         sources = self._rng.integers(np.arange(count)[:, None], len(steps), (count, copies))
         rewards, lengths = np.zeros((count, copies, n)), np.zeros((count, copies), int)
-        terminal, known = np.zeros((count, copies), bool), dict[tuple[int, int], tuple[float, bool]]()
+        terminal, known = np.zeros((count, copies), bool), dict[tuple[int, int], tuple[float, bool] | None]()
         for first, copy in np.ndindex(count, copies):
             source = int(sources[first, copy])
             for at in range(first, min(first + n, len(steps))):
                 if (at, source) not in known:
-                    goal, last = steps[source].achieved, ended_at if at + 1 == len(steps) else None
-                    known[at, source] = self._pay(steps[at], goal), self._ends(steps[at], goal, last)
-                rewards[first, copy, at - first], terminal[first, copy] = known[at, source]
+                    known[at, source] = self._outcome(steps[at], steps[source].achieved)
+                if (outcome := known[at, source]) is None:
+                    lengths[first, copy] = 0
+                    break
+                rewards[first, copy, at - first], terminal[first, copy] = outcome
                 lengths[first, copy] += 1
                 if terminal[first, copy]:
                     break
         self._steps = steps[count:]
         return Relabelling(np.array([step.achieved for step in steps])[sources], rewards, lengths, terminal)
 
-    def _pay(self, step: _Step, goal: Array) -> float:
-        return reward_of(reward_of(self._reward(step.achieved.copy(), goal.copy(), step.info)) + step.surplus)
-
-    def _ends(self, step: _Step, goal: Array, ended_at: Array | None) -> bool:
-        """An end that the played goal caused holds only for that goal. Any other, such as a crash, holds for all."""
-        if (ends := self._computed_end(step, goal)) is not None:
-            return ends or (ended_at is not None and not self._computed_end(step, ended_at))
-        return ended_at is not None and (not step.info.get(SUCCESS) or np.array_equal(goal, step.achieved))
-
-    def _computed_end(self, step: _Step, goal: Array) -> bool | None:
-        if not self._env.has_wrapper_attr("compute_terminated"):
+    def _outcome(self, step: _Step, goal: Array) -> tuple[float, bool] | None:
+        """A step's reward under this goal, and whether it ends the episode. None if they cannot be known."""
+        evidence = self._evidence
+        if evidence.is_refuted or step.is_unclear:
             return None
+        reward = self._pay(step, goal)
+        if self._suspects and not evidence.covers(reward):
+            if not evidence.has_told_of_wait:
+                evidence.has_told_of_wait = True
+                log.warning(
+                    "hindsight uses a reward only once a played step has been paid it, since %s could change it. "
+                    "For it to start at once, give that wrapper a compute_reward of its own",
+                    self._suspects[0],
+                )
+            return None
+        ends = step.has_crashed or self._computed_end(step, goal)
+        if not ends and evidence.ends_at_goal:
+            shortfall = self._shortfall(step, reward)
+            if evidence.widest_end < shortfall < evidence.narrowest_miss:
+                return None
+            ends = shortfall <= evidence.widest_end
+        return reward_of(reward + step.penalty), ends
+
+    def _pay(self, step: _Step, goal: Array) -> float:
+        return reward_of(self._reward(step.achieved.copy(), goal.copy(), step.info))
+
+    def _shortfall(self, step: _Step, reward: float) -> float:
+        """How far a reward is from what the step would be paid right on the goal. It stands for the distance."""
+        shortfall = abs(self._pay(step, step.achieved) - reward)
+        return float(f"{shortfall:.5g}")  # A cost that is in both rewards must not leave its rounding behind.
+
+    def _computed_end(self, step: _Step, goal: Array) -> bool:
+        if not self._env.has_wrapper_attr("compute_terminated"):
+            return False
         try:
             return bool(self._env.get_wrapper_attr("compute_terminated")(step.achieved.copy(), goal.copy(), step.info))
         except NotImplementedError:  # Gymnasium-Robotics' base class has it so.
-            return None
+            return False
+
+
+def _may_pay(wrapper: Env) -> bool:
+    """Whether it could change a reward that play has not shown yet, such as the one at the goal."""
+    step = type(wrapper).step
+    if step in (gymnasium.Wrapper.step, gymnasium.ActionWrapper.step, gymnasium.ObservationWrapper.step):
+        return False
+    return step.__module__ not in ("gymnasium.wrappers.common", "apex.envs.wrappers")
 
 
 def _copied(info: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class HindsightAdder(NStepAdder):
     """It holds steps back until their environment has relabelled them. Those of an episode that breaks stay as played.
 
     A step's copies lie in its block, and refer to its observations there. Each adds only a record and a goal.
+    A copy whose window has the length 0 could not be relabelled, and repeats the played item.
     """
 
     def __init__(self, spaces: Spaces, **options: Any) -> None:
@@ -57,10 +58,12 @@ class HindsightAdder(NStepAdder):
             "discount": np.where(ends, 0, self._powers[lengths]),
         }
         errors = self._errors(trail, columns, goals, np.concatenate([starts, starts + lengths]))
+        items = np.arange(count + len(starts))
+        items[count:] = np.where(lengths == 0, starts, items[count:])
         return Items(
-            {name: np.concatenate([played.columns[name], column]) for name, column in columns.items()},
+            {name: np.concatenate([played.columns[name], column])[items] for name, column in columns.items()},
             played.pools | {pool_name(self._goal): np.concatenate([rows, goals])},
-            np.concatenate([played.priorities, errors]),
+            np.concatenate([played.priorities, errors])[items],
             played.intervened,
         )
 
