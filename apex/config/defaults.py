@@ -1,7 +1,9 @@
 """Which preset, agent and encoder suit an environment."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from apex.agents.devices import check_device
 from apex.agents.networks.images import SMALLEST_SIDES, convolved, image_shape
@@ -9,36 +11,68 @@ from apex.agents.registry import built_in_traits, find_encoder, require_traits
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.agents.traits import Traits
 from apex.config.sections import ReplaySettings
-from apex.config.settings import Settings, Values, is_read, matches
+from apex.config.settings import Settings, Values, is_read, matches, section_class
 from apex.config.sources import read_preset
+from apex.config.writing import inline
 from apex.envs.registry import family
-from apex.envs.settings import EnvSettings
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
-_CHANGING_REWARDS = ("ActionRepeat", "ClipReward", "MaxAndSkipObservation")
 _IN_REWARD_UNITS = ("agent.reward_scale", "agent.v_m*", "agent.kappa", "agent.munchausen_tau", "agent.munchausen_clip")
+_ROOM_FOR_HINDSIGHT = "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
 
 
 def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: Spaces) -> Values:
-    """The preset, or else the default one, as far as the agent reads it. `chosen` are the values that go on top."""
+    """The preset, or else the default one, adapted to the environment and to the `chosen` values that go on top.
+
+    Each rule that changes a setting is logged, with its reason.
+    """
     encoder = _natural_network(spaces, settings.network).encoder
+    rules: list[_Rule] = []
     if not preset:
-        asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
-        able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
-        situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
-        default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
-        named = read_preset(default["run.preset"])
-        preset = named | default
-        if len(spaces.choices) > 1:
-            preset |= require_traits(str(preset.get("agent.kind", AgentSettings.kind))).for_branches
-        if "agent.epsilon" in chosen and "agent.epsilon_ladder" not in named:
-            preset.pop("agent.epsilon_ladder", None)  # It would take the place of the given epsilon.
+        preset, rules = _default_preset(chosen, settings, spaces, encoder)
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
-    preset = preset | _raw_units(preset, chosen) | _for_goals(preset, chosen, settings, spaces, kind)
-    return {"network.encoder": encoder} | {name: value for name, value in preset.items() if is_read(name, kind)}
+    values = {"network.encoder": encoder} | preset
+    for rule in (*rules, *_raw_units(preset, chosen), *_for_goals(preset, chosen, spaces, kind)):
+        changes = {
+            name: value
+            for name, value in rule.values.items()
+            if is_read(name, kind) and name not in chosen and value != _in_effect(name, values)
+        }
+        if changes:
+            log.info("%s: %s", rule.reason, ", ".join(f"{name} = {inline(value)}" for name, value in changes.items()))
+        values |= changes
+    return {name: value for name, value in values.items() if is_read(name, kind)}
+
+
+class _Rule(NamedTuple):
+    reason: str
+    values: Values
+
+
+def _in_effect(name: str, preset: Values) -> object:
+    """The value that a setting has unless one is given."""
+    section, _, option = name.partition(".")
+    return preset.get(name, getattr(section_class(section), option, None))
+
+
+def _default_preset(chosen: Values, settings: Settings, spaces: Spaces, encoder: str) -> tuple[Values, list[_Rule]]:
+    asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
+    able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
+    situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
+    default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
+    preset = read_preset(default["run.preset"])
+    # An agent and its encoder are what the other rules go by, so they count as a part of the preset.
+    preset |= {name: default[name] for name in ("agent.kind", "network.encoder") if name in default}
+    rules = [_Rule(f"preset {preset['run.preset']} is adapted to these observations", default)]
+    if len(spaces.choices) > 1:
+        traits = require_traits(str(preset.get("agent.kind", AgentSettings.kind)))
+        rules.append(_Rule("the action has several branches", traits.for_branches))
+    if "agent.epsilon" in chosen and "agent.epsilon_ladder" not in preset:
+        rules.append(_Rule("the ladder would take the place of agent.epsilon", {"agent.epsilon_ladder": False}))
+    return preset, rules
 
 
 def _by_preference(chosen: Values) -> list[type[Traits]]:
@@ -49,21 +83,19 @@ def _by_preference(chosen: Values) -> list[type[Traits]]:
     ]
 
 
-def _raw_units(preset: Values, chosen: Values) -> Values:
+def _raw_units(preset: Values, chosen: Values) -> Iterator[_Rule]:
     """A preset's normalising gives way to what the user has made for raw numbers."""
-    changes: Values = {}
     if find_encoder(str(chosen.get("network.encoder", "mlp"))):
-        changes["network.normalize_observations"] = False
-    is_raw = not chosen.get("agent.normalize_rewards", not any(matches(name, _IN_REWARD_UNITS) for name in chosen))
-    if is_raw and preset.get("agent.normalize_rewards"):
-        changes["agent.normalize_rewards"] = False
-    return changes
+        yield _Rule("an encoder of your own gets raw observations", {"network.normalize_observations": False})
+    for name, value in chosen.items():
+        if matches(name, _IN_REWARD_UNITS) and value != _in_effect(name, preset):
+            yield _Rule(f"{name} is given in the rewards' own units", {"agent.normalize_rewards": False})
 
 
-def _for_goals(preset: Values, chosen: Values, settings: Settings, spaces: Spaces, kind: str) -> Values:
-    """The preset's sizes go on counting played steps. Hindsight gives way to settings that do not suit it."""
+def _for_goals(preset: Values, chosen: Values, spaces: Spaces, kind: str) -> Iterator[_Rule]:
+    """The preset's sizes go on counting played steps. Hindsight gives way to sizes that do not suit it."""
     if not chosen.get("replay.hindsight", spaces.has_goals and not require_traits(kind).learns_from_sequences):
-        return {}
+        return
 
     def number(name: str, source: Values) -> int:
         value = source.get(f"replay.{name}")
@@ -71,23 +103,20 @@ def _for_goals(preset: Values, chosen: Values, settings: Settings, spaces: Space
             value if isinstance(value, int | float) and 0 < value < 2**63 else getattr(ReplaySettings, name) or 1
         )
 
-    items, usual = 1 + number("hindsight_goals", chosen), number("min_size", preset)
-    sizes = {"replay.capacity": items * number("capacity", preset)}
+    items_per_step = 1 + number("hindsight_goals", chosen)
+    preset_min_size = number("min_size", preset)
+    sizes = {"replay.capacity": items_per_step * number("capacity", preset)}
     capacity = number("capacity", sizes | chosen)
-    sizes["replay.min_size"] = min(items * usual, max(usual, capacity // 2))
-    fault = _hindsight_fault(settings.env, capacity, number("min_size", sizes | chosen), number("shards", chosen))
-    if fault and "replay.hindsight" not in chosen:
-        log.warning("this run has no hindsight, which %s", fault)
-        return {}
-    return {"replay.hindsight": True} | sizes
+    sizes["replay.min_size"] = min(items_per_step * preset_min_size, max(preset_min_size, capacity // 2))
+    has_room = _has_room_for_hindsight(capacity, number("min_size", sizes | chosen), number("shards", chosen))
+    if has_room or "replay.hindsight" in chosen:
+        yield _Rule("the environment has goals", {"replay.hindsight": True} | sizes)
+    else:
+        log.warning("this run has no hindsight, which %s", _ROOM_FOR_HINDSIGHT)
 
 
-def _hindsight_fault(env: EnvSettings, capacity: int, min_size: int, shards: int) -> str:
-    if changing := [entry["name"] for entry in env.wrappers if entry.get("name") in _CHANGING_REWARDS]:
-        return f"cannot tell what {changing[0]} makes of the rewards for another goal"
-    if capacity < 256 * shards or min_size > 0.9 * capacity:
-        return "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
-    return ""
+def _has_room_for_hindsight(capacity: int, min_size: int, shards: int) -> bool:
+    return capacity >= 256 * shards and min_size <= 0.9 * capacity
 
 
 def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None:
@@ -101,8 +130,8 @@ def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None
             "replay.hindsight needs an environment with compute_reward, whose observation is a Dict with an "
             "achieved_goal and a desired_goal of one shape, not stacked. A client's is out of an actor's reach"
         )
-    if fault := _hindsight_fault(settings.env, replay.capacity, replay.min_size, replay.shards or 1):
-        raise UsageError(f"replay.hindsight {fault}")
+    if not _has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):
+        raise UsageError(f"replay.hindsight {_ROOM_FOR_HINDSIGHT}")
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:

@@ -1,6 +1,7 @@
 """From what a command asks for to checked settings. Whatever is wrong with them shows here, before anything starts."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +27,8 @@ from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import read_manifest
 from apex.store.connection import Store
+
+log = logging.getLogger(__name__)
 
 _BEFORE_PRESET = ("env.", "atari.", "learner.device")
 """The settings that the choice of a preset follows."""
@@ -174,6 +177,7 @@ def _inherited_values(values: Values, preset: Values) -> Values:
     if values.get("agent.kind", preset.get("agent.kind", AgentSettings.kind) if preset else kind) != kind:
         return {}
     patterns = (*NETWORK_SHAPING, "agent.v_m*", *(f"{kind}.{each}" for each in source.traits.inherited_settings))
+    log.info("the agent's and the network's settings are those of %s, unless they are given", path)
     return {name: value for name, value in source.values().items() if matches(name, patterns)}
 
 

@@ -99,3 +99,19 @@ def test_a_slow_simulator_gets_advice_until_it_is_followed():
 @pytest.mark.parametrize("choice", get_args(get_type_hints(AgentSettings)["imitate"]))
 def test_each_kind_of_imitation_can_be_asked_for(choice):
     assert plan(f"agent.imitate={choice}").agent.imitate == choice
+
+
+@pytest.mark.parametrize("option", ["kappa", "reward_scale", "v_min", "v_max", "munchausen_tau", "munchausen_clip"])
+def test_a_setting_at_its_own_default_changes_nothing(option):
+    assert plan(f"agent.{option}={getattr(plan().agent, option)}") == plan()
+
+
+def test_the_log_names_each_rule_that_changed_a_setting(caplog):
+    caplog.set_level("INFO", "apex")
+    plan()
+    assert not caplog.messages
+    plan("agent.kappa=2")
+    assert caplog.messages == ["agent.kappa is given in the rewards' own units: agent.normalize_rewards = false"]
+    plan("env.id=Console-v0", "agent.n_step=5")
+    assert "several branches" in caplog.messages[-1] and 'agent.head = "scalar"' in caplog.messages[-1]
+    assert "n_step" not in caplog.text
