@@ -14,12 +14,14 @@ import numpy as np
 import torch
 
 from apex.actor.behaviour import Behaviour
+from apex.actor.candidate import ActorPolicy
 from apex.actor.env_groups import EnvGroup, EnvGroups, Group
 from apex.actor.gate import RealTimeGate, ServingGate, ThrottleGate
 from apex.actor.loop import STAGES, Actor
 from apex.actor.open_episodes import OpenEpisodes
 from apex.actor.outbox import Outbox, Sink
 from apex.actor.remote import RemoteGroup
+from apex.actor.trials import TrialClient
 from apex.actor.writer import Writer
 from apex.actor.writer_process import WriterProcess
 from apex.agents.devices import choose_device, set_up_torch
@@ -108,7 +110,7 @@ def open_actor(
             groups = _open_groups(run, settings, actor_id, seeds, place, stack, serial=serial)
         # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
         if place.type == "cpu" and not is_remote:
-            policies, asked = [group.policy for group in groups], settings.actor.compile
+            policies, asked = [group.policy.exploring for group in groups], settings.actor.compile
             stack.enter_context(
                 compiling(
                     "acting", policies, settings, place, asked=asked, wait=lambda: not stop.is_set(), serial=serial
@@ -151,7 +153,9 @@ def _open_groups(
         positions = ladder_positions(actor=actor_id, envs=count * rows)[first * rows : last * rows]
         policy = agent.make_exploring_policy(positions=positions, noise_every=every, seed=policy_seed + first)
         adder = agent.make_adder(policy, block_items=run.storage.manifest.played_items(goals), hindsight=bool(goals))
-        groups.append(EnvGroup(envs, policy, adder, first * rows))
+        greedy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=policy_seed + first + 1)
+        both = ActorPolicy(policy, greedy, slots=len(positions), agents=rows, can_reset=True)
+        groups.append(EnvGroup(envs, both, adder, first * rows))
     return groups
 
 
@@ -170,8 +174,9 @@ def _open_slots(
     adder = agent.make_adder(policy, block_items=run.storage.manifest.block_items)
     episodes = OpenEpisodes(Mailbox(run.store, run.name, f"steps:{actor_id}"), spaces, settings)
     stack.callback(lambda: episodes.close(progress.latest.finished))
-    greedy = partial(agent.make_greedy_policy, epsilon=settings.eval.epsilon, seed=seed)
-    return RemoteGroup(episodes, spaces, policy, adder, greedy)
+    greedy = partial(agent.make_greedy_policy, epsilon=settings.eval.epsilon, seed=seed + 1)
+    both = ActorPolicy(policy, greedy(), slots=len(positions), agents=1, can_reset=False)
+    return RemoteGroup(episodes, spaces, both, adder, greedy)
 
 
 def _assemble(
@@ -184,7 +189,7 @@ def _assemble(
     *,
     serial: bool,
 ) -> Actor:
-    executor = InlineExecutor() if serial else ThreadPoolExecutor(2)
+    executor = InlineExecutor() if serial else ThreadPoolExecutor(3)
     groups = EnvGroups(each_group, executor)
     weights = WeightClient(
         run,
@@ -195,11 +200,13 @@ def _assemble(
         executor=executor,
         shared=SharedWeights(run, int(os.environ[SHARED_WEIGHTS])) if SHARED_WEIGHTS in os.environ else None,
     )
+    trials = TrialClient(run, f"{ACTOR}{actor_id}", progress, groups, executor)
     first, between_episodes = each_group[0], settings.actor.throttle_between_episodes
     parts = (
         settings.throttle(),
         progress,
         weights,
+        trials,
         Waiting(sleeps=not serial and isinstance(first, EnvGroup), says=not serial),
     )
     gate = (
@@ -212,10 +219,10 @@ def _assemble(
         run.storage.layout,
         settings,
         actor=actor_id,
-        with_priorities=settings.agent.first_priority == "actor" and first.policy.has_values,
+        with_priorities=settings.agent.first_priority == "actor" and first.policy.exploring.has_values,
         close_blocks=groups.close_blocks,
         clock=(lambda: 0.0) if serial else time.monotonic,
         has_interventions=open_kept(run, "interventions") is not None,
     )
     behaviour = Behaviour(Spaces.from_dict(run.manifest.spaces), settings.agent.gamma, settings.agent.shape_rewards)
-    return Actor(gate, weights, groups, outbox, behaviour, Stopwatch(*STAGES))
+    return Actor(gate, weights, trials, groups, outbox, behaviour, Stopwatch(*STAGES))

@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from apex.actor.candidate import ActorPolicy, with_actions
 from apex.agents.policy import Policy
 from apex.envs.vector import Envs
 from apex.experience.adder import Adder, Items
@@ -17,7 +18,7 @@ class Group(Protocol):
     """Slots that are decided for together, with their policy and adder."""
 
     @property
-    def policy(self) -> Policy: ...
+    def policy(self) -> ActorPolicy: ...
 
     @property
     def adder(self) -> Adder: ...
@@ -31,6 +32,9 @@ class Group(Protocol):
 
     def load(self, weights: Tensors) -> None: ...
 
+    def make_way(self) -> None:
+        """End the exploring episodes that a trial is waiting for, if that can be done."""
+
     def note(self) -> dict[str, Any]:
         """For `apex status`."""
 
@@ -40,7 +44,7 @@ class EnvGroup:
     """A `Group` of environments that step together."""
 
     envs: Envs
-    policy: Policy
+    policy: ActorPolicy
     adder: Adder
     first_env: int
 
@@ -51,7 +55,11 @@ class EnvGroup:
         return Step(self.envs.observations, decision, self.envs.step(decision.actions))
 
     def load(self, weights: Tensors) -> None:
-        self.policy.load(weights)
+        self.policy.exploring.load(weights)
+
+    def make_way(self) -> None:
+        for env in self.policy.envs_in_the_way():
+            self.envs.cut(env)
 
     def note(self) -> dict[str, Any]:
         return {}
@@ -63,14 +71,14 @@ def as_executed(step: Step, policy: Policy) -> Step:
         return step
     actions = step.decision.actions.copy()
     actions[list(step.outcome.interventions)] = list(step.outcome.interventions.values())
-    values = policy.revalue(step.observations, Decision(actions, step.decision.extras))
-    return step._replace(decision=Decision(actions, step.decision.extras | {"action_values": values}))
+    return step._replace(decision=with_actions(step.decision, actions, step.observations, policy))
 
 
 class EnvGroups:
     """While one group steps, `executor` computes the actions of the next."""
 
     def __init__(self, groups: Sequence[Group], executor: Executor) -> None:
+        self.each = tuple(groups)
         self._groups = deque(groups)
         self._executor = executor
         self._ahead: Future[Decision] | None = None
@@ -84,7 +92,7 @@ class EnvGroups:
         return group, decision
 
     def load(self, weights: Tensors) -> None:
-        for group in self._idle():
+        for group in self.idle():
             group.load(weights)
 
     def note(self) -> dict[str, Any]:
@@ -94,10 +102,10 @@ class EnvGroups:
         return [items for group in self._groups for items in group.adder.close_blocks()]
 
     def finish(self) -> list[Items]:
-        return [items for group in self._idle() for items in group.adder.finish()]
+        return [items for group in self.idle() for items in group.adder.finish()]
 
-    def _idle(self) -> deque[Group]:
+    def idle(self) -> Sequence[Group]:
         """The groups, once no other thread is using a policy."""
         if self._ahead:
             self._ahead.result()
-        return self._groups
+        return self.each

@@ -1,5 +1,6 @@
 """The actor's side of the throttle."""
 
+from apex.actor.trials import TrialClient
 from apex.envs.vector import Envs
 from apex.experience.steps import Outcome
 from apex.run.progress import Progress
@@ -12,7 +13,10 @@ from apex.runtime.weights import WeightClient
 class ThrottleGate:
     """Once open, it stays so until it is closed, so that Redis is asked only once per flush."""
 
-    def __init__(self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, waiting: Waiting) -> None:
+    def __init__(
+        self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, trials: TrialClient, waiting: Waiting
+    ) -> None:
+        self._trials = trials
         self._throttle = throttle
         self._progress = progress
         self._weights = weights
@@ -47,6 +51,9 @@ class ThrottleGate:
         return False
 
     def _reason_to_wait(self, progress: Progress) -> str | None:
+        self._trials.refresh()
+        if self._trials.is_final:
+            return None if self._trials.is_playing else "the learner to end the run"
         return self._throttle.actors_wait_for(progress)
 
     def _open(self) -> None:
@@ -59,9 +66,15 @@ class RealTimeGate(ThrottleGate):
     """For one environment that does not pause. It waits only between episodes, and resets once more after a wait."""
 
     def __init__(
-        self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, waiting: Waiting, envs: Envs
+        self,
+        throttle: Throttle,
+        progress: ProgressClient,
+        weights: WeightClient,
+        trials: TrialClient,
+        waiting: Waiting,
+        envs: Envs,
     ) -> None:
-        super().__init__(throttle, progress, weights, waiting)
+        super().__init__(throttle, progress, weights, trials, waiting)
         self._envs = envs
         self._is_in_episode = self._has_waited = False
 
@@ -93,11 +106,12 @@ class ServingGate(ThrottleGate):
         throttle: Throttle,
         progress: ProgressClient,
         weights: WeightClient,
+        trials: TrialClient,
         waiting: Waiting,
         *,
         starts_only: bool,
     ) -> None:
-        super().__init__(throttle, progress, weights, waiting)
+        super().__init__(throttle, progress, weights, trials, waiting)
         self.reason = ""
         self._starts_only = starts_only
 

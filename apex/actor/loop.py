@@ -6,6 +6,7 @@ from apex.actor.behaviour import Behaviour
 from apex.actor.env_groups import EnvGroups, as_executed
 from apex.actor.gate import ThrottleGate
 from apex.actor.outbox import Outbox
+from apex.actor.trials import TrialClient
 from apex.runtime.stopwatch import Stopwatch
 from apex.runtime.weights import WeightClient
 
@@ -18,6 +19,7 @@ class Actor:
 
     gate: ThrottleGate
     weights: WeightClient
+    trials: TrialClient
     groups: EnvGroups
     outbox: Outbox
     behaviour: Behaviour
@@ -26,9 +28,13 @@ class Actor:
     def step(self) -> None:
         """Step a group of environments, or wait for a moment."""
         self.stopwatch.enter("throttle")
-        if self.gate.is_open():
+        is_open = self.gate.is_open()
+        self.trials.refresh()
+        if self.trials.is_final:
+            self.outbox.add_items(self.groups.finish())
+        if is_open:
             self._act()
-        if self.outbox.is_due() or self.gate.wants_flush():
+        if self.outbox.is_due() or self.gate.wants_flush() or self.trials.has_news:
             self._flush()
 
     def finish(self) -> None:
@@ -43,13 +49,16 @@ class Actor:
         self.stopwatch.enter("inference")
         group, decision = self.groups.next_decision()
         self.stopwatch.enter("environment")
-        observations, decision, outcome = as_executed(group.step(decision), group.policy)
+        if self.trials.is_final:
+            group.make_way()
+        observations, decision, outcome = as_executed(group.step(decision), group.policy.exploring)
         self.stopwatch.enter("inference")
-        group.policy.observe(outcome)
+        of_training = group.policy.observe(outcome)
         self.stopwatch.enter("experience")
-        self.outbox.add_items(group.adder.add(observations, decision, outcome))
-        self.outbox.add_outcome(outcome, group.first_env)
-        self.behaviour.add(decision.actions, outcome, group.first_env)
+        self.outbox.add_outcome(of_training, group.first_env, is_counted=not self.trials.is_final)
+        if not self.trials.is_final:
+            self.outbox.add_items(group.adder.add(observations, decision, outcome))
+            self.behaviour.add(decision.actions, outcome, group.first_env)
         self.weights.count(outcome.steps + outcome.greedy_steps)
         self.gate.observe(outcome)
 
@@ -58,5 +67,5 @@ class Actor:
         weights = {"weights_version": self.weights.version, "weights_steps": self.weights.learner_steps}
         note = {"waiting_for": self.gate.waiting_for, **weights, "time": self.stopwatch.shares()}
         behaviour = {"policy_lag": self.weights.lag, **self.behaviour.summary}
-        self.outbox.flush(note | self.groups.note() | {"behaviour": behaviour})
+        self.outbox.flush(note | self.groups.note() | self.trials.note() | {"behaviour": behaviour})
         self.gate.close()

@@ -47,7 +47,7 @@ class Outbox:
         clock: Callable[[], float],
         has_interventions: bool = False,
     ) -> None:
-        self.steps = self._flushed_steps = 0
+        self.steps = self._flushed_steps = self._uncounted_steps = 0
         self._sink = sink
         self._layout = layout
         self._settings = settings.actor
@@ -71,10 +71,14 @@ class Outbox:
     def add_items(self, items: list[Items]) -> None:
         self._items += items
 
-    def add_outcome(self, outcome: Outcome, first_env: int) -> None:
-        self.steps += outcome.steps
+    def add_outcome(self, outcome: Outcome, first_env: int, *, is_counted: bool = True) -> None:
+        """The steps and episodes of a final evaluation are not counted, since they are no part of training."""
+        if is_counted:
+            self.steps += outcome.steps
+        else:
+            self._uncounted_steps += outcome.steps
         self._has_interventions |= bool(outcome.interventions)
-        for episode in outcome.episodes:
+        for episode in outcome.episodes if is_counted else ():
             row = {"actor": self._actor, "return": episode.score, "length": episode.length}
             self._episodes.append(row | ({INTERVENTION_SHARE: 0} if self._has_interventions else {}) | episode.extras)
         for episode in outcome.greedy_episodes:
@@ -95,7 +99,8 @@ class Outbox:
             self._greedy = []
 
     def is_due(self) -> bool:
-        silence, is_full = self._clock() - self._flushed_at, self.steps - self._flushed_steps >= self._settings.flush
+        silence = self._clock() - self._flushed_at
+        is_full = self.steps - self._flushed_steps + self._uncounted_steps >= self._settings.flush
         return silence > _LONGEST_SILENCE or (is_full and not 0 < silence < self._pause)
 
     def flush(self, note: dict[str, Any]) -> None:
@@ -121,5 +126,6 @@ class Outbox:
             [items.pack(self._layout) for items in taken_over],
         )
         self._flushed_steps, self._items, self._episodes, self._evaluations = self.steps, [], [], []
+        self._uncounted_steps = 0
         self._sink.submit(flush)
         self._flushed_at = self._clock()

@@ -1,11 +1,13 @@
 """An actor's slots for clients: it answers whatever has arrived with one forward pass."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from apex.actor.candidate import ActorPolicy
 from apex.actor.gate import ServingGate
 from apex.actor.open_episodes import Arrival, OpenEpisode, OpenEpisodes
 from apex.agents.policy import Policy
@@ -28,7 +30,12 @@ class RemoteGroup:
     gate: ServingGate
 
     def __init__(
-        self, episodes: OpenEpisodes, spaces: Spaces, policy: Policy, adder: Adder, make_greedy: Callable[[], Policy]
+        self,
+        episodes: OpenEpisodes,
+        spaces: Spaces,
+        policy: ActorPolicy,
+        adder: Adder,
+        make_greedy: Callable[[], Policy],
     ) -> None:
         self.policy = policy
         self.adder = adder
@@ -39,17 +46,25 @@ class RemoteGroup:
         self._weights: Tensors = {}
         self._greedy_weights = self._weights
         self._deciding: list[OpenEpisode] = []
+        self._open: set[OpenEpisode] = set()
+        """The episodes that are not greedy. Without any, the actor cannot play a trial."""
+        self._had_episode_at = time.monotonic()
         self._decided: dict[str, Array] = {}
         """The last decision of each slot: its action, under "", and its extras."""
 
     def load(self, weights: Tensors) -> None:
-        self.policy.load(weights)
+        self.policy.exploring.load(weights)
         self._weights = weights
+
+    def make_way(self) -> None:
+        """Only a client can end its episode."""
 
     def note(self) -> dict[str, Any]:
         clients = self._episodes.clients()
         is_alone = all(client["seconds_silent"] > _SECONDS_ALONE for client in clients.values())
-        return {"clients": clients, "error": self._episodes.error} | ({"waiting_for": "a client"} if is_alone else {})
+        is_idle = not self._open and time.monotonic() - self._had_episode_at > _SECONDS_ALONE
+        note = {"clients": clients, "error": self._episodes.error, "is_idle": is_idle}
+        return note | ({"waiting_for": "a client"} if is_alone else {})
 
     def decide(self) -> Decision:
         asking, holds = self._episodes.asking, self.gate.holds
@@ -65,6 +80,10 @@ class RemoteGroup:
         arrivals, cut = self._episodes.exchange(_SECONDS_HOLDING if self._episodes.asking else _SECONDS_IDLE)
         played, scored = ([each for each in arrivals if each.episode.is_greedy == kind] for kind in (False, True))
         outcome = self._outcome(played, [each for each in cut if not each.is_greedy])
+        self._open.update(each for each in self._episodes.asking if not each.is_greedy)
+        if self._open:
+            self._had_episode_at = time.monotonic()
+        self._open.difference_update(cut, (each.episode for each in played if each.ending))
         if self._greedy:
             self._greedy.observe(apart := self._outcome(scored, [each for each in cut if each.is_greedy]))
             outcome = replace(outcome, greedy_episodes=apart.episodes, greedy_steps=apart.steps)
@@ -72,7 +91,7 @@ class RemoteGroup:
         before = self._batch([each.before for each in played])
         return Step(before, Decision(extras.pop("", np.empty(0)), extras), outcome)
 
-    def _act(self, policy: Policy, episodes: list[OpenEpisode]) -> Decision:
+    def _act(self, policy: Policy | ActorPolicy, episodes: list[OpenEpisode]) -> Decision:
         return policy.act(self._batch([each.observation for each in episodes]), _slots(episodes))
 
     def _give(self, episodes: list[OpenEpisode], decision: Decision) -> None:
@@ -93,14 +112,15 @@ class RemoteGroup:
         return self._greedy
 
     def _outcome(self, arrivals: list[Arrival], cut: list[OpenEpisode]) -> Outcome:
+        unscored = [each.episode for each in arrivals if each.ending and not each.score]
         return Outcome(
             self._batch([each.episode.observation for each in arrivals]),
             np.array([each.reward for each in arrivals]),
             {row: each.ending for row, each in enumerate(arrivals) if each.ending},
-            [each.score for each in arrivals if each.score],
+            [replace(each.score, env=row) for row, each in enumerate(arrivals) if each.score],
             interventions={row: each.executed for row, each in enumerate(arrivals) if each.executed is not None},
             slots=[each.episode.slot for each in arrivals],
-            cut_slots=[each.slot for each in cut],
+            cut_slots=[each.slot for each in (*cut, *unscored)],
         )
 
     def _batch(self, observations: Sequence[Array]) -> Array:

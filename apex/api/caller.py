@@ -1,7 +1,6 @@
 """A call's dealings with the process that made it: interrupts, the callback, and the modules to import."""
 
 import importlib.util
-import math
 import os
 import signal
 import sys
@@ -21,32 +20,30 @@ _SECONDS_BETWEEN_CALLS = 1.0
 
 
 class Callback:
-    """It stops the run if the user's function returns a true value or raises. The failure is kept for afterwards."""
+    """Calls the user's function, and returns why the run should end, if that function has returned a true value.
+
+    If it raises, the run is stopped at once, and the failure is kept for afterwards.
+    """
 
     def __init__(self, function: Callable[[Progress], object] | None, folder: Path, stop: Stop) -> None:
-        self.has_stopped = False
         self.failure: BaseException | None = None
         self._function = function
         self._folder = folder
         self._stop = stop
         self._due_at = 0.0
+        self._reason: str | None = None
 
-    def __call__(self, status: Status) -> None:
-        if self._function is None or self._stop.is_set() or time.monotonic() < self._due_at:
-            return
-        progress = Progress(
-            self._folder,
-            **{name: status[name] for name in ("env_steps", "learner_steps", "episodes")},
-            mean_return=math.nan if status["mean_return"] is None else status["mean_return"],
-            findings=tuple(status["findings"].values()),
-        )
+    def __call__(self, status: Status) -> str | None:
+        if self._function is None or self._reason or self._stop.is_set() or time.monotonic() < self._due_at:
+            return self._reason
         try:
-            self.has_stopped = bool(self._function(progress))
+            if self._function(Progress.from_status(self._folder, status)):
+                self._reason = "the callback stopped it"
         except BaseException as failure:
             self.failure = failure
-        if self.has_stopped or self.failure is not None:
             self._stop.set()
         self._due_at = time.monotonic() + _SECONDS_BETWEEN_CALLS
+        return self._reason
 
 
 @contextmanager

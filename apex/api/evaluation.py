@@ -22,15 +22,19 @@ def evaluate(
     env: EnvSource | None = None,
     *,
     episodes: int | None = None,
-    checkpoint: str | int = "last",
+    checkpoint: str | int | None = None,
     seed: int = 0,
     device: str = "cpu",
     max_episode_steps: int | None = None,
     video: str | os.PathLike[str] | None = None,
     record: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     imports: Sequence[str] = (),
 ) -> Evaluation:
-    """Score a checkpoint of the run in `folder` without exploration, in this process. `env` is by default the run's."""
+    """Score a checkpoint of the run in `folder` without exploration, in this process.
+
+    By default the checkpoint is the one that the run delivers, and `env` is the run's.
+    """
     counts = {"episodes": (episodes, 1), "max_episode_steps": (max_episode_steps, 1), "seed": (seed, 0)}
     for name, (count, least) in counts.items():
         if not (count is None or (isinstance(count, Integral) and count >= least)):
@@ -40,7 +44,7 @@ def evaluate(
         import_user_code([*as_texts(imports), *filter(None, [module])])
         summary = evaluate_checkpoint(
             RunFolder(Path(folder)),
-            str(checkpoint),
+            None if checkpoint is None else str(checkpoint),
             stop,
             episodes=episodes,
             seed=seed,
@@ -51,6 +55,7 @@ def evaluate(
             max_episode_steps=max_episode_steps,
             env=env_id,
             record=Path(record) if record else None,
+            overwrite=overwrite,
         )
     assert summary, "only an interrupt stops it, and that has been raised"
     return Evaluation(**{field.name: summary[field.name] for field in fields(Evaluation)})

@@ -110,8 +110,7 @@ def train(
             raise told.failure
     if status is None:
         raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")
-    reason = "the callback stopped it" if told.has_stopped and status["state"] != "finished" else status["reason"]
-    return Results(path, reason, *(status[name] for name in ("env_steps", "learner_steps", "mean_return")))
+    return Results.from_status(path, status)
 
 
 def _check(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:

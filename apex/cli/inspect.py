@@ -73,10 +73,11 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.command("eval")
 @options.run_dir_argument
 @click.option("--episodes", type=options.count, help="[default: the run's eval.episodes]")
-@click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
+@click.option("--checkpoint", metavar="last|best|STEP", help="[default: best, or last in a run without evaluations]")
 @click.option("--seed", type=options.SEED, default=0, show_default=True, help="Seeds the episodes.")
 @click.option("--max-episode-steps", type=options.count, help="Cut episodes here. [default: as in training]")
 @click.option("--video", type=options.FILE, help="Record the first environment's episodes, as .mp4 or .gif.")
+@click.option("--overwrite", is_flag=True, help="Replace the --video file even if it is not an earlier video of apex.")
 @click.option("--record", type=options.FILE, help="Write the episodes to this .npz, as a source for --demos.")
 @click.option("--env", metavar="ID", help="Play this one, which has the same spaces. [default: the run's]")
 @click.option("--render", is_flag=True, help="Show them in a window.")
@@ -91,8 +92,9 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @options.wait_option
 def evaluate(
     run_dir: Path | None,
-    checkpoint: str,
+    checkpoint: str | None,
     video: Path | None,
+    overwrite: bool,
     render: bool,
     record: Path | None,
     env: str | None,
@@ -129,7 +131,14 @@ def evaluate(
             )
         elif run_dir and (
             result := evaluate_checkpoint(
-                RunFolder(run_dir), checkpoint, stop, video=video, render=render, record=record, **how
+                RunFolder(run_dir),
+                checkpoint,
+                stop,
+                video=video,
+                render=render,
+                record=record,
+                overwrite=overwrite,
+                **how,
             )
         ):
             click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result), own_output())

@@ -43,9 +43,9 @@ def policy() -> None:
 @policy.command()
 @click.argument("run_dir", type=click.Path(path_type=Path))
 @click.argument("file", type=options.FILE)
-@click.option("--checkpoint", metavar="last|best|STEP", default="last", show_default=True)
+@click.option("--checkpoint", metavar="last|best|STEP", help="[default: best, or last in a run without evaluations]")
 @options.import_option
-def export(run_dir: Path, file: Path, checkpoint: str, imports: list[str]) -> None:
+def export(run_dir: Path, file: Path, checkpoint: str | None, imports: list[str]) -> None:
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
     with errors_as_exit_codes("export", user_code=True):
         with importing_torch():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from apex.config.settings import Settings, check_names, matches
 from apex.errors import UsageError
+from apex.run.withheld import PRIVATE_SETTINGS
 
 OPERATING = (
     *("run.steps", "run.stop_at_return", "run.time_limit", "env.step_timeout", "replay.slack"),
@@ -34,12 +35,20 @@ STRUCTURAL = (
     "replay.intervention_capacity",
 )
 """They shape what is stored: the checkpoints, or the replay. An agent's traits may name more."""
+_SCORING = ("env.*", "atari.*", "eval.metric", "eval.horizon", "eval.epsilon")
+_NOT_SCORING = ("env.step_timeout", "env.workers", "env.spaces_from_actor")
 
 
 def describe_changes(stored: Settings, wanted: Settings) -> dict[str, str]:
     before, after = stored.values(), wanted.values()
     changed = [name for name in before if before[name] != after.get(name, before[name])]
-    return {name: f"{name} from {before[name]!r} to {after[name]!r}" for name in changed}
+    described = {name: f"{name} from {before[name]!r} to {after[name]!r}" for name in changed}
+    return described | {name: name for name in changed if name in PRIVATE_SETTINGS}  # They may hold a secret.
+
+
+def changes_the_score(stored: Settings, wanted: Settings) -> bool:
+    """Whether the same policy could score differently after these changes."""
+    return any(matches(name, _SCORING) and not matches(name, _NOT_SCORING) for name in describe_changes(stored, wanted))
 
 
 def check_changes(stored: Settings, wanted: Settings, allowed: Sequence[str]) -> None:

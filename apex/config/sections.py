@@ -21,11 +21,11 @@ class RunSettings:
     updates: Count | None = None
     """End after this many updates."""
     stop_at_return: float | None = None
-    """End once the mean return of the last 100 episodes is this high."""
+    """End once an evaluation has reached this score, and fresh episodes have confirmed it."""
     time_limit: Positive | None = None
     """End after the learner process has run this long: seconds, or a duration such as "48h"."""
     start_from: str | None = None
-    """Another run's folder, or a checkpoint, whose weights this run begins with."""
+    """Another run's folder, or a checkpoint, whose weights this run begins with. A folder gives its best."""
     tensorboard: bool = False
     """Also write TensorBoard events into the run's folder."""
 
@@ -143,9 +143,21 @@ class CheckpointSettings:
 
 @dataclass(frozen=True)
 class EvalSettings:
+    share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
+    """The share of the run's steps that evaluations take. They are stored like any others. 0 turns evaluations off."""
     every: Count | None = None
-    """Environment steps between evaluations of the live weights. Unset, `apex train` makes none."""
+    """Environment steps between evaluations, in place of that share. They never take more than half of the steps."""
     episodes: Count = 10
     """Episodes per evaluation."""
+    metric: str = "return"
+    """What the score is the mean of: return, or a column of episodes.csv that comes from info, such as info_is_success.
+    Higher is better."""
+    horizon: Count | None = None
+    """The steps after which an evaluation's episode is scored as it stands. Unset, only an environment without a time
+    limit has one: 1,000, doubled until it is twice the longest episode that has ended."""
     epsilon: Share = 0.0
     """The chance of a random action in evaluations. Noisy layers use their mean weights."""
+
+    def __post_init__(self) -> None:
+        if self.metric != "return" and not self.metric.startswith("info_"):
+            raise ValueError(f"eval.metric must be return, or begin with info_, as in info_{self.metric}")

@@ -20,6 +20,7 @@ from apex.config.sections import (
 )
 from apex.config.tables import TABLES, quoted, with_entry
 from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
+from apex.envs.tally import SUCCESS
 from apex.errors import UsageError, suggest
 from apex.experience.nstep import transition_fields
 from apex.experience.sequences import Windows, sequence_fields
@@ -76,8 +77,7 @@ class Settings:
             raise UsageError(
                 "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"
             )
-        if settings.env.id == REMOTE and settings.eval.every:
-            raise UsageError("eval.every needs an environment: with clients, let one of them play greedy episodes")
+        settings._check_evaluation()
         return settings
 
     @classmethod
@@ -121,6 +121,13 @@ class Settings:
 
     def make_agent(self, spaces: Spaces, device: "torch.device") -> "Agent[Any]":
         return find_agent(self.agent.kind)(spaces, self.own, self.agent, self.network, device)
+
+    def _check_evaluation(self) -> None:
+        if self.run.stop_at_return is not None and not self.eval.share:
+            raise UsageError("run.stop_at_return goes by evaluations, which eval.share = 0 turns off")
+        key = self.eval.metric.removeprefix("info_")
+        if self.eval.metric != "return" and key not in (SUCCESS, *self.env.info_last, *self.env.info_sum):
+            raise UsageError(f"eval.metric = {self.eval.metric!r} needs {key!r} in env.info_last or env.info_sum")
 
     def _refuse_unread(self, other_agents: dict[str, Values]) -> None:
         """A setting that this agent does not read may be given, but only with its default."""

@@ -17,11 +17,12 @@ from apex.envs.recording import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.evaluator.loop import Evaluator
 from apex.evaluator.scoring import play
-from apex.experience.scores import summarise
+from apex.experience.scores import metric_values, summarise, with_interval
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Episode
 from apex.files import absolute
 from apex.report.screen import Screen, Video, Window
+from apex.run.checkpoints import Checkpoint
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
@@ -29,7 +30,7 @@ from apex.run.state import EVALUATOR, Run
 from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 from apex.runtime.background import BackgroundTasks
 from apex.runtime.connecting import RunAddress, join_run
-from apex.runtime.environments import beside_an_actor, envs_of
+from apex.runtime.environments import envs_of
 from apex.runtime.progress import ProgressClient
 from apex.runtime.waiting import Waiting
 from apex.runtime.weights import WeightClient
@@ -43,7 +44,7 @@ _ENDLESS_STEPS = 100_000
 
 def evaluate_checkpoint(
     folder: RunFolder,
-    name: str,
+    name: str | None,
     stop: threading.Event,
     *,
     episodes: int | None,
@@ -55,10 +56,12 @@ def evaluate_checkpoint(
     max_episode_steps: int | None = None,
     env: str = "",
     record: Path | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any] | None:
     """Returns None if it was stopped. A video or window shows the first environment's episodes."""
     checkpoint = folder.checkpoints.load(name)
-    settings = _for_evaluation(checkpoint.manifest, env, max_episode_steps)
+    horizon = None if max_episode_steps else _horizon(folder, checkpoint)
+    settings = _for_evaluation(checkpoint.manifest, env, max_episode_steps, horizon)
     episodes = episodes or settings.eval.episodes
     seeds, is_shown = _seeds(seed, episodes, settings), bool(video or render)
     with ExitStack() as stack:
@@ -69,7 +72,7 @@ def evaluate_checkpoint(
         fps = 15 if envs.spaces.frames_per_step > 1 else 30
         screens: list[Screen] = []
         if video:
-            screens.append(stack.enter_context(closing(Video(absolute(video), fps))))
+            screens.append(stack.enter_context(closing(Video(absolute(video), fps, overwrite=overwrite))))
         if render:
             screens.append(stack.enter_context(closing(Window(settings.env.id, fps))))
         set_up_torch(threads=settings.actor.threads, seed=seed)
@@ -85,7 +88,14 @@ def evaluate_checkpoint(
         played = play(envs, policy, episodes, on_step=on_step, seeds=seeds, longest=longest, record=file)
     if played is None:
         return None
-    return {"env": settings.env.id, "learner_steps": checkpoint.counters.learner_steps, **summarise(played)}
+    mean, low, high = with_interval(metric_values(played, settings.eval.metric))
+    return {
+        "env": settings.env.id,
+        "learner_steps": checkpoint.counters.learner_steps,
+        "score": {"metric": settings.eval.metric, "mean": mean, "ci_low": low, "ci_high": high},
+        "horizon": horizon if any(episode.length == horizon for episode in played) else None,
+        **summarise(played),
+    }
 
 
 def follow_weights(
@@ -120,12 +130,9 @@ def open_evaluator(
     actor: int = 0,
     max_episode_steps: int | None = None,
     env: str = "",
-    serial: bool = False,
-    is_late: Callable[[], bool] = lambda: False,
 ) -> Iterator[Evaluator]:
     """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
     settings = _for_evaluation(run.manifest, env, max_episode_steps)
-    settings = beside_an_actor(settings) if serial else settings
     count = episodes or settings.eval.episodes
     seeds = _seeds(seed, count, settings)
     policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
@@ -134,7 +141,7 @@ def open_evaluator(
 
     def keep_going(_: bool) -> bool:
         tasks.poll()
-        return not (stop.is_set() or is_late())
+        return not stop.is_set()
 
     def evaluate(env_steps: int) -> list[Episode] | None:
         with closing(envs_of(run.manifest, settings, seeds[: _at_once(settings)], actor=actor)) as envs:
@@ -146,7 +153,7 @@ def open_evaluator(
             progress=(progress := ProgressClient(run, patience=run.store.patience)),
             weights=WeightClient(run, progress, policy.load),
             evaluate=evaluate,
-            waiting=Waiting(sleeps=not serial, says=False),
+            waiting=Waiting(says=False),
             every=every or settings.eval.every or _DEFAULT_EVERY,
         )
     finally:
@@ -159,12 +166,24 @@ def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -
     return agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
 
 
-def _for_evaluation(manifest: RunManifest, env_id: str, max_episode_steps: int | None) -> Settings:
+def _horizon(folder: RunFolder, checkpoint: Checkpoint) -> int | None:
+    """The one over which the run has scored its policies, if it had to cut their episodes."""
+    best = folder.checkpoints.path("best")
+    score = checkpoint.score or (Checkpoint.read(best, header_only=True).score if best.is_file() else None)
+    return checkpoint.manifest.settings["eval"].get("horizon") or (score.horizon if score else None)
+
+
+def _for_evaluation(
+    manifest: RunManifest, env_id: str, max_episode_steps: int | None, horizon: int | None = None
+) -> Settings:
     """Another environment gets the run's wrappers, but not the arguments of the run's own."""
     settings = Settings.from_sections(manifest.settings)
     env = replace(settings.env, id=env_id, kwargs={}) if env_id not in ("", settings.env.id) else settings.env
-    find_spec(env.id)
-    return replace(settings, env=replace(env, max_episode_steps=max_episode_steps or env.max_episode_steps))
+    registered_limit = find_spec(env.id).max_episode_steps
+    limit = max_episode_steps or env.max_episode_steps
+    if horizon:
+        limit = min(horizon, limit or registered_limit or horizon)
+    return replace(settings, env=replace(env, max_episode_steps=limit))
 
 
 def _longest(settings: Settings, env_steps: int) -> int | None:

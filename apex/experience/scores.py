@@ -12,8 +12,7 @@ from apex.experience.steps import INTERVENTION_SHARE, Episode
 def summarise(episodes: list[Episode]) -> dict[str, Any]:
     """The mean return with its 95% confidence interval, and the mean of whatever else the episodes carry."""
     returns = [episode.score for episode in episodes]
-    mean, count = float(statistics.mean(returns)), len(returns)
-    margin = student_t_975(count - 1) * statistics.stdev(returns) / count**0.5 if count > 1 else None
+    mean, low, high = with_interval(returns)
     extras = defaultdict(list)
     for episode in episodes:
         for name, value in episode.extras.items():
@@ -22,12 +21,24 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
         extras[INTERVENTION_SHARE] = [episode.extras.get(INTERVENTION_SHARE, 0) for episode in episodes]
     return {
         "mean": mean,
-        "ci_low": None if margin is None else mean - margin,
-        "ci_high": None if margin is None else mean + margin,
+        "ci_low": low if len(returns) > 1 else None,
+        "ci_high": high if len(returns) > 1 else None,
         "returns": returns,
         "lengths": [episode.length for episode in episodes],
         "extras": {name: float(statistics.mean(values)) for name, values in extras.items()},
     }
+
+
+def metric_values(episodes: list[Episode], metric: str) -> list[float]:
+    """`metric` is a column of episodes.csv. An episode that lacks it, as one may that did not succeed, counts as 0."""
+    return [episode.score if metric == "return" else episode.extras.get(metric, 0.0) for episode in episodes]
+
+
+def with_interval(values: list[float]) -> tuple[float, float, float]:
+    """The mean, and the ends of its 95% interval. A single value is all three."""
+    mean, count = float(statistics.mean(values)), len(values)
+    margin = student_t_975(count - 1) * statistics.stdev(values) / count**0.5 if count > 1 else 0.0
+    return mean, mean - margin, mean + margin
 
 
 def student_t_975(freedom: int) -> float:
@@ -39,7 +50,6 @@ def student_t_975(freedom: int) -> float:
 
 def evaluation_row(episodes: list[Episode]) -> dict[str, Any]:
     """For evaluations.csv."""
-    summary = summarise(episodes)
-    mean = summary["mean"]
-    interval = {name: mean if summary[name] is None else summary[name] for name in ("ci_low", "ci_high")}
-    return {"mean_return": mean, **interval, "episodes": len(episodes), **summary["extras"]}
+    mean, low, high = with_interval([episode.score for episode in episodes])
+    row = {"mean_return": mean, "ci_low": low, "ci_high": high, "episodes": len(episodes)}
+    return {**row, **summarise(episodes)["extras"]}

@@ -28,6 +28,8 @@ class Episode:
     score: float
     length: int
     extras: dict[str, float] = field(default_factory=dict)
+    is_whole: bool = True
+    """Otherwise it is a stretch of an episode that may never end."""
 
 
 @dataclass(frozen=True)

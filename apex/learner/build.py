@@ -18,10 +18,12 @@ from apex.learner.loop import Learner
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
 from apex.learner.ranks import Ranks
-from apex.learner.restore import restore_run
-from apex.learner.stopping import RecentReturns, StopConditions
+from apex.learner.restore import restore_run, unpublished
+from apex.learner.selection import Selector
+from apex.learner.stopping import StopConditions
 from apex.learner.torchrun import leading
 from apex.learner.training import build_batches, build_trainer
+from apex.learner.trials import Trials
 from apex.learner.updater import Updater
 from apex.monitor.recorder import FolderRecorder
 from apex.run.folder import RunFolder
@@ -32,6 +34,7 @@ from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress
 from apex.runtime.demos import add_demos
 from apex.runtime.describing import wait_for_spaces
+from apex.runtime.no_progress import likely_cause, require_progress
 from apex.runtime.signals import STARTED
 from apex.runtime.waiting import Waiting
 from apex.store.connection import Store
@@ -56,7 +59,7 @@ def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: 
             try:
                 with open_learner(spec, store, address.name, folder, stop, ranks=ranks, started=started) as learner:
                     started = learner.stop_conditions.started
-                    while not (stop.is_set() or learner.stop_conditions.ending):
+                    while not (stop.is_set() or learner.is_finished):
                         learner.step()
                 return
             except NotFoundError as error:
@@ -86,20 +89,36 @@ def open_learner(
     with ExitStack() as stack:
         stack.callback(folder.unlock, "files")
         stack.callback(folder.unlock, "learner")
-        lease, best = restore_run(spec, trainer, store, name, folder, stop)
+        lease, best, score = restore_run(spec, trainer, store, name, folder, stop)
         stack.callback(_release, lease)
         where = settings.env.id, transfer.device, settings.run.preset, settings.agent.kind, folder.path
         log.info("training %s on %s with preset %s and agent %s, into %s", *where)
 
         run, before = lease.run, lease.run.progress()
-        seed, returns = settings.run.seed + before.learner_steps, RecentReturns(run)
+        seed = settings.run.seed + before.learner_steps
         (demos := DemoLoader(run, folder)).load_new()
         batches = build_batches(run, settings, transfer, seed=seed, ranks=ranks.size, serial=serial)
+        updater = Updater(trainer, batches, ranks, settings.replay, before.learner_steps)
+        publisher = Publisher(lease, throttle, trainer, updater, settings.learner)
+        checkpointer = Checkpointer(
+            trainer, folder, run.manifest, settings.checkpoint, steps=updater.steps, score=score
+        )
+        trials = Trials(lease, settings, serial=serial)
+        selector = Selector(
+            lease,
+            settings,
+            trials,
+            checkpointer,
+            lambda: publisher.progress,
+            best=best,
+            unpublished=unpublished(trainer),
+        )
         learner = Learner(
-            updater := Updater(trainer, batches, ranks, settings.replay, before.learner_steps),
-            Publisher(lease, throttle, trainer, updater, settings.learner),
-            Checkpointer(trainer, folder, run.manifest, settings.checkpoint, returns, best=best, steps=updater.steps),
-            StopConditions(settings.run, throttle, returns, started=started or time.monotonic()),
+            updater,
+            publisher,
+            checkpointer,
+            selector,
+            StopConditions(settings.run, throttle, started=started or time.monotonic()),
             throttle,
             Waiting(sleeps=not serial),
             BackgroundTasks(),
@@ -115,13 +134,12 @@ def open_learner(
                 "the update", [trainer], settings, transfer.device, asked=asked, wait=wait_for_compiler, serial=serial
             )
         )
-        metrics = MetricsReporter(lease, learner, returns, settings.agent, every=settings.learner.report_every)
+        metrics = MetricsReporter(lease, learner, settings.agent, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 
-        returns.refresh(before)
         with _saved_at_the_end(learner), closing(learner.background) as tasks:
             tasks.add(learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, inline=serial)
-            tasks.add(lambda: returns.refresh(learner.publisher.progress), every=0.1, inline=serial)
+            tasks.add(selector.poll, every=0.05, inline=serial)
             tasks.add(demos.load_new, every=1)
             tasks.add(metrics.report, every=RENEW_SECONDS)
             tasks.add(files.step, every=1)
@@ -129,10 +147,17 @@ def open_learner(
                 yield learner
 
         updater.close()
+        # A learner that was restarted has seen only a part of the time.
+        is_late = learner.stop_conditions.is_out_of_time and started is None
+        cause = likely_cause(run) if is_late else ""
         learner.publisher.close(learner.stop_conditions, stop)
-        returns.refresh(after := learner.publisher.progress)
+        trials.close()
+        demos.load_new()
+        after = publisher.progress
         metrics.report(is_last=True)
         files.step(is_last=True)
+        if is_late:
+            require_progress(before, after, throttle, cause)
         if 0 < before.episodes == after.episodes and after.env_steps > before.env_steps:
             log.warning("no episode has ended since the run was resumed, so its mean return is that of older ones")
 

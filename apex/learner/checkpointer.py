@@ -2,16 +2,21 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from apex.agents.training.trainer import Trainer
 from apex.config.sections import CheckpointSettings
-from apex.learner.stopping import RecentReturns, Score
+from apex.config.writing import shareable
 from apex.run.checkpoints import Checkpoint
+from apex.run.evaluation import Score
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 
-_SECONDS_BETWEEN_BESTS = 5.0
+
+def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, names: list[str | int], *, keep: int) -> None:
+    """Write it without the settings that may be secret, since people pass checkpoints on."""
+    folder.checkpoints.save(replace(checkpoint, manifest=shareable(checkpoint.manifest)), names, keep=keep)
 
 
 class Checkpointer:
@@ -23,50 +28,59 @@ class Checkpointer:
         folder: RunFolder,
         manifest: RunManifest,
         settings: CheckpointSettings,
-        returns: RecentReturns,
         *,
-        best: Score,
         steps: int,
+        score: Score | None,
     ) -> None:
+        """`score` is that of the trainer's weights, if they have one."""
         self._trainer = trainer
         self._folder = folder
         self._manifest = manifest
         self._settings = settings
-        self._returns = returns
-        self._best = best
+        self._score = score
         self._saved_steps = steps
         self._saved_at = time.monotonic()
         self._executor = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
+    def snapshot(self, progress: Progress) -> Checkpoint:
+        """A copy of the trainer's state. Only the learner's thread may take one."""
+        counters = Counters(progress.env_steps, progress.learner_steps, progress.sampled, progress.episodes)
+        score = self._score if self.is_scored(progress) else None
+        return Checkpoint(self._manifest, counters, self._trainer.state(), score)
+
+    def note_score(self, score: Score) -> None:
+        """Saves of these weights will carry it, so that a resume does not evaluate them again."""
+        self._score = score
+
+    def is_scored(self, progress: Progress) -> bool:
+        return self._score is not None and self._score.learner_steps == progress.learner_steps
+
     def save_if_due(self, progress: Progress) -> None:
         if self._saving and self._saving.done():
             self._wait()
-        steps, since = progress.learner_steps, time.monotonic() - self._saved_at
-        if steps != self._saved_steps and (
-            steps % self._settings.every == 0
-            or since > self._settings.last_every
-            or (self._returns.score > self._best and since > _SECONDS_BETWEEN_BESTS)
-        ):
+        steps = progress.learner_steps
+        is_overdue = time.monotonic() - self._saved_at > self._settings.last_every
+        if steps != self._saved_steps and (steps % self._settings.every == 0 or is_overdue):
             self._save(progress)
 
     def save_now(self, progress: Progress) -> None:
         self._save(progress)
         self._wait()
 
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        """Any thread may call this. It returns once the file is written."""
+        self._submit(checkpoint, ["best"]).result()
+
     def _save(self, progress: Progress) -> None:
         self._wait()
-        steps, score = progress.learner_steps, self._returns.score
-        names: list[str | int] = ["last"]
-        if score > self._best or not self._folder.checkpoints.path("best").exists():
-            self._best = score
-            names.append("best")
-        if steps and steps % self._settings.every == 0:
-            names.append(steps)
-        counters = Counters(progress.env_steps, steps, progress.sampled, progress.episodes)
-        checkpoint = Checkpoint(self._manifest, counters, self._best, self._trainer.state())
-        self._saving = self._executor.submit(self._folder.checkpoints.save, checkpoint, names, keep=self._settings.keep)
+        steps = progress.learner_steps
+        is_periodic = steps > 0 and steps % self._settings.every == 0
+        self._saving = self._submit(self.snapshot(progress), ["last", steps] if is_periodic else ["last"])
         self._saved_steps, self._saved_at = steps, time.monotonic()
+
+    def _submit(self, checkpoint: Checkpoint, names: list[str | int]) -> Future[None]:
+        return self._executor.submit(save_checkpoint, self._folder, checkpoint, names, keep=self._settings.keep)
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None

@@ -4,11 +4,11 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from statistics import mean
 from typing import Any
 
 from apex.agents.settings import AgentSettings
 from apex.learner.loop import Learner
-from apex.learner.stopping import RecentReturns, Score
 from apex.report.outputs import Outputs
 from apex.run.bottleneck import mean_shares
 from apex.run.lease import Lease
@@ -20,12 +20,9 @@ from apex.runtime.stopwatch import Rates
 class MetricsReporter:
     """It hears of each update in the learner's thread. Another thread calls `report`."""
 
-    def __init__(
-        self, lease: Lease, learner: Learner, returns: RecentReturns, agent: AgentSettings, *, every: float
-    ) -> None:
+    def __init__(self, lease: Lease, learner: Learner, agent: AgentSettings, *, every: float) -> None:
         self._lease = lease
         self._learner = learner
-        self._returns = returns
         self._every = every
         self._horizon = 1 / max(1 - agent.gamma**agent.n_step, 1e-4)
         """The most that a sum of discounted n-step returns of 1 comes to."""
@@ -44,14 +41,16 @@ class MetricsReporter:
             rates = {**self._rates.of(_counts(progress)), "ratio": learner.throttle.achieved_ratio(progress)}
             shares = learner.updater.stopwatch.shares()
         is_due = is_last or time.monotonic() - self._reported_at >= self._every
-        rows = [self._row(progress, self._returns.score, rates, shares)] if is_due else []
+        rows = [self._row(progress, rates, shares)] if is_due else []
         note = {**rates, "waiting_for": learner.waiting.recent, "time": shares}
         note["seconds_left"] = learner.stop_conditions.seconds_left
         self._lease.report(note, stream="metrics", events=rows)
 
-    def _row(self, progress: Progress, score: Score, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
+    def _row(self, progress: Progress, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
         replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
-        row = {"mean_return": score.mean if score.episodes else None, **replay, "sampled": progress.sampled, **rates}
+        score, returns = self._learner.selector.score, self._lease.run.recent_returns()
+        row = {"score": score.mean if score else None, "mean_return": float(mean(returns)) if returns else None}
+        row |= {**replay, "sampled": progress.sampled, **rates}
         with self._outputs.attempt("complete the rows of metrics.csv"):
             notes = [member.note for name, member in self._lease.run.members().items() if name.startswith(ACTOR)]
             row |= self._of_replay()

@@ -4,26 +4,28 @@ import json
 import logging
 import secrets
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from apex.agents.training.trainer import Trainer
-from apex.config.changes import describe_changes
+from apex.config.changes import changes_the_score, describe_changes
 from apex.config.memory import check_memory
 from apex.config.resolving import RunSpec, saved_settings
 from apex.config.settings import Settings
-from apex.config.writing import library_versions, to_toml
-from apex.errors import FormatError, UsageError
-from apex.files import replace_file
-from apex.learner.stopping import Score
+from apex.config.writing import save_config
+from apex.errors import FormatError, NewerFormatError, UsageError
+from apex.learner.checkpointer import save_checkpoint
 from apex.replay.storage import Storage
 from apex.report.csv_log import CsvLog, last_row
 from apex.run.checkpoints import Checkpoint, load_checkpoint
+from apex.run.evaluation import Score, scores_state
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
 from apex.run.tensors import WEIGHTS_PREFIX, encode, halved, with_prefix
+from apex.run.withheld import PRIVATE_SETTINGS
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,10 @@ log = logging.getLogger(__name__)
 
 def restore_run(
     spec: RunSpec, trainer: Trainer, store: Store, name: str, folder: RunFolder, stop: threading.Event
-) -> tuple[Lease, Score]:
+) -> tuple[Lease, Checkpoint | None, Score | None]:
     """Hold the run as its learner, with the trainer, Redis and the folder all at the same point.
 
-    Returns the lease, and the best score so far.
+    Returns the lease, the best checkpoint so far, and the score of the trainer's weights.
     """
     found = read_manifest(store, name)
     label = folder.label()
@@ -61,6 +63,8 @@ def restore_run(
     if found:
         _check_same_run(found, manifest, spec)
         run = Run.open(store, name)
+        if not folder.checkpoints.names() and not source:
+            _check_published_is_whole(run, trainer)
         run.storage.complete()
     else:
         run = Run.create(Storage.create(store, name, spec.replay_manifest(name, len(store.primaries()))), manifest)
@@ -74,22 +78,63 @@ def restore_run(
         if checkpoint:
             _check_same_run(checkpoint.manifest, manifest, spec)
         steps, sampled = _recover(trainer, run, checkpoint, is_new=known is None)
-        replace_file(folder.config, to_toml(spec.settings, library_versions()).encode())
+        keeps_scores = not changes_the_score(before, spec.settings)
+        best = _restore_best(folder, spec.settings, keeps_score=keeps_scores)
+        if not steps:
+            # All of the network is then on disk, even if the learner dies before its first periodic save.
+            first = Checkpoint(manifest, Counters(), trainer.state())
+            if source and spec.settings.eval.share and best is None:
+                save_checkpoint(folder, best := first, ["best"], keep=spec.settings.checkpoint.keep)
+            if checkpoint is None and unpublished(trainer):
+                save_checkpoint(folder, first, ["last"], keep=spec.settings.checkpoint.keep)
+        save_config(folder, spec.settings)
         run.manifest, progress = manifest, run.progress()
         lost = _lost_counts(progress, folder, checkpoint)
         if missing := lost.get("env_steps", progress.env_steps) - progress.env_steps:
-            log.warning("the replay has lost the last %s steps, which its server had not saved", f"{missing:,}")
+            log.warning("the replay has lost the last %s steps, which are not on its server", f"{missing:,}")
         _record_changes(before, spec.settings, folder, env_steps=progress.env_steps + missing, learner_steps=steps)
         counts = {"learner_steps": steps, "sampled": sampled, **lost}
         as_published = halved if spec.settings.learner.publish_half else dict
         weights = encode(as_published(trainer.weights())) if steps or source else b""
-        lease.publish(
-            {**manifest.state(), **counts, "anchor": "", "finished": ""}, weights=weights, weights_steps=steps
-        )
+        scores = scores_state(best.score, best.score) if best else scores_state(None, None)
+        cleared = dict.fromkeys(("anchor", "finished", "trial", "stop_request"), "")
+        lease.publish({**manifest.state(), **counts, **scores, **cleared}, weights=weights, weights_steps=steps)
     except Exception:
         lease.release()
         raise
-    return lease, Score(*checkpoint.best) if checkpoint else Score()
+    return lease, best, checkpoint.score if checkpoint and keeps_scores else None
+
+
+def unpublished(trainer: Trainer) -> set[str]:
+    """The names of the weights that actors do not get, such as a critic's."""
+    return trainer.online.state_dict().keys() - trainer.weights().keys()
+
+
+def _restore_best(folder: RunFolder, settings: Settings, *, keeps_score: bool) -> Checkpoint | None:
+    """A score that was reached under other rules is wiped, so that it never decides against one under the new."""
+    if not folder.checkpoints.path("best").exists():
+        return None
+    try:
+        best = folder.checkpoints.load("best")
+    except NewerFormatError:
+        raise
+    except FormatError as error:
+        log.warning("%s; the next evaluation chooses another", error)
+        return None
+    if best.score and not keeps_score:
+        best = replace(best, score=None)
+        save_checkpoint(folder, best, ["best"], keep=settings.checkpoint.keep)
+    return best
+
+
+def _check_published_is_whole(run: Run, trainer: Trainer) -> None:
+    weights = run.published()
+    if weights and weights.learner_steps and (missing := unpublished(trainer)):
+        raise UsageError(
+            f"run {run.name!r} cannot go on from its server alone, which lacks {min(missing)} and the other weights "
+            f"that actors do not use: give --out its folder, {run.manifest.folder}, or a copy of that. To start afresh "
+            "on its replay, use `apex replay export` and `apex replay import`"
+        )
 
 
 def _record_changes(before: Settings, after: Settings, folder: RunFolder, **counters: int) -> None:
@@ -99,7 +144,10 @@ def _record_changes(before: Settings, after: Settings, folder: RunFolder, **coun
         rows.append({**counters, "setting": name, "before": json.dumps(old[name]), "after": json.dumps(new[name])})
     try:
         if rows:
-            CsvLog(folder.csv("changes"), list(rows[0])).append(rows)
+            changes = CsvLog(folder.csv("changes"), list(rows[0]))
+            if any(row["setting"] in PRIVATE_SETTINGS for row in rows):
+                folder.make_private(folder.csv("changes"))
+            changes.append(rows)
     except (FormatError, OSError) as error:
         log.warning("the changes are not recorded: %s", error)
 
@@ -128,7 +176,7 @@ def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_ne
         lost = f"; {progress.learner_steps - steps:,} later updates are lost" if progress.learner_steps > steps else ""
         log.info("resumed run %r from its checkpoint at update %s, with %s%s", run.name, f"{steps:,}", replay, lost)
         return steps, checkpoint.counters.sampled
-    if weights := run.weights():
+    if not unpublished(trainer) and (weights := run.weights()):
         trainer.start_from(weights.tensors)
         source = f"the published weights of update {weights.learner_steps:,}"
         log.warning(
@@ -138,7 +186,7 @@ def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_ne
     if is_new:
         log.info("created run %r at %s", run.name, run.store.address)
     else:
-        log.info("resumed run %r with %s and no trained weights", run.name, replay)
+        log.info("resumed run %r from its first weights, with %s", run.name, replay)
     return 0, 0
 
 

@@ -39,8 +39,9 @@ def check_publishable(network: nn.Module, unpublished: tuple[str, ...], settings
     tensors = [tensor for name, tensor in network.state_dict().items() if not name.startswith(unpublished)]
     whole = sum(tensor.nbytes for tensor in tensors)
     half = whole - sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.float32) // 2
-    if (published := half if settings.learner.publish_half else whole) > MAX_PUBLISHED_BYTES:
-        halving = "set learner.publish_half = true, or " if half <= MAX_PUBLISHED_BYTES else ""
+    is_halved = settings.learner.publish_half and not settings.eval.share  # A candidate is scored as it is saved.
+    if (published := half if is_halved else whole) > MAX_PUBLISHED_BYTES:
+        halving = "set learner.publish_half = true and eval.share = 0, or " if half <= MAX_PUBLISHED_BYTES else ""
         raise UsageError(
             f"the network's weights take {size_text(published)}, and at most {MAX_PUBLISHED_BYTES >> 20} MiB can be "
             f"published through Redis: {halving}lower one of {_sizes(settings)}"

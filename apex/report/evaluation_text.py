@@ -20,8 +20,29 @@ def evaluation_text(result: dict[str, Any]) -> str:
         f"mean return: {number_text(result['mean'])}{_interval(result)}",
         f"episodes: {len(returns):,}, from {number_text(min(returns))} to {number_text(max(returns))}",
     ]
+    if result["horizon"]:
+        lines.append(f"horizon: episodes are cut at {result['horizon']:,} steps")
+    if (score := result["score"])["metric"] != "return":
+        lines.insert(1, f"score: {score['metric']} {number_text(score['mean'])}{_interval(score)}")
+    for name, mean in result["extras"].items():
+        if name == "info_is_success":
+            lines.append(f"success rate: {mean:.0%}")
+        elif name.startswith("info_"):
+            lines.append(f"mean {name}: {number_text(mean)}")
     lines += [text.format(result["extras"][name]) for name, text in _EXTRAS.items() if name in result["extras"]]
     return "\n".join(lines)
+
+
+def score_text(score: dict[str, Any]) -> str:
+    """Such as "487.2 ± 9.1 at step 12,000"."""
+    words = [number_text(score["mean"])]
+    if score["episodes"] > 1:
+        words.append(f"± {number_text(score['ci_high'] - score['mean'])}")
+    if score["metric"] != "return":
+        words.append(f"of {score['metric']}")
+    if score["horizon"]:
+        words.append(f"over {score['horizon']:,} steps")
+    return f"{' '.join(words)} at step {score['env_steps']:,}"
 
 
 def evaluation_line(row: dict[str, Any]) -> str:

@@ -29,7 +29,7 @@ def shown_columns(stream: Stream, names: Iterable[str]) -> list[str]:
         ]
     if stream == "metrics":
         return [name for name in names if name in _METRICS or name.startswith("action_")]
-    return [name for name in names if name in _EVALUATION]
+    return [name for name in names if name in (*_EVALUATION, "score")]
 
 
 class History:
@@ -47,12 +47,19 @@ class History:
     def add_columns(self, stream: Stream, columns: Mapping[str, Array]) -> None:
         """They are the `shown_columns`, with NaN for an empty cell."""
         if stream == "evaluations":
-            self.evaluations += map(Evaluation, *(columns[name].tolist() for name in _EVALUATION))
+            scores = columns.get("score", np.full(len(columns["env_steps"]), np.nan))
+            self.evaluations += map(Evaluation, *(columns[name].tolist() for name in _EVALUATION), scores.tolist())
             return
         curves, x = (self.episodes, "env_steps") if stream == "episodes" else (self.metrics, "time")
         for name, values in columns.items():
             if name != x:
                 curves[name].add(np.maximum(0, columns[x]), values)
+
+    def scores(self) -> Curve:
+        """The candidates' scores, against environment steps."""
+        curve, in_order = Curve(), sorted(self.evaluations)
+        curve.add(np.array([each.env_steps for each in in_order]), np.array([each.score for each in in_order]))
+        return curve
 
     def replace(self, stream: Stream, other: "History") -> None:
         setattr(self, stream, getattr(other, stream))

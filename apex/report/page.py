@@ -37,6 +37,7 @@ def render_page(status: Status, history: History) -> str:
     title, metrics = escape(facts.pop("run")), history.metrics
     episodes = {"return": history.episodes["return"]} | history.episodes
     charts = [
+        chart("score", "environment steps", {"score": history.scores()}, spread=True),
         *(chart(name, "environment steps", {name: curve}, spread=True) for name, curve in episodes.items()),
         chart(
             "value", "seconds", dict(zip(("predicted", "obtained"), (metrics[name] for name in VALUES), strict=True))

@@ -1,6 +1,7 @@
 """reward.png"""
 
 import gc
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Evaluation(NamedTuple):
     mean: float
     low: float
     high: float
+    score: float = math.nan
 
 
 def draw_rewards(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation], frames_per_step: int) -> None:
@@ -40,7 +42,7 @@ def _draw(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation
         axes.fill_between(steps, *spread, color=_BLUE, alpha=0.25, linewidth=0, label="± standard deviation")
         axes.fill_between(steps, low, high, color=_BLUE, alpha=0.1, linewidth=0, label="minimum to maximum")
     if evaluations:
-        steps, mean, low, high = drawable(evaluations).T
+        steps, mean, low, high = drawable(evaluations).T[:4]
         errors = np.maximum(0, (mean - low, high - mean))
         axes.errorbar(steps, mean, errors, fmt="o", color=_ORANGE, label="evaluation, 95% interval")
     if bins or evaluations:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+from apex.report.evaluation_text import score_text
 from apex.report.number_text import number_text
 from apex.run.status import Status
 
@@ -11,7 +12,7 @@ _YEAR = 365 * 24 * 3600
 
 
 def progress_line(status: Status) -> str:
-    facts = [f"{name} {value}" for name, value in _training_facts(status).items()]
+    facts = [f"{name} {value}" for name, value in (_score_facts(status) | _training_facts(status)).items()]
     if status["state"] != "running":
         facts.append(f"{status['state']}: {status['reason']}")
     facts += [f"warning: {text.partition(':')[0]}" for text in status["findings"].values()]
@@ -21,6 +22,7 @@ def progress_line(status: Status) -> str:
 def status_facts(status: Status) -> dict[str, str]:
     replay, server = status["replay"], status["server"]
     facts = {"run": f"{status['run']} ({status['env']})" if status["env"] else status["run"]}
+    facts |= _score_facts(status) if status["env"] else {}
     facts[status["state"]] = status["reason"]
     if slowest := status["bottleneck"]:
         facts["bottleneck"] = "{role}, {share:.0%} of the time in {stage}: {remedy}".format(**slowest)
@@ -84,6 +86,14 @@ def silence_text(actor: dict[str, Any]) -> str | None:
 
 def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def _score_facts(status: Status) -> dict[str, str]:
+    score, best = status["score"], status["best"]
+    facts = {"score": score_text(score) if score else "none yet"}
+    if best and best != score:
+        facts["best"] = score_text(best)
+    return facts
 
 
 def _training_facts(status: Status) -> dict[str, str]:

@@ -21,6 +21,8 @@ from apex.run.status import Status
 log = logging.getLogger(__name__)
 
 View = Callable[[Status], None]
+OnProgress = Callable[[Status], str | None]
+"""It may return a reason to end the run."""
 
 _SECONDS_PER_LINE = 5
 
@@ -77,5 +79,5 @@ def _panel(status: Status) -> RenderableType:
     table.add_column(style="cyan", no_wrap=True)
     table.add_column()
     for name, value in status_facts(status).items():
-        table.add_row(name, Text(value, style="bold" if name == "return" else ""))
+        table.add_row(name, Text(value, style="bold" if name == "score" else ""))
     return Group(ProgressBar(total=status["step_budget"], completed=status["env_steps"], width=70), "\n", table)

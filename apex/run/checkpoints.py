@@ -8,13 +8,15 @@ from pathlib import Path
 
 from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
 from apex.files import replace_file, writing
+from apex.run.evaluation import Score
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
 from apex.run.tensors import Tensors, checksum, decode, encode
+from apex.run.withheld import restore
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 _OWN_CHECKSUM = "description_crc32"
 _SUFFIX = ".safetensors"
@@ -25,13 +27,15 @@ _STAGING = ".learner-"
 class Checkpoint:
     manifest: RunManifest
     counters: Counters
-    best: tuple[int, float]
-    """The run's best score so far: how many episodes it is the mean of, and that mean."""
     tensors: Tensors
+    score: Score | None = None
+    """Of these very weights."""
+    format: int = FORMAT
+    """Of the file that it was read from."""
 
     def to_bytes(self) -> bytes:
         described = {"format": FORMAT, "manifest": json.loads(self.manifest.to_json())}
-        described |= {"counters": asdict(self.counters), "best": self.best}
+        described |= {"counters": asdict(self.counters), "score": self.score and asdict(self.score)}
         description = json.dumps(described | {_OWN_CHECKSUM: checksum({}, json.dumps(described))})
         return encode(self.tensors, {"apex": description, "crc32": checksum(self.tensors, description)})
 
@@ -55,9 +59,9 @@ class Checkpoint:
                 is_whole = metadata["crc32"] == checksum(tensors, metadata["apex"])
             if not is_whole:
                 raise FormatError(f"{what} is damaged: its checksum is wrong")
-            manifest = RunManifest.from_json(json.dumps(stored["manifest"]))
-            episodes, mean = stored["best"]
-            return cls(manifest, Counters(**stored["counters"]), (episodes, mean), tensors)
+            manifest = restore(RunManifest.from_json(json.dumps(stored["manifest"])), path)
+            score = Score(**stored["score"]) if stored.get("score") else None
+            return cls(manifest, Counters(**stored["counters"]), tensors, score, stored["format"])
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"{what} is damaged, or was not written by apex: {error!r}") from None
 
@@ -102,18 +106,22 @@ class Checkpoints:
                 raise ReplacedError(f"another process has taken over as the learner of {self.folder.parent}") from None
             raise
 
-    def load(self, name: str) -> Checkpoint:
-        """`name` is "last", "best" or a learner step."""
+    def load(self, name: str | None = None) -> Checkpoint:
+        """`name` is "last", "best" or a learner step. Without one, this is the policy that the run delivers."""
+        if name is None:
+            name = "best" if self._delivers_best() else "last"
+        elif name == "best" and not self.path("best").exists():  # Until an evaluation says otherwise.
+            name = "last"
         path = self.path(int(name) if name.isdecimal() else name)
         if not path.is_file():
-            present = [str(name) for name in self._names()]
+            present = [str(name) for name in self.names()]
             raise UsageError(f"{self.folder} has no checkpoint {name!r}: it has {', '.join(present) or 'none'}")
         return Checkpoint.read(path)
 
     def newest(self) -> Checkpoint | None:
         """`last`, or if that is missing or damaged, the newest of the others that is whole."""
         whole, errors = [], []
-        for name in self._names():
+        for name in self.names():
             try:
                 whole.append(Checkpoint.read(self.path(name)))
             except NewerFormatError:
@@ -131,7 +139,7 @@ class Checkpoints:
 
     def header(self) -> Checkpoint | None:
         """The first that has a sound header. Its tensors may be left out."""
-        for name in self._names():
+        for name in self.names():
             try:
                 return Checkpoint.read(self.path(name), header_only=True)
             except NewerFormatError:
@@ -140,13 +148,20 @@ class Checkpoints:
                 continue
         return None
 
-    def _names(self) -> list[str | int]:
+    def _delivers_best(self) -> bool:
+        """In format 1 the training returns chose `best`, and with evaluations turned off it may be of long ago."""
+        if not self.path("best").is_file() or Checkpoint.read(self.path("best"), header_only=True).format == 1:
+            return False
+        newest = self.header()
+        return newest is not None and newest.manifest.settings["eval"].get("share") != 0
+
+    def names(self) -> list[str | int]:
         """Those that exist: last, best, then the periodic ones from the newest."""
         names: list[str | int] = ["last", "best", *reversed(self.steps())]
         return [name for name in names if self.path(name).is_file()]
 
 
-def load_checkpoint(path: Path, name: str = "last") -> Checkpoint:
+def load_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
     """`path` is a checkpoint's file, or a run's folder."""
     if not path.exists():
         raise UsageError(f"there is no run's folder or checkpoint at {path}")

@@ -13,6 +13,7 @@ from typing import Any
 
 from apex.errors import ApexError, StoppedError
 from apex.replay.shard import Fence
+from apex.run.evaluation import Trial
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import ACTOR, LEASE_SECONDS, Run
 from apex.store.lua import Script
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 1.0
 
-_CLAIM, _RELEASE, _REPORT, _PUBLISH = (
-    Script("apex.run", name, prelude="run") for name in ("claim", "release", "report", "publish")
+_CLAIM, _RELEASE, _REPORT, _PUBLISH, _TRIAL = (
+    Script("apex.run", name, prelude="run") for name in ("claim", "release", "report", "publish", "trial")
 )
 
 
@@ -78,22 +79,28 @@ class Lease:
 
     def report(
         self,
-        note: Mapping[str, Any],
+        note: Mapping[str, Any] | None,
         *,
         env_steps: int = 0,
         stream: Stream = "episodes",
         events: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """Count steps and append events, exactly once. `note` is what `apex status` shows of this member."""
+        """Count steps and append events, exactly once. `note` is what `apex status` shows of this member, if new."""
         keys = [*self.run.keys, self.run.stream_key(stream)]
         with self._lock:
             self._sequence += 1
-            arguments = (self._sequence, json.dumps(note), env_steps, stream, STREAM_LENGTHS[stream])
+            text = "" if note is None else json.dumps(note)
+            arguments = (self._sequence, text, env_steps, stream, STREAM_LENGTHS[stream])
             self._call(_REPORT, keys, *arguments, *map(json.dumps, events))
 
     def publish(self, state: Mapping[str, int | str], *, weights: bytes = b"", weights_steps: int = 0) -> None:
         """Set fields of the run's state, and perhaps the weights. Only the learner does this."""
         self._call(_PUBLISH, self.run.keys, weights, weights_steps, *chain(*state.items()))
+
+    def set_trial(self, trial: Trial | None, weights: bytes = b"") -> None:
+        """Open a trial of these weights, or change its shares, or close it. Only the learner does this."""
+        described = (trial.to_json(), trial.id) if trial else ("", "")
+        self._call(_TRIAL, [*self.run.keys, self.run.candidate_key], *described, weights)
 
     def release(self) -> None:
         self._call(_RELEASE, self.run.keys)

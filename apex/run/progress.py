@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from apex.replay.storage import Stats
+from apex.run.evaluation import Trial
 
 
 class Anchor(NamedTuple):
@@ -42,6 +43,10 @@ class Progress:
     replay: Stats
     now: float
     """Unix time, by the server's clock."""
+    trial: Trial | None = None
+    """The evaluation that actors are asked to play."""
+    stop_request: str = ""
+    """Why someone has asked the learner to end the run."""
 
     def counts_behind(self, **known: int) -> dict[str, int]:
         """Those of the `known` counts that the server has not reached, because it lost data."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from apex.errors import NotFoundError
 from apex.replay.storage import Storage
+from apex.run.evaluation import Score, Trial, score_from_json
 from apex.run.events import RETURN_WINDOW, Event, Stream
 from apex.run.manifest import RunManifest
 from apex.run.progress import Anchor, Progress
@@ -77,6 +78,7 @@ class Run:
         self.uid = storage.manifest.uid
         """Unlike the run's id, this changes when the run is restored into an empty server."""
         self.keys = [key(self.name, part) for part in ("state", "leases", "notes", "weights")]
+        self.candidate_key = key(self.name, "candidate")
         self._state_key, self._leases_key, self._notes_key, self._weights_key = self.keys
 
     @classmethod
@@ -102,8 +104,14 @@ class Run:
         return key(self.name, stream)
 
     def progress(self) -> Progress:
-        ours = [("HMGET", self._state_key, *_PROGRESS), ("HGET", self._leases_key, LEARNER), ("TIME",)]
-        fields, lease, time, *shards = self.store.pipeline([*ours, *self.storage.stats_commands()])
+        ours = [
+            ("HMGET", self._state_key, "trial", "stop_request", *_PROGRESS),
+            ("HGET", self._leases_key, LEARNER),
+            ("TIME",),
+        ]
+        (trial, stop_request, *fields), lease, time, *shards = self.store.pipeline(
+            [*ours, *self.storage.stats_commands()]
+        )
         replay, state, now = (
             self.storage.parse_stats(shards),
             dict(zip(_PROGRESS, fields, strict=True)),
@@ -123,7 +131,31 @@ class Run:
             learner_is_alive=lease is not None and _is_current(json.loads(lease), now),
             replay=replay,
             now=now,
+            trial=Trial.from_json(trial),
+            stop_request=(stop_request or b"").decode(),
         )
+
+    def request_stop(self, reason: str) -> None:
+        """Have the learner end the run as a limit would, with an evaluation of its final weights."""
+        self.store.call("HSET", self._state_key, "stop_request", reason)
+
+    def trial(self) -> Trial | None:
+        return Trial.from_json(self.store.call("HGET", self._state_key, "trial"))
+
+    def candidate(self, trial_id: str) -> Tensors | None:
+        """The weights that this trial is of, unless it is over."""
+        found_id, tensors = self.store.call("HMGET", self.candidate_key, "trial", "tensors")
+        return decode(tensors, "the candidate's weights") if found_id == trial_id.encode() else None
+
+    def scores(self) -> tuple[Score | None, Score | None]:
+        """That of the newest evaluation, and that of the best checkpoint."""
+        newest, best = self.store.call("HMGET", self._state_key, "score", "best")
+        return score_from_json(newest), score_from_json(best)
+
+    def note(self, member: str) -> dict[str, Any]:
+        """Its last one, even if its lease has lapsed."""
+        note: dict[str, Any] = json.loads(self.store.call("HGET", self._notes_key, member) or "{}")
+        return note
 
     def members(self) -> dict[str, Member]:
         commands = [("HGETALL", self._leases_key), ("HGETALL", self._notes_key), ("TIME",)]

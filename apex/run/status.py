@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import asdict
 from statistics import mean
 from typing import Any
 
@@ -32,11 +33,14 @@ def read_status(run: Run) -> Status:
     bottleneck = None
     if state == "running" and learner and progress.anchor:
         bottleneck = find_bottleneck(learner.note.get("time"), mean_shares(actor["time"] for actor in actors))
+    score, best = run.scores()
     frames_per_step = run.manifest.spaces["frames_per_step"]
     return {
         **_idle_status(run.store, run.name),
         "state": state,
         "reason": reason,
+        "score": asdict(score) if score else None,
+        "best": asdict(best) if best else None,
         "bottleneck": bottleneck,
         "findings": find_faults(run.latest_events("metrics", ROWS)[::-1], settings["agent"]),
         "env": settings["env"]["id"],
@@ -87,6 +91,7 @@ def _idle_status(store: Store, name: str) -> Status:
     return {
         "run": name,
         "state": "waiting",
+        **dict.fromkeys(("score", "best")),
         **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "seconds_left", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
@@ -145,6 +150,8 @@ def _explain(
         return "finished", progress.finished
     if learner is None:
         return "paused", "the learner has stopped: start it again to resume"
+    if progress.trial and progress.trial.is_final:
+        return "running", "training is over, and actors play the final evaluation"
     learner_waits = learner.note.get("waiting_for") or progress.anchor is None
     if not actors and learner_waits:
         command = manifest.command("actor", "--id", "0")

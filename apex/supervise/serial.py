@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from apex.actor.build import open_actor
 from apex.config.resolving import RunSpec
 from apex.envs.boundary import boundary
-from apex.evaluator.build import open_evaluator
 from apex.learner.build import open_learner
-from apex.report.view import View
+from apex.report.view import OnProgress, View
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import Status, read_status
@@ -18,7 +17,14 @@ from apex.store.connection import Store
 
 
 def run_serially(
-    spec: RunSpec, store: Store, name: str, folder: RunFolder, actors: int, stop: Stop, show: View, on_progress: View
+    spec: RunSpec,
+    store: Store,
+    name: str,
+    folder: RunFolder,
+    actors: int,
+    stop: Stop,
+    show: View,
+    on_progress: OnProgress,
 ) -> None:
     with ExitStack() as stack:
         learner = stack.enter_context(open_learner(spec, store, name, folder, stop, serial=True))
@@ -27,17 +33,6 @@ def run_serially(
         steps = [learner.step]
         for actor_id in range(actors):
             steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, serial=True)).step)
-        evaluator = None
-        if spec.settings.eval.every:
-            evaluator = stack.enter_context(
-                open_evaluator(
-                    Run.open(store, name),
-                    stop,
-                    actor=actors,
-                    serial=True,
-                    is_late=lambda: learner.stop_conditions.seconds_left == 0,
-                )
-            )
         display, run, unseen = BackgroundTasks(), Run.open(store, name), deque[Status](maxlen=1)
         stack.callback(display.close)
 
@@ -46,11 +41,11 @@ def run_serially(
             show(status)
 
         display.add(look, every=0.25)
-        while not (stop.is_set() or learner.stop_conditions.ending):
+        while not (stop.is_set() or learner.is_finished):
             for step in steps:
                 step()
-            if evaluator:
-                evaluator.step()
             if unseen:
                 with boundary.lent():
-                    on_progress(unseen.pop())
+                    reason = on_progress(unseen.pop())
+                if reason:
+                    run.request_stop(reason)

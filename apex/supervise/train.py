@@ -4,7 +4,7 @@ import logging
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from apex.envs.settings import REMOTE
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
 from apex.files import absolute
 from apex.host import half_the_cores
-from apex.report.view import View, open_view
+from apex.report.view import OnProgress, View, open_view
 from apex.run.folder import RunFolder
 from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
@@ -80,7 +80,7 @@ def train(
     save_every: float | None = None,
     output: TextIO | None = None,
     registered: int | None = None,
-    on_progress: View = lambda status: None,
+    on_progress: OnProgress = lambda status: None,
 ) -> Status | None:
     """Returns the run's last status, if the server can still tell it. `on_progress` is called on this thread."""
     label, is_remote = folder.label(), spec is None or spec.settings.env.id == REMOTE
@@ -105,7 +105,7 @@ def train(
         else:
             actors = (1 if is_remote else _default_actors(spec.settings.actor)) if actors is None else actors
             with _children(request, spec, address, folder, actors, registered) as (learner, helpers):
-                _supervise(learner, helpers, address, server, stop, (show, on_progress))
+                _supervise(learner, helpers, address, server, stop, show, on_progress)
             if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):
                 raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
@@ -134,9 +134,6 @@ def _children(
             with running_actors(
                 address.url, [*common, *device], first_id=0, count=actors, registered=registered
             ) as helpers:
-                if spec.settings.eval.every:
-                    arguments = ["eval", "--follow", f"--id={actors}", *common]
-                    helpers.append(Child("evaluator", arguments, address.url, registered=registered))
                 yield learner, helpers
         finally:
             stop_children([learner], patience=_SAVING_SECONDS)
@@ -156,7 +153,8 @@ def _supervise(
     address: RunAddress,
     server: PrivateServer | None,
     stop: Stop,
-    views: Sequence[View],
+    show: View,
+    on_progress: OnProgress,
 ) -> None:
     """A learner that has given a cause, such as divergence or a full disk, would only fail again."""
     with closing(Store(address.url)) as store:
@@ -168,9 +166,9 @@ def _supervise(
                 if LEARNER in members:
                     learner.variables.setdefault(STARTED, str(time.monotonic()))
                     if len(members) > 1 or not helpers:
-                        status = read_status(run)
-                        for view in views:
-                            view(status)
+                        show(status := read_status(run))
+                        if reason := on_progress(status):
+                            run.request_stop(reason)
             if learner.has_ended_itself:
                 return
             for child in (learner, *helpers):

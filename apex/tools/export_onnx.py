@@ -22,7 +22,7 @@ FORMAT = 1
 _TOLERANCE = 1e-3
 
 
-def export_policy(path: Path, checkpoint: str, file: Path) -> str:
+def export_policy(path: Path, checkpoint: str | None, file: Path) -> str:
     """Write the policy as ONNX, once onnxruntime agrees with it. Returns its inputs in words."""
     runtime, _, onnx = (import_extra(module, "onnx") for module in ("onnxruntime", "onnxscript", "onnx"))
     module, spaces = load_deployed(path, checkpoint, torch.device("cpu"))

@@ -57,16 +57,18 @@ def _checked(reward: float | None) -> float:
     return reward_of(reward)
 
 
-def load_policy(path: str | os.PathLike[str], *, checkpoint: str | int = "last", device: str = "cpu") -> TrainedPolicy:
+def load_policy(
+    path: str | os.PathLike[str], *, checkpoint: str | int | None = None, device: str = "cpu"
+) -> TrainedPolicy:
     """`path` is a run's folder, with `checkpoint` "last", "best" or a step; or a checkpoint's file.
 
     It needs no environment and no server. An encoder or agent of your own must be registered first.
     """
     place = choose_device(device)
-    return TrainedPolicy(*load_deployed(Path(path), str(checkpoint), place), place)
+    return TrainedPolicy(*load_deployed(Path(path), None if checkpoint is None else str(checkpoint), place), place)
 
 
-def load_deployed(path: Path, name: str, device: torch.device) -> tuple[Deployed[Any], Spaces]:
+def load_deployed(path: Path, name: str | None, device: torch.device) -> tuple[Deployed[Any], Spaces]:
     checkpoint = load_checkpoint(path, name)
     settings = Settings.from_sections(checkpoint.manifest.settings)
     spaces = Spaces.from_dict(checkpoint.manifest.spaces)

@@ -85,9 +85,9 @@ def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding
     with tempfile.TemporaryDirectory() as folder:
         train = ["apex", "train", f"--out={folder}", "--actors=1", *(f"--set={each}" for each in settings)]
         _python(*train, f"--steps={case.steps}", deadline=deadline)
-        first = load_checkpoint(Path(folder)).counters
+        first = load_checkpoint(Path(folder), "last").counters
         _, log = _python(*train, f"--steps={first.env_steps + case.steps}", deadline=deadline)
-        last, rows = load_checkpoint(Path(folder)).counters, read_table(Path(folder, "metrics.csv"))
+        last, rows = load_checkpoint(Path(folder), "last").counters, read_table(Path(folder, "metrics.csv"))
     if f"from its checkpoint at update {first.learner_steps:,}" not in log or last.learner_steps <= first.learner_steps:
         raise ApexError(f"it did not go on from update {first.learner_steps:,}")
     steps, updates = (np.nanmax(rows[f"{name}_per_second"]) for name in ("produced", "updates"))

@@ -1,0 +1,113 @@
+"""The learner's side of a trial: divides a candidate's episodes among the actors, and waits for all of them."""
+
+import logging
+import math
+import secrets
+import time
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import Any
+
+from apex.config.settings import Settings
+from apex.envs.registry import may_never_end
+from apex.envs.settings import REMOTE
+from apex.experience.steps import Episode
+from apex.run.evaluation import Trial
+from apex.run.events import RETURN_WINDOW
+from apex.run.lease import Lease
+from apex.run.state import ACTOR
+from apex.run.tensors import Tensors, encode
+
+log = logging.getLogger(__name__)
+
+Notes = dict[str, dict[str, Any]]
+
+_SHORTEST_HORIZON = 1000
+_SECONDS_WITHOUT_STEP = 60.0
+"""After this long in one step, an actor loses its share to one that is stepping."""
+_SECONDS_WITHOUT_ACTOR = 10.0
+"""How long a final trial waits for an actor that is starting."""
+_MOST_BROKEN = 10
+"""Episodes that may break off, for each one that is wanted."""
+
+
+class Trials:
+    """One trial is open at a time. In a `serial` run the first actor plays them all, since no clock may decide."""
+
+    def __init__(self, lease: Lease, settings: Settings, *, serial: bool) -> None:
+        self.played = 0
+        """The open trial's finished episodes."""
+        self._lease = lease
+        self._run = lease.run
+        self._settings = settings.eval
+        self._envs_per_actor = settings.actor.envs
+        self._serial = serial
+        may_go_on = settings.env.id == REMOTE or settings.env.spaces_from_actor or may_never_end(settings.env)
+        self._endless_after = _SHORTEST_HORIZON if may_go_on else None
+
+    @property
+    def horizon(self) -> int | None:
+        return self._settings.horizon or self._endless_after
+
+    def widen_horizon(self, *, at_least: int = 0) -> None:
+        """Keep the horizon above twice the longest episode that has ended, so that only endless ones are cut."""
+        if self._endless_after is None:
+            return
+        lengths = [event.data["length"] for event in self._run.latest_events("episodes", RETURN_WINDOW)]
+        while self._endless_after < max(at_least, 2 * max(lengths, default=0)):
+            self._endless_after *= 2
+
+    def play(self, weights: Tensors, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
+        """Yields while it waits. Returns the episodes, or None if the actors cannot play them."""
+        trial = Trial(secrets.token_hex(8), {}, self.horizon, self._endless_after, is_final)
+        data, had_actor_at, self.played = encode(weights), time.monotonic(), 0
+        while True:
+            notes = self._notes()
+            reports = {name: note["trial"] for name, note in notes.items() if _is_about(note, trial)}
+            shares = {name: share for name, share in trial.shares.items() if name in reports}
+            self.played = sum(min(share, reports[name]["played"]) for name, share in shares.items())
+            episodes = [each for name, share in shares.items() for each in reports[name].get("episodes", [])[:share]]
+            if len(episodes) == self._settings.episodes:
+                return [Episode(**episode) for episode in episodes]
+            if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * self._settings.episodes:
+                log.warning("an evaluation is given up, since its episodes keep failing or being abandoned")
+                return None
+            if players := _able_to_play(notes):
+                trial, had_actor_at = replace(trial, shares=self._divided(trial.shares, players)), time.monotonic()
+            elif is_final and time.monotonic() - had_actor_at > _SECONDS_WITHOUT_ACTOR:
+                log.warning("the final weights are not scored, since no actor is there to play them")
+                return None
+            # A server that has restarted from an older snapshot has another trial, and is told again.
+            if (known := self._run.trial()) != trial:
+                self._lease.set_trial(trial, b"" if known and known.id == trial.id else data)
+            yield
+
+    def close(self) -> None:
+        self._lease.set_trial(None)
+
+    def _notes(self) -> Notes:
+        if self._serial:
+            return {f"{ACTOR}0": self._run.note(f"{ACTOR}0")}
+        return {name: member.note for name, member in self._run.members().items() if name.startswith(ACTOR)}
+
+    def _divided(self, shares: dict[str, int], players: list[str]) -> dict[str, int]:
+        """Those who can play keep their shares. The rest goes to as few actors as can play it all at once."""
+        kept = Counter({name: share for name, share in shares.items() if name in players})
+        left = self._settings.episodes - kept.total()
+        takers = sorted(players, key=lambda name: kept[name])[: math.ceil(left / self._envs_per_actor)]
+        return dict(kept + Counter(islice(cycle(takers), left)))
+
+
+def _is_about(note: dict[str, Any], trial: Trial) -> bool:
+    return bool(note.get("trial", {}).get("id") == trial.id)
+
+
+def _able_to_play(notes: Notes) -> list[str]:
+    """By their ids. Actors that are in a long step count only if all are."""
+    names = sorted(
+        (name for name, note in notes.items() if not note.get("is_idle")), key=lambda name: (len(name), name)
+    )
+    stepping = [name for name in names if notes[name].get("seconds_without_step", 0) < _SECONDS_WITHOUT_STEP]
+    return stepping or names

@@ -1,0 +1,61 @@
+"""What a learner and its actors tell each other about evaluations."""
+
+import json
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The learner's request that actors play a candidate's weights greedily, for a number of episodes."""
+
+    id: str
+    shares: dict[str, int]
+    """The episodes that each actor is to play, by the name of its lease."""
+    horizon: int | None
+    """The steps after which an episode is scored as it stands."""
+    endless_after: int | None
+    """An episode of this many steps may never end, so the candidate takes it over where it stands."""
+    is_final: bool
+    """Training is over. Actors step only for this trial, and store nothing."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: bytes | None) -> "Trial | None":
+        return cls(**json.loads(text)) if text else None
+
+
+@dataclass(frozen=True)
+class Score:
+    """The result of one trial."""
+
+    metric: str
+    mean: float
+    ci_low: float
+    ci_high: float
+    """The ends of Student's 95% interval of the metric's mean."""
+    mean_return: float
+    episodes: int
+    horizon: int | None
+    """The steps at which episodes were cut, if any was."""
+    env_steps: int
+    learner_steps: int
+    """The run's counts when the weights were set aside."""
+    is_confirmed: bool
+    """Whether the weights had already won before these episodes were played."""
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Higher is better. The return breaks a tie, as between two policies that never succeed."""
+        return self.mean, self.mean_return
+
+
+def scores_state(newest: Score | None, best: Score | None) -> dict[str, str]:
+    """The fields of a run's state that hold its scores."""
+    scores = {"score": newest, "best": best}
+    return {name: json.dumps(asdict(score)) if score else "" for name, score in scores.items()}
+
+
+def score_from_json(text: bytes | None) -> Score | None:
+    return Score(**json.loads(text)) if text else None
