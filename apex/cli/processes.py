@@ -190,10 +190,11 @@ def server(**how: Any) -> None:
 def _name_results(folder: RunFolder) -> None:
     results = {
         "episodes": folder.csv("episodes"),
+        "evaluations": folder.csv("evaluations"),
         "metrics": folder.csv("metrics"),
         "plot": folder.plot,
         "report": folder.report,
-        "checkpoint": folder.checkpoints.path("last"),
+        "checkpoint": folder.checkpoints.path(folder.checkpoints.delivered()),
     }
     for what, path in results.items():
         if path.is_file():

@@ -109,7 +109,7 @@ class Checkpoints:
     def load(self, name: str | None = None) -> Checkpoint:
         """`name` is "last", "best" or a learner step. Without one, this is the policy that the run delivers."""
         if name is None:
-            name = "best" if self._delivers_best() else "last"
+            name = self.delivered()
         elif name == "best" and not self.path("best").exists():  # Until an evaluation says otherwise.
             name = "last"
         path = self.path(int(name) if name.isdecimal() else name)
@@ -148,12 +148,15 @@ class Checkpoints:
                 continue
         return None
 
-    def _delivers_best(self) -> bool:
-        """In format 1 the training returns chose `best`, and with evaluations turned off it may be of long ago."""
+    def delivered(self) -> str:
+        """The name of the checkpoint that is the run's result.
+
+        In format 1 the training returns chose `best`, and with evaluations turned off it may be of long ago.
+        """
         if not self.path("best").is_file() or Checkpoint.read(self.path("best"), header_only=True).format == 1:
-            return False
+            return "last"
         newest = self.header()
-        return newest is not None and newest.manifest.settings["eval"].get("share") != 0
+        return "last" if newest and newest.manifest.settings["eval"].get("share") == 0 else "best"
 
     def names(self) -> list[str | int]:
         """Those that exist: last, best, then the periodic ones from the newest."""
