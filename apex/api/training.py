@@ -48,6 +48,7 @@ def train(
     save_every: float | str | None = None,
     imports: Sequence[str] = (),
     allow_change: Sequence[str] = (),
+    abandon_replay: bool = False,
     redis: str | None = None,
     run: str | None = None,
     wait: float | str | None = None,
@@ -103,6 +104,7 @@ def train(
             actors=actors,
             serial=serial,
             save_every=save_every,
+            abandon_replay=abandon_replay,
             registered=handed,
             on_progress=(told := Callback(callback, path, stop)),
         )

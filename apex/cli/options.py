@@ -66,6 +66,9 @@ import_option = click.option(
 allow_change_option = click.option(
     "--allow-change", "allowed_changes", metavar="KEY", multiple=True, help="Resume, though this setting differs."
 )
+abandon_replay_option = click.option(
+    "--abandon-replay", is_flag=True, help="Resume on this server, though the run's replay is on another."
+)
 demos_option = click.option(
     "--demos", metavar="SOURCE", multiple=True, help="Demonstrations to keep: a .npz file, or a Minari dataset's id."
 )

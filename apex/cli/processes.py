@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.settings_options
 @options.allow_change_option
+@options.abandon_replay_option
 @options.demos_option
 @options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
@@ -56,6 +57,7 @@ def train(
 @click.command()
 @options.settings_options
 @options.allow_change_option
+@options.abandon_replay_option
 @options.demos_option
 @options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/RUN]")
@@ -70,6 +72,7 @@ def learner(
     load_request: Callable[[], "Request"],
     out: Path | None,
     probed: Path | None,
+    abandon_replay: bool,
     url: str | None,
     name: str | None,
     wait: float,
@@ -77,6 +80,7 @@ def learner(
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
     with until_signalled("learner", goes_last=True, user_code=True) as stop:
         from apex.runtime.connecting import RunAddress
+        from apex.runtime.moving import bring_replay
 
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request
@@ -89,6 +93,8 @@ def learner(
                 request.import_code()
                 return run_rank(ranks, address, stop)
             folder = RunFolder(out or Path("runs", address.name))
+            if not (abandon_replay or stop.is_supervised):  # `apex train` has seen to it.
+                bring_replay(folder, address.url, address.name, wait, stop)
             run_learner(request, address, folder, stop, ranks)
         return None if stop.is_supervised else _name_results(folder)
 

@@ -1,14 +1,16 @@
-"""Keeps the server's demonstrations equal to those in the run's folder."""
+"""Keeps the server's demonstrations and interventions equal to those in the run's folder."""
 
 import json
 import logging
 from itertools import islice
 
+from apex.errors import ApexError
 from apex.replay.inserter import Inserter
 from apex.replay.storage import Storage
 from apex.run.demo_files import demo_files, fields_text
 from apex.run.folder import RunFolder
-from apex.run.kept import create_kept, open_kept
+from apex.run.intervention_files import InterventionBackup
+from apex.run.kept import create_kept
 from apex.run.state import Run
 from apex.store.keys import key
 
@@ -22,10 +24,22 @@ class DemoLoader:
         self._run = run
         self._folder = folder
         self._storage: Storage | None = None
-        if interventions := open_kept(run, "interventions"):
-            interventions.complete()  # A primary of a cluster may have lost its shard.
+        self._interventions = InterventionBackup(run, folder.interventions)
+        self._has_warned = False
 
     def load_new(self) -> None:
+        """Give the server what it lacks of the folder's, and the folder the server's new interventions."""
+        self._load_demos()
+        try:
+            self._interventions.synchronize()
+        except OSError as error:
+            if isinstance(error, ApexError):
+                raise
+            if not self._has_warned:
+                log.warning("new interventions are only on the server until the folder takes them: %s", error)
+            self._has_warned = True
+
+    def _load_demos(self) -> None:
         """A load that was cut short, or partly lost, shows in the count. That, or one of other files, is redone."""
         if not (files := demo_files(self._folder.demos)):
             return

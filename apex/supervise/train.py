@@ -28,6 +28,7 @@ from apex.run.status import Status, read_status
 from apex.runtime.connecting import RunAddress
 from apex.runtime.demos import add_demos
 from apex.runtime.describing import wait_for_spaces
+from apex.runtime.moving import bring_replay
 from apex.runtime.signals import STARTED, Stop
 from apex.store.address import connection_options
 from apex.store.connection import Store
@@ -61,6 +62,8 @@ def prepare(request: Request, url: str | None, name: str | None, out: Path | Non
     ):  # A learner alone does not check it, since its actors may be elsewhere.
         check_device(spec.settings.actor.device)
     folder = RunFolder(out or _new_folder(spec.settings.env.id if spec else REMOTE))
+    if folder.label() is None:
+        folder.check_owner(None, name or "")  # Before a private server could take its files for its own.
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
     return spec, folder
@@ -78,6 +81,7 @@ def train(
     actors: int | None,
     serial: bool,
     save_every: float | None = None,
+    abandon_replay: bool = False,
     output: TextIO | None = None,
     registered: int | None = None,
     on_progress: OnProgress = lambda status: None,
@@ -87,6 +91,8 @@ def train(
     if serial and is_remote:
         raise UsageError("a serial run takes its turns in a fixed order, and clients do not: leave out --serial")
     name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
+    if not abandon_replay:
+        bring_replay(folder, url, name, wait, stop)
     with ExitStack() as stack:
         server = None if url else stack.enter_context(_private_server(folder, save_every))
         address = RunAddress(server.wait_for_url(stop) if server else str(url), name, wait)
