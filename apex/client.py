@@ -58,6 +58,11 @@ def queue_key(run: str, queue: str) -> str:
     return f"apex:{run}:{{{run}.clients}}:{queue}"
 
 
+def ending_note(socket_path: str) -> Path:
+    """The file in which `apex train` says why its run has ended, since its private server ends with it."""
+    return Path(f"{Path(socket_path).parent}.ended")
+
+
 class Client:
     """A connection to a run, for any number of episodes at once. Several threads may share it.
 
@@ -79,7 +84,8 @@ class Client:
         self._open: set[Episode] = set()
         self._changed = threading.Condition()
         self._is_listening = False
-        self._resend_at = self._quiet_until = 0.0
+        self._resend_at = 0.0
+        self._quiet_until: dict[str, float] = {}
         self._refusal = self._ending = ""
         """Why a last step was refused, which is yet to be raised, and why the run has ended."""
 
@@ -98,10 +104,9 @@ class Client:
             episode.close()
         try:
             with suppress(TimeoutError):
-                self._wait(
-                    lambda: not any(each.is_last for each in self._unanswered.values()),
-                    0 if self._ending else _SECONDS_TO_CLOSE,
-                )
+                self._wait(lambda: not self._awaits_receipt(), 0 if self._ending else _SECONDS_TO_CLOSE)
+            if self._awaits_receipt() and not self._ending:
+                log.warning("an episode's last step may be lost, since its actor has not answered")
             self._raise_refusal()
         finally:
             self._link.close()
@@ -112,6 +117,9 @@ class Client:
     def __exit__(self, kind: object, *exception: object) -> None:
         with suppress(*[RefusedError] if kind else []):  # The first failure is the one to show.
             self.close()
+
+    def _awaits_receipt(self) -> bool:
+        return any(message.is_last for message in self._unanswered.values())
 
     def _encoded(self, observation: Any, info: Mapping[str, Any] | None) -> tuple[dict[str, Any], bytes]:
         body = b"".join([_part_bytes(observation, *part) for part in self._parts])
@@ -175,7 +183,10 @@ class Client:
     def _resend(self) -> None:
         """A message or its answer may have been lost with a connection. An actor knows one that it has seen."""
         now, pause = time.monotonic(), _RESEND_SECONDS * (1 + len(self._unanswered) // 500)
-        for message in [each for each in self._unanswered.values() if now - each.sent_at > pause]:
+        overdue = [each for each in self._unanswered.values() if now - each.sent_at > pause]
+        if overdue and not self._ending:
+            self._ending = self._link.read_ending(queue_key(self._run, "ended"))
+        for message in overdue:
             if message.resends == _MOST_RESENDS:
                 self._start_again(message, "its actor does not answer")
             else:
@@ -188,15 +199,21 @@ class Client:
         """The rest of the episode becomes one of its own, which is stored but not scored."""
         del self._unanswered[message.id]
         if message.is_last:
+            self._warn(f"an episode's last step may be lost, with its reward, since {cause}")
             return
         header = message.header
         if "ticket" in header:
-            if time.monotonic() > self._quiet_until:
-                log.warning("an episode is cut, since %s: going on from its last observation", cause)
-                self._quiet_until = time.monotonic() + 10
+            self._warn(f"an episode is cut, since {cause}: going on from its last observation")
             header = {"info": header.get("info", {}), "spaces": self._spaces, "greedy": message.episode._is_greedy}
             header["continued"] = True
         self._send(_Message(message.episode, header, message.body, "starts", knows_ending=message.knows_ending))
+
+    def _warn(self, text: str) -> None:
+        """Many episodes may be cut at once, so each text is logged once in a while."""
+        now = time.monotonic()
+        if now > self._quiet_until.get(text, 0) and not self._ending:
+            log.warning("%s", text)
+            self._quiet_until[text] = now + 10
 
     def _raise_refusal(self) -> None:
         if refusal := self._refusal:
@@ -339,6 +356,21 @@ class _Link:
             self._fail("receiver", error)
             return []
         return list(popped[1]) if popped else []
+
+    def read_ending(self, key: str) -> str:
+        """Why the run has ended. Empty if it has not, or if that cannot be found out now."""
+        self.check_sends()
+        try:
+            if connection := self._connection("sender"):
+                connection.send_command("HGET", key, "reason", check_health=False)
+                return str((connection.read_response() or b"").decode())
+        except redis.exceptions.NoPermissionError:  # A user without this right can still play.
+            return ""
+        except redis.RedisError as error:
+            self._fail("sender", error)
+        with suppress(KeyError, OSError):
+            return ending_note(self._options["path"]).read_text(encoding="utf-8")
+        return ""
 
     def close(self) -> None:
         with suppress(RefusedError):

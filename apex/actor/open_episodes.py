@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _MOST_LISTED = 100
+_MOST_RECEIPTS = 4096
 _SECONDS_LISTED = 10.0
 """For a client that has no open episode."""
 
@@ -38,7 +39,7 @@ class OpenEpisode:
     tally: Tally
     is_greedy: bool
     is_whole: bool
-    """Otherwise it began with another actor, and has no score."""
+    """Otherwise it has been cut, here or at another actor, and has no score."""
     asked: tuple[str, int] = ("", 0)
     """The client and the id of its last message."""
     heard_at: float = 0.0
@@ -74,6 +75,10 @@ class OpenEpisodes:
         self._by_message: dict[tuple[str, int], OpenEpisode] = {}
         """The one that has been silent longest comes first."""
         self._by_ticket: dict[str, OpenEpisode] = {}
+        self._paused: dict[str, OpenEpisode] = {}
+        """Those that were cut for their silence, by ticket, oldest first. Each keeps its slot until that is needed."""
+        self._receipts: dict[tuple[str, int], None] = {}
+        """The newest messages that have ended an episode, in case one is sent again."""
         self._tickets = int(secrets.token_hex(7), 16) << 40
         self._clients: dict[str, tuple[int, float]] = {}
         """The steps of each, and when it was last heard."""
@@ -95,19 +100,17 @@ class OpenEpisodes:
 
     def exchange(self, seconds: float) -> tuple[list[Arrival], list[OpenEpisode]]:
         """Returns the steps that have come, and the episodes that were given up."""
-        received = self._mailbox.exchange(seconds=seconds, starts=len(self._free))
+        received = self._mailbox.exchange(seconds=seconds, starts=len(self._free) + len(self._paused))
         now, self._arrivals, self._cut = time.monotonic(), [], []
         for message in map(read_envelope, received):
             if message:
                 self._take(message, now)
             else:
                 self._note_error("a message was dropped, since it does not begin with the protocol, a client and an id")
-        limit = self._settings.actor.episode_timeout
-        while (oldest := next(iter(self._by_message.values()), None)) and now - oldest.heard_at > limit:
-            self._give_up(oldest)
+        silent = self._cut_silent(now)
         for episode in (*self._cut, *(arrival.episode for arrival in self._arrivals if arrival.ending)):
             heapq.heappush(self._free, episode.slot)  # Only now, so that no slot has two episodes in one step.
-        return self._arrivals, self._cut
+        return self._arrivals, self._cut + silent
 
     def clients(self) -> dict[str, dict[str, Any]]:
         """For `apex status`. It forgets those that have left."""
@@ -136,6 +139,9 @@ class OpenEpisodes:
             reason = {"waiting": self.waiting_for or "its actor", "queue": self._mailbox.queue}
             self._mailbox.answer(client, episode.answer or {"id": message.id, **reason})
             return
+        if (client, message.id) in self._receipts:
+            self._mailbox.answer(client, {"id": message.id})
+            return
         try:
             header, body = message.opened()
             if "close" in header:
@@ -143,20 +149,49 @@ class OpenEpisodes:
                     self._give_up(episode)
             elif "ticket" not in header:
                 self._start(message, header, body, now)
-            elif (episode := self._by_ticket.get(header["ticket"])) and episode.asked[0] == client:
+            elif episode := self._holder(header["ticket"], client, now):
                 self._step(episode, message, header, body, now)
             else:
-                timeout = self._settings.actor.episode_timeout
-                cause = (
-                    "its ticket is unknown: its actor was restarted, or it paused for over "
-                    f"actor.episode_timeout = {timeout:g} s"
-                )
-                self._mailbox.answer(client, {"id": message.id, "cut": cause})
+                self._answer_unknown_ticket(message)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             self._mailbox.answer(client, {"id": message.id, "error": str(error)[:1000]})
             self._note_error(f"client {client} was refused: {error}")
             if episode:
                 self._give_up(episode)
+
+    def _holder(self, ticket: str, client: str, now: float) -> OpenEpisode | None:
+        """The client's episode that holds this ticket. One that was cut for its silence goes on, without a score."""
+        episode = self._by_ticket.get(ticket) or self._paused.get(ticket)
+        if not episode or episode.asked[0] != client:
+            return None
+        if self._paused.pop(ticket, None):
+            self._warn(
+                f"client {client} paused for {now - episode.heard_at:,.0f} s, so its episode is stored but not scored: "
+                "to allow such pauses, raise actor.episode_timeout"
+            )
+            episode.is_whole = False
+            self._by_ticket[ticket] = self._by_message[episode.asked] = episode
+        return episode
+
+    def _answer_unknown_ticket(self, message: Message) -> None:
+        cause = f"it paused for over actor.episode_timeout = {self._settings.actor.episode_timeout:g} s"
+        is_stored = any(episode.asked == (message.client, message.id) for episode in self._paused.values())
+        if not is_stored:
+            cause = f"its ticket is unknown: its actor was restarted, or {cause} and lost its slot"
+            self._note_error(f"a step of client {message.client} may be lost, since {cause}")
+        self._mailbox.answer(message.client, {"id": message.id, "cut": cause})
+
+    def _cut_silent(self, now: float) -> list[OpenEpisode]:
+        """Cut the episodes that have been silent for too long. Returns those that may yet bring a step."""
+        limit, paused = self._settings.actor.episode_timeout, []
+        while (oldest := next(iter(self._by_message.values()), None)) and now - oldest.heard_at > limit:
+            if ticket := oldest.answer.get("ticket"):
+                self._forget(oldest)
+                self._paused[ticket] = oldest
+                paused.append(oldest)
+            else:
+                self._give_up(oldest)
+        return paused
 
     def _start(self, message: Message, header: dict[str, Any], body: memoryview, now: float) -> None:
         if "spaces" not in header:
@@ -167,6 +202,8 @@ class OpenEpisodes:
         observation = observe(
             self._spaces, declaration.observation(body, is_raw=self._is_raw), header["info"], None
         ).copy()
+        if not self._free and self._paused:
+            self._free.append(self._paused.pop(next(iter(self._paused))).slot)
         if not self._free:
             self._mailbox.answer(message.client, {"id": message.id, "waiting": "a free slot", "queue": STARTS})
             return
@@ -198,12 +235,18 @@ class OpenEpisodes:
         if is_over:
             ending, score = Ending(after, is_terminal), episode.tally.episode(0, info) if episode.is_whole else None
             self._forget(episode)
-            self._mailbox.answer(message.client, {"id": message.id})
+            self._give_receipt(message)
         else:
             del self._by_ticket[episode.answer["ticket"]]
             episode.answer, self.asking[episode] = {}, None
             self._hear(episode, message, now)
         self._arrivals.append(Arrival(episode, before, reward, ending, executed, score))
+
+    def _give_receipt(self, message: Message) -> None:
+        self._mailbox.answer(message.client, {"id": message.id})
+        self._receipts[message.client, message.id] = None
+        if len(self._receipts) > _MOST_RECEIPTS:
+            del self._receipts[next(iter(self._receipts))]
 
     def _hear(self, episode: OpenEpisode, message: Message, now: float) -> None:
         self._by_message.pop(episode.asked, None)
@@ -221,8 +264,11 @@ class OpenEpisodes:
 
     def _note_error(self, text: str) -> None:
         self.error = text[:500]
+        self._warn(self.error)
+
+    def _warn(self, text: str) -> None:
         if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-            log.warning("%s", self.error)
+            log.warning("%s", text)
             self._warned_at = time.monotonic()
 
 

@@ -17,6 +17,18 @@ _MOST_MESSAGES = 512
 _MOST_UNREAD = 4096
 
 
+def announce_ending(store: Store, run: str, reason: str) -> None:
+    """Leave word for clients that come later of why the run has ended. An empty reason takes it back."""
+    key = queue_key(run, "ended")
+    if not reason:
+        store.call("UNLINK", key)
+        return
+    try:
+        store.call("HSET", key, "reason", reason)
+    except StoreError as error:  # A full server must not keep the learner from saving.
+        log.warning("clients that come later will not be told that the run has ended: %s", error)
+
+
 class Mailbox:
     """Whatever a broken connection loses or repeats here, the client's resending and the tickets make good."""
 

@@ -19,6 +19,7 @@ from apex.envs.players import checked
 from apex.envs.registry import Builder
 from apex.envs.values import DiscreteAction
 from apex.errors import ApexError, UsageError
+from apex.run.withheld import redact
 from apex.runtime.connecting import RunAddress
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ class _Simulator:
         if isinstance(error, RefusedError):
             raise error
         refuse_if_lasting(self._builder.settings.id, error)
-        self._failures.note_failure(cause := cause_of(error))
+        cause = redact(cause_of(error), self._builder.settings.kwargs, self._builder.settings.wrappers)
+        self._failures.note_failure(cause)
         log.warning("environment %d failed, and is built again: %s", self._index, cause)
         if self.episode:
             self.episode.close()

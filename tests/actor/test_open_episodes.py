@@ -12,11 +12,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 
 from apex import client as client_module
 from apex.actor.open_episodes import OpenEpisodes
-from apex.client import Client, RefusedError, RunEndedError, queue_key
+from apex.client import Client, RefusedError, RunEndedError, ending_note, queue_key
 from apex.config.settings import Settings
 from apex.envs.describing import describe
 from apex.envs.observer import observe
-from apex.run.clients import Mailbox
+from apex.run.clients import Mailbox, announce_ending
 
 SEEN, ACTIONS = Box(-9, 9, (2,)), Discrete(3, start=5)
 DECLARED = {"observation": {"type": "Box", "shape": [2]}, "action": {"type": "Discrete", "n": 3, "start": 5}}
@@ -84,7 +84,7 @@ def test_a_step_that_is_sent_again_counts_once(store, name):
     assert "cut" in table.ask(step, number=3, queue=first["queue"])
     last = {"ticket": second["ticket"], "reward": 3, "truncated": True}
     assert table.ask(last, number=4, queue=first["queue"]) == {"id": 4}
-    table.ask(last, number=4, queue=first["queue"])
+    assert table.ask(last, number=4, queue=first["queue"]) == {"id": 4}
     assert [arrival.reward for arrival in table.arrivals] == [2, 3]
     assert (table.arrivals[1].score.score, table.arrivals[1].ending.terminal) == (5, False)
 
@@ -206,6 +206,70 @@ def test_abandoned_episodes_expire_and_memory_stays_flat(store, name):
     tracemalloc.stop()
     assert sizes[-1] - sizes[1] < 50_000
     assert 0 < store.call("TTL", queue_key(name, "answers:gone")) <= 60
+
+
+def pause(table, episode):
+    """Take an action, and stay silent until the actor has cut the episode."""
+    table.turn()
+    episode.action(5)
+    while not table.cut:
+        table.turn(1)
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_step_that_comes_after_a_long_pause_is_stored(store, url, name, caplog, is_last):
+    table = Table(store, name, episode_timeout=0.2)
+    with table.client(url) as client:
+        pause(table, episode := client.start([1, 1]))
+        other = client.start([5, 5])
+        episode.step([2, 2], 7, is_last)
+        table.turn()
+        other.close()
+        if not is_last:
+            episode.action(5)
+            episode.step([3, 3], 8, True)
+            table.turn()
+    first, last = table.arrivals[0], table.arrivals[-1]
+    assert (first.before.tolist(), first.reward, first.episode.slot) == ([1, 1], 7, table.cut[0].slot)
+    assert (len(table.arrivals), last.ending.terminal, last.score) == (1 if is_last else 2, True, None)
+    assert "stored but not scored" in caplog.text
+
+
+def test_both_sides_hear_of_a_late_step_whose_slot_was_needed(store, url, name, caplog):
+    table = Table(store, name, episode_timeout=0.2, max_open_episodes=1)
+    with table.client(url) as client:
+        pause(table, late := client.start([1, 1]))
+        other = client.start([5, 5])
+        table.turn()
+        other.action(5)
+        late.step([2, 2], 7, True)
+        table.turn()
+    assert not table.arrivals
+    said = {record.name: record.getMessage() for record in caplog.records}
+    assert "may be lost" in said["apex.actor.open_episodes"] and "last step may be lost" in said["apex.client"]
+
+
+def test_a_client_that_joins_an_ended_run_is_told_and_can_wait_for_a_resume(store, url, name, monkeypatch):
+    monkeypatch.setattr(client_module, "_RESEND_SECONDS", 0.01)
+    table = Table(store, name)
+    announce_ending(store, name, "it reached 5 steps")
+    with table.client(url) as client:
+        episode = client.start([0, 0])
+        with pytest.raises(RunEndedError, match="it reached 5 steps"):
+            episode.action(30)
+        announce_ending(store, name, "")
+        with table.client(url) as later, pytest.raises(TimeoutError, match="waited"):
+            later.start([0, 0]).action(0.3)
+        table.turn()
+        assert episode.action(5) in ACTIONS
+
+
+def test_a_client_is_told_of_an_ended_run_whose_private_server_is_gone(tmp_path_factory):
+    socket = str(tmp_path_factory.mktemp("s") / "gone" / "redis.sock")
+    ending_note(socket).write_text("it reached 5 steps")
+    client = Client(f"unix://{socket}", observation_space=SEEN, action_space=ACTIONS)
+    with client, pytest.raises(RunEndedError, match="it reached 5 steps"):
+        client.start([0, 0]).action(30)
 
 
 def test_closing_an_episode_frees_its_slot_for_one_that_waits(store, url, name):
