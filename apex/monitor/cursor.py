@@ -49,8 +49,8 @@ class Cursor:
                     self._position = written[-1].id
 
     def _row(self, event: Event) -> Row:
-        elapsed = round(event.time - self._run.manifest.created, 3)
-        counters = {"time": elapsed, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
+        seconds = event.seconds(self._run.manifest.created)
+        counters = {"time": seconds, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
         return {**counters, **event.data, "number": event.number, "event": event.id}
 
 

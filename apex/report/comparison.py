@@ -4,17 +4,19 @@ import csv
 import io
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from apex.errors import UsageError
-from apex.files import replace_file, replacing
+from apex.files import Output
 from apex.replay.fields import Array
 from apex.report.curve import drawable
 
 FORMATS = (".png", ".pdf", ".svg", ".csv")
+_CREATOR = "Made by apex plot"
+MARK = _CREATOR.encode() + rb"|\Alabel,runs,[^\n]*,low,high\n"
+"""What tells a figure or a table of this module from any other file."""
 _POINTS, _RESAMPLES = 200, 2000
 _HEADROOM = 2.0**-64
 """Any floats can be summed once they are multiplied by this, which changes none of their digits."""
@@ -75,10 +77,10 @@ def band(label: str, curves: Sequence[tuple[Array, Array]]) -> Band:
     return Band(label, len(curves), grid, _restored(interquartile_mean(values)), _restored(low), _restored(high))
 
 
-def write_bands(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".csv":
-        return _write_table(path, bands, x, y)
+def write_bands(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
+    suffix = output.path.suffix.lower()
+    if suffix == ".csv":
+        return _write_table(output, bands, x, y)
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
@@ -99,12 +101,12 @@ def write_bands(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
+    with output.open() as file:
+        figure.savefig(file, format=suffix[1:], metadata={"Creator": _CREATOR})
     return None
 
 
-def _write_table(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
+def _write_table(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["label", "runs", _as_text(x), _as_text(y), "low", "high"])
@@ -113,7 +115,8 @@ def _write_table(path: Path, bands: Sequence[Band], x: str, y: str) -> None:
             [_as_text(each.label), each.runs, *point]
             for point in np.array([each.x, each.middle, each.low, each.high]).T.tolist()
         )
-    replace_file(path, text.getvalue().encode())
+    with output.open() as file:
+        file.write(text.getvalue().encode())
 
 
 def _as_text(cell: str) -> str:

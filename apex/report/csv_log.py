@@ -123,7 +123,7 @@ def _drop_torn_line(path: Path) -> int:
 
 
 def _padded_rows(path: Path, cells: int) -> Iterator[bytes]:
-    """Rows hold only numbers, so each line is one, and none needs parsing."""
+    """No cell holds a line break, so each line is a row, and none needs parsing."""
     with _open(path) as file:
         next(csv.reader(_lines(file)))
         while text := file.read(_LONGEST_LINE):

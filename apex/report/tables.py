@@ -15,19 +15,30 @@ import numpy as np
 
 from apex.errors import UsageError
 from apex.replay.fields import Array
+from apex.run.events import TEXT_COLUMNS
 
 MAX_LINE, MAX_COLUMNS, MAX_TITLE_LINES = 1_000_000, 10_000, 100
 
 _PAGE_CHARACTERS = 1 << 18
-_TEXT_COLUMNS = ("event",)
-_NO_VALUE = ("", "-", "na", "n/a", "#n/a", "null", "none")
+_WORDS = {
+    **dict.fromkeys(("", "-", "na", "n/a", "#n/a", "<na>", "null", "none"), math.nan),
+    **dict.fromkeys(("true", "yes"), 1.0),
+    **dict.fromkeys(("false", "no"), 0.0),
+}
+"""What programs write in place of a number, in lower case."""
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
 def read_table(path: Path) -> dict[str, Array]:
-    """All the columns that hold numbers, of a file whose first line names them. An empty cell is NaN."""
+    """The columns of one of a run's CSV files that hold numbers. An empty cell is NaN."""
     table = Table(path)
-    return table.read(table.names)
+    return table.read([name for name in table.names if name not in TEXT_COLUMNS])
+
+
+def cell_value(cell: object) -> float:
+    """The number in a cell. True is 1, false is 0, and a mark for a missing value is NaN. Raises `ValueError`."""
+    text = str(cell).lower()
+    return _WORDS[text] if text in _WORDS else float(text)
 
 
 class Table:
@@ -46,7 +57,7 @@ class Table:
             raise UsageError(f"{path} has more than {MAX_COLUMNS:,} columns: save a copy with only those to plot")
         self.title = top[:index]
         """The lines above the header."""
-        self.names = [name for name in self._header if name and name not in _TEXT_COLUMNS]
+        self.names = [name for name in self._header if name]
 
     def find(self, name: str) -> str | None:
         """The column of this name, or else one that is spelled another way."""
@@ -180,6 +191,6 @@ def _number(cell: str, column: str, mark: str) -> float:
     if re.search(rf"[^{mark}\d-]", cell) and re.fullmatch(r"[-\d.,\s]+", cell):
         raise _BadRowError(f"{cell[:40]!r} seems to have a thousands separator; save without those", column)
     try:
-        return math.nan if cell.lower() in _NO_VALUE else float(cell.replace(mark, ".").replace("\N{MINUS SIGN}", "-"))
+        return cell_value(cell.replace(mark, ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         raise _BadRowError(f"{cell[:40]!r} is not a number", column) from None

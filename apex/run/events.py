@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from apex.store.connection import as_dict
@@ -11,7 +13,39 @@ Stream = Literal["episodes", "metrics", "evaluations"]
 STREAM_LENGTHS: dict[Stream, int] = {"episodes": 100_000, "metrics": 10_000, "evaluations": 10_000}
 RETURN_WINDOW = 100
 """The episodes in "the mean return"."""
-_COLUMNS = ("number", "event", "mean_return", "replay_size", "inserted", "sampled", "ratio", "learning_rate", "beta")
+TEXT_COLUMNS = ("event", "metric")
+"""All other columns of the CSV files hold numbers."""
+RESERVED_METRICS = (
+    # Of every stream
+    "time*",
+    "*_steps",
+    "number",
+    *TEXT_COLUMNS,
+    # Of the run
+    "score",
+    "mean_return",
+    "*_second",
+    "ratio",
+    # Of the replay
+    "replay_size",
+    "inserted",
+    "sampled",
+    "sample_age",
+    "effective_share",
+    "value_limit",
+    # Of the update
+    "loss*",
+    "learning_rate",
+    "beta",
+    # Of the actors
+    "policy_lag",
+    "obtained_return",
+    "action_[-0-9]*",
+    "action_mean_[0-9]",
+    "action_std_[0-9]",
+    "action_top_share",
+)
+"""The columns of metrics.csv that apex fills itself, as patterns with wildcards."""
 
 
 @dataclass(frozen=True)
@@ -20,22 +54,34 @@ class Event:
     """Its place in the stream: the server's time in milliseconds, a dash and a count."""
     number: int
     """Counts the stream's events from 1, so that a reader can tell how many were trimmed."""
+    time: float | None
+    """The seconds for which the run had been trained. None if its learner was of a version that did not count them."""
     env_steps: int
     learner_steps: int
     data: dict[str, Any]
 
-    @property
-    def time(self) -> float:
-        return int(self.id.partition("-")[0]) / 1000
+    def seconds(self, run_created: float) -> float:
+        """The value of the column `time`. Without a training time, that is the age that the run had."""
+        if self.time is not None:
+            return self.time
+        milliseconds = int(self.id.partition("-")[0])
+        return round(milliseconds / 1000 - run_created, 3)
 
     @classmethod
     def from_entry(cls, entry_id: bytes, entry: list[bytes]) -> "Event":
         fields = as_dict(entry)
-        number, env_steps, learner_steps = (int(fields[name]) for name in ("number", "env_steps", "learner_steps"))
-        return cls(entry_id.decode(), number, env_steps, learner_steps, json.loads(fields["data"]))
+        return cls(
+            id=entry_id.decode(),
+            number=int(fields["number"]),
+            time=float(fields["time"]) if fields.get("time") else None,
+            env_steps=int(fields["env_steps"]),
+            learner_steps=int(fields["learner_steps"]),
+            data=json.loads(fields["data"]),
+        )
 
 
+@lru_cache(maxsize=1024)
 def metric_name(name: str) -> str:
-    """An agent's metric gets a prefix if a column of metrics.csv could have its name."""
-    is_taken = name in _COLUMNS or str(name).startswith(("loss", "time")) or str(name).endswith(("_steps", "_second"))
-    return f"agent_{name}" if is_taken else name
+    """The column for an agent's metric: its name, with a prefix if apex has reserved that."""
+    is_reserved = any(fnmatchcase(str(name), pattern) for pattern in RESERVED_METRICS)
+    return f"agent_{name}" if is_reserved else name

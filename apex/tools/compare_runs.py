@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,15 @@ from apex.config.changes import OPERATING
 from apex.config.settings import Settings, Values, matches
 from apex.config.sources import read_file
 from apex.errors import UsageError, suggest
+from apex.files import Output
 from apex.replay.fields import Array
-from apex.report.comparison import FORMATS, Band, band, smoothed, write_bands
+from apex.report.comparison import FORMATS, MARK, Band, band, smoothed, write_bands
 from apex.report.setting_changes import Change, read_changes
 from apex.report.sources import Source, find_source, result_files
 from apex.report.status_text import printable
 from apex.run.events import RETURN_WINDOW
 from apex.run.folder import RunFolder
+from apex.run.withheld import PRIVATE_SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +62,18 @@ def compare(
     y: str,
     smooth: int | None,
     by: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> list[str]:
     """Returns what there is to say."""
-    runs = [_load(run, by) for run in dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path))]
+    aliases: dict[str, str] = {}
+    found = dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path))
+    runs = [_load(run, by, aliases) for run in found]
     known = [name for run in runs for name in run.settings]
     if unknown := [name for name in by if name not in known]:
         raise UsageError(f"no run has the setting {unknown[0]!r}: {suggest(unknown[0], known)}")
     _check_out(out, runs)
+    output = Output(out, MARK, overwrite)
+    output.check()
     groups: dict[str, list[_Run]] = {}
     for run in runs:
         groups.setdefault(repr(run.compared or run.path), []).append(run)
@@ -80,7 +87,7 @@ def compare(
     ]
     if not bands:
         raise UsageError(f"no run has a row with {y!r} yet")
-    write_bands(out, bands, x, y)
+    write_bands(output, bands, x, y)
     ends = [
         f"{each.label}: {each.middle[-1]:,.4g} at {x} {each.x[-1]:,.0f}, over {each.runs} run{'s' * (each.runs > 1)}"
         for each in bands
@@ -90,6 +97,8 @@ def compare(
         for run in runs
         for change in run.changes
     ]
+    if any(alias in each.label for alias in aliases.values() for each in bands):
+        log.info("an environment's argument may be a secret: to show its text, add --by env.kwargs or env.wrappers")
     return [*map(printable, changes + ends), f"wrote {out}"]
 
 
@@ -111,14 +120,42 @@ def _runs_in(path: Path) -> list[Path]:
     raise UsageError(f"there is no episodes.csv or monitor.csv in {path}, or in a folder in it")
 
 
-def _load(path: Path, by: Sequence[str]) -> _Run:
+def _load(path: Path, by: Sequence[str], aliases: dict[str, str]) -> _Run:
     folder = RunFolder(path)
     if not folder.config.exists():
         return _Run(path, {}, {}, [])
-    settings = Settings.from_values(read_file(folder.config)).values()
+
+    def shown(name: str, value: object) -> object:
+        if name not in PRIVATE_SETTINGS or name in by:
+            return value
+        if name == "env.wrappers" and isinstance(value, list):
+            return [{"name": each["name"]} | _without_texts(_arguments(each), aliases) for each in value]
+        return _without_texts(value, aliases)
+
+    values = Settings.from_values(read_file(folder.config)).values()
+    settings = {name: shown(name, value) for name, value in values.items()}
     names = [name for name in settings if name in (*by, *_ALWAYS_COMPARED) or _is_experimental(name)]
-    changes = [change for change in read_changes(folder.csv("changes")) if change.setting in names]
+    changes = [
+        change._replace(before=shown(change.setting, change.before), after=shown(change.setting, change.after))
+        for change in read_changes(folder.csv("changes"))
+        if change.setting in names
+    ]
     return _Run(path, settings, {name: _values_of(name, settings[name], changes) for name in names}, changes)
+
+
+def _arguments(wrapper: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in wrapper.items() if key != "name"}
+
+
+def _without_texts(value: Any, aliases: dict[str, str]) -> Any:
+    """Give each text an alias, the same in all runs. An environment's argument may be a secret, and plots travel."""
+    if isinstance(value, dict):
+        return {key: _without_texts(inner, aliases) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_texts(inner, aliases) for inner in value]
+    if isinstance(value, str):
+        return aliases.setdefault(value, f"text {len(aliases) + 1}")
+    return value
 
 
 def _is_experimental(name: str) -> bool:

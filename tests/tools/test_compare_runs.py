@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from apex.errors import UsageError
-from apex.report.comparison import band, smoothed
+from apex.report.comparison import FORMATS, band, smoothed
 from apex.report.status_text import printable
 from apex.report.tables import MAX_COLUMNS, MAX_LINE, read_table
 from apex.tools.compare_runs import compare
@@ -65,6 +65,51 @@ def test_operating_settings_split_a_group_only_on_request(tmp_path, caplog):
     assert list(last_points([tmp_path], tmp_path, by=["learner.threads"])) == [f"learner.threads = {n}" for n in (1, 2)]
     write_run(tmp_path / "c", 5, actor__envs=2)
     assert list(last_points([tmp_path], tmp_path)) == ["actor.envs = 16", "actor.envs = 2"]
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_plot_replaces_an_earlier_plot_and_no_other_file(tmp_path, suffix):
+    write_run(tmp_path / "run", 1)
+    out = tmp_path / f"out{suffix}"
+    out.write_text("a thesis")
+    with pytest.raises(UsageError, match="--overwrite"):
+        plot([tmp_path / "run"], out)
+    assert out.read_text() == "a thesis"
+
+    plot([tmp_path / "run"], out, overwrite=True)
+    first = out.read_bytes()
+    plot([tmp_path / "run"], out, labels=["again"])
+    assert first != out.read_bytes() != b"a thesis"
+
+
+def test_the_texts_among_an_environments_arguments_are_shown_only_on_request(tmp_path):
+    wrappers = '[{name = "Mine", token = "hunter2"}]'
+    write_run(tmp_path / "a", 1, env__kwargs='{size = 3, key = "hunter2"}')
+    write_run(tmp_path / "b", 2, env__kwargs='{size = 3, key = "hunter3"}', env__wrappers=wrappers)
+    change = '15,1,env.kwargs,"{""key"": ""hunter1""}","{""key"": ""hunter3""}"'
+    (tmp_path / "b" / "changes.csv").write_text(f"env_steps,learner_steps,setting,before,after\n{change}\n")
+
+    said = "\n".join(plot([tmp_path], tmp_path / "out.csv")) + (tmp_path / "out.csv").read_text()
+    assert "hunter" not in said and "'size': 3" in said and "Mine" in said
+    assert len(last_points([tmp_path], tmp_path)) == 2
+    assert "hunter2" in next(iter(last_points([tmp_path], tmp_path, by=["env.kwargs"])))
+
+
+@pytest.mark.parametrize(("true", "false"), [("True", "False"), ("TRUE", "FALSE"), ("true", "false"), ("yes", "no")])
+def test_true_counts_as_1_and_false_as_0(tmp_path, true, false):
+    rows = [f"-5.0,50,{episode},{true if episode >= 20 and episode % 4 else false}\n" for episode in range(40)]
+    (tmp_path / "0.monitor.csv").write_text('#{"t_start": 100.0}\nr,l,t,is_success\n' + "".join(rows))
+    assert last_points([tmp_path], tmp_path, labels=["it"], y="is_success", smooth=20) == {"it": (1, 2000, 0.75)}
+
+
+def test_a_column_that_holds_text_in_a_runs_files_may_hold_numbers_elsewhere(tmp_path):
+    (tmp_path / "it.csv").write_text("env_steps,metric,is_best\n10,return,True\n")
+    assert {name: list(column) for name, column in read_table(tmp_path / "it.csv").items()} == {
+        "env_steps": [10],
+        "is_best": [1],
+    }
+    (tmp_path / "it.csv").write_text("env_steps,metric\n10,7\n")
+    assert last_points([tmp_path / "it.csv"], tmp_path, labels=["it"], y="metric") == {"it": (1, 10, 7)}
 
 
 def test_a_run_that_cuts_its_group_short_is_named(tmp_path, caplog):
