@@ -24,7 +24,8 @@ def _hash(source: Store, key: str) -> Iterator[list[Command]]:
     while cursor != b"0":
         cursor, page = source.call("HSCAN", key, cursor or 0, "COUNT", _ENTRIES_PER_PAGE)
         if sum(map(len, page)) > _PAGE_BYTES:
-            yield from ([("HSET", key, *page[at : at + 2])] for at in range(0, len(page), 2))
+            for at in range(0, len(page), 2):
+                yield [("HSET", key, *page[at : at + 2])]
         elif page:
             yield [("HSET", key, *page)]  # So a small hash, such as a run's state, appears all at once.
 

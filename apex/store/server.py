@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
-from apex.client import server_notes
+from apex.client import ending_note, server_notes
 from apex.errors import StoppedError, StoreError, UnreachableError
 from apex.files import is_locked, try_lock
 from apex.store.address import connection_options
@@ -126,6 +126,7 @@ class LocalServer:
         digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:12]
         link = _users_folder() / f"{PRIVATE_PREFIX}{digest}"
         link.unlink(missing_ok=True)
+        ending_note(str(link / _SOCKET)).unlink(missing_ok=True)
         link.symlink_to(self._scratch)
         try:
             yield _socket_url(link)

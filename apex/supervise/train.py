@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from apex.agents.devices import check_device
+from apex.client import ending_note
 from apex.config.request import Request
 from apex.config.resolving import NoSpacesYetError, RunSpec, resolve_in_folder, resolve_with_server
 from apex.config.sections import ActorSettings
@@ -116,6 +117,9 @@ def train(
                 raise learner.failure()
         with suppress(NotFoundError, UnreachableError):
             show(status := read_status(Run.open(store, name)))
+            if server and is_remote and status["state"] == "finished":
+                with suppress(OSError):  # The server ends with this run, so only this note can tell a later client.
+                    ending_note(connection_options(address.url)["path"]).write_text(status["reason"], encoding="utf-8")
             return status
     return None
 

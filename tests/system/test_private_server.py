@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -120,3 +121,39 @@ def test_a_killed_or_frozen_learner_is_restarted_though_nobody_reads_the_output(
     finally:
         train.terminate()
     assert train.wait() == 143
+
+
+def test_clients_go_on_when_their_run_is_resumed(apex):
+    def has_played(steps):
+        rows = read_csv(apex.folder / "run" / "episodes.csv")
+        return rows and int(rows[-1]["env_steps"]) > steps
+
+    train = apex.start("train", "--env=remote", *QUICK, "--steps=1e9", "--out=run", private=True)
+    train.says("clients connect with")
+    url = re.search(r"Client\('(.*?)'", train.output)[1]
+    client = apex.start("rollout", CODE, "--env=Counting-v0", PACED, f"--redis={url}", "--run=run", private=True)
+    wait_for(lambda: has_played(0), "episodes")
+    train.signal(signal.SIGINT)
+    train.ends(130)
+    steps = stored(apex)["env_steps"]
+    apex.start("train", "--out=run", private=True).says(url)
+    wait_for(lambda: has_played(steps + 200), "episodes after the resume")
+    assert client.is_running
+
+
+def test_a_run_moves_to_a_shared_server_with_its_replay_and_leaves_it_only_when_told(apex):
+    resume = ["train", CODE, "--out=run", "--serial", "--set=eval.share=0"]
+    apex.run(*resume, "--env=Counting-v0", *QUICK, "--steps=300", f"--run={apex.name}", private=True)
+    size = stored(apex)["replay"]["size"]
+    assert f"with a replay of {size:,} items" in apex.run(*resume, "--steps=600")
+    label = (apex.folder / "run" / "run.json").read_text()
+    assert f"is at {apex.url}" in apex.run(*resume, "--steps=900", private=True, code=2)
+    assert (apex.folder / "run" / "run.json").read_text() == label
+    output = apex.run(*resume, "--steps=900", "--abandon-replay", private=True)
+    assert f"with a replay of {size:,} items" in output and "which are not on its server" in output
+
+
+def test_a_snapshot_that_apex_did_not_save_is_left_alone(apex):
+    (apex.folder / "replay.rdb").write_text("mine")
+    assert "is not a run's folder" in apex.run("train", "--out=.", private=True, code=2)
+    assert (apex.folder / "replay.rdb").read_text() == "mine"
