@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex.config.settings import Settings, Values
+from apex.config.settings import Settings, Values, matches
 from apex.config.sources import read_assignments, read_file
+from apex.envs.fingerprint import fingerprint
+from apex.envs.registry import find_spec
+from apex.envs.settings import OBJECT_PREFIX
 from apex.envs.user_code import import_user_code
 from apex.experience.spaces import Spaces
 from apex.replay.fields import Array
@@ -45,6 +48,10 @@ class Request:
         if isinstance(env_id := values.get("env.id"), str) and ":" in env_id:
             module, _, values["env.id"] = env_id.rpartition(":")
             imports = [*imports, module]
+        if str(given := (flags or {}).get("env.id")).startswith(OBJECT_PREFIX):
+            values["env.fingerprint"] = fingerprint(find_spec(str(given)).entry_point)
+        if matches("env.id", allowed_changes):
+            allowed_changes = [*allowed_changes, "env.fingerprint"]
         if isinstance(source := values.get("run.start_from"), str):
             values["run.start_from"] = str(Path(source).expanduser().resolve())
         return cls(values, tuple(imports), tuple(allowed_changes))

@@ -16,7 +16,7 @@ from apex.config.settings import Settings, Values, check_shared_sections, matche
 from apex.config.sources import read_file, read_preset
 from apex.envs.probing import probe
 from apex.envs.registry import find_spec, import_extra
-from apex.envs.settings import REMOTE
+from apex.envs.settings import OBJECT_PREFIX, REMOTE
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.replay.ids import MAX_SHARDS
@@ -139,6 +139,7 @@ def _resumed(
         before = Settings.from_values(stored.values())
         other_preset = {} if preset.get("run.preset") == before.run.preset else preset
         after = Settings.from_values(before.values() | other_preset | request.values)
+        after = _with_same_object(before, after, request.allowed_changes)
         check_changes(before, after, request.allowed_changes)
         return after
 
@@ -152,6 +153,20 @@ def _resumed(
         spaces, estimate = _probe(request, settings, Spaces.from_dict(manifest.spaces) if manifest else None)
     check_actions(settings.agent.kind, settings.env.id, spaces)
     return checked(), spaces, estimate  # Only now is the code there that checks a user's agent's own settings.
+
+
+def _with_same_object(before: Settings, after: Settings, allowed: tuple[str, ...]) -> Settings:
+    """Refuse another function of the same name. A run that has no fingerprint goes on without one."""
+    if before.env.fingerprint is None:
+        return replace(after, env=replace(after.env, fingerprint=None))
+    is_other = before.env.id == after.env.id and before.env.fingerprint != after.env.fingerprint
+    if is_other and not matches("env.fingerprint", allowed):
+        raise UsageError(
+            f"this run was trained on another {before.env.id.removeprefix(OBJECT_PREFIX)} than the one given as env: "
+            "its code, a value that it reads, or Python's version differs. Start a new run with another `out`, or if "
+            'it makes the same environment, add allow_change=["env.fingerprint"]'
+        )
+    return after
 
 
 def is_elsewhere(request: Request, settings: Settings) -> bool:

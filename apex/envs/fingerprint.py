@@ -1,0 +1,146 @@
+"""A digest that tells one function that makes an environment from another.
+
+It covers the function's code and the values that the code reads. It is the same in a new process, and for a notebook's
+cell that was run again. A class at the top of a module counts by its name alone, as a registered id does.
+"""
+
+import dis
+import hashlib
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+_DEEPEST = 8
+_INCIDENTAL = ("CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME")
+"""Instructions that come and go with the place where the same source is compiled."""
+_READS_NAME = ("LOAD_GLOBAL", "LOAD_DEREF")
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def fingerprint(make: object) -> str:
+    home = getattr(getattr(make, "func", make), "__module__", None)
+    return hashlib.sha256(repr(_Describer(home).describe(make, ())).encode()).hexdigest()[:12]
+
+
+class _Describer:
+    """Turns a value into nested lists of text. Functions of modules other than `home` count by their names."""
+
+    def __init__(self, home: str | None) -> None:
+        self._home = home
+
+    def describe(self, value: Any, path: tuple[int, ...]) -> Any:
+        """`path` has the identities of the objects that led here."""
+        if value is None or isinstance(value, str | bytes | int | float | complex | range | Enum | PurePath):
+            return repr(value)
+        if id(value) in path or len(path) > _DEEPEST:
+            return _name(type(value))
+        inner = partial(self.describe, path=(*path, id(value)))
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if isinstance(value, type):
+            if "<locals>" not in value.__qualname__:
+                return _name(value)
+            return [_name(value), inner(value.__bases__), inner(_members(value))]
+        if isinstance(value, FunctionType):
+            if value.__module__ != self._home and "<" not in value.__qualname__:
+                return _name(value)
+            return [_instructions(value.__code__), inner((value.__defaults__, value.__kwdefaults__, _inputs(value)))]
+        if isinstance(value, MethodType):
+            return inner((value.__func__, value.__self__))
+        if isinstance(value, partial):
+            return inner((value.func, value.args, value.keywords))
+        if isinstance(value, Mapping):
+            return sorted(repr((inner(key), inner(each))) for key, each in value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(repr(inner(each)) for each in value)
+        if isinstance(value, list | tuple):
+            return [inner(each) for each in value]
+        return self._describe_object(value, inner)
+
+    def _describe_object(self, value: Any, inner: Callable[[Any], Any]) -> Any:
+        """The state of a lock, a logger or another object of the standard library says nothing of the environment."""
+        if hasattr(type(value), "__array__"):
+            with suppress(TypeError, ValueError, RuntimeError):
+                array = np.asarray(value)
+                if array.dtype.hasobject:
+                    return inner(array.tolist())
+                return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+        is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+        if is_standard and not isinstance(value, Namespace | SimpleNamespace):
+            return [_name(type(value)), getattr(value, "__qualname__", "")]
+        return [inner(type(value)), inner(_members(value))]
+
+
+def _name(value: Any) -> str:
+    return f"{value.__module__}.{value.__qualname__}"
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Its attributes, without those that Python adds or caches."""
+    names = {*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())}
+    own = (name for name in names if name == "__init__" or not name.startswith(("__", "_abc_", "_np_random")))
+    return {name: getattr(value, name, None) for name in own}
+
+
+def _essential(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _INCIDENTAL]
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """What the code does, without its file, its lines, or the places in its tables."""
+    described: list[Any] = []
+    for each in _essential(code):
+        argument = each.argval
+        if isinstance(argument, CodeType):
+            argument = _instructions(argument)
+        elif each.opname == "KW_NAMES":
+            argument = code.co_consts[each.arg or 0]
+        elif isinstance(argument, frozenset):
+            argument = sorted(map(repr, argument))
+        elif each.opcode in dis.hasjrel:
+            argument = None
+        described.append(("LOAD_ATTR" if each.opname in _READS_ATTRIBUTE else each.opname, argument))
+    return described
+
+
+def _inputs(function: FunctionType) -> list[Any]:
+    """The values that it reads from its closure and its module."""
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            scope[name] = cell.cell_contents
+    return list(_read_by(function.__code__, scope))
+
+
+def _read_by(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    scope = {name: value for name, value in scope.items() if name not in code.co_cellvars}
+    instructions = _essential(code)
+    for at, each in enumerate(instructions):
+        if isinstance(each.argval, CodeType):
+            yield from _read_by(each.argval, scope)
+        elif each.opname in _READS_NAME and each.argval in scope:
+            yield _narrowed(scope[each.argval], instructions[at + 1 :])
+
+
+def _narrowed(value: Any, following: list[dis.Instruction]) -> Any:
+    """Of `args.size` or `config["size"]`, only the size counts. The number of steps beside it may change."""
+    if len(following) < 2:
+        return value
+    first, second = following[:2]
+    if first.opname in _READS_ATTRIBUTE and first.argval in getattr(value, "__dict__", ()):
+        member = vars(value)[first.argval]
+        # A library's classes and functions are already named by the code, and move between its versions.
+        if not (isinstance(value, type) or (isinstance(value, ModuleType) and callable(member))):
+            return _narrowed(member, following[1:])
+    is_lookup = first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")
+    if is_lookup and isinstance(value, dict) and first.argval in value:
+        return _narrowed(value[first.argval], following[2:])
+    return value
