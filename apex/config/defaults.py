@@ -15,6 +15,7 @@ from apex.config.settings import Settings, Values, is_read, matches, section_cla
 from apex.config.sources import read_preset
 from apex.config.writing import inline
 from apex.envs.registry import family
+from apex.envs.statistics import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 
@@ -35,7 +36,10 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
         preset, rules = _default_preset(chosen, settings, spaces, encoder)
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
     values = {"network.encoder": encoder} | preset
-    for rule in (*rules, *_raw_units(preset, chosen), *_for_goals(preset, chosen, spaces, kind)):
+    rules += _raw_units(preset, chosen)
+    rules += _for_dropped_wrappers(spaces)
+    rules += _for_goals(preset, chosen, spaces, kind)
+    for rule in rules:
         changes = {
             name: value
             for name, value in rule.values.items()
@@ -90,6 +94,13 @@ def _raw_units(preset: Values, chosen: Values) -> Iterator[_Rule]:
     for name, value in chosen.items():
         if matches(name, _IN_REWARD_UNITS) and value != _in_effect(name, preset):
             yield _Rule(f"{name} is given in the rewards' own units", {"agent.normalize_rewards": False})
+
+
+def _for_dropped_wrappers(spaces: Spaces) -> Iterator[_Rule]:
+    switches = {OBSERVATION_NORMALIZER: "network.normalize_observations", REWARD_NORMALIZER: "agent.normalize_rewards"}
+    for name in spaces.dropped_wrappers:
+        log.warning("this run goes without the environment's %s: apex keeps such statistics in its checkpoints", name)
+        yield _Rule(f"apex normalises in place of {name}", {switches[name]: True})
 
 
 def _for_goals(preset: Values, chosen: Values, spaces: Spaces, kind: str) -> Iterator[_Rule]:

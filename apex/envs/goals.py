@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 
 from apex.envs.closing import Env
-from apex.envs.layers import StepSpy, layers_of, owner_of
+from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
 from apex.envs.observer import reward_of
 from apex.envs.tally import SUCCESS
 from apex.errors import UsageError
@@ -220,10 +220,7 @@ class Relabeller:
 
 def _may_pay(wrapper: Env) -> bool:
     """Whether it could change a reward that play has not shown yet, such as the one at the goal."""
-    step = type(wrapper).step
-    if step in (gymnasium.Wrapper.step, gymnasium.ActionWrapper.step, gymnasium.ObservationWrapper.step):
-        return False
-    return step.__module__ not in ("gymnasium.wrappers.common", "apex.envs.wrappers")
+    return not (has_plain_step(wrapper) or type(wrapper).step is gymnasium.ObservationWrapper.step)
 
 
 def _copied(info: dict[str, Any]) -> dict[str, Any]:

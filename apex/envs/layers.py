@@ -22,6 +22,14 @@ def owner_of(env: Env, attribute: str) -> Env:
     return next((layer for layer in layers_of(env) if getattr_static(layer, attribute, None)), env.unwrapped)
 
 
+def has_plain_step(wrapper: Env) -> bool:
+    """Whether its `step` is known to neither rescale nor reshape the observation or the reward."""
+    step = type(wrapper).step
+    if step in (gymnasium.Wrapper.step, gymnasium.ActionWrapper.step):
+        return True
+    return step.__module__.startswith(("gymnasium.wrappers.common", "gymnasium.wrappers.rendering", "apex."))
+
+
 class StepSpy:
     """Takes the place of a layer's `step`, and notes what that returns before any wrapper can change it."""
 

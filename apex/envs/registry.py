@@ -23,12 +23,14 @@ from apex.envs.gym import GymEnvs
 from apex.envs.multi_agent import World, as_gymnasium, pettingzoo_specs
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import OBJECT_PREFIX, REMOTE, AtariSettings, EnvSettings
+from apex.envs.statistics import dropped_wrappers, without_statistics
 from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UnknownEnvError, UsageError, unknown
 from apex.experience.spaces import MASK, Spaces
+from apex.run.withheld import redact, refuse_withheld
 
 Family = Literal["atari", "minatar", "other"]
 
@@ -128,7 +130,8 @@ def make_envs(
         return ParallelEnvs(env, lambda _, seeds: make(seeds=seeds), seeds=seeds) if in_workers else make(seeds=seeds)
 
     asks_method = env.action_masks and (stored is None or stored.mask == "info")
-    builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight)
+    dropped = stored.dropped_wrappers if stored else None
+    builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight, dropped=dropped)
     if in_workers:
         idle_envs.close()
         by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored, hindsight=hindsight)
@@ -167,25 +170,38 @@ class Builder:
     actor: int
     asks_method: bool
     hindsight: Hindsight | None = None
+    dropped: tuple[str, ...] | None = None
+    """The wrappers with running statistics that the run goes without. None for a new run, which looks for them."""
 
     @classmethod
     def of(cls, env: EnvSettings, **options: Any) -> "Builder":
         return cls(env, find_spec(env.id), [find_wrapper(entry, env.info_sum) for entry in env.wrappers], **options)
 
     def env(self, index: int) -> Env:
-        return self._with_mask(self._build(index))
+        built = self._build(index)
+        try:
+            return self._with_mask(without_statistics(built, self.dropped))
+        except UsageError:
+            close_all([built])
+            raise
 
     def envs(self, first_env: int, seeds: list[int], *, is_built_in: bool = False) -> GymEnvs:
+        dropped: set[str] = set()
+
         def build(index: int) -> Env:
             idle = idle_envs.take(self._recipe(first_env + index))
-            return self.env(first_env + index) if idle is None else idle
+            env = self.env(first_env + index) if idle is None else idle
+            dropped.update(dropped_wrappers(env))
+            return env
 
         def release(envs: list[Env]) -> None:
             idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
-        return GymEnvs(
+        envs = GymEnvs(
             self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
         )
+        envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
+        return envs
 
     def _recipe(self, index: int) -> str:
         env = self.settings
@@ -196,6 +212,7 @@ class Builder:
         return MaskFromMethod.if_needed(env) if self.asks_method else env
 
     def _build(self, index: int) -> Env:
+        refuse_withheld(self.settings.kwargs, self.settings.wrappers)
         env, spec, known = self.settings, self.spec, {"$actor": self.actor, "$env": index}
         options = _filled_in(env.kwargs, known, ListOrTuple) | ({"render_mode": "rgb_array"} if self.render else {})
         try:
@@ -215,7 +232,8 @@ class Builder:
         except FAILURES as error:
             refuse_if_lasting(env.id, error)
             kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
-            raise kind(f"{env.id} could not be built: {type(error).__name__}: {error}") from error
+            cause = redact(f"{type(error).__name__}: {error}", env.kwargs, env.wrappers)
+            raise kind(f"{env.id} could not be built: {cause}") from error
         if env.action_masks and has_mask and not _observes_mask(built):
             close_all([built])
             raise UsageError(

@@ -97,6 +97,8 @@ class Spaces:
     """For an action that is made of several discrete ones: how many values each has."""
     action_parts: tuple[ActionPart, ...] = ()
     """How the environment's own action is laid out, unless it is a Discrete or a Box of floats."""
+    dropped_wrappers: tuple[str, ...] = field(default=(), compare=False)
+    """The environment's own wrappers that the run goes without, since they keep running statistics."""
     left_out: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the environment's parts that hold nothing for a network. They are not stored."""
     agents: int = field(default=1, compare=False)
@@ -188,7 +190,7 @@ class Spaces:
             "left_out",
             "agents",
             "has_goals",
-            *(name for name in ("choices", "action_parts") if not stored[name]),
+            *(name for name in ("choices", "action_parts", "dropped_wrappers") if not stored[name]),
         ):
             del stored[name]
         for part in stored["parts"]:
@@ -208,6 +210,7 @@ class Spaces:
         usual = Spaces((), "", 0, first_action=self.first_action).to_dict()
         usual.update(choices=[], action_parts=[])
         ours, theirs = usual | self.to_dict(), usual | stored
+        ours.pop("dropped_wrappers", None)  # Another environment may never have had them.
         return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
 
 
