@@ -44,8 +44,12 @@ def policy() -> None:
 @click.argument("run_dir", type=click.Path(path_type=Path))
 @click.argument("file", type=options.FILE)
 @click.option("--checkpoint", metavar="last|best|STEP", help="[default: best, or last in a run without evaluations]")
+@click.option("--as-trained", is_flag=True, help="Your program applies the run's wrappers or Atari settings itself.")
+@click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier export.")
 @options.import_option
-def export(run_dir: Path, file: Path, checkpoint: str | None, imports: list[str]) -> None:
+def export(
+    run_dir: Path, file: Path, checkpoint: str | None, as_trained: bool, overwrite: bool, imports: list[str]
+) -> None:
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
     with errors_as_exit_codes("export", user_code=True):
         with importing_torch():
@@ -53,7 +57,9 @@ def export(run_dir: Path, file: Path, checkpoint: str | None, imports: list[str]
             from apex.tools.export_onnx import export_policy
 
         import_user_code(imports)
-        inputs = export_policy(absolute(run_dir), checkpoint, absolute(file))
+        inputs = export_policy(
+            absolute(run_dir), checkpoint, absolute(file), as_trained=as_trained, overwrite=overwrite
+        )
         click.echo(f"wrote {file}, which takes {inputs}", own_output())
 
 

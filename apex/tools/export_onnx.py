@@ -11,21 +11,37 @@ from torch import Tensor
 
 from apex.agents.deployed import Deployed
 from apex.envs.registry import import_extra
-from apex.errors import ApexError
+from apex.errors import ApexError, UsageError
 from apex.experience.actions import nested
 from apex.experience.spaces import MASK, Part, Spaces
-from apex.files import replace_file
+from apex.files import Output
 from apex.replay.fields import Array
 from apex.tools.load_policy import load_deployed
 
 FORMAT = 1
 _TOLERANCE = 1e-3
+_MARK = rb"\x0a\x0bapex_format\x12"
+"""The key of an export's last metadata, as protobuf writes it."""
 
 
-def export_policy(path: Path, checkpoint: str | None, file: Path) -> str:
-    """Write the policy as ONNX, once onnxruntime agrees with it. Returns its inputs in words."""
+def export_policy(
+    path: Path, checkpoint: str | None, file: Path, *, as_trained: bool = False, overwrite: bool = False
+) -> str:
+    """Write the policy as ONNX, once onnxruntime agrees with it. Returns its inputs in words.
+
+    A graph cannot refuse a wrong environment, so `as_trained` must say that its user will provide the right one.
+    """
+    output = Output(file, _MARK, overwrite)
+    output.check()
     runtime, _, onnx = (import_extra(module, "onnx") for module in ("onnxruntime", "onnxscript", "onnx"))
-    module, spaces = load_deployed(path, checkpoint, torch.device("cpu"))
+    loaded = load_deployed(path, checkpoint, torch.device("cpu"))
+    module, spaces, differences = loaded.module, loaded.spaces, loaded.hidden_differences
+    if differences and not as_trained:
+        raise UsageError(
+            f"this policy was trained {differences}, which an ONNX file does not do for it, so it would play the "
+            "plain environment wrongly. Add --as-trained if your program does the same, as the environment from "
+            "apex.load_policy(...).make_env() does"
+        )
     paths = {part.name: path or "observation" for path, part in spaces.inputs.items()}
     inputs = {paths.get(part.name, MASK): part for part in spaces.leaves}
     inputs |= {_free(name, inputs): Part(name, shape, "float32") for name, shape in module.memory.items()}
@@ -35,14 +51,15 @@ def export_policy(path: Path, checkpoint: str | None, file: Path) -> str:
     example, checks = ({name: _random(part, count, rng, spaces) for name, part in inputs.items()} for count in (2, 16))
 
     model = _traced(exported, example, outputs)
-    onnx.helper.set_model_props(model, {"apex_format": str(FORMAT)})
+    notes = {"apex_trained": differences} if differences else {}
+    onnx.helper.set_model_props(model, notes | {"apex_format": str(FORMAT)})
     content = model.SerializeToString()
     found = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(outputs, checks)
     wanted = [tensor.numpy() for tensor in module(*map(torch.from_numpy, checks.values()))]
     if not _agree(exported.as_deployed(found), wanted, spaces):
         raise ApexError("onnxruntime does not give the policy's values and actions, so nothing was written")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(file, content)
+    with output.open() as opened:
+        opened.write(content)
     return ", ".join(f"{name} {part.dtype}{['batch', *part.shape]}".replace("'", "") for name, part in inputs.items())
 
 

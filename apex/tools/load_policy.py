@@ -1,8 +1,8 @@
 """A checkpoint's policy outside a run, as an object."""
 
 import os
-import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +11,57 @@ import torch
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
+from apex.envs.as_trained import hidden_differences, make_as_trained
+from apex.envs.objects import EnvSource, named
 from apex.envs.observer import observe, reward_of
+from apex.envs.user_code import import_user_code
+from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 from apex.replay.fields import Array
 from apex.run.checkpoints import load_checkpoint
 from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 
 
+@dataclass(frozen=True)
+class Loaded:
+    """A checkpoint's network, and what it was trained on."""
+
+    module: Deployed[Any]
+    spaces: Spaces
+    settings: Settings
+
+    @property
+    def hidden_differences(self) -> str:
+        """Why it would play the plain environment wrongly, without any error. Empty if it would not."""
+        return hidden_differences(self.settings.env, self.spaces, sees_rewards=REWARD in self.module.memory)
+
+
 class TrainedPolicy:
     """Plays one environment greedily. It keeps frame stacks and memory itself: call `reset` when an episode begins."""
 
-    def __init__(self, module: Deployed[Any], spaces: Spaces, device: torch.device) -> None:
-        self._module = module
-        self._spaces = spaces
+    def __init__(self, loaded: Loaded, device: torch.device, *, as_trained: bool) -> None:
+        self._module = loaded.module
+        self._spaces = loaded.spaces
+        self._settings = loaded.settings
         self._device = device
+        self._unmet = "" if as_trained else loaded.hidden_differences
         self.reset()
+
+    def make_env(self, env: EnvSource | None = None, /, **kwargs: Any) -> Any:
+        """Build the environment as it was trained, with the run's arguments, wrappers and time limit.
+
+        `env` is an id, class or function to use in place of the run's id. `kwargs` go on top of `env.kwargs`.
+        """
+        with named(env) as full_id:
+            module, _, env_id = (full_id or self._settings.env.id).rpartition(":")
+            if module and full_id:  # Never because a checkpoint says so.
+                import_user_code([module])
+            trained = self._settings.env
+            arguments = trained.kwargs if env_id == trained.id else {}
+            wanted = replace(trained, id=env_id, kwargs=arguments | kwargs)
+            built = make_as_trained(wanted, self._settings.atari, self._spaces)
+        self._unmet = ""
+        return built
 
     def reset(self) -> None:
         self._previous: Array | None = None
@@ -38,9 +74,19 @@ class TrainedPolicy:
 
         `info` is needed if it holds the action mask, and the last step's `reward` by a policy with memory.
         """
-        seen = observe(self._spaces, observation, info or {}, self._previous).copy()
+        if self._unmet:
+            raise UsageError(
+                f"this policy was trained {self._unmet}, and would play the plain environment wrongly. Get the "
+                "environment from policy.make_env(), or if yours is the same, pass as_trained=True to load_policy"
+            )
+        seen = self._observe(observation, info or {})
         if REWARD in self._memory and self._previous is not None:
-            self._memory[REWARD] = torch.tensor([_checked(reward)], device=self._device)
+            if reward is None:
+                raise UsageError(
+                    "this policy sees the last reward: pass act(..., reward=...), or call reset() if an episode has "
+                    "begun. To play where there are no rewards, train with r2d2.sees_reward = false"
+                )
+            self._memory[REWARD] = torch.tensor([reward_of(reward)], device=self._device)
         parts = [torch.from_numpy(part.of(seen)[None].copy()).to(self._device) for part in self._spaces.leaves]
         with torch.inference_mode():
             outputs = dict(zip(self._module.outputs, self._module(*parts, *self._memory.values()), strict=True))
@@ -49,29 +95,33 @@ class TrainedPolicy:
             self._memory[STATE] = outputs[NEXT_STATE]
         return self._spaces.for_env(outputs["action"][0].tolist())
 
-
-def _checked(reward: float | None) -> float:
-    if reward is None:
-        warnings.warn("this policy sees the last reward, and takes it for 0: pass act(..., reward=...)", stacklevel=3)
-        return 0.0
-    return reward_of(reward)
+    def _observe(self, observation: Any, info: Mapping[str, Any]) -> Array:
+        try:
+            return observe(self._spaces, observation, info, self._previous).copy()
+        except ValueError as error:
+            if not (names := [entry["name"] for entry in self._settings.env.wrappers]):
+                raise
+            raise ValueError(f"{error}. It was trained under {', '.join(names)}: see policy.make_env()") from None
 
 
 def load_policy(
-    path: str | os.PathLike[str], *, checkpoint: str | int | None = None, device: str = "cpu"
+    path: str | os.PathLike[str], *, checkpoint: str | int | None = None, device: str = "cpu", as_trained: bool = False
 ) -> TrainedPolicy:
-    """`path` is a run's folder, with `checkpoint` "last", "best" or a step; or a checkpoint's file.
+    """Load a policy from a checkpoint's file, or from a run's folder, where `checkpoint` is "last", "best" or a step.
 
-    It needs no environment and no server. An encoder or agent of your own must be registered first.
+    The default is `best`, or `last` in a run without evaluations. It needs no environment and no server, but an encoder
+    or agent of your own must be registered first. `as_trained` says that your own environment has the run's wrappers
+    or Atari settings, as the one from `make_env` does.
     """
     place = choose_device(device)
-    return TrainedPolicy(*load_deployed(Path(path), None if checkpoint is None else str(checkpoint), place), place)
+    name = None if checkpoint is None else str(checkpoint)
+    return TrainedPolicy(load_deployed(Path(path), name, place), place, as_trained=as_trained)
 
 
-def load_deployed(path: Path, name: str | None, device: torch.device) -> tuple[Deployed[Any], Spaces]:
+def load_deployed(path: Path, name: str | None, device: torch.device) -> Loaded:
     checkpoint = load_checkpoint(path, name)
     settings = Settings.from_sections(checkpoint.manifest.settings)
     spaces = Spaces.from_dict(checkpoint.manifest.spaces)
     agent = settings.make_agent(spaces, device)
     with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not disturb the caller's draws.
-        return agent.make_deployed(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX)), spaces
+        return Loaded(agent.make_deployed(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX)), spaces, settings)

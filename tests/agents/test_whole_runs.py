@@ -64,7 +64,7 @@ def test_r2d2_obeys_masks_and_its_onnx_file_carries_the_state(tmp_path):
             observation, reward, *_, info = env.step(exported[0])
     with pytest.raises(ValueError, match="the reward is nan"):
         policy.act(observation, info, reward=np.nan)
-    with pytest.warns(UserWarning, match="sees the last reward"):
+    with pytest.raises(ValueError, match="sees the last reward"):
         policy.act(observation, info)
 
 
