@@ -213,4 +213,5 @@ def _probe(request: Request, settings: Settings, stored: Spaces | None) -> tuple
         imports = () if request.steps_here else request.imports
         spaces, observations = probe(settings.env, settings.atari, imports=imports, stored=stored)
     request.import_code()
+    spaces = spaces.with_boxes_that_hold(observations)
     return spaces, lambda final: estimate_item_bytes(final, spaces, observations)

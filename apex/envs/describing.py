@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 
 from apex.envs.action_spaces import describe_actions
 from apex.errors import UsageError
+from apex.experience.boxes import ObservationBox
 from apex.experience.spaces import MASK, UNMASKED, Part, Spaces
 
 _MAX_CLASSES = 100_000
@@ -19,6 +20,22 @@ def describe(
     name: str, observations: Space[Any], actions: Space[Any], *, frame_stack: int, masks: bool, info: dict[str, Any]
 ) -> Spaces:
     """`info` is that of a reset. A mask in the observation goes before one in there."""
+    described = _describe(name, observations, actions, frame_stack=frame_stack, masks=masks, info=info)
+    return replace(described, boxes=tuple(_boxes(described, observations)))
+
+
+def _boxes(described: Spaces, observations: Space[Any]) -> Iterator[ObservationBox]:
+    for path, part in described.inputs.items():
+        space: Any = observations
+        for key in described.keys[path]:
+            space = space[int(key)] if isinstance(space, spaces.Tuple) else space[key]
+        if isinstance(space, spaces.Box) and (space.bounded_below.any() or space.bounded_above.any()):
+            yield ObservationBox.of(part.name, space.low, space.high)
+
+
+def _describe(
+    name: str, observations: Space[Any], actions: Space[Any], *, frame_stack: int, masks: bool, info: dict[str, Any]
+) -> Spaces:
     described, parts = describe_actions(name, actions), list(_parts(name, observations, "", ()))
     described = replace(described, left_out=tuple(part.name for part in parts if 0 in part.shape))
     parts = [part for part in parts if 0 not in part.shape]

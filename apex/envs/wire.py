@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,8 @@ class Declaration:
 
     def spaces(self, env: EnvSettings, info: dict[str, Any]) -> Spaces:
         given = self.observation_space, self.action_space
-        return describe("the client", *given, frame_stack=env.frame_stack, masks=env.action_masks, info=info)
+        described = describe("the client", *given, frame_stack=env.frame_stack, masks=env.action_masks, info=info)
+        return replace(described, boxes=())  # Clients declare no bounds for their observations.
 
     def observation(self, body: memoryview, *, is_raw: bool = False) -> Any:
         """One that the network gets raw must not overflow it."""

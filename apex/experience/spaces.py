@@ -4,7 +4,7 @@ A Dict or Tuple observation is a NumPy record with a field per part, so a batch 
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from apex.experience.actions import ActionPart, Branches, flatten, unflatten
+from apex.experience.boxes import ObservationBox
 from apex.replay.fields import Array
 
 MASK, UNMASKED = "action_mask", "observation"
@@ -99,6 +100,8 @@ class Spaces:
     """How the environment's own action is laid out, unless it is a Discrete or a Box of floats."""
     dropped_wrappers: tuple[str, ...] = field(default=(), compare=False)
     """The environment's own wrappers that the run goes without, since they keep running statistics."""
+    boxes: tuple[ObservationBox, ...] = field(default=(), compare=False)
+    """The observation's bounds, where they are known. Only imports are checked against them."""
     left_out: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the environment's parts that hold nothing for a network. They are not stored."""
     agents: int = field(default=1, compare=False)
@@ -190,7 +193,7 @@ class Spaces:
             "left_out",
             "agents",
             "has_goals",
-            *(name for name in ("choices", "action_parts", "dropped_wrappers") if not stored[name]),
+            *(name for name in ("choices", "action_parts", "boxes", "dropped_wrappers") if not stored[name]),
         ):
             del stored[name]
         for part in stored["parts"]:
@@ -203,14 +206,20 @@ class Spaces:
         parts = tuple(Part(**_with_tuples(part)) for part in stored.get("parts", ()))
         bounds = Bounds(**_with_tuples(stored["bounds"])) if stored.get("bounds") else None
         action_parts = tuple(ActionPart(**_with_tuples(part)) for part in stored.get("action_parts", ()))
-        return cls(**{**_with_tuples(stored), "parts": parts, "bounds": bounds, "action_parts": action_parts})
+        boxes = tuple(ObservationBox(**_with_tuples(box)) for box in stored.get("boxes", ()))
+        rebuilt = {"parts": parts, "bounds": bounds, "action_parts": action_parts, "boxes": boxes}
+        return cls(**{**_with_tuples(stored), **rebuilt})
+
+    def with_boxes_that_hold(self, observations: Array) -> "Spaces":
+        """Drop the bounds that the environment's own observations break, since many declare theirs carelessly."""
+        held = (box for box in self.boxes if box.holds_any(observations[box.name] if box.name else observations))
+        return replace(self, boxes=tuple(held))
 
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
         usual = Spaces((), "", 0, first_action=self.first_action).to_dict()
         usual.update(choices=[], action_parts=[])
-        ours, theirs = usual | self.to_dict(), usual | stored
-        ours.pop("dropped_wrappers", None)  # Another environment may never have had them.
+        ours, theirs = usual | replace(self, boxes=(), dropped_wrappers=()).to_dict(), usual | stored
         return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
 
 
