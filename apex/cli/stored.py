@@ -1,7 +1,10 @@
 """The commands that work with what a server holds."""
 
 import json
-from contextlib import closing
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import click
@@ -40,6 +43,17 @@ def rm(name: str, replay_only: bool, yes: bool, url: str | None) -> None:
         click.echo(f"deleted {what}")
 
 
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Make SIGTERM and SIGHUP end a command as Ctrl-C does, so that it removes its half-written files."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 @click.group()
 def replay() -> None:
     """Export or import a run's stored items, or repair a recording."""
@@ -53,15 +67,15 @@ def replay() -> None:
 @options.run_option()
 def export(file: Path, run_dir: Path | None, overwrite: bool, url: str | None, name: str | None) -> None:
     """Write the stored transitions or sequences to FILE, a NumPy .npz."""
-    with errors_as_exit_codes("export"):
-        from apex.replay.export import export_replay
+    with errors_as_exit_codes("export"), _unwinding_on_signals():
         from apex.replay.storage import Storage
         from apex.runtime.connecting import RunAddress, readable
+        from apex.tools.import_data import export_items
 
         with readable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
             storage = address.open(store).storage if run_dir else Storage.open(store, address.name)
             store.patience = 30  # Only now, so that a wrong address fails at once.
-            count = export_replay(storage, file, overwrite=overwrite)
+            count = export_items(storage, file, overwrite=overwrite)
         click.echo(f"wrote {count:,} items to {file}")
 
 
@@ -76,7 +90,7 @@ def import_(
     source: str, as_demos: bool, clip_actions: bool, run_dir: Path | None, url: str | None, name: str | None
 ) -> None:
     """Add SOURCE to a run's replay. It is a .npz of steps, an export, or the id of a Minari dataset."""
-    with errors_as_exit_codes("import"):
+    with errors_as_exit_codes("import"), _unwinding_on_signals():
         from apex.runtime.connecting import RunAddress, readable, writable
         from apex.tools.import_data import import_demos, import_into
 

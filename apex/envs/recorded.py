@@ -13,7 +13,7 @@ from apex.errors import UsageError
 from apex.experience.actions import nested
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import Array, nest
-from apex.replay.npz import array_names, read_pages
+from apex.replay.npz import array_names, read_pages, row_count
 
 
 class RecordedStep(NamedTuple):
@@ -48,6 +48,12 @@ def steps_in_file(path: Path, spaces: Spaces) -> Iterator[RecordedStep]:
             yield RecordedStep(seen, before, action, row["reward"], following, after, *ends)
 
 
+def count_steps_in_file(path: Path) -> int:
+    if is_journal(path):
+        return sum(len(piece) for piece in read_journal(path))
+    return row_count(path, "reward") if "reward" in array_names(path) else 0
+
+
 def _pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
     """These arrays of a recording, finished or not, some rows at a time."""
 
@@ -75,15 +81,22 @@ def _with_own_keys(observation: Any, spaces: Spaces) -> Any:
     return observation
 
 
-def steps_in_minari(dataset_id: str) -> Iterator[RecordedStep]:
+def count_steps_in_minari(dataset_id: str) -> int:
+    return int(_minari_dataset(dataset_id).total_steps)
+
+
+def _minari_dataset(dataset_id: str) -> Any:
     minari = import_extra("minari", "minari")
     try:
-        dataset = minari.load_dataset(dataset_id)
+        return minari.load_dataset(dataset_id)
     except (FileNotFoundError, ValueError, TypeError):
         raise UsageError(
             f"{dataset_id!r} is neither a file nor a Minari dataset on this machine: `minari list local` names those"
         ) from None
-    for episode in dataset.iterate_episodes():
+
+
+def steps_in_minari(dataset_id: str) -> Iterator[RecordedStep]:
+    for episode in _minari_dataset(dataset_id).iterate_episodes():
         masks = (episode.infos or {}).get(MASK)
         seen = [(_at(episode.observations, t), {MASK: _at(masks, t)}) for t in range(len(episode.rewards) + 1)]
         for t, reward in enumerate(episode.rewards):

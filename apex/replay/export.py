@@ -3,9 +3,9 @@
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -22,10 +22,13 @@ _MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
 """The end of a zip file with an export's comment."""
 
 
-def export_replay(storage: Storage, path: Path, *, overwrite: bool = False) -> int:
+def export_replay(
+    storage: Storage, path: Path, *, returns: Mapping[str, Any] | None = None, overwrite: bool = False
+) -> int:
     """Write an array per field, and `priority`: shard by shard, oldest first. Returns the number of items.
 
     The replay may be in use: items that are evicted before their turn are left out.
+    For a run's replay, `returns` holds the settings that its items were made with, which an import checks.
     """
     layout, reader = storage.layout, Reader(storage.layout)
     if "priority" in layout.fields:
@@ -35,7 +38,7 @@ def export_replay(storage: Storage, path: Path, *, overwrite: bool = False) -> i
         # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
         count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.comment = json.dumps({"format": FORMAT}).encode()
+            archive.comment = json.dumps({"format": FORMAT} | ({"returns": returns} if returns else {})).encode()
             for name, field in layout.fields.items():
                 pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
                 write_column(archive, name, (count, *field.shape), field.dtype, pages)

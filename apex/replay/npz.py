@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,18 @@ class _Column(NamedTuple):
 def array_names(path: Path) -> set[str]:
     with _opened(path) as archive:
         return {name.removesuffix(".npy") for name in archive.namelist()}
+
+
+def row_count(path: Path, name: str) -> int:
+    """The length of one array, from its header alone."""
+    with _opened(path) as archive, ExitStack() as stack:
+        return _column(name, archive, stack).length
+
+
+def read_comment(path: Path) -> dict[str, Any]:
+    """What an export says of itself. It is empty for any other file."""
+    with _opened(path) as archive:
+        return _comment(archive)
 
 
 def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
@@ -72,11 +84,17 @@ def write_column(
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            with suppress(ValueError, KeyError, TypeError, RecursionError):  # Only an export has a comment of ours.
-                check_format(str(path), json.loads(archive.comment)["format"], FORMAT)
+            check_format(str(path), _comment(archive).get("format", FORMAT), FORMAT)
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError, OSError) as error:
         raise UsageError(f"{path} cannot be read as a .npz file: {error}") from None
+
+
+def _comment(archive: zipfile.ZipFile) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(comment := json.loads(archive.comment), dict):
+            return comment
+    return {}
 
 
 def _column(name: str, archive: zipfile.ZipFile, stack: ExitStack) -> _Column:

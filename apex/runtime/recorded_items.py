@@ -1,11 +1,11 @@
 """Recorded play as a run's items: from a file of items, or from steps."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,19 @@ import numpy as np
 from apex.config.settings import Settings
 from apex.envs.journal import is_journal
 from apex.envs.observer import observe
-from apex.envs.recorded import RecordedStep, steps_in_file, steps_in_minari
+from apex.envs.recorded import RecordedStep, count_steps_in_file, count_steps_in_minari, steps_in_file, steps_in_minari
 from apex.errors import UsageError
 from apex.experience.adder import Adder, Items
 from apex.experience.nstep import NStepAdder
-from apex.experience.sequences import NO_ACTION, SequenceAdder, Windows
-from apex.experience.spaces import MASK, OutOfBoundsError, Spaces
+from apex.experience.sequences import SequenceAdder
+from apex.experience.spaces import OutOfBoundsError, Spaces
 from apex.experience.steps import Decision, Ending, Outcome, check_reward
 from apex.files import absolute
 from apex.replay.blocks import Block, Layout
-from apex.replay.fields import Array, conform, nest
-from apex.replay.npz import array_names, read_pages
+from apex.replay.fields import Array
+from apex.replay.npz import array_names, row_count
 from apex.replay.packing import pack_pages
-from apex.replay.priorities import check_priorities
+from apex.runtime.exported_items import ItemFile
 
 log = logging.getLogger(__name__)
 
@@ -40,34 +40,55 @@ class Source:
 
     def __init__(self, name: str, settings: Settings, spaces: Spaces, *, block_items: int, clip_actions: bool) -> None:
         self._name = name
+        self._path = absolute(name)
+        self._is_file = self._path.is_file() or self._path.suffix == ".npz"
         self._settings = settings
         self._spaces = spaces
         self._layout = Layout(settings.item_fields(spaces))
         self._block_items = block_items
         self._clips = clip_actions and spaces.bounds is not None
-        self._has_warned = False
+        self._has_spoken = False
+
+    def fewest_items(self) -> int:
+        """How many items it makes, without reading it all. For steps that become sequences, it is a lower bound."""
+        if self._holds_items():
+            return row_count(self._path, "n_step_return")
+        steps = count_steps_in_file(self._path) if self._is_file else count_steps_in_minari(self._name)
+        windows = self._settings.windows()
+        return math.ceil(steps / windows.period) if windows else steps
 
     def pages(self) -> Iterator[Page]:
-        """At the first fault, it raises `UsageError` with the row and the cause."""
-        clipped = Counter[str]()
+        """At the first fault, it raises `UsageError` with the row and the cause. That may be after the last page."""
         try:
-            yield from self._pages(clipped)
+            yield from self._item_pages() if self._holds_items() else self._step_pages()
         except ValueError as error:
             raise UsageError(f"nothing was imported from {self._name}: {error}") from None
-        if clipped and not self._has_warned:
-            log.warning("%s actions lay outside the bounds, and are clipped", f"{clipped.total():,}")
-            self._has_warned = True
 
-    def _pages(self, clipped: Counter[str]) -> Iterator[Page]:
-        path, spaces = absolute(self._name), self._spaces
-        is_file = path.is_file() or path.suffix == ".npz"
-        if is_file and not is_journal(path) and "n_step_return" in array_names(path):
-            pages = _items(path, self._layout, spaces, self._settings.windows())
-            return pack_pages(self._layout, pages, self._block_items)
-        steps = steps_in_file(path, spaces) if is_file else steps_in_minari(self._name)
+    def _holds_items(self) -> bool:
+        return self._is_file and not is_journal(self._path) and "n_step_return" in array_names(self._path)
+
+    def _item_pages(self) -> Iterator[Page]:
+        file = ItemFile(self._path, self._settings, self._spaces)
+        yield from pack_pages(self._layout, file.pages(), self._block_items)
+        if file.scale != 1:
+            self._say_once(logging.INFO, f"its returns are multiplied by {file.scale:g}, for this run's reward_scale")
+        elif not file.has_settings:
+            self._say_once(logging.WARNING, "it does not record its agent.reward_scale, which is taken to be the run's")
+
+    def _step_pages(self) -> Iterator[Page]:
+        spaces, clipped = self._spaces, Counter[str]()
+        steps = steps_in_file(self._path, spaces) if self._is_file else steps_in_minari(self._name)
         if self._clips:
             steps = (_clipped(step, spaces, clipped) for step in steps)
-        return _from_steps(steps, self._layout, self._block_items, spaces, self._settings)
+        yield from _from_steps(steps, self._layout, self._block_items, spaces, self._settings)
+        if clipped:
+            self._say_once(logging.WARNING, f"{clipped.total():,} actions lay outside the bounds, and are clipped")
+
+    def _say_once(self, level: int, text: str) -> None:
+        """A source may be read twice."""
+        if not self._has_spoken:
+            log.log(level, "%s: %s", self._name, text)
+        self._has_spoken = True
 
 
 def _clipped(step: RecordedStep, spaces: Spaces, clipped: Counter[str]) -> RecordedStep:
@@ -77,54 +98,6 @@ def _clipped(step: RecordedStep, spaces: Spaces, clipped: Counter[str]) -> Recor
             clipped["actions"] += 1
             return step._replace(action=spaces.for_env(given))
     return step
-
-
-def _items(
-    path: Path, layout: Layout, spaces: Spaces, windows: Windows | None
-) -> Iterator[tuple[dict[str, Array], Array | None]]:
-    def checked(page: dict[str, Array]) -> tuple[dict[str, Array], Array | None]:
-        columns = conform(fields, nest({name: page[name] for name in fields}))
-        for name, column in columns.items():
-            if column.dtype.kind == "f" and not np.isfinite(column).all():
-                raise ValueError(f"{name!r} holds a NaN or an infinity")
-        _check_ranges(columns, spaces, windows)
-        return columns, check_priorities(given, len(given)) if (given := page.get("priority")) is not None else None
-
-    fields, names, first = layout.fields, array_names(path), 0
-    if names - {"priority"} != fields.keys():
-        raise ValueError(f"it has the arrays {sorted(names)}, but this run's items have {sorted(fields)}")
-    for page in read_pages(path, sorted(names)):
-        try:
-            sound = checked(page)
-        except ValueError:
-            for row in range(len(page["action"])):
-                try:
-                    checked({name: column[row : row + 1] for name, column in page.items()})
-                except ValueError as error:
-                    raise ValueError(f"in item {first + row:,}, {error}") from None
-            raise
-        yield sound
-        first += len(page["action"])
-
-
-def _check_ranges(columns: dict[str, Array], spaces: Spaces, windows: Windows | None) -> None:
-    last_actions = np.subtract(spaces.choices or spaces.actions, 1)
-    ranges: dict[str, tuple[Any, Any]] = {"action": (0, last_actions), "discount": (0, 1)}
-    if spaces.bounds:
-        ranges["action"] = spaces.bounds.stored_limits
-    if windows:
-        ranges["last_action"] = NO_ACTION, last_actions
-        ranges["next_step"] = windows.burn_in + 1, windows.size - 1
-        if not columns["mask"].any(axis=1).all():
-            raise ValueError("a 'mask' leaves no step of its sequence")
-        if not np.isin(columns["burn_in"], [*range(0, windows.burn_in, windows.period), windows.burn_in]).all():
-            raise ValueError(f"'burn_in' must be {windows.burn_in}, or a smaller multiple of {windows.period}")
-    for name, (lowest, highest) in ranges.items():
-        if not ((lowest <= columns[name]) & (columns[name] <= highest)).all():
-            raise ValueError(f"{name!r} must lie between {lowest} and {highest}")
-    masks = [column for name, column in columns.items() if spaces.mask and name.partition("/")[2] == MASK]
-    if not all(np.logical_or.reduceat(mask, spaces.branches.offsets, axis=-1).all() for mask in masks):
-        raise ValueError(f"an {MASK} allows no action")
 
 
 def _unvalued_adder(settings: Settings, spaces: Spaces, block_items: int) -> tuple[Adder, dict[str, Array]]:

@@ -1,20 +1,31 @@
-"""`apex replay import`: items, or steps that become items, into a run's replay or its demonstrations."""
+"""`apex replay export` and `import`: items out of a replay, and items or steps into a run."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
+from apex.replay.export import export_replay
 from apex.replay.inserter import Inserter
+from apex.replay.storage import Storage
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
-from apex.run.state import Run
+from apex.run.state import Run, read_manifest
 from apex.runtime.demos import add_demos
+from apex.runtime.exported_items import ReturnSettings
 from apex.runtime.recorded_items import Source
 
 log = logging.getLogger(__name__)
+
+
+def export_items(storage: Storage, path: Path, *, overwrite: bool = False) -> int:
+    """Export a replay. If it is a run's, the file records how its returns were made. Returns the number of items."""
+    manifest = read_manifest(storage.store, storage.name)
+    returns = asdict(ReturnSettings.of(manifest.settings["agent"])) if manifest else None
+    return export_replay(storage, path, returns=returns, overwrite=overwrite)
 
 
 def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:

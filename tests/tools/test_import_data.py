@@ -9,7 +9,7 @@ from minari.data_collector import EpisodeBuffer
 from apex.config.settings import Settings
 from apex.errors import FormatError, UsageError
 from apex.replay.export import export_replay
-from apex.tools.import_data import import_into
+from apex.tools.import_data import export_items, import_into
 from tests.support.runs import create_run
 
 OBS = np.arange(7.0)[:, None].repeat(4, axis=1).astype(np.float32)
@@ -23,13 +23,16 @@ STEPS = {
 }
 
 
+RETURNS = ["agent.n_step=2", "agent.gamma=0.5", "agent.reward_scale=2"]
+
+
 @pytest.fixture
 def run(store, name):
-    return create_run(store, name, "agent.n_step=2", "agent.gamma=0.5", "agent.reward_scale=2", "replay.min_size=3")
+    return create_run(store, name, *RETURNS, "replay.min_size=3")
 
 
 def exported(run, path):
-    export_replay(run.storage, path)
+    export_items(run.storage, path)
     return dict(np.load(path))
 
 
@@ -47,7 +50,7 @@ def test_steps_become_transitions_and_an_export_comes_back_whole(run, store, nam
     run.storage.update_priorities(run.storage.shards[0].look().epoch << 48 | np.arange(5), np.arange(1, 6))
     assert_holds_the_steps(stored := exported(run, tmp_path / "first.npz"))
     assert stored["priority"].tolist() == [1, 2, 3, 4, 5]
-    other = create_run(store, f"{name}-other")
+    other = create_run(store, f"{name}-other", *RETURNS)
     import_into(other, str(tmp_path / "first.npz"))
     np.testing.assert_equal(exported(other, tmp_path / "second.npz"), stored)
 
@@ -155,3 +158,52 @@ def test_an_export_replaces_an_earlier_one_but_not_a_recording(run, tmp_path):
     with pytest.raises(UsageError, match="is a recording"):
         export_replay(run.storage, recording)
     np.testing.assert_equal(dict(np.load(recording)), STEPS)
+
+
+def long_export(store, name, path, *assignments, has_settings=True):
+    """Two episodes of 20 steps that pay 1 each: the first terminates, and the second is truncated."""
+    seen = np.linspace(0, 0.1, 41, dtype=np.float32)[:, None].repeat(4, axis=1)
+    steps = {"obs": seen[:-1], "next_obs": seen[1:], "action": np.zeros(40, int), "reward": np.ones(40)}
+    np.savez(path.with_stem("steps"), **steps, terminated=np.arange(40) == 19, truncated=np.arange(40) == 39)
+    source = create_run(store, f"{name}-{path.stem}", *assignments)
+    import_into(source, str(path.with_stem("steps")))
+    (export_items if has_settings else export_replay)(source.storage, path)
+    return str(path)
+
+
+@pytest.mark.parametrize("kind", [[], ["agent.kind=r2d2", "r2d2.length=4", "r2d2.period=4", "r2d2.burn_in=1"]], ids=len)
+def test_an_export_with_another_reward_scale_is_converted(store, name, tmp_path, kind):
+    run = create_run(store, name, *kind, "agent.reward_scale=2")
+    import_into(run, long_export(store, name, tmp_path / "other.npz", *kind, "agent.reward_scale=100"))
+    wanted = np.load(long_export(store, name, tmp_path / "same.npz", *kind, "agent.reward_scale=2"))
+    found = exported(run, tmp_path / "all.npz")
+    for field in wanted:
+        np.testing.assert_allclose(found[field], wanted[field], rtol=1e-6, err_msg=field)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "recorded", "shown"),
+    [
+        ("agent.gamma=0.99", "agent.gamma = 0.99, and this run has 0.9", "does not come from agent.gamma = 0.9 "),
+        ("agent.n_step=5", "agent.n_step = 5, and this run has 3", "does not come from .* agent.n_step = 3"),
+        ("agent.n_step=2", "agent.n_step = 2, and this run has 3", "agent.n_step = 2, and this run has 3"),
+        ("agent.n_step=1", "agent.n_step = 1, and this run has 3", "agent.n_step = 1, and this run has 3"),
+        ("agent.reward_clip=9", "agent.reward_clip = 9.0, and this run has 0.5", "cannot come from agent.reward_clip"),
+    ],
+)
+def test_an_export_with_other_returns_is_refused_also_if_it_does_not_say_so(
+    store, name, tmp_path, theirs, recorded, shown
+):
+    ours = ["agent.gamma=0.9", "agent.n_step=3", "agent.reward_clip=0.5"]
+    run = create_run(store, name, *ours)
+    for has_settings, message in ((True, recorded), (False, shown)):
+        path = long_export(store, name, tmp_path / f"{has_settings}.npz", *ours, theirs, has_settings=has_settings)
+        with pytest.raises(UsageError, match=message):
+            import_into(run, path)
+    assert run.progress().replay.inserted == 0
+
+
+@pytest.mark.parametrize("ours", ["agent.reward_clip=0.5", "agent.gamma=1", "agent.gamma=0", "agent.n_step=30"])
+def test_an_export_that_does_not_record_its_settings_is_imported_where_it_fits(store, name, tmp_path, ours):
+    path = long_export(store, name, tmp_path / "old.npz", ours, has_settings=False)
+    assert import_into(create_run(store, name, ours), path) == 40
