@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import TextIO
 
 from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
+from apex.files import absolute
 from apex.report.status_text import printable
-from apex.runtime.signals import REGISTERED, Stop, report_failure, stop_on_signals
+from apex.runtime.signals import REGISTERED, START_ANEW, STARTED, Stop, lifeline, report_failure, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def own_output() -> TextIO:
 
 
 @contextmanager
-def errors_as_exit_codes(role: str, *, user_code: bool = False) -> Iterator[None]:
+def errors_as_exit_codes(role: str, *, user_code: bool = False, stop: Stop | None = None) -> Iterator[None]:
     """A command that may run `user_code` prints its results to `own_output`."""
     handler = _Handler()
     handler.setFormatter(logging.Formatter(f"{role}: %(message)s"))
@@ -49,7 +50,7 @@ def errors_as_exit_codes(role: str, *, user_code: bool = False) -> Iterator[None
         code, cause = 1, ""
         stack.callback(lambda: report_failure(cause) if cause else None)  # Last, after what closing prints.
         if user_code:
-            _host_user_code(stack)
+            _host_user_code(stack, role, stop or Stop())
             stack.callback(lambda: _limit_exit(code, cause))
         try:
             yield
@@ -72,7 +73,7 @@ def until_signalled(
 ) -> Iterator[Stop]:
     """For a command that winds down by itself when the event is set."""
     stop = stop_on_signals(deadline=deadline, goes_last=goes_last)
-    with errors_as_exit_codes(role, user_code=user_code):
+    with errors_as_exit_codes(role, user_code=user_code, stop=stop):
         if user_code:
             threading.Thread(target=_limit_stop, args=(stop,), daemon=True).start()
         try:
@@ -94,16 +95,55 @@ def importing_torch() -> Iterator[None]:
         gc.enable()
 
 
-def _host_user_code(stack: ExitStack) -> None:
+def _host_user_code(stack: ExitStack, role: str, stop: Stop) -> None:
     from apex.envs.hosting import hosting
+    from apex.envs.watchdog import watchdog
 
     own_output()
     del sys.argv[1:]  # A simulator that parses the command line must not find ours.
+    watchdog.role, watchdog.start_anew = role, partial(_start_anew, stop, time.monotonic())
     stack.enter_context(hosting())
     if REGISTERED in os.environ:
         from apex.runtime.registered import unpack
 
         unpack(int(os.environ[REGISTERED]))
+
+
+def _start_anew(stop: Stop, started: float, cause: str) -> None:
+    """The main thread hangs in the simulator for good. Save, and run the command again with its simulators in workers.
+
+    A supervisor does the second for its children.
+    """
+    import psutil
+
+    from apex.envs.boundary import boundary
+    from apex.envs.watchdog import NEEDS_WORKERS, needs_workers, watchdog
+
+    def leave() -> None:
+        failure = f"the environment cannot be interrupted: {cause}"
+        if not needs_workers():
+            log.warning("%s. Starting anew, with the environments in a worker process", failure)
+        _rescue(stop)
+        watchdog.kill()
+        if lifeline() is not None or needs_workers():
+            report_failure(failure)
+            os._exit(1 if lifeline() is None else START_ANEW)
+        for child in psutil.Process().children(recursive=True):  # The simulator's processes would keep its ports.
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(child.pid) == os.getpgrp():
+                    child.terminate()
+        os.chdir(absolute())
+        os.dup2(own_output().fileno(), 1)
+        variables = {NEEDS_WORKERS: "1"} | ({STARTED: str(started)} if stop.resume_options else {})
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:], *stop.resume_options], os.environ | variables)
+
+    boundary.if_inside(leave)
+
+
+def _rescue(stop: Stop) -> None:
+    for rescue in stop.rescues:
+        with suppress(ApexError):
+            rescue()
 
 
 def _limit_stop(stop: Stop) -> None:
@@ -113,9 +153,7 @@ def _limit_stop(stop: Stop) -> None:
     def leave() -> None:
         if time.monotonic() - boundary.crossed_at > _SECONDS_TO_RETURN:
             log.warning("the environment's code does not return: stopping without it")
-            for rescue in stop.rescues:
-                with suppress(ApexError):
-                    rescue()
+            _rescue(stop)
             os._exit(stop.exit_code)
 
     stop.wait()

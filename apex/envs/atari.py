@@ -1,7 +1,6 @@
 """Atari games through ALE's native vector environment, under the SABER or the classic protocol."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,7 +93,6 @@ class AtariEnvs:
         # The vector environment cannot render. A twin in colour, with the same seed and actions, plays the same game.
         colour: dict[str, Any] = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
         self._twin = AtariVectorEnv(game, 1, **options | colour) if render else None
-        self.before_each_step: Callable[[], None] = lambda: None
         self._name = game
         self._life_loss = settings.life_loss
         self._max_steps = max_steps or protocol.max_steps
@@ -109,7 +107,6 @@ class AtariEnvs:
         self.spaces = Spaces(observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP)
 
     def step(self, actions: Array) -> Outcome:
-        self.before_each_step()
         if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
             raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
         observations, raw_rewards, terminated, truncated, info = self._ale.step(actions)

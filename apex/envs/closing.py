@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from apex.envs.boundary import boundary
+from apex.envs.stalls import Hung
 from apex.envs.vector import SECONDS_TO_CLOSE
 
 log = logging.getLogger(__name__)
@@ -17,17 +18,13 @@ log = logging.getLogger(__name__)
 Env = gymnasium.Env[Any, Any]
 
 
-class _Overdue(BaseException):
-    """Not an `Exception`, which the simulator might catch."""
-
-
 def close_all(envs: Iterable[Env]) -> None:
     """A failure is a warning. After one that hangs, the others are left alone, since they would too."""
     for env in envs:
         try:
-            with boundary.crossed(), _interrupted_after(SECONDS_TO_CLOSE):
+            with boundary.crossed(), interrupted_after(SECONDS_TO_CLOSE):
                 env.close()
-        except _Overdue:
+        except Hung:
             log.warning("the environment's close() did not return within %g s: going on without it", SECONDS_TO_CLOSE)
             return
         except (Exception, SystemExit) as error:
@@ -35,14 +32,17 @@ def close_all(envs: Iterable[Env]) -> None:
 
 
 @contextmanager
-def _interrupted_after(seconds: float) -> Iterator[None]:
-    """By a signal, and not by closing on another thread, because a window or a GL context belongs to its own."""
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """Raises `Hung` in the block if it lasts longer.
+
+    That takes a signal. The block cannot go to another thread, because a window or a GL context belongs to its own.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def interrupt(*_: object) -> None:
-        raise _Overdue
+        raise Hung
 
     previous = signal.signal(signal.SIGALRM, interrupt)
     timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
@@ -76,6 +76,9 @@ class IdleEnvs:
             close_all(envs.values())
         else:
             self._envs |= envs
+
+    def has(self, recipe: str) -> bool:
+        return recipe in (self._envs or {})
 
     def take(self, recipe: str) -> Env | None:
         """If there is none, all others are closed, since the one that is built instead may need their ports."""

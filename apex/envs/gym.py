@@ -1,33 +1,40 @@
 """Gymnasium and PettingZoo environments, stepped one after another."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import gymnasium
 import numpy as np
 
 from apex.envs.boundary import Generators, boundary
 from apex.envs.closing import Env, close_all
-from apex.envs.failing import FAILURES, FailureCount, cause_of, old_api, refuse_if_lasting
+from apex.envs.failing import FAILURES, FailureCount, HangCount, cause_of, old_api, one_simulator, refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.multi_agent import World, WorldPlayer
 from apex.envs.observer import NotFiniteError
 from apex.envs.players import Player, SinglePlayer, Truncating
 from apex.envs.settings import EnvSettings
-from apex.errors import UsageError
+from apex.envs.stalls import Call, Hung, own_board
+from apex.envs.watchdog import watchdog
+from apex.errors import ApexError, UsageError
 from apex.experience.spaces import Spaces
 from apex.experience.steps import Outcome
 from apex.replay.fields import Array
+from apex.run.withheld import redact
 
 log = logging.getLogger(__name__)
 
 _OLD_API = ("must return (", "values to unpack (expected 5, got 4)")
 _SEED_HINT = "; if its seed is the cause, set env.seed_limit"
+_QUICK_RESET_SECONDS = 1.0
+_QUICK_RESETS = 10
+"""After so many in a row, resets are taken to need no person."""
 
 
 class GymEnvs:
-    """An environment that raises, or returns something unusable, loses its episode and is built again."""
+    """An environment that raises, hangs or returns something unusable, loses its episode and is built again."""
 
     spaces: Spaces
     observations: Array
@@ -41,9 +48,12 @@ class GymEnvs:
         release: Callable[[list[Env]], None] = close_all,
         is_built_in: bool = False,
         hindsight: Hindsight | None = None,
+        neighbours: int = 0,
     ) -> None:
-        """`build` takes the environment's index. One that `is_built_in` is known to need no boundary."""
-        self.before_each_step: Callable[[], None] = lambda: None
+        """`build` takes the environment's index. One that `is_built_in` is known to need no boundary and no watchdog.
+
+        `neighbours` counts the environments that this process has besides these.
+        """
         self._name = settings.id
         self._settings = settings
         self._build = build
@@ -51,13 +61,20 @@ class GymEnvs:
         self._seeds = list(seeds)
         self._generators = None if is_built_in else Generators(seeds[0])
         self._failures = [FailureCount(settings.id) for _ in seeds]
-        self._has_stepped = False
+        self._hangs = HangCount(settings.id, envs=len(seeds) + neighbours)
+        self._board = own_board()
+        self._is_alone = len(seeds) + neighbours == 1
+        self._quick_resets = 0
+        self._step_call = Call.FIRST_STEP
         self._cuts: set[int] = set()
         self._envs: list[Env] = []
+        if not is_built_in:
+            watchdog.watch(settings.id, settings.step_timeout)
         try:
             for index in range(len(seeds)):
                 with self._crossing():
-                    self._envs.append(build(index))
+                    self._envs.append(self._first_build(index))
+            refuse_one_object(settings.id, self._envs)
             self._players: list[Player] = [
                 WorldPlayer(settings) if isinstance(env.unwrapped, World) else SinglePlayer(settings, hindsight, seed)
                 for env, seed in zip(self._envs, seeds, strict=True)
@@ -72,9 +89,9 @@ class GymEnvs:
         chosen = actions.tolist()
         with self._crossing():
             for index in range(len(self._envs)):
-                self.before_each_step()
                 self._step_one(index, chosen, outcome)
         self._cuts.clear()
+        self._hangs.note_step(ends_episode=bool(outcome.episodes))
         self.observations = outcome.observations
         return outcome
 
@@ -90,7 +107,10 @@ class GymEnvs:
     def render(self) -> Array:
         try:
             with self._crossing():
+                self._board.enter(Call.RENDER)
                 image: Array = np.asarray(self._envs[0].render())
+        except Hung as hang:
+            raise ApexError(f"{self._name} cannot render: {cause_of(hang)}") from None
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{self._name} cannot render: {error}") from None
         if image.ndim != 3:
@@ -101,21 +121,39 @@ class GymEnvs:
         envs, self._envs = self._envs, []
         self._release(envs)
 
-    def _crossing(self) -> AbstractContextManager[None]:
-        return boundary.crossed(self._generators) if self._generators else nullcontext()
+    @contextmanager
+    def _crossing(self) -> Iterator[None]:
+        """Around calls of the simulator. Each is entered on the board, and lasts until the next, or until this ends."""
+        with boundary.crossed(self._generators) if self._generators else nullcontext():
+            try:
+                yield
+            finally:
+                self._board.enter(Call.NONE)
+
+    def _first_build(self, index: int) -> Env:
+        """A build that raises is an error, and one that hangs is tried again."""
+        while True:
+            try:
+                self._board.enter(Call.BUILD)
+                return self._build(index)
+            except FAILURES as error:
+                if not _hang_in(error):
+                    raise
+                log.warning("%s is built again: %s", self._name, self._cause(error))
 
     def _step_one(self, index: int, actions: list[object], outcome: Outcome) -> None:
         first, failures = index * self.spaces.agents, outcome.failures
         rows = range(first, first + self.spaces.agents)
         env = Truncating(self._envs[index]) if index in self._cuts else self._envs[index]
         try:
+            self._board.enter(self._step_call)
             is_over = self._players[index].step(env, first, actions, self.observations, outcome)
-            self._has_stepped = True
+            self._step_call = Call.STEP
             self._failures[index].steps += 1
             if is_over:
                 failures = outcome.reset_failures
                 self._failures[index].note_episode()
-                outcome.observations[first : rows.stop] = self._reset(index)
+                outcome.observations[first : rows.stop] = self._reset(index, Call.RESET)
         except FAILURES as error:
             cause = self._cause(error)
             failures.update((row, cause) for row in rows if row not in outcome.idle)
@@ -128,25 +166,35 @@ class GymEnvs:
 
     def _start(self, index: int, seeded: bool) -> Array:
         try:
-            return self._reset(index, self._seeds[index] if seeded else None)
+            return self._reset(index, Call.FIRST_RESET, self._seeds[index] if seeded else None)
         except FAILURES as error:
             cause = self._cause(error)
             log.warning("a reset of %s failed, so it is built again: %s", self._name, cause)
             return self._rebuild(index, cause)
 
-    def _reset(self, index: int, seed: int | None = None) -> Array:
+    def _reset(self, index: int, call: Call, seed: int | None = None) -> Array:
         env, limit = self._envs[index], self._settings.seed_limit
         if seed is not None and self._generators:  # Some environments sample from their spaces.
             for offset, name in enumerate(("observation_space", "action_space"), 1):
                 getattr(env.unwrapped, name, getattr(env, name)).seed(seed + offset)
         if seed is not None and limit is not None:
             seed = seed % limit if limit else None
-        return self._players[index].reset(env, seed)
+        # An environment that needs a person, such as a robot, has a process to itself.
+        self._board.resets_alone = not self._is_alone or self._quick_resets >= _QUICK_RESETS
+        self._board.enter(call)
+        began = time.monotonic()
+        observations = self._players[index].reset(env, seed)
+        self._quick_resets = self._quick_resets + 1 if time.monotonic() - began < _QUICK_RESET_SECONDS else 0
+        return observations
 
     def _cause(self, error: BaseException) -> str:
         refuse_if_lasting(self._name, error)
-        cause = cause_of(error)
-        if not self._has_stepped and any(words in cause for words in _OLD_API):
+        hang = _hang_in(error)
+        cause = redact(cause_of(hang or error), self._settings.kwargs, self._settings.wrappers)
+        if hang:
+            self._hangs.note_hang(cause)
+            self._quick_resets = 0
+        if self._step_call is Call.FIRST_STEP and any(words in cause for words in _OLD_API):
             raise old_api(self._name) from error
         return cause
 
@@ -154,13 +202,27 @@ class GymEnvs:
         is_open = True
         while True:
             self._failures[index].note_failure(cause)
+            self._board.enter(Call.BUILD)
             if is_open:
                 close_all([self._envs[index]])
             # A new seed, or a deterministic environment would run into the same failure.
             self._seeds[index], is_open = int(np.random.default_rng(self._seeds[index]).integers(2**31)), False
             try:
                 self._envs[index], is_open = self._build(index), True
-                return self._reset(index, self._seeds[index])
+                return self._reset(index, Call.FIRST_RESET, self._seeds[index])
             except FAILURES as error:
                 may_be_seed = is_open and self._settings.seed_limit is None and not isinstance(error, NotFiniteError)
                 cause = self._cause(error) + _SEED_HINT * may_be_seed
+
+
+def refuse_one_object(name: str, envs: list[Env]) -> None:
+    """Raises if two of `envs` are one object, whatever wrappers are around it."""
+    cores = [env.unwrapped for env in envs]
+    cores = [getattr(core.parallel, "unwrapped", core.parallel) if isinstance(core, World) else core for core in cores]
+    if len(set(map(id, cores))) < len(cores):
+        raise one_simulator(name, f"two of them are the same {type(cores[0]).__name__} object")
+
+
+def _hang_in(error: BaseException) -> Hung | None:
+    """A builder puts whatever is raised in it into an error of its own."""
+    return next((each for each in (error, error.__cause__) if isinstance(each, Hung)), None)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from apex.envs.boundary import boundary
 from apex.envs.closing import idle_envs
 from apex.envs.user_code import remembering_imports
+from apex.envs.watchdog import watchdog
 from apex.files import anchored
 
 
 @contextmanager
 def hosting() -> Iterator[None]:
     """Around a whole command. Its environments are closed at its end, and the process is then as it was found."""
-    with anchored(), boundary.drawn(), idle_envs.kept(), remembering_imports():
+    with anchored(), boundary.drawn(), watchdog.on_duty(), idle_envs.kept(), remembering_imports():
         yield

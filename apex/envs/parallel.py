@@ -2,7 +2,6 @@
 
 import faulthandler
 import logging
-import math
 import os
 import signal
 import subprocess
@@ -21,9 +20,11 @@ import cloudpickle
 import numpy as np
 
 from apex.envs.boundary import boundary
-from apex.envs.failing import FailureCount
+from apex.envs.failing import FailureCount, HangCount
 from apex.envs.settings import EnvSettings
-from apex.envs.vector import SECONDS_TO_BUILD, SECONDS_TO_CLOSE, Envs
+from apex.envs.stalls import Call, CallBoard, CallTimer, Limits, own_board
+from apex.envs.vector import SECONDS_TO_CLOSE, Envs
+from apex.envs.watchdog import INTERRUPT, NEEDS_WORKERS, PREEMPT, interrupt_handler
 from apex.errors import ApexError
 from apex.experience.steps import Outcome
 from apex.files import absolute
@@ -32,45 +33,63 @@ from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_EXIT = 1.0
+_SECONDS_TO_ANSWER = 1.0
+"""For a worker that is interrupted, to say that it only waits for a person."""
 
 
 class _LostError(ApexError):
     """A worker has died or hung."""
 
 
+class _HungError(_LostError):
+    """A worker has hung."""
+
+
 class _Worker:
     """The pipe is private to these two processes, which is why they may pickle."""
 
-    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int], timeout: float) -> None:
+    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int], name: str, limits: Limits) -> None:
         self.make, self.seeds = make, seeds
+        self._board = CallBoard()
+        self._board.enter(Call.BUILD)
+        self.timer = CallTimer(self._board, name, limits)
         self._pipe, theirs = Pipe()
         with theirs:
+            files = [theirs.fileno(), self._board.descriptor]
             # In a session of its own, Ctrl-C misses it, and its simulators can be ended with it.
-            self._process = start_module(
-                __name__, theirs.fileno(), pass_fds=[theirs.fileno()], cwd=absolute(), start_new_session=True
-            )
+            self._process = start_module(__name__, *files, pass_fds=files, cwd=absolute(), start_new_session=True)
         self.send(sys.path)
         self.send(cloudpickle.dumps(partial(make, seeds)))
-        self.send(timeout)
 
     def send(self, message: object) -> None:
-        self._sent_at = time.monotonic()
+        self.is_awaited = True
         with suppress(OSError):  # `receive` will tell.
             self._pipe.send(message)
 
-    def receive(self, seconds_per_env: float) -> Any:
-        hung = f"it hung for more than {seconds_per_env:g} s"
+    def is_busy(self, seconds: float = 0) -> bool:
+        """Whether it has neither answered nor died, after waiting so long for that."""
+        return self.is_awaited and not self._pipe.poll(seconds) and self._process.poll() is None
+
+    def end_if_hung(self) -> None:
+        """Call this several times a second while it is busy. It prints where it hung, if it is able to."""
+        if self.timer.look():
+            self._process.send_signal(INTERRUPT)
+        elif self.timer.overdue > 2 * _SECONDS_TO_ANSWER:
+            self._process.kill()
+        elif self.timer.overdue > _SECONDS_TO_ANSWER:
+            self._process.send_signal(PREEMPT)
+
+    def receive(self) -> Any:
+        """Its answer, once it is no longer busy."""
+        self.is_awaited = False
         with suppress(EOFError, OSError):
-            while not self._pipe.poll(0.1) and self._process.poll() is None:
-                if time.monotonic() - self._sent_at > seconds_per_env * len(self.seeds) + _SECONDS_TO_EXIT:
-                    raise _LostError(hung)
             if self._pipe.poll():
                 if isinstance(answer := self._pipe.recv(), ApexError):
                     raise answer
                 return answer
-        is_overdue = self._process.wait() == 1 and time.monotonic() - self._sent_at > seconds_per_env
-        raise _LostError(hung if is_overdue else f"its process died with status {self._process.wait()}")
+        if self.timer.is_given_up:
+            raise _HungError(self._board.cause)
+        raise _LostError(f"its process died with status {self._process.wait()}")
 
     def end(self, deadline: float = 0) -> None:
         """Without a `deadline` it is not given time to close its environments."""
@@ -83,6 +102,7 @@ class _Worker:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._pipe.close()
+        self.timer.end()
 
 
 class ParallelEnvs:
@@ -91,11 +111,12 @@ class ParallelEnvs:
     ) -> None:
         """`make` runs in each worker, with the index of its first environment, and their seeds."""
         count = min(settings.workers or 1, len(seeds))
-        self._timeout = settings.step_timeout or math.inf
+        self._new_worker = partial(_Worker, name=settings.id, limits=Limits(settings.step_timeout))
         self._shares = [slice(*ends) for ends in pairwise(len(seeds) * part // count for part in range(count + 1))]
         self._losses = [FailureCount(settings.id) for _ in range(count)]
+        self._hangs = [HangCount(settings.id, envs=len(seeds[share])) for share in self._shares]
         self._cuts: set[int] = set()
-        self._workers = [_Worker(partial(make, first_env + at.start), seeds[at], self._timeout) for at in self._shares]
+        self._workers = [self._new_worker(partial(make, first_env + at.start), seeds[at]) for at in self._shares]
         try:
             with boundary.crossed():
                 spaces, observations = zip(*map(self._started, range(count)), strict=True)
@@ -148,14 +169,26 @@ class ParallelEnvs:
         np.concatenate(batches, out=joined)
         return joined
 
+    def _receive(self, number: int) -> Any:
+        """Wait for one worker's answer, and meanwhile time the calls of all."""
+        worker, has_waited = self._workers[number], False
+        while worker.is_busy(0.1):
+            for each in filter(_Worker.is_busy, self._workers):
+                each.end_if_hung()
+            own_board().awaited, has_waited = worker.timer.awaited, True
+        if has_waited:
+            own_board().awaited = ""
+        return worker.receive()
+
     def _outcome(self, number: int) -> Outcome:
         try:
-            outcome: Outcome = self._workers[number].receive(self._timeout)
+            outcome: Outcome = self._receive(number)
         except _LostError as loss:
             self._replace(number, loss)
             _, observations = self._started(number)
             failures = dict.fromkeys(range(len(observations)), str(loss))
             return Outcome(observations, np.zeros(len(observations)), {}, [], failures)
+        self._hangs[number].note_step(ends_episode=bool(outcome.episodes))
         self._losses[number].steps += 1
         if outcome.episodes:
             self._losses[number].note_episode()
@@ -165,28 +198,28 @@ class ParallelEnvs:
         """A worker's spaces and first observations."""
         while True:
             try:
-                return self._workers[number].receive(SECONDS_TO_BUILD + self._timeout)
+                return self._receive(number)
             except _LostError as loss:
                 self._replace(number, loss)
+                log.warning("a worker did not get its environments ready, so it is replaced: %s", loss)
 
     def _replace(self, number: int, loss: _LostError) -> None:
         (old := self._workers[number]).end()
+        if isinstance(loss, _HungError):
+            self._hangs[number].note_hang(str(loss))
         self._losses[number].note_failure(str(loss))
         seeds = np.random.default_rng(old.seeds).integers(2**31, size=len(old.seeds)).tolist()
-        self._workers[number] = _Worker(old.make, seeds, self._timeout)
+        self._workers[number] = self._new_worker(old.make, seeds)
 
 
-def _serve(pipe: Connection) -> None:
-    sys.path[:], make, timeout = pipe.recv(), pipe.recv(), pipe.recv()
-
-    def start_timer() -> None:
-        """It needs no interpreter lock, shows where the environment hung, and exits with 1."""
-        faulthandler.dump_traceback_later(min(timeout, 1e9), exit=True)
-
+def _serve(pipe: Connection, board: CallBoard) -> None:
+    """Between the calls of its simulators it shows a step on the board, so that it is timed whenever it is awaited."""
+    faulthandler.register(PREEMPT, chain=True)  # It needs no interpreter lock, prints where it hung, and ends it.
+    signal.signal(INTERRUPT, interrupt_handler(board, lambda: signal.raise_signal(PREEMPT)))
+    sys.path[:], make = pipe.recv(), pipe.recv()
     try:
         with closing(cloudpickle.loads(make)()) as envs:
-            if timeout < math.inf:
-                envs.before_each_step = start_timer
+            board.enter(Call.STEP)
             pipe.send((envs.spaces, envs.observations))
             while (request := pipe.recv()) is not None:
                 if isinstance(request, list):
@@ -197,7 +230,7 @@ def _serve(pipe: Connection) -> None:
                     for env in cuts:
                         envs.cut(env)
                     answer = envs.step(actions)
-                faulthandler.cancel_dump_traceback_later()
+                board.enter(Call.STEP)
                 pipe.send(answer)
     except ApexError as error:
         pipe.send(error)
@@ -213,7 +246,9 @@ def _end_with_parent() -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="environment worker: %(message)s")
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.pop(NEEDS_WORKERS, None)
+    descriptors, sys.argv[1:] = list(map(int, sys.argv[1:])), []
     try:
-        _serve(Connection(int(sys.argv.pop())))
+        _serve(Connection(descriptors[0]), own_board(descriptors[1]))
     except (EOFError, OSError):  # The actor is gone, and cannot end what the environments have left running.
         os.killpg(0, signal.SIGKILL)

@@ -37,7 +37,7 @@ class EnvSettings:
     seed_limit: Annotated[int, Interval(ge=0, le=2**63 - 1)] | None = None
     """The seeds that reset gets lie below this, and with 0 it gets none. Unset, they have 31 bits."""
     step_timeout: Annotated[float, Interval(gt=0, le=1e30)] | None = None
-    """Seconds after which a step counts as hung, and its worker process is replaced. Unset, it may take any time."""
+    """Seconds after which a step or a reset counts as hung. Unset, a step has 90 s, or 10 times the longest so far."""
 
     def __post_init__(self) -> None:
         if both := set(self.info_last) & set(self.info_sum):

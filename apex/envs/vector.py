@@ -6,8 +6,6 @@ from apex.experience.spaces import Spaces
 from apex.experience.steps import Outcome
 from apex.replay.fields import Array
 
-SECONDS_TO_BUILD = 120.0
-"""What building an environment may take, if steps have a time limit."""
 SECONDS_TO_CLOSE = 5.0
 
 

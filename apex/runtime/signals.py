@@ -16,6 +16,8 @@ STARTED = "APEX_STARTED"
 """Tells a restarted learner when its time limit began to count, by `time.monotonic`."""
 REGISTERED = "APEX_REGISTERED"
 """Tells a child of `apex.train` the descriptor of what its caller has registered."""
+START_ANEW = os.EX_TEMPFAIL
+"""The exit code by which a supervised process says that its simulator has hung beyond interruption."""
 _SECONDS_FOR_ACTORS = 8.0
 
 
@@ -26,10 +28,12 @@ class Stop(threading.Event):
     def __init__(self) -> None:
         super().__init__()
         self.rescues: list[Callable[[], object]] = []
+        self.resume_options: list[str] = []
+        """What the command needs besides its own options to go on, if it has to be started anew."""
 
     @contextmanager
     def rescuing(self, *steps: Callable[[], object]) -> Iterator[None]:
-        """If a simulator holds up the stop within this block, another thread takes these steps, and then exits."""
+        """If a simulator hangs for good or holds up the stop in this block, another thread takes these last steps."""
         outer, self.rescues = self.rescues, [*steps, *self.rescues]
         try:
             yield

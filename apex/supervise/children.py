@@ -14,10 +14,11 @@ from functools import partial
 
 import psutil
 
+from apex.envs.watchdog import NEEDS_WORKERS
 from apex.errors import ApexError, UsageError
 from apex.files import absolute
 from apex.run.state import LEASE_SECONDS
-from apex.runtime.signals import LIFELINE, REGISTERED
+from apex.runtime.signals import LIFELINE, REGISTERED, START_ANEW
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Child:
     @property
     def has_ended_itself(self) -> bool:
         """Whether it is done or has given a cause, as against being killed or crashing."""
-        return self.exit_code is not None and (self.exit_code == 0 or bool(self._cause()))
+        return self.exit_code not in (None, START_ANEW) and (self.exit_code == 0 or bool(self._cause()))
 
     def failure(self) -> ApexError:
         """Why it has exited."""
@@ -83,6 +84,8 @@ class Child:
             self._kill_if_frozen(has_lease)
         elif self.exit_code:
             self._end_simulators()
+            if self.exit_code == START_ANEW:
+                self.variables[NEEDS_WORKERS] = "1"
             self._failures = 1 if now - self._started_at > _HEALTHY_SECONDS else self._failures + 1
             failure = self.failure()
             if isinstance(failure, UsageError):
