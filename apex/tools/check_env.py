@@ -13,6 +13,7 @@ from apex.agents.exploration import ladder_positions
 from apex.agents.networks.images import convolved
 from apex.config.advice import for_slow_simulator
 from apex.config.resolving import RunSpec
+from apex.config.settings import Settings
 from apex.envs.goals import Hindsight
 from apex.envs.registry import make_envs, may_never_end
 from apex.experience.adder import Items
@@ -25,6 +26,7 @@ from apex.report.number_text import number_text
 from apex.report.status_text import size_text
 
 _SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
+_STEPS_TOGETHER = 3
 
 
 @dataclass
@@ -42,6 +44,7 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
     """What there is to say, and the environment's failures."""
     settings, spaces = spec.settings, spec.spaces
     trial, parameters = _try(spec, seconds)
+    trial.failures += _try_together(settings)
     per_step = trial.seconds / max(1, trial.steps)
     item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else spec.item_bytes
     item_bytes += _SERVER_BYTES_PER_ITEM
@@ -51,6 +54,7 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         **{f"obs {path}".strip(): _part_text(part, path in images) for path, part in spaces.inputs.items()},
         "actions": _actions_text(spaces),
         "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
+        "an actor": _arrangement_text(settings),
         "episodes": _episodes_text(trial),
         "agent": f"{settings.agent.kind}, which has acted{' and taken two updates' if trial.last_block else ''}",
         "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
@@ -113,6 +117,24 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
         for step in range(2):  # An optimizer may step at only some updates.
             trainer.update(batch, np.ones(3, np.float32), step)
     return trial, sum(parameter.numel() for parameter in trainer.online.parameters())
+
+
+def _try_together(settings: Settings) -> list[str]:
+    """Build as many environments as an actor has, arranged as it has them, and step them. Returns their failures."""
+    if settings.actor.envs == 1:
+        return []
+    seeds, rng = actor_seeds(settings.run.seed, 0, 1, 0, 2 + settings.actor.envs)[2:], np.random.default_rng(0)
+    with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
+        outcomes = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
+    return [cause for outcome in outcomes for cause in (outcome.failures | outcome.reset_failures).values()]
+
+
+def _arrangement_text(settings: Settings) -> str:
+    envs, workers = settings.actor.envs, min(settings.env.workers, settings.actor.envs)
+    if envs == 1:
+        return "has 1 environment"
+    place = f"{workers:,} worker processes" if workers > 1 else "one process"
+    return f"has {envs:,} environments in {place}, which have stepped together"
 
 
 def _part_text(part: Part, is_convolved: bool) -> str:

@@ -1,0 +1,204 @@
+"""Finds out by experiment whether two environments of a process share one simulator.
+
+In each round, one environment plays the same seed and actions twice, with a gap at the same step. In one of the two
+gaps, chosen by a coin, the other environment is reset and played. In the other gap, as much time passes idly.
+
+If the two are separate, it is a toss-up in which play any measurement after the gap comes out higher. That holds
+however random they are, whether they obey seeds or not, and in real time. So we bet on each measurement always
+leaning the same way. By Ville's inequality, fair bets multiply a stake by `_PROOF` with a chance of 1 in `_PROOF`.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from apex.envs.closing import Env, interrupted_after
+from apex.envs.failing import ONE_PER_PROCESS, one_simulator
+from apex.envs.gym import GymEnvs, refuse_one_object
+from apex.envs.settings import EnvSettings
+from apex.envs.stalls import Hung
+from apex.errors import ApexError, UsageError
+from apex.experience.steps import Outcome
+from apex.replay.fields import Array
+
+log = logging.getLogger(__name__)
+
+SECONDS_AFTER_GAP = 2.0
+"""The least that the step after a gap may take."""
+
+_PROOF = 1e6
+_BET = 0.8
+_MOST_ROUNDS = 300
+_FAILURES_AS_PROOF = 4
+_MOST_STEPS_BEFORE_GAP, _STEPS_IN_GAP = 3, 7
+_POOLS = 16
+_SLOW_STEP = 0.001
+_SECONDS_TO_MENTION = 5.0
+
+
+@dataclass(frozen=True)
+class _Effort:
+    steps_after_gap: int
+    least_rounds: int
+    least_growth: float
+    """The experiment goes on while the best bet has grown by this factor a round."""
+
+
+_FOR_CHEAP, _FOR_SLOW = _Effort(100, 4, 1.05), _Effort(16, 2, 1.3)
+
+
+def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) -> None:
+    """Build environments 0 and 1 for the experiment alone, and close them. Raises if one disturbs the other."""
+    with ExitStack() as stack:
+        experiment = _Experiment(settings, build, stack)
+        try:
+            evidence = experiment.run()
+        except UsageError:
+            raise
+        except ApexError:  # It keeps failing in any case. Those that are built next will report that.
+            return
+    if evidence:
+        raise one_simulator(settings.id, evidence)
+
+
+class _Play(NamedTuple):
+    measurements: Array
+    failure: str | None
+    """Of the step after the gap."""
+
+
+class _Experiment:
+    def __init__(self, settings: EnvSettings, build: Callable[[int], Env], stack: ExitStack) -> None:
+        self._name = settings.id
+        self._rng = np.random.default_rng(0)
+        self._clock = _StepClock()
+        self._gaps: list[float] = []
+        """The seconds that the other environment has taken in each of its turns."""
+        built: dict[int, Env] = {}
+
+        def open_one(index: int) -> GymEnvs:
+            def build_one(_: int) -> Env:
+                built[index] = build(index)
+                refuse_one_object(settings.id, list(built.values()))
+                return _Clocked(built[index], self._clock)
+
+            return stack.enter_context(closing(GymEnvs(settings, build_one, seeds=[index], neighbours=1)))
+
+        self._subject = open_one(0)
+        try:
+            self._other = open_one(1)
+        except UsageError:
+            raise
+        except ApexError as error:
+            raise ApexError(
+                f"{error}. A first one was built, so if a process can have only one, {ONE_PER_PROCESS}"
+            ) from error
+
+    def run(self) -> str | None:
+        """Returns the evidence that they share a simulator, if it finds any."""
+        mention_at = time.monotonic() + _SECONDS_TO_MENTION
+        self._play_other(seed=1)
+        effort = _FOR_SLOW if median(self._clock.durations or [0]) > _SLOW_STEP else _FOR_CHEAP
+        stakes = np.ones((2, 1))  # On each measurement being higher when disturbed, and on it being lower.
+        plan = failures = 0
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            seed = int(self._rng.integers(2**31))
+            plays = {
+                is_disturbed: self._play(plan, seed, effort, is_disturbed=is_disturbed)
+                for is_disturbed in self._rng.permutation([False, True]).tolist()
+            }
+            failures = failures + 1 if plays[True].failure and not plays[False].failure else 0
+            if failures == _FAILURES_AS_PROOF:
+                return f"whenever another has played, the next step of one fails with {plays[True].failure}"
+            leaning = np.sign(plays[True].measurements - plays[False].measurements)
+            stakes = stakes * (1 + _BET * np.array([leaning, -leaning]))
+            if stakes.mean() >= _PROOF:
+                return "playing one changes how the episode of another goes on"
+            if rounds >= effort.least_rounds and stakes.max() < effort.least_growth**rounds and not failures:
+                break
+            if (stakes == 1).all():  # Nothing has differed yet, and other actions may show more.
+                plan += 1
+            if time.monotonic() > mention_at:
+                log.info("trying whether the environments of %s can share a process", self._name)
+                mention_at = float("inf")
+        return None
+
+    def _play(self, plan: int, seed: int, effort: _Effort, *, is_disturbed: bool) -> _Play:
+        """The `plan` fixes the subject's actions, and the place of the gap."""
+        envs, actions = self._subject, np.random.default_rng(plan)
+        envs.restart([seed])
+        for _ in range(_MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1)):
+            _step(envs, actions)
+        before = _pooled(envs.observations)
+
+        # A gap's length does not depend on what happens in it, or a real-time environment could tell them apart.
+        usual = median(self._gaps)
+        gap_end = time.monotonic() + 1.25 * usual + self._rng.uniform(0, usual / 4 + 0.002)
+        other_seed = int(self._rng.integers(2**31))
+        if is_disturbed:
+            self._play_other(other_seed)
+        time.sleep(max(0, gap_end - time.monotonic()))
+
+        self._clock.limits_next_step = True
+        first = outcome = _step(envs, actions)
+        after, reward = _pooled(first.observations), first.rewards.sum()
+        length, score = 1, reward
+        while length < effort.steps_after_gap and not (outcome.episodes or outcome.failures):
+            outcome = _step(envs, actions)
+            length, score = length + 1, score + outcome.rewards.sum()
+        measurements = np.concatenate([after, np.abs(after - before), reward * before, [reward, score, length]])
+        return _Play(measurements, next(iter(first.failures.values()), None))
+
+    def _play_other(self, seed: int) -> None:
+        began, actions = time.monotonic(), np.random.default_rng(_MOST_ROUNDS)
+        self._other.restart([seed])
+        for _ in range(_STEPS_IN_GAP):
+            _step(self._other, actions)
+        self._gaps.append(time.monotonic() - began)
+
+
+class _StepClock:
+    def __init__(self) -> None:
+        self.durations: list[float] = []
+        self.limits_next_step = False
+
+
+class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Times steps. One that finds its simulator in another's state may never return, so it can also be limited."""
+
+    def __init__(self, env: Env, clock: _StepClock) -> None:
+        super().__init__(env)
+        self._clock = clock
+
+    def step(self, action: Any) -> Any:
+        clock, began = self._clock, time.monotonic()
+        limit = max(SECONDS_AFTER_GAP, 20 * max(clock.durations, default=0)) if clock.limits_next_step else None
+        clock.limits_next_step = False
+        try:
+            with interrupted_after(limit) if limit else nullcontext():
+                returned = self.env.step(action)
+        except Hung:
+            if not limit:
+                raise
+            raise TimeoutError(f"it did not return within {round(limit, 1):g} s") from None
+        clock.durations.append(time.monotonic() - began)
+        return returned
+
+
+def _step(envs: GymEnvs, rng: np.random.Generator) -> Outcome:
+    return envs.step(envs.spaces.random_actions(envs.observations, rng))
+
+
+def _pooled(observations: Array) -> Array:
+    """Weighted sums over a few stretches of all their values. The weights differ, so that a one-hot vector shows."""
+    parts = [observations[name] for name in observations.dtype.names] if observations.dtype.names else [observations]
+    values = np.concatenate([part.ravel() for part in parts], dtype=float)
+    weighted = values * np.linspace(1, 2, len(values))
+    return np.array([stretch.sum() for stretch in np.array_split(weighted, min(_POOLS, len(values)))])
