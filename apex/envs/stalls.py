@@ -11,6 +11,8 @@ import os
 import tempfile
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 log = logging.getLogger(__name__)
@@ -110,6 +112,14 @@ class CallBoard:
         """Say that `call` begins, and that the one before it has ended."""
         self._count = count = self._count + _KINDS
         self.numbers[0] = count + call  # This is `ticket`, without the cost of its descriptor.
+
+    @contextmanager
+    def during(self, call: Call) -> Iterator[None]:
+        self.enter(call)
+        try:
+            yield
+        finally:
+            self.enter(Call.NONE)
 
 
 _own_boards: list[CallBoard] = []

@@ -42,6 +42,7 @@ NEEDS_WORKERS = "APEX_NEEDS_WORKERS"
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_TO_UNWIND, _SECONDS_TO_TAKE_OVER, _SECONDS_TO_SAVE = 3.0, 5.0, 180.0
 """When steps 2, 3 and 4 are due, counted from the first."""
+_CALLERS = ("apex.envs.gym", "apex.tools.rollout")
 _DEBUGGERS = ("bdb", "pydevd")
 _READS_INPUT = re.compile(r"\b(input|getpass)\(|\bstdin\b")
 
@@ -69,7 +70,7 @@ def _waits_for_a_person(innermost: FrameType | None) -> bool:
     """Whether the simulator's code reads the terminal, or stands in a debugger."""
     for frame, line in traceback.walk_stack(innermost):
         module = frame.f_globals.get("__name__", "")
-        if module == "apex.envs.gym":  # A whole program may have been started from a debugger.
+        if module in _CALLERS:  # A whole program may have been started from a debugger.
             break
         if module.startswith(_DEBUGGERS) or _READS_INPUT.search(linecache.getline(frame.f_code.co_filename, line)):
             return True
