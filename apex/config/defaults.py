@@ -138,8 +138,9 @@ def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None
         raise UsageError(f"replay.hindsight needs transitions, and {settings.agent.kind} learns from sequences")
     if is_new and not spaces.has_goals:
         raise UsageError(
-            "replay.hindsight needs an environment with compute_reward, whose observation is a Dict with an "
-            "achieved_goal and a desired_goal of one shape, not stacked. A client's is out of an actor's reach"
+            "replay.hindsight needs an environment with compute_reward, which gives the rewards that are paid. Its "
+            "observation must be a Dict with an achieved_goal and a desired_goal of one shape, not stacked. "
+            "A client's is out of an actor's reach"
         )
     if not _has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):
         raise UsageError(f"replay.hindsight {_ROOM_FOR_HINDSIGHT}")

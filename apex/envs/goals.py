@@ -6,6 +6,7 @@ play has borne it out. Any other copy repeats the played step, so that the repla
 
 import logging
 import math
+import time
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from apex.envs.closing import Env
 from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
 from apex.envs.observer import reward_of
 from apex.envs.tally import SUCCESS
+from apex.envs.vector import Envs
 from apex.errors import UsageError
 from apex.experience.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Spaces
 from apex.experience.steps import Relabelling
@@ -28,6 +30,7 @@ _LONGEST = 1000
 """The steps of an episode that are held, and among which a goal is looked for."""
 _ROUNDING = 1e-4
 """Two rewards count as equal within this share of the largest one."""
+_PROBE_STEPS, _PROBE_SECONDS = 8, 1.0
 _GOALS = (ACHIEVED_GOAL, DESIRED_GOAL)
 
 
@@ -64,6 +67,21 @@ class Hindsight:
     n: int
     evidence: Evidence = field(default_factory=Evidence)
     """The environments of one process share it."""
+    is_probe: bool = False
+    """Whether this only finds out if a new run's environment can have hindsight. It then need not have goals."""
+
+    @classmethod
+    def probe(cls) -> "Hindsight":
+        return cls(goals=0, n=1, is_probe=True)
+
+    def is_borne_out(self, envs: Envs) -> bool:
+        """Take a few random steps, which show most faults of `compute_reward` before a run is planned around it."""
+        deadline, rng = time.monotonic() + _PROBE_SECONDS, np.random.default_rng(0)
+        for _ in range(_PROBE_STEPS):
+            envs.step(envs.spaces.random_actions(envs.observations, rng))
+            if self.evidence.is_refuted or time.monotonic() > deadline:
+                break
+        return not self.evidence.is_refuted
 
 
 def has_goals(env: Env, spaces: Spaces) -> bool:
@@ -99,6 +117,9 @@ class Relabeller:
         self._steps: list[_Step] = []
 
     def reset(self, env: Env, spaces: Spaces) -> None:
+        self._is_idle = self._settings.is_probe and not spaces.has_goals
+        if self._is_idle:
+            return
         if not spaces.has_goals:
             raise UsageError("replay.hindsight needs an environment with compute_reward, and it has none here")
         self._steps, self._env = [], env
@@ -109,6 +130,8 @@ class Relabeller:
 
     def add(self, raw: Any, reward: float, terminated: bool, is_over: bool, info: dict[str, Any]) -> Relabelling | None:
         """At an episode's end, it relabels all the steps that are held. Of a long episode, it relabels some earlier."""
+        if self._is_idle:
+            return None
         step = _Step(np.array(raw[ACHIEVED_GOAL]), _copied(info))
         if not self._evidence.is_refuted:
             try:

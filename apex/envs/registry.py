@@ -4,7 +4,7 @@ import importlib
 import pickle
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from importlib import metadata
@@ -201,6 +201,11 @@ class Builder:
             self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
         )
         envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
+        if self.hindsight and self.hindsight.is_probe and envs.spaces.has_goals:
+            with ExitStack() as on_failure:
+                on_failure.callback(envs.close)
+                envs.spaces = replace(envs.spaces, has_goals=self.hindsight.is_borne_out(envs))
+                on_failure.pop_all()
         return envs
 
     def _recipe(self, index: int) -> str:

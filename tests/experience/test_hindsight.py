@@ -263,3 +263,10 @@ def test_a_dense_reward_tells_how_near_a_goal_ends_the_episode(play_own):
     rows = play_own(lambda: Dense(goal=7), 12)
     assert len(set(rows[:, 1])) > 4
     assert ((rows[:, 5] == 0) == (rows[:, 1] - rows[:, 2] <= 1)).all()
+
+
+@pytest.mark.parametrize(("wrappers", "has_goals"), [([], True), ([{"name": "ActionRepeat", "times": 2}], False)])
+def test_a_probe_finds_no_goals_where_its_first_steps_refute_compute_reward(wrappers, has_goals):
+    settings = EnvSettings(id="Road-v0", wrappers=wrappers, max_episode_steps=3)
+    with closing(make_envs(settings, AtariSettings(), seeds=[0], hindsight=Hindsight.probe())) as envs:
+        assert envs.spaces.has_goals == has_goals
