@@ -16,8 +16,11 @@ from apex.envs.closing import Env, close_all
 from apex.envs.failing import FAILURES, FailureCount, cause_of, refuse_if_lasting
 from apex.envs.multi_agent import World
 from apex.envs.players import checked
-from apex.envs.registry import Builder
+from apex.envs.registry import Builder, is_built_in
+from apex.envs.sharing import refuse_shared_simulator
+from apex.envs.stalls import Call, own_board
 from apex.envs.values import DiscreteAction
+from apex.envs.watchdog import watchdog
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact
 from apex.runtime.connecting import RunAddress
@@ -25,7 +28,7 @@ from apex.runtime.connecting import RunAddress
 log = logging.getLogger(__name__)
 
 _WORTH_SAYING = 2.0
-_READ = ("id", "kwargs", "wrappers", "action_masks", "max_episode_steps", "seed_limit", "info_sum")
+_READ = ("id", "kwargs", "wrappers", "action_masks", "max_episode_steps", "seed_limit", "info_sum", "step_timeout")
 
 
 class _Simulator:
@@ -37,6 +40,7 @@ class _Simulator:
         self._builder, self._index, self._next_seed = builder, index, seed
         self._seed: int | None = None
         self._failures = FailureCount(builder.settings.id)
+        self._step_call = Call.FIRST_STEP
         self._build()
 
     def start(self, client: Client, greedy: bool) -> None:
@@ -44,7 +48,7 @@ class _Simulator:
             try:
                 (seed, self._seed), limit = (self._seed, None), self._builder.settings.seed_limit
                 seed = seed if seed is None or limit is None else seed % limit if limit else None
-                with boundary.crossed():
+                with boundary.crossed(), own_board().during(Call.FIRST_RESET):
                     observation, info = checked(self.env.reset(seed=seed), "reset", ("observation", "info"))
                 self.episode, self.is_new = client.start(observation, info, greedy=greedy), True
             except FAILURES as error:
@@ -55,7 +59,10 @@ class _Simulator:
         assert self.episode
         self.is_new = False
         try:
-            self.episode.step(*self.env.step(DiscreteAction(action) if isinstance(action, int) else action))
+            with own_board().during(self._step_call):
+                returned = self.env.step(DiscreteAction(action) if isinstance(action, int) else action)
+            self._step_call = Call.STEP
+            self.episode.step(*returned)
         except FAILURES as error:
             self._rebuild(error)
             return False
@@ -69,7 +76,7 @@ class _Simulator:
         close_all([self.env])
 
     def _build(self) -> None:
-        with boundary.crossed():
+        with boundary.crossed(), own_board().during(Call.BUILD):
             self.env: Env = self._builder.env(self._index)
         self._seed = self._next_seed % 2**31
         self._next_seed += 1 << 20
@@ -108,6 +115,11 @@ def run_rollout(
     seed = secrets.randbits(31) if seed is None else seed
     with ExitStack() as stack:
         count = min(envs, episodes or envs)
+        if not is_built_in(settings):
+            watchdog.watch(settings.id, settings.step_timeout)
+            if count > 1:
+                refuse_shared_simulator(settings, builder.env)
+        own_board().resets_alone = count > 1
         simulators = [stack.enter_context(closing(_Simulator(builder, index, seed + index))) for index in range(count)]
         if isinstance((env := simulators[0].env).unwrapped, World):
             raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
