@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from apex.config.settings import Settings
+from apex.experience.boxes import BoxCheck
+from apex.experience.frames import field_name
 from apex.experience.sequences import NO_ACTION, Windows
 from apex.experience.spaces import MASK, Spaces
 from apex.replay.fields import Array, conform, nest
@@ -89,7 +91,7 @@ class ItemFile:
         names, first = array_names(self._path), 0
         if names - {"priority"} != self._fields.keys():
             raise ValueError(f"it has the arrays {sorted(names)}, but this run's items have {sorted(self._fields)}")
-        short_windows = _ShortWindows(self._returns)
+        short_windows, boxes = _ShortWindows(self._returns), BoxCheck(self._spaces.boxes)
         for page in read_pages(self._path, sorted(names)):
             try:
                 columns, priorities = self._converted(page)
@@ -98,9 +100,11 @@ class ItemFile:
                 raise
             if not (self.has_settings or self._windows):  # A sequence has n in its shape.
                 short_windows.add(columns)
+            boxes.add({part.name: columns[field_name("obs", part)] for part in self._spaces.leaves})
             yield columns, priorities
             first += len(page["action"])
-        short_windows.check()
+        short_windows.finish()
+        boxes.finish()
 
     def _converted(self, page: Columns) -> tuple[Columns, Array | None]:
         if self.scale != 1:
@@ -149,7 +153,7 @@ class _ShortWindows:
         self._count += len(rows)
         self._continued += int(goes_on.sum())
 
-    def check(self) -> None:
+    def finish(self) -> None:
         if self._longest < self._returns.n_step and self._continued > self._count / 2:
             raise ValueError(
                 f"its items were made with agent.n_step = {self._longest}, "

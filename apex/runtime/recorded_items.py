@@ -16,6 +16,7 @@ from apex.envs.observer import observe
 from apex.envs.recorded import RecordedStep, count_steps_in_file, count_steps_in_minari, steps_in_file, steps_in_minari
 from apex.errors import UsageError
 from apex.experience.adder import Adder, Items
+from apex.experience.boxes import BoxCheck
 from apex.experience.nstep import NStepAdder
 from apex.experience.sequences import SequenceAdder
 from apex.experience.spaces import OutOfBoundsError, Spaces
@@ -122,6 +123,7 @@ def _from_steps(
 
     waiting: list[Items] = []
     current: Array | None = None
+    boxes = BoxCheck(spaces.boxes)
     for number, (before, step) in enumerate(pairwise(chain([_NO_STEP], steps))):
         try:
             alone = observe(spaces, step.observation, step.info, None)
@@ -132,11 +134,13 @@ def _from_steps(
             decision, outcome = Decision(_action(step, current, spaces), extras), _outcome(step, current, spaces)
         except ValueError as error:
             raise ValueError(f"in step {number:,}, {error}") from None
+        boxes.add({part.name: part.of(alone) for part in spaces.leaves})
         waiting += adder.add(current[None], decision, outcome)
         current = None if outcome.endings else outcome.observations[0, ...]
         if len(waiting) >= _BLOCKS_PER_PAGE:
             yield page(waiting)
             waiting = []
+    boxes.finish()
     yield page(waiting + adder.finish())
 
 

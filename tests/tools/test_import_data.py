@@ -207,3 +207,25 @@ def test_an_export_with_other_returns_is_refused_also_if_it_does_not_say_so(
 def test_an_export_that_does_not_record_its_settings_is_imported_where_it_fits(store, name, tmp_path, ours):
     path = long_export(store, name, tmp_path / "old.npz", ours, has_settings=False)
     assert import_into(create_run(store, name, ours), path) == 40
+
+
+@pytest.mark.parametrize("stack", [1, 2])
+def test_play_that_lies_wholly_outside_the_observation_space_is_refused(store, name, tmp_path, stack):
+    run = create_run(store, name, f"env.frame_stack={stack}")
+    np.savez(tmp_path / "steps.npz", **STEPS)  # Only its first observation is within CartPole's bounds.
+    import_into(run, str(tmp_path / "steps.npz"))
+    for source in (STEPS, exported(run, tmp_path / "items.npz")):
+        np.savez(tmp_path / "bad.npz", **source | {role: source[role] + 100 for role in ("obs", "next_obs")})
+        with pytest.raises(UsageError, match="every observation lies outside"):
+            import_into(run, str(tmp_path / "bad.npz"))
+    assert run.progress().replay.inserted == 5
+
+
+def test_bounds_that_the_environment_itself_breaks_refuse_nothing(store, name, tmp_path):
+    def careless():
+        space = gymnasium.spaces.Box(0, 1, (4,))
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda seen: seen + 100, space)
+
+    gymnasium.register("Careless-v0", careless, disable_env_checker=True)
+    np.savez(tmp_path / "steps.npz", **STEPS | {role: STEPS[role] + 100 for role in ("obs", "next_obs")})
+    assert import_into(create_run(store, name, "env.id=Careless-v0"), str(tmp_path / "steps.npz")) == 5
