@@ -173,16 +173,43 @@ def _discretize_action(env: Env, **arguments: Any) -> Env:
     return _RevertedInterventions(gymnasium.wrappers.DiscretizeAction(env, **arguments))
 
 
+class _SummedInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives the values of info that `summed` names as their sums since `sums` was last cleared."""
+
+    def __init__(self, env: Env, summed: Sequence[str]) -> None:
+        super().__init__(env)
+        self.sums = Counter[str]()
+        self._summed = summed
+
+    def step(self, action: Any) -> Any:
+        *results, info = self.env.step(action)
+        self.sums.update(numbers_in(info, self._summed))
+        return *results, info | self.sums
+
+
+class _MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation):  # type: ignore[type-arg]
+    """Gymnasium's own keeps only the last info, so `env.info_sum` would miss the skipped steps."""
+
+    def __init__(self, env: Env, summed: Sequence[str] = (), **arguments: Any) -> None:
+        super().__init__(inner := _SummedInfo(env, summed), **arguments)
+        self._sums = inner.sums
+
+    def step(self, action: Any) -> Any:
+        self._sums.clear()
+        return super().step(action)
+
+
 # Those of Gymnasium that take plain data, write no files, and keep no statistics that actors would not share.
 _GYMNASIUM = (
     *("ClipReward", "DelayObservation", "DiscretizeAction", "FilterObservation", "FlattenObservation"),
-    *("GrayscaleObservation", "MaxAndSkipObservation", "RescaleObservation", "ReshapeObservation"),
+    *("GrayscaleObservation", "RescaleObservation", "ReshapeObservation"),
     *("ResizeObservation", "StickyAction", "TimeAwareObservation", "TimeLimit"),
 )
 _WRAPPERS: dict[str, Callable[..., Env]] = {
     "ActionRepeat": ActionRepeat,
     "ClipObservation": ClipObservation,
     "DiscretizeBoxes": DiscretizeBoxes,
+    "MaxAndSkipObservation": _MaxAndSkip,
     **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM if hasattr(gymnasium.wrappers, name)},
 }
 if "DiscretizeAction" in _WRAPPERS:
@@ -213,4 +240,6 @@ def find_wrapper(entry: dict[str, Any], summed: Sequence[str]) -> tuple[Callable
         raise unknown("wrapper", name, _WRAPPERS)
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
     del arguments["name"]
-    return _WRAPPERS[name], arguments | ({"summed": summed} if name == "ActionRepeat" else {})
+    return _WRAPPERS[name], arguments | (
+        {"summed": summed} if name in ("ActionRepeat", "MaxAndSkipObservation") else {}
+    )

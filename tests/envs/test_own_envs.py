@@ -128,6 +128,23 @@ def test_continuous_actions_reach_workers_and_repeats_within_their_bounds():
     assert (outcome.failures, list(outcome.endings)) == ({}, [0, 1])
 
 
+def test_info_is_summed_over_the_steps_that_max_and_skip_leaves_out(monkeypatch):
+    class Burning(gymnasium.Env):
+        observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return np.float32([0]), {}
+
+        def step(self, action):
+            return np.float32([0]), 0.0, False, False, {"fuel": 2}
+
+    monkeypatch.setitem(gymnasium.registry, "Fuel-v0", gymnasium.envs.registration.EnvSpec("Fuel-v0", Burning))
+    wrappers = [{"name": "MaxAndSkipObservation", "skip": 4}]
+    envs = make("Fuel-v0", wrappers=wrappers, info_sum=["fuel"], max_episode_steps=8)
+    _, outcome = (envs.step(np.zeros(1, int)) for _ in range(2))
+    assert outcome.episodes[0].extras["info_fuel"] == 16
+
+
 def test_a_repeated_action_stays_legal_and_its_info_is_summed():
     envs = make("Gated-v0", wrappers=[{"name": "ActionRepeat", "times": 3}], info_sum=["parts/t"])
     outcomes = [envs.step(legal(envs)) for _ in range(30)]
