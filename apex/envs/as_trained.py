@@ -14,6 +14,9 @@ from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
 
+LIFE_LOST = "life_lost"
+"""The key of `info` by which an Atari game under `atari.life_loss` tells a policy to begin afresh."""
+
 _DISPENSABLE = ("StickyAction", "TimeLimit")
 """A policy plays no worse without these."""
 _RESHAPING = (
@@ -82,7 +85,7 @@ class _AtariGame(gymnasium.Env[Any, Any]):
         outcome = self._games.step(np.array([action]))
         reward = float(outcome.rewards[0])
         if not outcome.episodes:
-            return outcome.observations[0], reward, False, False, {}
+            return outcome.observations[0], reward, False, False, {LIFE_LOST: True} if outcome.endings else {}
         ending = outcome.endings[0]
         return ending.observation, reward, ending.terminal, not ending.terminal, {}
 

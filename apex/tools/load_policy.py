@@ -11,7 +11,7 @@ import torch
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
-from apex.envs.as_trained import hidden_differences, make_as_trained
+from apex.envs.as_trained import LIFE_LOST, hidden_differences, make_as_trained
 from apex.envs.objects import EnvSource, named
 from apex.envs.observer import observe, reward_of
 from apex.envs.user_code import import_user_code
@@ -79,6 +79,8 @@ class TrainedPolicy:
                 f"this policy was trained {self._unmet}, and would play the plain environment wrongly. Get the "
                 "environment from policy.make_env(), or if yours is the same, pass as_trained=True to load_policy"
             )
+        if self._settings.atari.life_loss and info and info.get(LIFE_LOST):
+            self.reset()
         seen = self._observe(observation, info or {})
         if REWARD in self._memory and self._previous is not None:
             if reward is None:

@@ -76,3 +76,18 @@ def test_an_atari_policy_gets_the_game_with_its_own_actions(tmp_path):
         assert env.action_space.n == 18
         assert play(policy, env, 0) == -1  # The first ball is lost.
         assert env.render().shape == (210, 160, 3)
+
+
+def test_a_policy_with_memory_needs_each_reward_but_begins_afresh_after_a_lost_life(tmp_path):
+    settings = {"run.preset": "r2d2-small", "r2d2.size": 8, "replay.capacity": 2000, "network.encoder": "small"}
+    settings |= {"atari.life_loss": True, "env.max_episode_steps": 80, "eval.share": 0}
+    policy = apex.load_policy(train("ALE/Breakout-v5", tmp_path, **settings))
+    with policy.make_env() as env:
+        observation, info = env.reset(seed=0)
+        policy.act(observation, info)
+        with pytest.raises(UsageError, match="sees the last reward"):
+            policy.act(observation, info)
+        while not info:
+            observation, _, terminated, truncated, info = env.step(1)  # It fires, and never moves.
+            assert not (terminated or truncated)
+        assert policy.act(observation, info) in range(18)
