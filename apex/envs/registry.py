@@ -23,10 +23,12 @@ from apex.envs.gym import GymEnvs
 from apex.envs.multi_agent import World, as_gymnasium, pettingzoo_specs
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import OBJECT_PREFIX, REMOTE, AtariSettings, EnvSettings
+from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.statistics import dropped_wrappers, without_statistics
 from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
 from apex.envs.vector import Envs
+from apex.envs.watchdog import needs_workers
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UnknownEnvError, UsageError, unknown
 from apex.experience.spaces import MASK, Spaces
@@ -114,9 +116,10 @@ def make_envs(
     """One environment per seed. They are those from `first_env` on of this `actor`.
 
     A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
-    Only a worker's step can be cut short, so `timed` environments that have a `step_timeout` are put in one.
+    A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
     """
-    spec, in_workers = find_spec(env.id), not render and (env.workers or (timed and env.step_timeout))
+    spec = find_spec(env.id)
+    in_workers = not render and (env.workers or (timed and env.step_timeout) or needs_workers())
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
 
@@ -197,6 +200,9 @@ class Builder:
         def release(envs: list[Env]) -> None:
             idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
+        were_tried = idle_envs.has(self._recipe(first_env + 1))
+        if len(seeds) > 1 and not (is_built_in or were_tried):
+            refuse_shared_simulator(self.settings, build)
         envs = GymEnvs(
             self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
         )
