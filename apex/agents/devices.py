@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NOT_CHOSEN = "none"
+"""The value of `fp32_precision` until somebody sets a precision, in either of torch's two ways."""
 _NO_GPU = ("Found no NVIDIA driver", "GPUs are available")
 """What torch says on a machine that has none, which is no fault."""
 _REMEDIES = {
@@ -108,11 +110,39 @@ def choose_precision(name: str, device: "torch.device", *, is_convolutional: boo
     import torch
 
     if name == "auto":
-        capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-        is_native = device.type == "cpu" and capabilities.get("avx512_bf16")
-        is_native = is_native or (device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
-        name = "bfloat16" if is_native and is_convolutional else "float32"
+        name = "bfloat16" if is_convolutional and _has_bfloat16(device) else "float32"
     return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+def _has_bfloat16(device: "torch.device") -> bool:
+    """Whether its hardware computes in that, with no emulation."""
+    import torch
+
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def matmul_precision(device: "torch.device") -> str:
+    """What `torch.get_float32_matmul_precision` would say. That one raises once `fp32_precision` has been set."""
+    import torch
+
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": "high", "bf16": "medium"}.get(backend.matmul.fp32_precision, "highest")
+
+
+def set_up_cuda_training(*, repeatable: bool) -> None:
+    """Has cuDNN time its algorithms and take the fastest, or else makes every kernel give the same result each time.
+
+    Only a learner does this. An actor's batches can have any size, and each new size would be timed anew.
+    """
+    import torch
+
+    if repeatable and not torch.are_deterministic_algorithms_enabled():
+        # If a user's network has an operator that cannot repeat, torch names it, and training goes on.
+        torch.set_deterministic_debug_mode("warn")
+    torch.backends.cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
 
 
 def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
@@ -120,9 +150,8 @@ def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
 
     torch.set_num_threads(threads)
     torch.manual_seed(seed)
-    if torch.cuda.is_available():
-        torch.set_float32_matmul_precision("high")
-        torch.backends.cudnn.benchmark = True
+    if torch.cuda.is_available() and torch.backends.cuda.matmul.fp32_precision == _NOT_CHOSEN:
+        torch.set_float32_matmul_precision("high")  # This sets both of torch's switches, which must agree.
     # An optimizer's moments for dead units decay into denormals, which some CPUs are slow at.
     torch.set_flush_denormal(trains)
     if platform.libc_ver()[0] == "glibc":
@@ -134,17 +163,33 @@ def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
 
 @contextmanager
 def keeping_torch() -> Iterator[None]:
-    """Undoes `set_up_torch`, for a run in its caller's process."""
+    """Undoes `set_up_torch` and `set_up_cuda_training`, for a run in its caller's process."""
     import torch
 
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    benchmark, flushes_denormals = torch.backends.cudnn.benchmark, sys.float_info.min / 2 == 0
+    threads = torch.get_num_threads()
+    flushes_denormals = sys.float_info.min / 2 == 0
+    benchmark = torch.backends.cudnn.benchmark
+    determinism = torch.get_deterministic_debug_mode()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
     try:
-        with torch.random.fork_rng(devices=list(gpus)):
+        with torch.random.fork_rng(devices=list(gpus)), _keeping_matmul_precision():
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
-        torch.backends.cudnn.benchmark = benchmark
         torch.set_flush_denormal(flushes_denormals)
+        torch.backends.cudnn.benchmark = benchmark
+        torch.set_deterministic_debug_mode(determinism)
+
+
+@contextmanager
+def _keeping_matmul_precision() -> Iterator[None]:
+    import torch
+
+    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    on_cuda, on_cpu = cuda.fp32_precision, cpu.fp32_precision
+    try:
+        yield
+    finally:
+        if on_cuda == _NOT_CHOSEN:  # A caller's choice is never changed.
+            torch.set_float32_matmul_precision("highest")
+            cuda.fp32_precision, cpu.fp32_precision = on_cuda, on_cpu

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from apex.agents.devices import choose_device, choose_precision, set_up_torch
+from apex.agents.devices import choose_device, choose_precision, set_up_cuda_training, set_up_torch
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
 from apex.config.settings import Settings, is_read
@@ -27,7 +27,9 @@ from apex.runtime.background import InlineExecutor
 _IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}
 
 
-def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Trainer, DeviceTransfer]:
+def build_trainer(
+    settings: Settings, spaces: Spaces, *, seed: int, serial: bool = False
+) -> tuple[Trainer, DeviceTransfer]:
     learner = settings.learner
     device = choose_device(learner.device)
     if (
@@ -42,6 +44,8 @@ def build_trainer(settings: Settings, spaces: Spaces, *, seed: int) -> tuple[Tra
     check_size(settings, spaces, device)
     threads = learner.threads or max(1, half_the_cores() // _local_ranks())
     set_up_torch(threads=threads, seed=seed % 2**64, trains=True)  # A rank's seed is above the run's.
+    if device.type == "cuda":
+        set_up_cuda_training(repeatable=serial)
     precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
     agent = settings.make_agent(spaces, device)
     trainer = agent.make_trainer(settings.optimizer, precision)

@@ -1,11 +1,14 @@
 """Torch's answers are staged here, so these tests say nothing about real cards."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 
-from apex.agents.devices import check_device, choose_device
+from apex.agents.compiling.compiler import Compiler
+from apex.agents.compiling.recording import record
+from apex.agents.devices import check_device, choose_device, keeping_torch, matmul_precision, set_up_torch
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.errors import UsageError
@@ -94,3 +97,24 @@ def test_train_refuses_an_actors_device_that_is_not_there_before_it_starts(tmp_p
     with pytest.raises(UsageError, match="'gpu' is not a device"):
         prepare(Request.load(flags={"actor.device": "gpu"}), None, None, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("backend", [torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul])
+def test_a_precision_that_is_set_in_torchs_newer_way_is_kept_and_breaks_nothing(backend, request):
+    backend.fp32_precision = "tf32"
+    request.addfinalizer(lambda: setattr(backend, "fp32_precision", "none"))
+    cpu = torch.device("cpu")
+    with keeping_torch(), closing(Compiler("it", cpu)) as compiler:
+        set_up_torch(threads=1, seed=0)
+        assert compiler.find(record(lambda x: [x + 1], [torch.ones(1)])[1].graph) is None
+    assert backend.fp32_precision == "tf32"
+    assert matmul_precision(cpu) == ("highest" if backend is torch.backends.cuda.matmul else "high")
+
+
+@pytest.mark.parametrize("precision", ["medium", "high", "highest"])
+def test_so_is_one_that_is_set_in_the_older_way(precision):
+    with keeping_torch():
+        torch.set_float32_matmul_precision(precision)
+        with keeping_torch():
+            set_up_torch(threads=1, seed=0)
+        assert torch.get_float32_matmul_precision() == matmul_precision(torch.device("cpu")) == precision

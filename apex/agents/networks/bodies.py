@@ -52,7 +52,7 @@ def _impala(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
         layers += [nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
         layers += [_Residual(channels), _Residual(channels)]
         inputs = channels
-    return nn.Sequential(*layers, nn.ReLU(), nn.AdaptiveMaxPool2d(6), nn.Flatten())
+    return nn.Sequential(*layers, nn.ReLU(), _AdaptiveMaxPool(6), nn.Flatten())
 
 
 class _Residual(nn.Module):
@@ -64,6 +64,20 @@ class _Residual(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         change: Tensor = self.second(self.first(inputs.relu()).relu())
         return inputs + change
+
+
+class _AdaptiveMaxPool(nn.Module):
+    """`nn.AdaptiveMaxPool2d`, with its gradient by way of `gather`, since on CUDA only that can be deterministic."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = (size, size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        pooled, places = nn.functional.adaptive_max_pool2d_with_indices(images.detach(), self._size)
+        if not images.requires_grad:
+            return pooled
+        return images.flatten(2).gather(2, places.flatten(2)).view(pooled.shape)
 
 
 def _dense(inputs: int, outputs: int) -> nn.Module:
