@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 def doctor(device: str, prove: bool, url: str | None) -> None:
     """Check this machine: server, versions, compiler, driver and device."""
     with errors_as_exit_codes("doctor"):
-        from apex.tools.doctor import checks, proof
-
         with importing_torch():
+            from apex.tools.doctor import checks, proof
+
             failed = _show(checks.check_machine(url, device))
         if prove and not failed:
             failed = _show(proof.prove(device))

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from apex.agents.compiling.cache import cache_fault, find_compiler, has_cuda_toolkit, package_path
 from apex.agents.compiling.loading import Kernel, load_package
 from apex.agents.compiling.recording import Graph
+from apex.agents.devices import matmul_precision
 from apex.errors import ApexError
 from apex.files import try_lock
 from apex.host import free_memory, start_module
@@ -27,6 +29,12 @@ log = logging.getLogger(__name__)
 _NICENESS = 10
 """On a busy core, this leaves nine tenths of the time to training."""
 _MEMORY = 2 << 30
+REPLAYED, NOT_REPLAYED, NOT_COMPILED = (
+    "is replayed as a CUDA graph",
+    "is not replayed as a CUDA graph",
+    "is not compiled",
+)
+"""Words of the log, which the doctor looks for."""
 
 
 class CompileError(ApexError):
@@ -39,6 +47,7 @@ class Job(NamedTuple):
     graph: Graph
     threads: int
     matmul_precision: str
+    deterministic: bool
 
 
 class Compiler:
@@ -69,13 +78,24 @@ class Compiler:
         self._executor.shutdown(cancel_futures=True)
 
     def say_why_not(self, reason: object) -> None:
-        self._say_once(f"{self._what} is not compiled, which is slower: {reason}", is_warning=self.wait is not None)
+        self._say_once(f"{self._what} {NOT_COMPILED}, which is slower: {reason}", is_warning=self.wait is not None)
+
+    def say_replayed(self) -> None:
+        self._say_once(f"{self._what} {REPLAYED}")
+
+    def say_why_not_replayed(self, reason: str) -> None:
+        self._say_once(f"{self._what} {NOT_REPLAYED}, which is much slower: {reason}", is_warning=True)
 
     def _job(self, graph: Graph) -> Job:
-        return Job(graph, torch.get_num_threads(), torch.get_float32_matmul_precision())
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return Job(graph, torch.get_num_threads(), matmul_precision(self.device), deterministic)
 
     def _path(self, job: Job) -> Path:
-        return package_path(job, torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "")
+        """GPUs of one model share their code, so of several ranks only one compiles."""
+        if self.device.type != "cuda":
+            return package_path(job)
+        model = torch.cuda.get_device_name(self.device)
+        return package_path(tree_map_only(torch.device, lambda each: model if each == self.device else each, job))
 
     def _load(self, job: Job) -> Kernel | None:
         path = self._path(job)

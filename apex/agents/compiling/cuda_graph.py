@@ -1,31 +1,47 @@
 """Replays a function's kernels on a GPU with one launch."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.compiling.recording import Graph, TensorFunction, plain_operators
 
-log = logging.getLogger(__name__)
+_WAITING_OPERATORS = {
+    "aten.normal.Tensor_Tensor",
+    "aten.normal.float_Tensor",
+    "aten._linalg_check_errors.default",
+    "aten._linalg_eigh.default",
+    "aten._linalg_svd.default",
+}
+"""These check a value on the host. Any other that waits for the GPU shows itself when the capture fails."""
 
-_USE_THE_HOST = ("constant", "aten.normal.Tensor_Tensor", "aten.normal.float_Tensor", "aten.linalg_", "aten._linalg_")
-"""These copy from the host, or check a value there."""
 
+def capture_obstacle(graph: Graph) -> str | None:
+    """Why the graph cannot be captured, if that is known beforehand.
 
-def can_be_captured(graph: Graph) -> bool:
-    """A capture would freeze the value of a tensor on the host, and fails at an operator that waits for the GPU."""
-    is_on_gpu = all(each.device.type == "cuda" for each in graph.inputs)
-    return is_on_gpu and not any(call.operator.startswith(_USE_THE_HOST) for call in graph.calls)
+    A replay repeats only the GPU's work, so a tensor on the host would keep the value that it had at the capture.
+    """
+    if any(each.device.type == "cpu" for each in graph.inputs):
+        return "it uses a tensor that is on the CPU"
+    for call in graph.calls:
+        if call.operator == "constant":
+            return "it makes a tensor from Python's or NumPy's numbers, where it could keep one as a buffer"
+        if call.is_on_cpu:
+            return f"it runs {call.operator} on the CPU"
+        if call.operator in _WAITING_OPERATORS:
+            return f"{call.operator} waits for the GPU"
+    return None
 
 
 class CudaGraph:
     """Each call runs the function once. Its outputs last until the next call."""
 
-    def __init__(self, function: TensorFunction, device: torch.device) -> None:
+    def __init__(self, function: TensorFunction, compiler: Compiler) -> None:
+        self.replays = 0
         self._function = function
-        self._device = device
+        self._compiler = compiler
         self._arguments: list[Tensor] = []
         self._outputs: Sequence[Tensor] = ()
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -41,17 +57,22 @@ class CudaGraph:
         if self._graph is None:
             return self._function(*self._arguments)
         self._graph.replay()
+        self.replays += 1
+        if self.replays == 1:
+            self._compiler.say_replayed()
         return self._outputs
 
     def _capture(self) -> None:
         """It runs nothing. The prefetcher goes on copying batches meanwhile, on its own thread and stream."""
+        device = self._compiler.device
         # torch captures on the current GPU, and after a failure it does not go back to the stream that it left.
-        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream()), plain_operators():
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()), plain_operators():
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
             try:
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     self._outputs = self._function(*self._arguments)
                 self._graph = graph
             except RuntimeError as error:
-                self._has_failed, cause = True, str(error.__context__ or error).strip().partition("\n")[0]
-                log.warning("a CUDA graph could not be captured, so its kernels are launched one by one: %s", cause)
+                self._has_failed = True
+                cause = str(error.__context__ or error).strip().partition("\n")[0]
+                self._compiler.say_why_not_replayed(f"the capture failed ({cause})")

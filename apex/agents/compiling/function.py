@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from torch import Tensor
 
 from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.cuda_graph import CudaGraph, can_be_captured
+from apex.agents.compiling.cuda_graph import CudaGraph, capture_obstacle
 from apex.agents.compiling.loading import Kernel
 from apex.agents.compiling.purity import first_change, python_state
 from apex.agents.compiling.recording import Recording, TensorFunction, record
@@ -32,6 +32,12 @@ class CompiledFunction:
         self._code: Future[Kernel] | None = None
         self._seconds_left = 0.0 if compiler.wait or compiler.device.type == "cuda" else SECONDS_BEFORE_COMPILING
         self._signature: list[object] = []
+        self._cuda_graph: CudaGraph | None = None
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether its calls are now replays of a CUDA graph."""
+        return self._cuda_graph is not None and self._cuda_graph.replays > 0
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         signature: list[object] = [(argument.shape, argument.dtype) for argument in arguments]
@@ -55,6 +61,8 @@ class CompiledFunction:
         obstacle = self._recording.obstacle or again.obstacle
         if obstacle or repr(again.graph) != repr(self._recording.graph):  # In text, NaN equals NaN.
             self._give_up(obstacle or "it does not run the same operators with the same numbers each time")
+        elif again.compile_obstacle:
+            self._give_up_compiling(again.compile_obstacle)
         elif kernel := self._compiler.find(again.graph):
             self._switch_to(kernel)
         else:
@@ -92,26 +100,34 @@ class CompiledFunction:
 
     def _on_device(self, function: TensorFunction) -> TensorFunction:
         """On CUDA, most of the gain is from launching all kernels at once, which needs no compiler."""
-        device = self._compiler.device
-        return (
-            CudaGraph(function, device)
-            if device.type == "cuda" and can_be_captured(self._recording.graph)
-            else function
-        )
+        if self._compiler.device.type != "cuda":
+            return function
+        if obstacle := capture_obstacle(self._recording.graph):
+            self._compiler.say_why_not_replayed(obstacle)
+            return function
+        self._cuda_graph = CudaGraph(function, self._compiler)
+        return self._cuda_graph
 
     def _or_eagerly(self, function: TensorFunction) -> TensorFunction:
         def run(*arguments: Tensor) -> Sequence[Tensor]:
             try:
                 return function(*arguments)
             except RuntimeError as error:
-                self._give_up(str(error).strip().partition("\n")[0])
+                self._give_up_compiling(str(error).strip().partition("\n")[0])
             return self._function(*arguments)
 
         return run
 
     def _give_up(self, reason: str) -> None:
         self._compiler.say_why_not(reason)
-        self._stage, self.is_compiled = self._function, False
+        if self._compiler.device.type == "cuda":
+            self._compiler.say_why_not_replayed(reason)
+        self._stage = self._function
+
+    def _give_up_compiling(self, reason: str) -> None:
+        self._compiler.say_why_not(reason)
+        self._stage = self._on_device(self._function)
+        self.is_compiled = False
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """Turns a recorded graph into a package of machine code, with torch's ahead-of-time compiler, AOTInductor."""
 
+from contextlib import AbstractContextManager
 from functools import reduce
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.inductor_prims import force_stride_order
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -39,16 +42,31 @@ class Interpreter(nn.Module):
         return tuple(values[variable] for variable in graph.outputs)
 
 
-def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision: str) -> None:
+def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision: str, deterministic: bool) -> None:
     torch.set_num_threads(threads)
     torch.set_float32_matmul_precision(matmul_precision)
+    torch.use_deterministic_algorithms(deterministic, warn_only=True)
     with torch._subclasses.FakeTensorMode():
         inputs = [torch.empty_strided(i.shape, i.strides, dtype=i.dtype, device=i.device) for i in graph.inputs]
     # On a CPU, moving the channels of small images last and back costs more than it saves.
     options = _OPTIONS | {"layout_optimization": any(each.device.type != "cpu" for each in graph.inputs)}
-    with torch.no_grad():
+    with torch.no_grad(), _for_any_index(graph.inputs[0].device):
         program = torch.export.export(Interpreter(graph), tuple(inputs))
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
+
+
+def _for_any_index(device: torch.device) -> AbstractContextManager[object]:
+    """Makes the code use the device that it is loaded onto, in the place of this one.
+
+    AOTInductor does so for its buffers and kernels, but writes a fixed index into calls such as `randn`.
+    """
+    fixed: Any = CppWrapperCpu.codegen_device
+
+    def codegen_device(wrapper: CppWrapperCpu, named: torch.device) -> str:
+        kind, index = fixed(wrapper, named).split(", ")
+        return f"{kind}, {'this->device_idx_' if named == device else index}"
+
+    return patch.object(CppWrapperCpu, "codegen_device", codegen_device)
 
 
 def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]) -> Tensor:

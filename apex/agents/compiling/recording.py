@@ -16,7 +16,7 @@ from torch.distributions import Distribution
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 TensorFunction = Callable[..., Sequence[Tensor]]
 
@@ -44,6 +44,8 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     results: list[Variable | None]
+    is_on_cpu: bool
+    """Whether it makes tensors, and only on the CPU."""
 
 
 class Graph(NamedTuple):
@@ -58,6 +60,8 @@ class Recording(NamedTuple):
     """What the function read or changed besides its arguments, such as parameters. In `inputs` it follows those."""
     obstacle: str | None
     """Why the graph cannot stand in for the function, if it cannot."""
+    compile_obstacle: str | None
+    """Why it cannot be compiled even so. A CUDA graph does not mind that."""
 
 
 def record(function: TensorFunction, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Recording]:
@@ -68,7 +72,8 @@ def record(function: TensorFunction, arguments: Sequence[Tensor]) -> tuple[Seque
     graph = Graph(recorder.inputs, recorder.calls, [recorder.variable(output) for output in outputs])
     if recorder.has_survivors(outputs) and (gc.collect(), recorder.has_survivors(outputs))[1]:
         recorder.obstacles.append("it keeps a new tensor for later, where it could change a buffer in place")
-    return outputs, Recording(graph, recorder.tensors[len(arguments) :], next(iter(recorder.obstacles), None))
+    state = recorder.tensors[len(arguments) :]
+    return outputs, Recording(graph, state, next(iter(recorder.obstacles), None), recorder.compile_obstacle)
 
 
 class _Recorder(TorchDispatchMode):
@@ -82,8 +87,17 @@ class _Recorder(TorchDispatchMode):
         self.obstacles: list[str] = []
         self._variables: dict[StorageWeakRef, dict[object, Variable]] = {}
         self._count = 0
+        self._shares_memory = False
         for argument in arguments:
             self.variable(argument)
+
+    @property
+    def compile_obstacle(self) -> str | None:
+        if self._shares_memory:
+            return "two of its tensors share their memory, as the weights of cuDNN's recurrent layers do"
+        if len(self.calls) > MOST_CALLS:
+            return f"it has more than {MOST_CALLS:,} operators"
+        return None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -93,18 +107,19 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.obstacles and (obstacle := _obstacle(func, args, kwargs)):
             self.obstacles.append(obstacle)
-        if len(self.calls) == MOST_CALLS:
-            self.obstacles.append(f"it has more than {MOST_CALLS:,} operators")
         if self.obstacles:
             return func(*args, **kwargs)
         if func is torch.ops.aten.lift_fresh.default:
             with torch._C.DisableTorchFunction():  # This reading is not the function's own.
                 name, arguments, keywords = "constant", (args[0].tolist(),), {"like": _layout(args[0])}
         else:
-            name, (arguments, keywords) = str(func), tree_map_only(Tensor, self.variable, (args, kwargs))
+            name = str(func)
+            arguments, keywords = tree_map(self._argument, (args, kwargs))
         result = func(*args, **kwargs)
-        results = [self._define(leaf) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(result)]
-        self.calls.append(Call(name, arguments, keywords, results))
+        leaves = tree_leaves(result)
+        results = [self._define(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+        devices = {leaf.device.type for leaf in leaves if isinstance(leaf, Tensor)}
+        self.calls.append(Call(name, arguments, keywords, results, is_on_cpu=devices == {"cpu"}))
         return result
 
     def variable(self, tensor: Tensor) -> Variable:
@@ -113,7 +128,7 @@ class _Recorder(TorchDispatchMode):
         if variable := views.get(_view(tensor)):
             return variable
         if views:
-            self.obstacles.append("two of its tensors share their memory")
+            self._shares_memory = True
         self.inputs.append(Input(self._define(tensor), *_layout(tensor)))
         self.tensors.append(tensor)
         return self.inputs[-1].variable
@@ -121,6 +136,13 @@ class _Recorder(TorchDispatchMode):
     def has_survivors(self, outputs: Sequence[Tensor]) -> bool:
         expected = {_memory(tensor) for tensor in (*self.tensors, *outputs)}
         return any(not memory.expired() for memory in self._variables.keys() - expected)  # type: ignore[no-untyped-call]
+
+    def _argument(self, value: object) -> object:
+        """What the graph holds in the place of an operator's argument."""
+        if isinstance(value, torch.UntypedStorage):  # Its values are not part of the graph.
+            self._shares_memory = True
+            return "storage"
+        return self.variable(value) if isinstance(value, Tensor) else value
 
     def _define(self, tensor: Tensor) -> Variable:
         self._count += 1

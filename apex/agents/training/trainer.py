@@ -74,6 +74,12 @@ class Trainer:
         functions = self._functions.values()
         return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_compiled for each in functions)
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the updates are now replays of CUDA graphs."""
+        functions = self._functions.values()
+        return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_replayed for each in functions)
+
     def update(self, data: dict[str, Any], weights: Array, step: int, ids: Array | None = None) -> LateUpdate:
         """Learn from flat columns with these importance weights. `step` is the number of updates before this one.
 

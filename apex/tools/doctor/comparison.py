@@ -42,6 +42,7 @@ def compare(spec: RunSpec) -> dict[str, Any]:
     moves = [_flat_weights(each) - start for each in (trainer, reference)]
     return {
         "is_compiled": trainer.is_compiled,
+        "is_replayed": trainer.is_replayed,
         "difference": max(_difference(found, wanted), _difference(*moves)),
         "rate": _updates_per_second(trainer, transfer.send(batches[0])),
         "reference_rate": _updates_per_second(reference, batches[0]),

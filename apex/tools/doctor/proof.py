@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.agents.compiling.compiler import NOT_COMPILED, NOT_REPLAYED, REPLAYED
 from apex.agents.devices import check_device
 from apex.errors import ApexError
 from apex.report.tables import read_table
@@ -33,16 +33,19 @@ class Case(NamedTuple):
     """Of the run, and again of its resumption. With 0, there is no run."""
     is_compared: bool = True
     on_cpu: bool = True
+    compiles_on_cuda: bool = True
 
 
 _PONG = ("env.id=ALE/Pong-v5", "replay.min_size=500", "replay.capacity=10000")
 _EXACT = ("run.preset=atari-gpu", "agent.noisy=false", "learner.precision=float32", "learner.batch_size=16")
+_SHORT_SEQUENCES = ("run.preset=r2d2-small", "r2d2.length=4", "r2d2.period=2", "r2d2.burn_in=2")
 CASES = {
     "dqn": Case(("env.id=CartPole-v1", "agent.noisy=false", "agent.epsilon=0.1", "agent.target_every=7"), 10_000),
     "dpg": Case(("env.id=Pendulum-v1", "run.preset=dpg", "replay.min_size=500"), 2_000),
     # Its update draws actions, which differ between devices.
     "sac": Case(("env.id=Pendulum-v1", "replay.min_size=500"), 1_000, is_compared=False),
-    "r2d2": Case(("run.preset=r2d2-small", "r2d2.length=4", "r2d2.period=2", "r2d2.burn_in=2"), 2_000),
+    # cuDNN's recurrent layers cannot be compiled, so on CUDA a graph of the eager update is as fast as it gets.
+    "r2d2": Case(_SHORT_SEQUENCES, 2_000, compiles_on_cuda=False),
     # The defaults, with noisy layers and bfloat16. On CUDA its update is a CUDA graph, since it waits for no compiler.
     "atari": Case(_PONG, 1_000, is_compared=False),
     "images": Case((*_PONG, *_EXACT), 0, on_cpu=False),  # A CPU does not compile these convolutions by default.
@@ -50,20 +53,22 @@ CASES = {
 
 
 def prove(device: str, seconds: float = SECONDS) -> Iterator[Finding]:
-    deadline, is_cpu = time.monotonic() + seconds, check_device(device) == "cpu"
+    deadline = time.monotonic() + seconds
+    kind = check_device(device)
     for name, case in CASES.items():
-        if (is_cpu and not case.on_cpu) or (_PONG[0] in case.settings and not importlib.util.find_spec("ale_py")):
+        if (kind == "cpu" and not case.on_cpu) or (
+            _PONG[0] in case.settings and not importlib.util.find_spec("ale_py")
+        ):
             continue
-        settings = [*case.settings, f"learner.device={device}"]
         for topic, step in [("update", _compare)] * case.is_compared + [("run", _run_and_resume)] * bool(case.steps):
             try:
-                yield step(case, settings, deadline)._replace(topic=f"{name} {topic}")
+                yield step(case, device, kind, deadline)._replace(topic=f"{name} {topic}")
             except ApexError as error:
                 yield Finding("FAILED", f"{name} {topic}", str(error))
 
 
-def _compare(case: Case, settings: list[str], deadline: float) -> Finding:
-    output, log = _python(f"{__package__}.comparison", *settings, deadline=deadline)
+def _compare(case: Case, device: str, kind: str, deadline: float) -> Finding:
+    output, log = _python(f"{__package__}.comparison", *case.settings, f"learner.device={device}", deadline=deadline)
     result = json.loads(output.splitlines()[-1])
     text = (
         f"differs from the eager update on the CPU by {result['difference']:.1e}; "
@@ -71,16 +76,11 @@ def _compare(case: Case, settings: list[str], deadline: float) -> Finding:
     )
     if result["difference"] > _TOLERANCE:
         return Finding("FAILED", "", text, "set learner.compile = false, and report this")
-    return (
-        Finding("ok", "", text)
-        if result["is_compiled"] and "could not be captured" not in log
-        else Finding("slow", "", text, _last_line(log))
-    )
+    return _by_speed(case, kind, text, log, is_replayed=result["is_replayed"], is_compiled=result["is_compiled"])
 
 
-def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding:
-    device = settings[-1].partition("=")[2]
-    settings = [*settings, f"actor.device={device}", "learner.report_every=1"]
+def _run_and_resume(case: Case, device: str, kind: str, deadline: float) -> Finding:
+    settings = [*case.settings, f"learner.device={device}", f"actor.device={device}", "learner.report_every=1"]
     settings += ["learner.compile=true"] * case.is_compared
     with tempfile.TemporaryDirectory() as folder:
         train = ["apex", "train", f"--out={folder}", "--actors=1", *(f"--set={each}" for each in settings)]
@@ -93,8 +93,21 @@ def _run_and_resume(case: Case, settings: list[str], deadline: float) -> Finding
     steps, updates = (np.nanmax(rows[f"{name}_per_second"]) for name in ("produced", "updates"))
     text = f"resumed, to {last.env_steps:,} steps and {last.learner_steps:,} updates"
     text += f"; up to {steps:,.0f} steps/s and {updates:,.0f} updates/s"
-    slowed = re.search(r".*(is not compiled|could not be captured).*", log)
-    return Finding("slow", "", text, slowed[0]) if slowed else Finding("ok", "", text)
+    is_replayed = REPLAYED in log and NOT_REPLAYED not in log
+    return _by_speed(case, kind, text, log, is_replayed=is_replayed, is_compiled=NOT_COMPILED not in log)
+
+
+def _by_speed(case: Case, kind: str, text: str, log: str, *, is_replayed: bool, is_compiled: bool) -> Finding:
+    """The finding for an update that works, on this `kind` of device. If it is slow, the log has the reason."""
+    if kind == "cuda" and not is_replayed:
+        return Finding("slow", "", text, _line_with(NOT_REPLAYED, log))
+    if not is_compiled and (kind != "cuda" or case.compiles_on_cuda):
+        return Finding("slow", "", text, _line_with(NOT_COMPILED, log))
+    return Finding("ok", "", text)
+
+
+def _line_with(words: str, log: str) -> str:
+    return next((line for line in log.splitlines() if words in line), f"the update {words}, and the log has no reason")
 
 
 def _python(*arguments: str, deadline: float) -> tuple[str, str]:
