@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from apex.agents.devices import check_device
-from apex.agents.training.distributed import broadcast, lowest
+from apex.agents.training.distributed import broadcast, join_ranks, lowest
 from apex.agents.training.trainer import Trainer
 from apex.config.settings import Settings
 from apex.errors import ApexError, NotFoundError, UnreachableError
@@ -71,7 +71,7 @@ def open_ranks(stop: Stop) -> Iterator[Ranks]:
     if has_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     try:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpus else "gloo", timeout=_TIMEOUT)
+        join_ranks(on_gpus=has_gpus, timeout=_TIMEOUT)
     except (ValueError, RuntimeError) as error:
         raise ApexError(f"RANK and WORLD_SIZE are set, but the ranks cannot meet ({error}): use torchrun") from None
     ranks = _DistributedRanks(stop)
