@@ -85,7 +85,7 @@ def open_learner(
     settings, throttle = spec.settings, spec.settings.throttle()
     if (batch_size := settings.learner.batch_size) % ranks.size:
         raise UsageError(f"learner.batch_size = {batch_size} cannot be split evenly over {ranks.size} ranks")
-    trainer, transfer = build_trainer(settings, spec.spaces, seed=settings.run.seed)
+    trainer, transfer = build_trainer(settings, spec.spaces, seed=settings.run.seed, serial=serial)
     with ExitStack() as stack:
         stack.callback(folder.unlock, "files")
         stack.callback(folder.unlock, "learner")
