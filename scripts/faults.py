@@ -178,7 +178,7 @@ class Storm:
     def finish(self, *, solve: bool) -> None:
         """End the run: once it is solved, or at once."""
         self.stop("learner")
-        ending = ["--stop-at-return=475", "--time-limit=3m"] if solve else ["--time-limit=1s"]
+        ending = ["--stop-at-return=475", "--time-limit=3m"] if solve else ["--steps=1"]
         self.apex.run(*self.commands["learner"], *ending)
         for name in ACTORS:
             self.processes[name].ends()

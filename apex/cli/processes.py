@@ -65,6 +65,7 @@ def train(
     "--spaces-from-actor", is_flag=True, help="Let the first actor describe the environment, which is not here."
 )
 @click.option("--probed", type=options.FILE, hidden=True)
+@click.option("--expect-no-steps", is_flag=True, hidden=True)
 @options.redis_option()
 @options.run_option()
 @options.wait_option
@@ -72,6 +73,7 @@ def learner(
     load_request: Callable[[], "Request"],
     out: Path | None,
     probed: Path | None,
+    expect_no_steps: bool,
     abandon_replay: bool,
     url: str | None,
     name: str | None,
@@ -81,6 +83,7 @@ def learner(
     with until_signalled("learner", goes_last=True, user_code=True) as stop:
         from apex.runtime.connecting import RunAddress
         from apex.runtime.moving import bring_replay
+        from apex.runtime.no_progress import NoProgressError
 
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request
@@ -95,7 +98,11 @@ def learner(
             folder = RunFolder(out or Path("runs", address.name))
             if not (abandon_replay or stop.is_supervised):  # `apex train` has seen to it.
                 bring_replay(folder, address.url, address.name, wait, stop)
-            run_learner(request, address, folder, stop, ranks)
+            try:
+                run_learner(request, address, folder, stop, ranks)
+            except NoProgressError:
+                if not expect_no_steps:
+                    raise
         return None if stop.is_supervised else _name_results(folder)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from apex.errors import NotFoundError, StoreError, UsageError
 from apex.run import catalog
 from apex.run.folder import Label, RunFolder
-from apex.run.state import Run
+from apex.run.state import Run, read_manifest
 from apex.runtime.connecting import RunAddress
 from apex.store.address import connection_options, without_password
 from apex.store.connection import Store
@@ -31,18 +31,25 @@ def bring_replay(folder: RunFolder, url: str | None, name: str, wait: float, sto
         return
     was_private = is_private(label.redis) or _was_temporary(label.redis)
     is_same_server = without_password(url) == label.redis if url else was_private
-    if name != label.name:
-        raise UsageError(f"the run in {folder.path} is named {label.name!r}: add --run {label.name}. {_OR_ABANDON}")
-    if is_same_server:
+    if is_same_server and name == label.name:
         return
     if url is None:
+        _check_name(folder, label, name)
         _check_last_server(folder, label, None)
         return
     with closing(RunAddress(url, name, wait).connect(stop)) as target:
+        if found := read_manifest(target, name):
+            folder.check_owner(found.id, name)
+        _check_name(folder, label, name)
         if was_private:
             _copy_from_folder(folder, label, target)
         else:
             _check_last_server(folder, label, target)
+
+
+def _check_name(folder: RunFolder, label: Label, name: str) -> None:
+    if name != label.name:
+        raise UsageError(f"the run in {folder.path} is named {label.name!r}: add --run {label.name}. {_OR_ABANDON}")
 
 
 def _was_temporary(url: str) -> bool:

@@ -7,6 +7,10 @@ from apex.run.status import read_status
 from apex.run.throttle import Throttle
 
 
+class NoProgressError(ApexError):
+    """The run has ended in good order, but has nothing to show for its time."""
+
+
 def likely_cause(run: Run) -> str:
     """Why the run takes no steps, if it takes none. Ask before the run is marked as finished, and its actors leave."""
     status = read_status(run)
@@ -21,4 +25,4 @@ def require_progress(before: Progress, after: Progress, throttle: Throttle, caus
     needs_no_steps = not throttle.samples_per_insert or throttle.budget_is_spent(after)
     if needs_no_steps and after.learner_steps > before.learner_steps:
         return
-    raise ApexError(f"the time limit was reached without a single new step: {cause}")
+    raise NoProgressError(f"the time limit was reached without a single new step: {cause}")

@@ -36,6 +36,7 @@ from apex.store.connection import Store
 from apex.store.keys import MAX_NAME_LENGTH, check_name
 from apex.store.private_server import PrivateServer
 from apex.store.programs import find_server
+from apex.store.server import is_private
 from apex.supervise.children import Child, stop_children
 from apex.supervise.fleet import role_arguments, running_actors
 
@@ -139,6 +140,8 @@ def _children(
     with _as_file(to_toml(spec.settings)) as config, _as_file(spec.probed()) as probed:
         arguments = ["learner", f"--config=/dev/fd/{config}", f"--probed=/dev/fd/{probed}", f"--out={folder.path}"]
         arguments += [*common, *(f"--allow-change={name}" for name in request.allowed_changes)]
+        if not actors and is_private(address.url):  # Such a run is there to import items into.
+            arguments.append("--expect-no-steps")
         learner = Child(LEARNER, arguments, address.url, pass_fds=[config, probed], registered=registered)
         try:
             with running_actors(

@@ -43,7 +43,8 @@ def test_an_actors_error_is_the_likeliest_cause(store, name):
 
 
 @pytest.mark.slow
-def test_a_run_without_actors_fails_and_says_so(apex):
+def test_a_run_whose_actors_never_come_fails_and_one_that_can_have_none_does_not(apex):
     assert "there are none" in apex.learner("--time-limit=0.2").ends(1).splitlines()[-1]
     with pytest.raises(ApexError, match=r"without a single new step.*there are none"):
-        train(out=apex.folder / "private", actors=0, time_limit=0.2)
+        train(out=apex.folder / "shared", actors=0, time_limit=0.2, redis=apex.url, run=f"{apex.name}.2")
+    assert train(out=apex.folder / "private", actors=0, time_limit=0.2).env_steps == 0

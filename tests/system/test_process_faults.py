@@ -62,7 +62,8 @@ def test_a_killed_learner_resumes_from_whatever_is_left_and_its_actor_goes_on(ap
 def test_a_double_is_refused_and_names_the_holder(apex):
     originals = [apex.learner(), apex.actor()]
     apex.trains()
-    assert "another learner is using" in apex.learner(f"--out={apex.out}", f"--run={apex.name}.2").ends(2)
+    renamed = f"--out={apex.out}", f"--run={apex.name}.2", "--abandon-replay"
+    assert "another learner is using" in apex.learner(*renamed).ends(2)
     for original, double in zip(originals, [apex.learner(), apex.actor()], strict=True):
         assert "already has a live" in double.ends(1)
         assert f"process {original.popen.pid} on" in double.output.splitlines()[-1]
