@@ -103,10 +103,10 @@ class Writer:
     def _interventions(self) -> Inserter:
         return Inserter(create_kept(self._lease.run, "interventions"))
 
-    def keep_alive(self) -> None:
-        """For an actor that has gone silent. One that waits goes on flushing, so this one is in a long step."""
+    def keep_alive(self, awaited: str = "") -> None:
+        """For an actor that has gone silent in a long call of its simulator, which `awaited` names."""
         now = time.monotonic()
-        note = self._note | {"waiting_for": None, "seconds_without_step": round(now - self._stepped_at, 1)}
+        note = self._note | {"waiting_for": awaited or None, "seconds_without_step": round(now - self._stepped_at, 1)}
         self._lease.report(note if now < self._rate_expires_at else note | {"steps_per_second": 0.0, "time": None})
 
     def close(self) -> None:

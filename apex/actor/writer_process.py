@@ -22,6 +22,7 @@ import psutil
 
 from apex import errors
 from apex.actor.writer import Flush, Writer
+from apex.envs.stalls import CallBoard, own_board
 from apex.errors import ApexError, NotFoundError
 from apex.host import is_orphaned, start_module
 from apex.run.lease import RENEW_SECONDS, Lease
@@ -45,9 +46,8 @@ class WriterProcess:
         self._in_flight = 0
         self._failure: ApexError | None = None
         with theirs:
-            self._process = start_module(
-                __name__, theirs.fileno(), pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL
-            )
+            files = [theirs.fileno(), own_board().descriptor]
+            self._process = start_module(__name__, *files, pass_fds=files, stdin=subprocess.DEVNULL)
         run = lease.run
         address = {"url": run.store.url, "patience": run.store.patience, "name": run.name, "uid": run.uid}
         address["nodes"] = run.store.topology.addresses
@@ -113,7 +113,7 @@ class _Inbox:
         self.messages.put(b"")
 
 
-def _serve(channel: Connection) -> None:
+def _serve(channel: Connection, actors_calls: CallBoard) -> None:
     setup = json.loads(channel.recv_bytes())
     logging.basicConfig(format=f"{setup['member']}'s writer: %(message)s", level=logging.INFO)
     inbox = _Inbox(channel)
@@ -131,7 +131,7 @@ def _serve(channel: Connection) -> None:
             # However long a step takes, the actor is alive. One that is frozen may be replaced.
             with suppress(psutil.NoSuchProcess):
                 if inbox.actor.status() != psutil.STATUS_STOPPED:
-                    writer.keep_alive()
+                    writer.keep_alive(actors_calls.awaited)
             continue
         # A writer that has fallen behind, as on a slow network, stores all that waits in one round trip.
         messages += [inbox.messages.get() for _ in range(inbox.messages.qsize())]
@@ -150,7 +150,7 @@ def _main() -> None:
         signal.signal(number, signal.SIG_IGN)
     channel = Connection(int(sys.argv[1]))
     try:
-        _serve(channel)
+        _serve(channel, CallBoard(int(sys.argv[2])))
     except ApexError as error:
         with suppress(OSError):
             channel.send_bytes(json.dumps([type(error).__name__, str(error)]).encode())

@@ -45,6 +45,7 @@ def train(
 
         request = replace(load_request(), steps_here=how["serial"])
         spec, folder = supervisor.prepare(request, url, name, out)
+        stop.resume_options = [f"--out={folder.path}"]
         if how["serial"]:
             with importing_torch():
                 import apex.supervise.serial  # noqa: F401

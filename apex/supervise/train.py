@@ -104,7 +104,7 @@ def train(
             log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
         request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
         spec = resolve_with_server(request, spec or resolve_in_folder(request, folder), store, name, folder)
-        add_demos(folder, request.demos, spec, clip_actions=request.clip_actions)
+        add_demos(folder, request.demos, spec, clip_actions=request.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if serial:
             from apex.supervise.serial import run_serially  # A supervisor does without torch.

@@ -67,7 +67,7 @@ def test_no_checkpoint_log_or_readable_file_holds_one_and_the_run_still_works(tm
 
     passed_on = shutil.copytree(out / "checkpoints", tmp_path / "elsewhere" / "checkpoints").parent
     assert load_checkpoint(passed_on).manifest.settings["env"]["wrappers"][0] == repeat
-    assert apex.load_policy(passed_on).act(CartPoleEnv().reset()[0]) in (0, 1)
+    assert apex.load_policy(passed_on, as_trained=True).act(CartPoleEnv().reset()[0]) in (0, 1)
     with pytest.raises(UsageError, match=r"does not hold env\.kwargs\.word"):
         apex.evaluate(passed_on, episodes=1)
 
