@@ -1,15 +1,63 @@
-"""Serves one page on loopback."""
+"""Serves one page on loopback, to the user who runs this process."""
 
 import os
+import socket
+import sys
 import threading
+from array import array
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
 
 from apex.errors import UsageError
 
 _LOCAL_NAMES = ("127.0.0.1", "localhost")
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+_UID, _INODE = 7, 9
+"""Columns of /proc/net/tcp."""
 _WAITING = '<!doctype html><meta http-equiv="refresh" content="2"><title>apex</title><p>Waiting for the run.</p>'
+
+Address = tuple[str, int]
+
+
+def is_own_connection(client: Address, server: Address) -> bool:
+    """Whether the client's end of a connection on loopback belongs to this user.
+
+    Root counts too, since it can read the run's folder anyway, and relays the connections of some virtual machines.
+    """
+    if sys.platform == "linux":
+        return _owner_of_socket(client, server) in (os.geteuid(), 0)
+    return _is_held_by_own_process(client, server)
+
+
+def _owner_of_socket(local: Address, remote: Address) -> int | None:
+    """From Linux's tables of sockets. Unlike a process's own list, they also tell of an SSH tunnel's end."""
+    for table, prefix in (("tcp", b""), ("tcp6", _IPV4_IN_IPV6)):
+        ends = [_as_in_table(prefix + socket.inet_aton(host), port) for host, port in (local, remote)]
+        with suppress(FileNotFoundError):  # IPv6 may be turned off.
+            for line in Path("/proc/net", table).read_text().splitlines():
+                cells = line.split()
+                if cells[1:3] == ends and cells[_INODE] != "0":  # A closed socket has no inode, and shows as root's.
+                    return int(cells[_UID])
+    return None
+
+
+def _as_in_table(host: bytes, port: int) -> str:
+    words = array("I", host)
+    return "".join(f"{word:08X}" for word in words) + f":{port:04X}"
+
+
+def _is_held_by_own_process(local: Address, remote: Address) -> bool:
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.uids().effective == os.geteuid():
+                for connection in process.net_connections("tcp4"):
+                    if (connection.laddr, connection.raddr) == (local, remote):
+                        return True
+    return False
 
 
 class PageServer(ThreadingHTTPServer):
@@ -35,6 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
         # Another site could point a name of its own at this address, and then read the page.
         if self.headers.get("Host", "").partition(":")[0] not in _LOCAL_NAMES:
             return self.send_error(HTTPStatus.FORBIDDEN, "open this page as 127.0.0.1 or localhost")
+        if not is_own_connection(self.client_address, self.connection.getsockname()):
+            return self.send_error(HTTPStatus.FORBIDDEN, "only the user who started apex monitor may see this page")
         if self.path != "/":
             return self.send_error(HTTPStatus.NOT_FOUND)
         body = self.server.page.encode(errors="replace")
