@@ -18,6 +18,8 @@ _CREATOR = "Made by apex plot"
 MARK = _CREATOR.encode() + rb"|\Alabel,runs,[^\n]*,low,high\n"
 """What tells a figure or a table of this module from any other file."""
 _POINTS, _RESAMPLES = 200, 2000
+_FEWEST_TO_RESAMPLE = 10
+"""With fewer runs, a 95% bootstrap interval holds the true value too seldom: with 3 runs, about 75% of the time."""
 _HEADROOM = 2.0**-64
 """Any floats can be summed once they are multiplied by this, which changes none of their digits."""
 
@@ -31,6 +33,13 @@ class Band(NamedTuple):
     high: Array
     marks: Sequence[float] = ()
     """Where a run's settings were changed."""
+
+    @property
+    def legend(self) -> str:
+        if self.runs == 1:
+            return self.label
+        shaded = "lowest to highest" if self.runs < _FEWEST_TO_RESAMPLE else "95% interval"
+        return f"{self.label} ({self.runs} runs, {shaded})"
 
 
 def smoothed(values: Array, rows: int) -> Array:
@@ -66,14 +75,20 @@ def interquartile_mean(values: Array) -> Array:
 
 
 def band(label: str, curves: Sequence[tuple[Array, Array]]) -> Band:
-    """Over the stretch that every run covers, with a 95% interval from resampling the runs."""
+    """The runs' interquartile mean, over the stretch that all of them cover.
+
+    Around it is a 95% interval from resampling the runs, or if they are too few for that, their range.
+    """
     first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
     if first > last:
         raise UsageError(f"the runs of {label!r} have no stretch in common: plot them apart, or choose another --x")
     grid = np.linspace(first, last, _POINTS if first < last else 1)
     values = np.array([np.interp(grid, x, y * _HEADROOM) for x, y in curves])
-    picks = np.random.default_rng(0).integers(len(curves), size=(len(curves), _RESAMPLES))
-    low, high = np.percentile(interquartile_mean(values[picks]), [2.5, 97.5], axis=0)
+    if len(curves) < _FEWEST_TO_RESAMPLE:
+        low, high = values.min(axis=0), values.max(axis=0)
+    else:
+        picks = np.random.default_rng(0).integers(len(curves), size=(len(curves), _RESAMPLES))
+        low, high = np.percentile(interquartile_mean(values[picks]), [2.5, 97.5], axis=0)
     return Band(label, len(curves), grid, _restored(interquartile_mean(values)), _restored(low), _restored(high))
 
 
@@ -94,7 +109,7 @@ def write_bands(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
             axes.axvline(mark, color=lines[-1].get_color(), linestyle=":")
     axes.set_xlabel(x, parse_math=False)
     axes.set_ylabel(y, parse_math=False)
-    labels = [f"{each.label} ({each.runs} runs)" if each.runs > 1 else each.label for each in bands]
+    labels = [each.legend for each in bands]
     legend = figure.legend(lines, [""] * len(lines), loc="outside lower center", frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):  # The legend would hide one that starts with "_".
         text.set(text=textwrap.fill(label, 100), parse_math=False)

@@ -173,7 +173,6 @@ def test_the_largest_floats_are_averaged_and_spoil_no_later_value(tmp_path):
 
 def test_a_long_file_is_read_in_memory_near_its_size(tmp_path, monkeypatch):
     monkeypatch.setattr("apex.report.tables._PAGE_CHARACTERS", 1 << 14)  # Fixed costs shrink with the file.
-    monkeypatch.setattr("apex.report.comparison._RESAMPLES", 10)
     path, table = write_episodes(tmp_path / "episodes.csv", 30_000), {}
     assert peak_memory(lambda: plot([tmp_path], tmp_path / "out.csv", smooth=100)) < 1.5 * path.stat().st_size
     assert peak_memory(lambda: table.update(read_table(path))) < 1.7 * path.stat().st_size
@@ -198,9 +197,17 @@ def test_a_file_past_a_limit_is_refused_before_it_is_read(tmp_path, cell, count,
     assert peak_memory(refuse) < 6 * MAX_LINE
 
 
-def test_the_band_covers_the_true_value_about_as_often_as_it_claims():
+def test_a_few_runs_get_their_range_and_no_claim_of_95_percent():
+    result = band("few", [(np.array([1.0]), np.array([value])) for value in (-9.0, 1, 2, 3, 4, 5, 30)])
+    assert (result.low[0], result.middle[0], result.high[0]) == (-9, 3, 30)
+    assert result.legend == "few (7 runs, lowest to highest)"
+
+
+@pytest.mark.parametrize("runs", [10, 20])
+def test_the_band_covers_the_true_value_about_as_often_as_it_claims(runs):
     rng, x = np.random.default_rng(0), np.arange(200.0)
-    result = band("", [(x, rng.normal(size=200)) for _ in range(20)])
+    result = band("", [(x, rng.normal(size=200)) for _ in range(runs)])
+    assert "95% interval" in result.legend
     assert 0.88 < ((result.low < 0) & (result.high > 0)).mean() < 0.99
 
 
