@@ -75,10 +75,20 @@ def export(
 )
 @click.option("--smooth", type=options.count, help="Rows in a running mean. [default: 100 for episodes, else 1]")
 @click.option("--by", multiple=True, metavar="SETTING", help="Also tell groups apart by this, such as learner.device.")
-def plot(folders: list[Path], out: Path, labels: list[str], x: str, y: str, smooth: int | None, by: list[str]) -> None:
+@click.option("--overwrite", is_flag=True, help="Replace --out even if it is not an earlier plot.")
+def plot(
+    folders: list[Path],
+    out: Path,
+    labels: list[str],
+    x: str,
+    y: str,
+    smooth: int | None,
+    by: list[str],
+    overwrite: bool,
+) -> None:
     """Compare runs. The seeds of one experiment form a group, drawn as its interquartile mean."""
     with errors_as_exit_codes("plot"):
         from apex.tools.compare_runs import compare
 
-        for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth, by=by):
+        for line in compare(folders, out, labels=labels, x=x, y=y, smooth=smooth, by=by, overwrite=overwrite):
             click.echo(line)

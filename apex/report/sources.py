@@ -25,7 +25,10 @@ def result_files(run: Path) -> list[Path]:
 
 def find_source(run: Path, x: str, y: str) -> "Source":
     """The first of a run's files that has both columns."""
-    tables = [Table(path, (x, y, *_MONITOR_NAMES.values())) for path in result_files(run)]
+    paths = result_files(run)
+    if y == "score":  # metrics.csv repeats the newest score in each row, at later steps than it was reached at.
+        paths.sort(key=lambda path: path.name != "evaluations.csv")
+    tables = [Table(path, (x, y, *_MONITOR_NAMES.values())) for path in paths]
     is_monitor = all(table.find(name) for table in tables for name in _MONITOR_NAMES.values())
     sources = [_Monitors(tables)] if is_monitor else list(map(Source, tables))
     for source in sources:

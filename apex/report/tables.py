@@ -35,12 +35,6 @@ def read_table(path: Path) -> dict[str, Array]:
     return table.read([name for name in table.names if name not in TEXT_COLUMNS])
 
 
-def cell_value(cell: object) -> float:
-    """The number in a cell. True is 1, false is 0, and a mark for a missing value is NaN. Raises `ValueError`."""
-    text = str(cell).lower()
-    return _WORDS[text] if text in _WORDS else float(text)
-
-
 class Table:
     """Its header is the line near the top that has most of the `expected` names. Without those, it is the first."""
 
@@ -190,7 +184,9 @@ def _decimal_mark(lines: list[str], delimiter: str) -> str:
 def _number(cell: str, column: str, mark: str) -> float:
     if re.search(rf"[^{mark}\d-]", cell) and re.fullmatch(r"[-\d.,\s]+", cell):
         raise _BadRowError(f"{cell[:40]!r} seems to have a thousands separator; save without those", column)
+    if cell.lower() in _WORDS:
+        return _WORDS[cell.lower()]
     try:
-        return cell_value(cell.replace(mark, ".").replace("\N{MINUS SIGN}", "-"))
+        return float(cell.replace(mark, ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         raise _BadRowError(f"{cell[:40]!r} is not a number", column) from None

@@ -15,7 +15,6 @@ import numpy as np
 
 from apex.envs.registry import import_extra
 from apex.files import replace_file
-from apex.report.tables import cell_value
 from apex.run.events import TEXT_COLUMNS
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", *TEXT_COLUMNS)
@@ -69,7 +68,7 @@ def _places(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
 def _scalars(stream: str, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for name, cell in row.items():
         if name not in _NOT_SCALARS and cell not in (None, ""):
-            value = cell_value(cell)
+            value = float(cell)
             stored = min(max(value, -_LARGEST), _LARGEST) if math.isfinite(value) else value
             yield {"tag": f"{stream}/{name}", "simple_value": stored}
 

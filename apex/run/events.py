@@ -13,7 +13,7 @@ Stream = Literal["episodes", "metrics", "evaluations"]
 STREAM_LENGTHS: dict[Stream, int] = {"episodes": 100_000, "metrics": 10_000, "evaluations": 10_000}
 RETURN_WINDOW = 100
 """The episodes in "the mean return"."""
-TEXT_COLUMNS = ("event", "metric")
+TEXT_COLUMNS = ("event",)
 """All other columns of the CSV files hold numbers."""
 RESERVED_METRICS = (
     # Of every stream

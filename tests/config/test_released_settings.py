@@ -10,7 +10,10 @@ from apex.envs.user_code import import_user_code
 from apex.run.folder import RunFolder
 from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, request_of
 
-DELIBERATE_CHANGES = []
+DELIBERATE_CHANGES = [
+    # A setting that is given its own default no longer turns normalising off.
+    ("kappa-at-its-default", "agent.normalize_rewards", True),
+]
 """Rows of (case, setting, today's value). The case is the name of a file in `settings`, and may have wildcards."""
 
 CASES = sorted(RELEASED.glob("settings/*.toml"))

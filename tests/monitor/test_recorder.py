@@ -246,12 +246,13 @@ def test_the_file_goes_on_after_a_server_whose_clock_is_behind_took_over(lease, 
 
 
 @pytest.mark.parametrize("is_from_file", [False, True])
-def test_a_row_with_a_text_and_a_switch_reaches_tensorboard(lease, tmp_path, is_from_file):
-    row = {"mean_return": 3, "ci_low": 2, "ci_high": 4, "episodes": 5, "metric": "return", "is_best": True}
-    lease.report({}, stream="evaluations", events=[row])
+def test_evaluations_that_go_back_in_steps_all_reach_tensorboard(lease, tmp_path, is_from_file):
+    for env_steps, score in ((100, 9), (300, 3), (100, 7)):
+        row = {"env_steps": env_steps, "score": score, "mean_return": score, "ci_low": 2, "ci_high": 9, "episodes": 5}
+        lease.report({}, stream="evaluations", events=[row])
     if is_from_file:
         record(lease, tmp_path)
     Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True).step()
 
-    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [board.Scalars(f"evaluations/{name}")[0].value for name in ("mean_return", "is_best")] == [3, 1]
+    scores = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("evaluations/score")
+    assert [(each.step, each.value) for each in scores] == [(100, 9), (300, 3), (100, 7)]

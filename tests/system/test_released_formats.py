@@ -143,6 +143,14 @@ def test_stored_checkpoints_score_as_they_did(stored):
         assert evaluation.returns == pytest.approx(expected, abs=1e-3)  # CPUs round continuous actions differently.
 
 
+@for_runs(["branched"])
+def test_a_run_whose_best_no_evaluation_chose_delivers_its_last_checkpoint(stored):
+    returns, actions = stored.expected["returns"], stored.expected["actions"]
+    assert library.evaluate(stored.run, episodes=3).returns == returns["last"] != returns["best"]
+    first_action = library.load_policy(stored.run).act(*stored.make_env().reset(seed=1))
+    assert list(first_action) == actions["last"][0] != actions["best"][0]
+
+
 @for_runs(LATEST)
 def test_stored_checkpoints_act_as_they_did(stored):
     for checkpoint, actions in stored.expected["actions"].items():

@@ -102,14 +102,15 @@ def test_true_counts_as_1_and_false_as_0(tmp_path, true, false):
     assert last_points([tmp_path], tmp_path, labels=["it"], y="is_success", smooth=20) == {"it": (1, 2000, 0.75)}
 
 
+def test_the_score_is_drawn_from_the_evaluations_in_the_order_of_their_steps(tmp_path):
+    (tmp_path / "metrics.csv").write_text("env_steps,score\n10,\n500,3\n")
+    (tmp_path / "evaluations.csv").write_text("env_steps,score\n100,9\n300,3\n100,7\n")
+    assert last_points([tmp_path], tmp_path, labels=["it"], y="score") == {"it": (1, 300, 3)}
+
+
 def test_a_column_that_holds_text_in_a_runs_files_may_hold_numbers_elsewhere(tmp_path):
-    (tmp_path / "it.csv").write_text("env_steps,metric,is_best\n10,return,True\n")
-    assert {name: list(column) for name, column in read_table(tmp_path / "it.csv").items()} == {
-        "env_steps": [10],
-        "is_best": [1],
-    }
-    (tmp_path / "it.csv").write_text("env_steps,metric\n10,7\n")
-    assert last_points([tmp_path / "it.csv"], tmp_path, labels=["it"], y="metric") == {"it": (1, 10, 7)}
+    (tmp_path / "it.csv").write_text("env_steps,event\n10,7\n")
+    assert last_points([tmp_path / "it.csv"], tmp_path, labels=["it"], y="event") == {"it": (1, 10, 7)}
 
 
 def test_a_run_that_cuts_its_group_short_is_named(tmp_path, caplog):
