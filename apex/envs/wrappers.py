@@ -187,7 +187,7 @@ class _SummedInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
         return *results, info | self.sums
 
 
-class _MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation):  # type: ignore[type-arg]
+class _MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation):
     """Gymnasium's own keeps only the last info, so `env.info_sum` would miss the skipped steps."""
 
     def __init__(self, env: Env, summed: Sequence[str] = (), **arguments: Any) -> None:
