@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from apex.envs.boundary import boundary
-from apex.envs.stalls import Hung
+from apex.envs.stalls import Call, Hung, own_board
 from apex.envs.vector import SECONDS_TO_CLOSE
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def close_all(envs: Iterable[Env]) -> None:
     """A failure is a warning. After one that hangs, the others are left alone, since they would too."""
     for env in envs:
         try:
-            with boundary.crossed(), interrupted_after(SECONDS_TO_CLOSE):
+            with boundary.crossed(), own_board().during(Call.CLOSE), interrupted_after(SECONDS_TO_CLOSE):
                 env.close()
         except Hung:
             log.warning("the environment's close() did not return within %g s: going on without it", SECONDS_TO_CLOSE)

@@ -44,7 +44,7 @@ class FailureCount:
 
 
 class HangCount:
-    """Gives up on environments that have done little but hang. Each hang costs minutes, and a new process no better."""
+    """Gives up on environments that have done little but hang. Each hang costs minutes, so it does that early."""
 
     def __init__(self, name: str, *, envs: int) -> None:
         self._name = name
@@ -68,7 +68,7 @@ class HangCount:
 
 def cause_of(error: BaseException) -> str:
     """With the place, if it is in the environment's own code."""
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = list(traceback.extract_tb(error.__traceback__))
     cause = f"{type(error).__name__}: {error}"
     if isinstance(error, Hung):  # It was raised by a handler of ours, on top of the code that hung.
         cause, frames = str(error), [frame for frame in frames if not _is_ours(frame)]

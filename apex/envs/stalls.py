@@ -42,6 +42,7 @@ class Call(IntEnum):
     FIRST_RESET = 4
     BUILD = 5
     RENDER = 6
+    CLOSE = 7
 
     @property
     def noun(self) -> str:
@@ -94,7 +95,7 @@ class CallBoard:
     awaited = _Text(0)
     """What has kept the process waiting for some seconds, for `apex status`. Otherwise it is empty."""
     cause = _Text(1)
-    """Why the latest call that was given up was."""
+    """Why a call was last given up."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         if descriptor is None:
@@ -115,11 +116,12 @@ class CallBoard:
 
     @contextmanager
     def during(self, call: Call) -> Iterator[None]:
+        outer = Call(self.ticket % _KINDS)
         self.enter(call)
         try:
             yield
         finally:
-            self.enter(Call.NONE)
+            self.enter(outer)
 
 
 _own_boards: list[CallBoard] = []
@@ -146,13 +148,13 @@ class Limits:
 
     def seconds(self, call: Call, *, resets_alone: bool) -> float:
         if self._step_timeout:
-            is_start = call in (Call.BUILD, Call.FIRST_RESET)
-            return self._step_timeout + (_EXTRA_SECONDS_TO_BUILD if is_start else 0)
+            is_play = call in (Call.STEP, Call.FIRST_STEP, Call.RESET)
+            return self._step_timeout + (0 if is_play else _EXTRA_SECONDS_TO_BUILD)
         if call.noun == "reset" and not resets_alone:
             return math.inf
         least = SECONDS_TO_STEP if call is Call.STEP else SECONDS_TO_START
         # What was taken for a hang may have been a rare slow call, so the next one gets longer.
-        least *= 2 ** min(self._hangs, _MOST_DOUBLINGS)
+        least *= 2.0 ** min(self._hangs, _MOST_DOUBLINGS)
         return max(least, _TIMES_THE_LONGEST * self.longest(call))
 
     def note_return(self, call: Call, seconds: float) -> None:
@@ -164,6 +166,14 @@ class Limits:
 
 class CallTimer:
     """Times the calls on a board by looking at it several times a second, and logs those that take unusually long."""
+
+    ticket: int
+    is_given_up: bool
+    _was_excused: bool
+    _waited: float
+    _limit: float
+    _deadline: float
+    _mention_at: float
 
     def __init__(self, board: CallBoard, name: str, limits: Limits) -> None:
         self._board = board

@@ -77,13 +77,15 @@ def _waits_for_a_person(innermost: FrameType | None) -> bool:
     return False
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _park(_: int) -> None:
     """A handler of `PREEMPT`. Unlike one of `signal.signal`, it runs at once, in the middle of the C code that hangs.
 
     It never returns there, and while it waits, other threads have the interpreter lock.
     """
     threading.Event().wait()
+
+
+_PARK_IN_C = ctypes.CFUNCTYPE(None, ctypes.c_int)(_park)
 
 
 class Watchdog:
@@ -150,7 +152,7 @@ class Watchdog:
         previous = signal.signal(INTERRUPT, interrupt_handler(board, raise_hung))
         self._cleanup.callback(signal.signal, INTERRUPT, previous or signal.SIG_DFL)
         if self.start_anew:
-            ctypes.CDLL(None).signal(PREEMPT, _park)
+            ctypes.CDLL(None).signal(PREEMPT, _PARK_IN_C)
         else:
             faulthandler.register(PREEMPT, file=2)
             self._cleanup.callback(faulthandler.unregister, PREEMPT)
@@ -188,7 +190,8 @@ def _serve(board: CallBoard, *, name: str, step_timeout: float | None, may_signa
 
     def explain() -> None:
         log.error(
-            "%s: %s, where it cannot be interrupted. Only a worker process can be replaced then: set env.workers to 1",
+            "%s: %s, where it cannot be interrupted, and this process is not apex's to end. "
+            "The commands, such as `apex eval`, recover from this, and so does a run that has env.workers",
             name,
             board.cause,
         )
