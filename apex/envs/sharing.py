@@ -45,13 +45,16 @@ _SECONDS_TO_MENTION = 5.0
 
 @dataclass(frozen=True)
 class _Effort:
+    steps_alone: int
+    """At the start, to learn which transitions are possible."""
     steps_after_gap: int
-    least_rounds: int
+    least_steps: int
     least_growth: float
-    """The experiment goes on while the best bet has grown by this factor a round."""
+    """After its least steps, the experiment goes on while the best bet has grown by this factor a round."""
 
 
-_FOR_CHEAP, _FOR_SLOW = _Effort(100, 4, 1.05), _Effort(16, 2, 1.3)
+_FOR_CHEAP = _Effort(steps_alone=400, steps_after_gap=100, least_steps=1000, least_growth=1.05)
+_FOR_SLOW = _Effort(steps_alone=0, steps_after_gap=16, least_steps=80, least_growth=1.3)
 
 
 def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) -> None:
@@ -68,10 +71,20 @@ def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) 
         raise one_simulator(settings.id, evidence)
 
 
+class _Step(NamedTuple):
+    before: Array
+    after: Array
+    """Both are pooled. If the step ended an episode, this is its last observation."""
+    transition: int
+    """A hash of the two and the action."""
+    outcome: Outcome
+
+
 class _Play(NamedTuple):
     measurements: Array
     failure: str | None
     """Of the step after the gap."""
+    transitions: set[int]
 
 
 class _Experiment:
@@ -81,6 +94,8 @@ class _Experiment:
         self._clock = _StepClock()
         self._gaps: list[float] = []
         """The seconds that the other environment has taken in each of its turns."""
+        self._known: set[int] = set()
+        """The transitions that the subject has made while it was not disturbed."""
         built: dict[int, Env] = {}
 
         def open_one(index: int) -> GymEnvs:
@@ -105,7 +120,9 @@ class _Experiment:
         """Returns the evidence that they share a simulator, if it finds any."""
         mention_at = time.monotonic() + _SECONDS_TO_MENTION
         self._play_other(seed=1)
+        self._subject.restart([0])
         effort = _FOR_SLOW if median(self._clock.durations or [0]) > _SLOW_STEP else _FOR_CHEAP
+        self._known = {_step(self._subject, self._rng).transition for _ in range(effort.steps_alone)}
         stakes = np.ones((2, 1))  # On each measurement being higher when disturbed, and on it being lower.
         plan = failures = 0
         for rounds in range(1, _MOST_ROUNDS + 1):
@@ -114,6 +131,7 @@ class _Experiment:
                 is_disturbed: self._play(plan, seed, effort, is_disturbed=is_disturbed)
                 for is_disturbed in self._rng.permutation([False, True]).tolist()
             }
+            self._known |= plays[False].transitions
             failures = failures + 1 if plays[True].failure and not plays[False].failure else 0
             if failures == _FAILURES_AS_PROOF:
                 return f"whenever another has played, the next step of one fails with {plays[True].failure}"
@@ -121,7 +139,8 @@ class _Experiment:
             stakes = stakes * (1 + _BET * np.array([leaning, -leaning]))
             if stakes.mean() >= _PROOF:
                 return "playing one changes how the episode of another goes on"
-            if rounds >= effort.least_rounds and stakes.max() < effort.least_growth**rounds and not failures:
+            is_promising = failures or stakes.max() >= effort.least_growth**rounds
+            if len(self._clock.durations) >= effort.least_steps and not is_promising:
                 break
             if (stakes == 1).all():  # Nothing has differed yet, and other actions may show more.
                 plan += 1
@@ -134,9 +153,7 @@ class _Experiment:
         """The `plan` fixes the subject's actions, and the place of the gap."""
         envs, actions = self._subject, np.random.default_rng(plan)
         envs.restart([seed])
-        for _ in range(_MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1)):
-            _step(envs, actions)
-        before = _pooled(envs.observations)
+        early = [_step(envs, actions) for _ in range(_MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1))]
 
         # A gap's length does not depend on what happens in it, or a real-time environment could tell them apart.
         usual = median(self._gaps)
@@ -147,14 +164,19 @@ class _Experiment:
         time.sleep(max(0, gap_end - time.monotonic()))
 
         self._clock.limits_next_step = True
-        first = outcome = _step(envs, actions)
-        after, reward = _pooled(first.observations), first.rewards.sum()
-        length, score = 1, reward
-        while length < effort.steps_after_gap and not (outcome.episodes or outcome.failures):
-            outcome = _step(envs, actions)
-            length, score = length + 1, score + outcome.rewards.sum()
-        measurements = np.concatenate([after, np.abs(after - before), reward * before, [reward, score, length]])
-        return _Play(measurements, next(iter(first.failures.values()), None))
+        late = [first := _step(envs, actions)]
+        while len(late) < effort.steps_after_gap and not (late[-1].outcome.episodes or late[-1].outcome.failures):
+            late.append(_step(envs, actions))
+
+        rewards = [step.outcome.rewards.sum() for step in late]
+        measurements = [
+            first.after,
+            np.abs(first.after - first.before),
+            rewards[0] * first.before,
+            [rewards[0], sum(rewards), len(late), first.transition in self._known],
+        ]
+        failure = next(iter(first.outcome.failures.values()), None)
+        return _Play(np.concatenate(measurements), failure, {step.transition for step in early + late})
 
     def _play_other(self, seed: int) -> None:
         began, actions = time.monotonic(), np.random.default_rng(_MOST_ROUNDS)
@@ -192,13 +214,19 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
         return returned
 
 
-def _step(envs: GymEnvs, rng: np.random.Generator) -> Outcome:
-    return envs.step(envs.spaces.random_actions(envs.observations, rng))
+def _step(envs: GymEnvs, rng: np.random.Generator) -> _Step:
+    before, actions = _pooled(envs.observations), envs.spaces.random_actions(envs.observations, rng)
+    outcome = envs.step(actions)
+    observations = outcome.observations.copy()
+    for row, ending in outcome.endings.items():
+        observations[row] = ending.observation
+    after = _pooled(observations)
+    return _Step(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), outcome)
 
 
 def _pooled(observations: Array) -> Array:
     """Weighted sums over a few stretches of all their values. The weights differ, so that a one-hot vector shows."""
     parts = [observations[name] for name in observations.dtype.names] if observations.dtype.names else [observations]
     values = np.concatenate([part.ravel() for part in parts], dtype=float)
-    weighted = values * np.linspace(1, 2, len(values))
-    return np.array([stretch.sum() for stretch in np.array_split(weighted, min(_POOLS, len(values)))])
+    places = np.arange(count := len(values))
+    return np.bincount(places * min(_POOLS, count) // count, weights=values * (1 + places / count))

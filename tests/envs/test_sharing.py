@@ -80,7 +80,8 @@ class Traffic(Blind):
 SIMULATORS = {
     "a pole": lambda: gymnasium.make("CartPole-v1").unwrapped,
     "a pendulum": lambda: gymnasium.make("Pendulum-v1").unwrapped,
-    "a grid": lambda: gymnasium.make("Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3").unwrapped,
+    "a slippery grid": lambda: gymnasium.make("FrozenLake-v1").unwrapped,
+    "a card game": lambda: gymnasium.make("Blackjack-v1").unwrapped,
     "a hidden state": Blind,
     "noise": Noisy,
 }
