@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from apex.envs.goals import Hindsight
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
@@ -34,7 +35,7 @@ def probe(
         make = partial(_imported, imports, replace(env, workers=0), atari, stored)
         envs: Envs = ParallelEnvs(env, make, seeds=[0])
     else:
-        envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor)
+        envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor, hindsight=Hindsight.probe())
     with closing(envs):
         spaces, seen = envs.spaces, [envs.observations[:1]]
         for path in spaces.left_out:
@@ -51,4 +52,4 @@ def _imported(
     imports: Sequence[str], env: EnvSettings, atari: AtariSettings, stored: Spaces | None, _: int, seeds: list[int]
 ) -> Envs:
     import_user_code(imports, seed=0)
-    return make_envs(env, atari, seeds=seeds, stored=stored)
+    return make_envs(env, atari, seeds=seeds, stored=stored, hindsight=Hindsight.probe())
