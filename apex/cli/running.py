@@ -121,10 +121,12 @@ def _start_anew(stop: Stop, started: float, cause: str) -> None:
 
     def leave() -> None:
         failure = f"the environment cannot be interrupted: {cause}"
-        if not needs_workers():
+        if not (needs_workers() or stop.exit_code):
             log.warning("%s. Starting anew, with the environments in a worker process", failure)
         _rescue(stop)
         watchdog.kill()
+        if stop.exit_code:
+            os._exit(stop.exit_code)
         if lifeline() is not None or needs_workers():
             report_failure(failure)
             os._exit(1 if lifeline() is None else START_ANEW)

@@ -88,6 +88,13 @@ def _park(_: int) -> None:
 _PARK_IN_C = ctypes.CFUNCTYPE(None, ctypes.c_int)(_park)
 
 
+def _print_where_it_hangs() -> None:
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=10)
+    lines = traceback.format_list([frame for frame in stack if frame.filename != __file__])
+    with suppress(OSError):
+        print("The environment hangs here:\n", *lines, sep="", end="", file=sys.stderr, flush=True)
+
+
 class Watchdog:
     """Starts the watchdog's process when the first simulator needs it, and ends it with the command."""
 
@@ -162,8 +169,7 @@ class Watchdog:
         for _ in process.stdout:
             assert self.start_anew
             board.taken_over = True
-            stuck_at = sys._current_frames()[threading.main_thread().ident or 0]
-            print("".join(traceback.format_stack(stuck_at, limit=8)), end="", file=sys.stderr, flush=True)
+            _print_where_it_hangs()
             self.start_anew(board.cause)
             board.taken_over = False  # The call has returned after all.
 
