@@ -28,9 +28,10 @@ def withhold(manifest: RunManifest, is_built_in: Callable[[dict[str, Any]], bool
     env = manifest.settings["env"]
     wrappers = [
         wrapper if is_built_in(wrapper) else dict.fromkeys(wrapper, WITHHELD) | {"name": wrapper["name"]}
-        for wrapper in env["wrappers"]
+        for wrapper in env.get("wrappers", [])
     ]
-    return _with_env(manifest, env | {"kwargs": dict.fromkeys(env["kwargs"], WITHHELD), "wrappers": wrappers})
+    kwargs = dict.fromkeys(env.get("kwargs", {}), WITHHELD)
+    return _with_env(manifest, env | {"kwargs": kwargs, "wrappers": wrappers})
 
 
 def restore(manifest: RunManifest, checkpoint: Path) -> RunManifest:
