@@ -53,7 +53,7 @@ class TrialClient:
         if not (self._trial and self._has_weights):
             return {}
         policies = [group.policy for group in self._groups.each]
-        report = {"id": self._trial.id, "played": self._played, "broken": sum(each.broken for each in policies)}
+        report: dict[str, Any] = {"id": self._trial.id, "broken": sum(each.broken for each in policies)}
         self._has_reported = self._played >= self._share
         if self._has_reported:
             report["episodes"] = [asdict(episode) for each in policies for episode in each.played]

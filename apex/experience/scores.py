@@ -2,6 +2,7 @@
 
 import statistics
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ def with_interval(values: list[float]) -> tuple[float, float, float]:
     return mean, mean - margin, mean + margin
 
 
+@cache
 def student_t_975(freedom: int) -> float:
     """The 97.5% point of Student's t. With t = sqrt(freedom) tan(a), the density of a is cos(a)^(freedom - 1)."""
     edges = np.linspace(0, np.pi / 2, 20_001)

@@ -96,9 +96,13 @@ def restore_run(
         counts = {"learner_steps": steps, "sampled": sampled, **lost}
         as_published = halved if spec.settings.learner.publish_half else dict
         weights = encode(as_published(trainer.weights())) if steps or source else b""
-        scores = scores_state(best.score, best.score) if best else scores_state(None, None)
+        score = best.score if best and spec.settings.eval.share else None
         cleared = dict.fromkeys(("anchor", "finished", "trial", "stop_request"), "")
-        lease.publish({**manifest.state(), **counts, **scores, **cleared}, weights=weights, weights_steps=steps)
+        lease.publish(
+            {**manifest.state(), **counts, **scores_state(score, score), **cleared},
+            weights=weights,
+            weights_steps=steps,
+        )
     except Exception:
         lease.release()
         raise

@@ -42,7 +42,7 @@ class Selector:
         unpublished: set[str],
     ) -> None:
         """`best` may lack a score. `unpublished` names the weights that actors have no use for."""
-        self.score = best.score if best else None
+        self.score = best.score if best and settings.eval.share else None
         """The newest."""
         self.is_done = False
         self._lease = lease
@@ -56,6 +56,7 @@ class Selector:
         self._candidate: Checkpoint | None = None
         self._judged_steps = best.counters.learner_steps if best else 0
         self._steps_played = 0
+        self._polled_at = -1
         self._due = self._due_after(0)
         self._is_final = self._has_warned = False
         self._plan: Iterator[None] = self._during_training() if settings.eval.share else iter(())
@@ -64,10 +65,14 @@ class Selector:
     def reached_goal(self) -> Score | None:
         """The best score, once fresh episodes have confirmed that it is high enough to stop at."""
         score = self._best.score if self._best else None
-        return score if score and score.is_confirmed and score.mean >= self._goal else None
+        return score if score and score.confirms(self._goal) else None
 
     def poll(self) -> None:
-        next(self._plan, None)
+        """During training, an actor has news only if it has stepped."""
+        env_steps = self._progress().env_steps
+        if self._is_final or env_steps != self._polled_at:
+            self._polled_at = env_steps
+            next(self._plan, None)
 
     def set_aside_if_due(self, progress: Progress) -> None:
         if not (progress.learner_steps or self._settings.every):  # The first has trained for as long as the warm-up.
@@ -123,7 +128,7 @@ class Selector:
             return self._best.score
         score, rival = (yield from self._evaluate(candidate)), self._best_score
         if score and rival and score.rank >= rival.rank and score.ci_low < rival.mean:
-            score = yield from self._evaluate(candidate, is_confirmed=True)
+            score = yield from self._evaluate(candidate, previous=score)
         if score and (rival is None or score.rank >= rival.rank):
             self._keep(candidate, score)
         return score
@@ -133,16 +138,17 @@ class Selector:
         score = self._best_score
         self._trials.widen_horizon(at_least=(score.horizon or 0) if score else 0)
         if self._best and (score is None or score.horizon not in (None, self._trials.horizon)):
-            yield from self._score_best_again(is_confirmed=False)
-        if (score := self._best_score) and score.mean >= self._goal and not score.is_confirmed:
+            self._best = replace(self._best, score=None)
+            yield from self._score_best_again()
+        if (score := self._best_score) and score.mean >= self._goal and not score.confirms(self._goal):
             yield from self._score_best_again()
 
-    def _score_best_again(self, *, is_confirmed: bool = True) -> Iterator[None]:
+    def _score_best_again(self) -> Iterator[None]:
         assert self._best
-        if score := (yield from self._evaluate(self._best, is_confirmed=is_confirmed)):
+        if score := (yield from self._evaluate(self._best, previous=self._best.score)):
             self._keep(self._best, score)
 
-    def _evaluate(self, candidate: Checkpoint, *, is_confirmed: bool = False) -> Generator[None, None, Score | None]:
+    def _evaluate(self, candidate: Checkpoint, *, previous: Score | None = None) -> Generator[None, None, Score | None]:
         weights = with_prefix(candidate.tensors, WEIGHTS_PREFIX)
         weights = {name: tensor for name, tensor in weights.items() if name not in self._unpublished}
         episodes = yield from self._trials.play(weights, is_final=self._is_final)
@@ -158,7 +164,7 @@ class Selector:
             horizon=None if all(episode.is_whole for episode in episodes) else self._trials.horizon,
             env_steps=counters.env_steps,
             learner_steps=counters.learner_steps,
-            is_confirmed=is_confirmed,
+            previous_mean=previous.mean if previous else None,
         )
         row |= {"env_steps": score.env_steps, "learner_steps": score.learner_steps, "score": score.mean}
         row |= {"horizon": score.horizon} if score.horizon else {}

@@ -37,8 +37,6 @@ class Trials:
     """One trial is open at a time. In a `serial` run the first actor plays them all, since no clock may decide."""
 
     def __init__(self, lease: Lease, settings: Settings, *, serial: bool) -> None:
-        self.played = 0
-        """The open trial's finished episodes."""
         self._lease = lease
         self._run = lease.run
         self._settings = settings.eval
@@ -62,12 +60,11 @@ class Trials:
     def play(self, weights: Tensors, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
         """Yields while it waits. Returns the episodes, or None if the actors cannot play them."""
         trial = Trial(secrets.token_hex(8), {}, self.horizon, self._endless_after, is_final)
-        data, had_actor_at, self.played = encode(weights), time.monotonic(), 0
+        data, had_actor_at = encode(weights), time.monotonic()
         while True:
             notes = self._notes()
             reports = {name: note["trial"] for name, note in notes.items() if _is_about(note, trial)}
             shares = {name: share for name, share in trial.shares.items() if name in reports}
-            self.played = sum(min(share, reports[name]["played"]) for name, share in shares.items())
             episodes = [each for name, share in shares.items() for each in reports[name].get("episodes", [])[:share]]
             if len(episodes) == self._settings.episodes:
                 return [Episode(**episode) for episode in episodes]

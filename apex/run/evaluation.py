@@ -42,8 +42,12 @@ class Score:
     env_steps: int
     learner_steps: int
     """The run's counts when the weights were set aside."""
-    is_confirmed: bool
-    """Whether the weights had already won before these episodes were played."""
+    previous_mean: float | None
+    """That of the trial before, if it was of the same weights."""
+
+    def confirms(self, goal: float) -> bool:
+        """Whether two trials in a row have reached the goal. One alone may have been lucky."""
+        return self.previous_mean is not None and min(self.mean, self.previous_mean) >= goal
 
     @property
     def rank(self) -> tuple[float, float]:

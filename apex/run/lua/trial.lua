@@ -11,7 +11,7 @@ local refusal = replaced(ARGV[4])
 if refusal then return refusal end
 
 if ARGV[5] == '' then
-  redis.call('DEL', KEYS[5])
+  redis.call('UNLINK', KEYS[5])
 elseif ARGV[7] ~= '' then
   redis.call('HSET', KEYS[5], 'trial', ARGV[6], 'tensors', ARGV[7])
 end

@@ -1,0 +1,82 @@
+"""An actor's environments, as they are lent to a candidate."""
+
+import gymnasium
+import numpy as np
+
+from apex.actor.candidate import ActorPolicy
+from apex.envs.gym import GymEnvs
+from apex.envs.settings import EnvSettings
+from apex.experience.steps import Decision
+from apex.run.evaluation import Trial
+
+
+class Constant:
+    """Always takes the action that its weights name, and notes the actions that it is told were taken instead."""
+
+    def __init__(self, action=0):
+        self.action, self.overridden = action, 0
+
+    def act(self, observations, slots=None):
+        return Decision(np.full(len(observations), self.action), {})
+
+    def revalue(self, observations, decision):
+        return decision.actions * 10
+
+    def observe(self, outcome):
+        self.overridden += len(outcome.interventions)
+
+    def load(self, weights):
+        self.action = weights["action"]
+
+    def reset(self):
+        pass
+
+
+class ShortOrLong(gymnasium.Env):
+    """Pays its action. Half of its episodes have 2 steps, and half 40. A long one raises midway under action 2."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = int(self.np_random.choice([2, 40]))
+        return np.zeros(1), {}
+
+    def step(self, action):
+        self.left -= 1
+        if action == 2 and self.left == 20:
+            raise RuntimeError("it broke")
+        return np.zeros(1), float(action), self.left == 0, False, {}
+
+
+def play_trials(count, *, action, episodes):
+    """Returns the trials' episodes, the others, the policy, and the steps that the candidate took."""
+    envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=list(range(8)))
+    policy = ActorPolicy(Constant(), Constant(), slots=8, agents=1, can_reset=True)
+    played, of_training, greedy_steps = [], [], 0
+    for _ in range(count):
+        policy.end_trial()
+        policy.begin_trial({"action": action})
+        policy.set_share(Trial("id", {}, None, None, False), episodes)
+        while len(policy.played) < episodes:
+            decision = policy.act(envs.observations)
+            if decision.actions.any():
+                np.testing.assert_array_equal(decision.extras["action_values"], 10 * decision.actions)
+            greedy_steps += np.count_nonzero(decision.actions)
+            of_training += policy.observe(envs.step(decision.actions)).episodes
+        played += policy.played
+    return played, of_training, policy, greedy_steps
+
+
+def test_short_and_long_episodes_count_alike_and_each_is_wholly_one_policys():
+    played, of_training, policy, greedy_steps = play_trials(100, action=1, episodes=4)
+    assert len(played) == 400 and 0.43 < np.mean([episode.length == 40 for episode in played]) < 0.57
+    assert all(episode.score == episode.length for episode in played)
+    assert {episode.score for episode in of_training} == {0}
+    assert greedy_steps == sum(episode.length for episode in played) == policy.exploring.overridden
+
+
+def test_an_episode_that_breaks_off_is_played_again():
+    played, _, policy, _ = play_trials(1, action=2, episodes=6)
+    assert [episode.score for episode in played] == [4] * 6 and policy.broken > 0
