@@ -71,6 +71,8 @@ async function ask(queue, header, body) {
   const id = ++lastId;
   const message = Buffer.concat([Buffer.from(`apex1 ${client} ${id}\n${JSON.stringify(header)}\n`), body]);
   for (let sent = 0, unanswered = 0; header.spaces || unanswered <= 5; sent++, unanswered++) {
+    const ending = sent && (await redis("HGET", key("ended"), "reason"));
+    if (ending) exit(0, `The run has ended: ${ending}`);
     if (sent) await redis("LREM", key(queue), "0", message);
     await redis("RPUSH", key(queue), message);
     if (sent || header.spaces) await redis("EXPIRE", key(queue), "60");

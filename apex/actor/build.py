@@ -31,14 +31,15 @@ from apex.config.settings import Settings
 from apex.envs.goals import Hindsight
 from apex.envs.registry import find_spec
 from apex.envs.settings import REMOTE
+from apex.envs.stalls import own_board
 from apex.errors import ApexError, ReplacedError
 from apex.experience.spaces import Spaces
 from apex.run.clients import Mailbox
 from apex.run.kept import open_kept
-from apex.run.lease import Lease
+from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
-from apex.runtime.background import InlineExecutor
+from apex.runtime.background import BackgroundTasks, InlineExecutor
 from apex.runtime.compiling import compiling
 from apex.runtime.connecting import RunAddress, join_run
 from apex.runtime.describing import describe_if_asked
@@ -96,6 +97,8 @@ def open_actor(
     with ExitStack() as stack:
         sink: Sink = Writer(lease) if serial else WriterProcess(lease, stop)
         stack.callback(sink.close)
+        if isinstance(sink, Writer):
+            _report_long_calls(sink, stack)
         progress = ProgressClient(run, patience=run.store.patience)
         torch_seed, *seeds = actor_seeds(
             settings.run.seed, actor_id, lease.starts, progress.latest.env_steps, 2 + settings.actor.envs
@@ -127,6 +130,18 @@ def open_actor(
         actor.finish()
 
 
+def _report_long_calls(writer: Writer, stack: ExitStack) -> None:
+    """A serial actor has no writer process to keep its lease, and to tell `apex status` what it waits for."""
+
+    def report() -> None:
+        if awaited := own_board().awaited:
+            writer.keep_alive(awaited)
+
+    tasks = BackgroundTasks()
+    tasks.add(report, every=RENEW_SECONDS)
+    stack.callback(tasks.close)
+
+
 def _open_groups(
     run: Run,
     settings: Settings,
@@ -137,7 +152,7 @@ def _open_groups(
     *,
     serial: bool,
 ) -> list[EnvGroup]:
-    """In a `serial` run, a long step is more likely a breakpoint than a hang."""
+    """A `serial` run keeps its environments in this process, where a debugger can reach them."""
     (policy_seed, *env_seeds), count = seeds, settings.actor.envs
     overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
     groups, goals = [], settings.replay.goals_per_step

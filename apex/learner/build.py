@@ -54,7 +54,7 @@ def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: 
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
             spec = resolve_with_server(request, spec, store, address.name, folder)
-            add_demos(folder, request.demos, spec, clip_actions=request.clip_actions)
+            add_demos(folder, request.demos, spec, clip_actions=request.clip_actions, stop=stop)
             request = replace(request, demos=())
             try:
                 with open_learner(spec, store, address.name, folder, stop, ranks=ranks, started=started) as learner:

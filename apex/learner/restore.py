@@ -15,6 +15,7 @@ from apex.config.settings import Settings
 from apex.config.writing import save_config
 from apex.errors import FormatError, NewerFormatError, UsageError
 from apex.learner.checkpointer import save_checkpoint
+from apex.monitor.training_time import seconds_trained
 from apex.replay.storage import Storage
 from apex.report.csv_log import CsvLog, last_row
 from apex.run.checkpoints import Checkpoint, load_checkpoint
@@ -98,11 +99,9 @@ def restore_run(
         weights = encode(as_published(trainer.weights())) if steps or source else b""
         score = best.score if best and spec.settings.eval.share else None
         cleared = dict.fromkeys(("anchor", "finished", "trial", "stop_request"), "")
-        lease.publish(
-            {**manifest.state(), **counts, **scores_state(score, score), **cleared},
-            weights=weights,
-            weights_steps=steps,
-        )
+        lease.count_time_from(seconds_trained(run, folder))
+        state = {**manifest.state(), **counts, **scores_state(score, score), **cleared}
+        lease.publish(state, weights=weights, weights_steps=steps)
     except Exception:
         lease.release()
         raise

@@ -13,6 +13,7 @@ from typing import Any
 
 from apex.errors import ApexError, StoppedError
 from apex.replay.shard import Fence
+from apex.run.clients import announce_ending
 from apex.run.evaluation import Trial
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import ACTOR, LEASE_SECONDS, Run
@@ -38,6 +39,7 @@ class Lease:
         self.starts = starts
         """How many times the name has been claimed, this time included."""
         self._sequence = 0
+        self._time_zero: float | None = None
         self._lock = threading.Lock()
         run.storage.fence = Fence(member, generation)
 
@@ -93,9 +95,17 @@ class Lease:
             arguments = (self._sequence, text, env_steps, stream, STREAM_LENGTHS[stream])
             self._call(_REPORT, keys, *arguments, *map(json.dumps, events))
 
+    def count_time_from(self, seconds: float) -> None:
+        """Let each `publish` also set the run's training time, which events carry. Only the learner does this."""
+        self._time_zero = time.monotonic() - seconds
+
     def publish(self, state: Mapping[str, int | str], *, weights: bytes = b"", weights_steps: int = 0) -> None:
         """Set fields of the run's state, and perhaps the weights. Only the learner does this."""
+        if self._time_zero is not None:
+            state = {**state, "time": f"{time.monotonic() - self._time_zero:.3f}"}
         self._call(_PUBLISH, self.run.keys, weights, weights_steps, *chain(*state.items()))
+        if "finished" in state:
+            announce_ending(self.run.store, self.run.name, str(state["finished"]))
 
     def set_trial(self, trial: Trial | None, weights: bytes = b"") -> None:
         """Open a trial of these weights, or change its shares, or close it. Only the learner does this."""

@@ -162,7 +162,8 @@ def _explain(
             "the actors wait for a client, and have heard none lately: connect one, as with `apex rollout`",
         )
     if learner_waits and (silence := min(actor["seconds_without_step"] or 0 for actor in actors)) >= _LONG_STEP:
-        return "running", f"no actor has stepped for {silence:,.0f} s: the environment is slow, or hangs"
+        awaited = actors[0]["waiting_for"] or "the environment"
+        return "running", f"no actor has stepped for {silence:,.0f} s: {awaited} is slow, or hangs"
     if progress.anchor is None:
         min_size = manifest.settings["replay"]["min_size"]
         return ("running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}")
@@ -170,6 +171,6 @@ def _explain(
         return "running", "the learner waits for steps: more clients or episodes would speed the run up"
     if learner_waits:
         return "running", "the learner waits for actors: more actors would speed the run up"
-    if any(actor["waiting_for"] for actor in actors):
+    if any(actor["waiting_for"] and not actor["seconds_without_step"] for actor in actors):
         return "running", "actors wait for the learner, which sets the pace"
     return "running", "nobody waits"

@@ -18,9 +18,10 @@ if tonumber(ARGV[5]) > lease.sequence then
   if ARGV[6] ~= '' then redis.call('HSET', NOTES, member, ARGV[6]) end
   local env_steps = redis.call('HINCRBY', STATE, 'env_steps', ARGV[7])
   local learner_steps = redis.call('HGET', STATE, 'learner_steps')
+  local seconds = redis.call('HGET', STATE, 'time') or ''
   for i = 10, #ARGV do
     redis.call('XADD', KEYS[5], 'MAXLEN', '~', ARGV[9], '*', 'number', redis.call('HINCRBY', STATE, ARGV[8], 1),
-      'env_steps', env_steps, 'learner_steps', learner_steps, 'data', ARGV[i])
+      'time', seconds, 'env_steps', env_steps, 'learner_steps', learner_steps, 'data', ARGV[i])
   end
 end
 save_lease(now + lease_ms)
