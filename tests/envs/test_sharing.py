@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
+from apex.config.request import Request
+from apex.config.resolving import resolve
 from apex.envs import sharing
 from apex.envs.objects import named
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
+from apex.tools.check_env import check
 from tests.envs.test_multi_agent import Relay
 
 
@@ -119,6 +122,18 @@ def test_a_simulator_that_hangs_once_it_is_shared_is_refused(monkeypatch):
     shared = SimpleNamespace()
     with pytest.raises(UsageError, match=r"share one simulator.*did not return within.*env\.workers"):
         make(lambda: Traffic(shared))
+
+
+def test_check_tries_as_many_environments_as_an_actor_has():
+    def checked(*assignments):
+        with named(lambda: Facade(shared)) as env_id:
+            return check(resolve(Request.load(assignments=assignments, flags={"env.id": env_id})), seconds=0)
+
+    shared = Blind()
+    with pytest.raises(UsageError, match="share one simulator"):
+        checked()
+    facts, failures = checked("actor.envs=1")
+    assert (facts["an actor"], failures) == ("has 1 environment", [])
 
 
 def test_a_simulator_that_starts_only_once_gets_the_remedy():
