@@ -15,6 +15,7 @@ from apex.config.settings import Settings, Values, is_read, matches, section_cla
 from apex.config.sources import read_preset
 from apex.config.writing import inline
 from apex.envs.registry import family
+from apex.envs.settings import EnvSettings
 from apex.envs.statistics import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
 from apex.errors import UsageError
 from apex.experience.spaces import Spaces
@@ -37,6 +38,8 @@ def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: 
     kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
     values = {"network.encoder": encoder} | preset
     rules += _raw_units(preset, chosen)
+    if chosen.get("agent.priority") == "loss":
+        rules.append(_Rule("an actor's TD error is not on the scale of a loss", {"agent.first_priority": "max"}))
     rules += _for_dropped_wrappers(spaces)
     rules += _for_goals(preset, chosen, spaces, kind)
     for rule in rules:
@@ -144,6 +147,16 @@ def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None
         )
     if not _has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):
         raise UsageError(f"replay.hindsight {_ROOM_FOR_HINDSIGHT}")
+
+
+def check_masks(env: EnvSettings, spaces: Spaces) -> None:
+    """Refuse a wrapper that would play an action which the mask forbids."""
+    for entry in env.wrappers if spaces.mask else ():
+        if entry["name"] in ("MaxAndSkipObservation", "StickyAction"):
+            raise UsageError(
+                f"{entry['name']} would repeat an action that the mask has since forbidden: use ActionRepeat, "
+                "which stops there, or set env.action_masks=false if the environment takes any action"
+            )
 
 
 def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from apex.agents.devices import check_device
 from apex.agents.settings import AgentSettings
 from apex.config.changes import NETWORK_SHAPING, check_changes, describe_changes
-from apex.config.defaults import check_actions, check_hindsight, starting_values, suitable_network
+from apex.config.defaults import check_actions, check_hindsight, check_masks, starting_values, suitable_network
 from apex.config.memory import estimate_item_bytes
 from apex.config.request import Request
 from apex.config.settings import Settings, Values, check_shared_sections, matches
@@ -125,6 +125,7 @@ def _new(request: Request, preset: Values) -> tuple[Settings, Spaces, _Estimate]
     chosen = _inherited_values(request.values, preset) | request.values
     early = Settings.from_values({name: value for name, value in chosen.items() if name.startswith(_BEFORE_PRESET)})
     spaces, estimate = _probe(request, early, None)
+    check_masks(early.env, spaces)
     values = starting_values(preset, chosen, early, spaces) | chosen
     check_actions(str(values.get("agent.kind", AgentSettings.kind)), early.env.id, spaces)
     return Settings.from_values(values), spaces, estimate

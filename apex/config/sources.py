@@ -1,5 +1,6 @@
 """Where settings come from: presets, files and `--set`."""
 
+import ast
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from apex.config.limits import MAX_FILE_BYTES, MOVE_DATA, brief, check_sizes, lo
 from apex.config.presets import FOLDER, preset_names
 from apex.config.schema import UNSET
 from apex.config.settings import SHARED_SECTIONS, Values, check_names, dotted
+from apex.config.tables import TABLES
 from apex.errors import UsageError, check_format, suggest
 
 FORMAT = 1
@@ -55,10 +57,25 @@ def read_assignments(assignments: list[str]) -> Values:
         name, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise UsageError(f"--set takes section.key=value, not {brief(assignment)}")
-        values[name] = text
-        with suppress(tomllib.TOMLDecodeError):
+        try:
             values[name] = load_toml(f"value = {text}", brief(name))["value"]
+        except tomllib.TOMLDecodeError:
+            values[name] = _python_value(name, text) if name.startswith(TABLES) else text
     return normalised(values)
+
+
+def _python_value(name: str, text: str) -> Any:
+    """A switch, a number or a list as Python writes it, or else the text.
+
+    No schema checks the arguments of the user's code, and it would take the text "False" for true.
+    """
+    if text == "None":
+        raise UsageError(f"{brief(name)} cannot be None: leave it out, or put it in quotes if you mean the text")
+    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        value = ast.literal_eval(text)
+        if isinstance(value, int | float) or text.startswith(("(", "[", "{")):
+            return value
+    return text
 
 
 def parse_duration(text: str) -> float:

@@ -245,6 +245,9 @@ class Builder:
             kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
             cause = redact(f"{type(error).__name__}: {error}", env.kwargs, env.wrappers)
             raise kind(f"{env.id} could not be built: {cause}") from error
+        if env.action_masks and has_mask and any(entry["name"] == "DelayObservation" for entry in env.wrappers):
+            close_all([built])
+            raise UsageError(f"DelayObservation would delay the observation's {MASK} too: give the mask in info")
         if env.action_masks and has_mask and not _observes_mask(built):
             close_all([built])
             raise UsageError(

@@ -115,3 +115,15 @@ def test_the_log_names_each_rule_that_changed_a_setting(caplog):
     plan("env.id=Console-v0", "agent.n_step=5")
     assert "several branches" in caplog.messages[-1] and 'agent.head = "scalar"' in caplog.messages[-1]
     assert "n_step" not in caplog.text
+
+
+def test_new_items_get_a_priority_on_the_scale_of_the_others():
+    assert plan("agent.priority=loss").agent.first_priority == "max"
+    assert plan("agent.priority=loss", "agent.first_priority=actor").agent.first_priority == "actor"
+
+
+def test_a_wrapper_that_would_break_a_mask_is_refused():
+    given = "env.id=Gated-v0", 'env.wrappers=[{name = "StickyAction", repeat_action_probability = 0.5}]'
+    with pytest.raises(ValueError, match="StickyAction would repeat an action"):
+        plan(*given)
+    assert plan(*given, "env.action_masks=false").env.wrappers

@@ -44,3 +44,17 @@ def test_a_stored_key_with_a_dot_stays_and_the_command_that_made_it_resumes(tmp_
 def test_a_name_that_leads_nowhere_is_refused(name, cause):
     with pytest.raises(UsageError, match=cause):
         settings("env.kwargs.n=1", f"env.kwargs.{name}=2")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("False", False), (".5", 0.5), ("(1,2)", [1, 2]), ("[True]", [True]), ('"False"', "False"), ("007", "007")],
+)
+def test_an_argument_may_be_written_as_in_python(text, value):
+    assert Settings.from_values(read_assignments([f"env.kwargs.x={text}"])).env.kwargs == {"x": value}
+
+
+@pytest.mark.parametrize("text", ["None", "[None]"])
+def test_none_does_not_reach_the_environment_as_text(text):
+    with pytest.raises(ValueError, match="None"):
+        Settings.from_values(read_assignments([f"env.kwargs.x={text}"]))
