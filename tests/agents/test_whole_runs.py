@@ -23,7 +23,7 @@ def train_and_resume(env, settings, steps, folder):
     assert 0 < first.learner_steps < second.learner_steps
     updates = second.metrics["learner_steps"]
     assert (np.diff(updates) >= 0).all() and np.isfinite(second.metrics["loss"][updates > first.learner_steps]).any()
-    export_policy(folder, "last", folder / "it.onnx")
+    export_policy(folder, None, folder / "it.onnx")
     return apex.load_policy(folder), onnxruntime.InferenceSession(folder / "it.onnx")
 
 
