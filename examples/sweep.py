@@ -21,14 +21,14 @@ def objective(trial: optuna.Trial) -> float:
 
     def report(progress: apex.Progress) -> None:
         """Trials are compared at the same tenths of their steps. If this raises, the run is saved and stopped."""
-        if progress.episodes and (tenth := 10 * progress.env_steps // STEPS) not in reported:
+        if progress.score_env_steps and (tenth := 10 * progress.env_steps // STEPS) not in reported:
             reported.add(tenth)
-            trial.report(progress.mean_return, tenth)
+            trial.report(progress.score, tenth)
             if trial.should_prune():
                 raise optuna.TrialPruned
 
     results = apex.train("CartPole-v1", steps=STEPS, settings=settings, out=f"{FOLDER}/{trial.number}", callback=report)
-    return apex.evaluate(results.folder, episodes=10).mean
+    return results.score
 
 
 if __name__ == "__main__":

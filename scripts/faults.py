@@ -186,7 +186,7 @@ class Storm:
             self.processes[name].signal(signal.SIGTERM)
         reason = self.apex.status()["reason"]
         print(reason)
-        assert not solve or "mean return" in reason, "CartPole was not solved"
+        assert not solve or "the score reached" in reason, "CartPole was not solved"
 
 
 def audit(apex: Commands, *, has_clients: bool) -> str:

@@ -215,19 +215,16 @@ def train(task: Task, seed: int, folder: Path, extra: list[str]) -> Result:
     if task.recorded_by:
         subprocess.run([sys.executable, "-m", task.recorded_by, folder / "recorded.npz"], check=True)
         command.append(f"--demos={folder / 'recorded.npz'}")
-    apex_can_stop = task.window == 100
-    if task.stops_at_goal and apex_can_stop:
-        command.append(f"--stop-at-return={task.goal}")
     started = time.monotonic()
     with (folder / "log.txt").open("w") as log, ExitStack() as stack:
         if task.by_clients:
             command += stack.enter_context(clients(task, seed, folder, log))
         process = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-        while task.stops_at_goal and not apex_can_stop and process.poll() is None:
+        while task.stops_at_goal and process.poll() is None:
             if (running_mean(folder, task)[1] >= task.goal).any():
                 process.send_signal(signal.SIGINT)
                 break
-            time.sleep(5)
+            time.sleep(1)
     if process.returncode not in (0, 130):
         sys.exit(f"{task.env} with seed {seed} failed: see {folder / 'log.txt'}")
     seconds = time.monotonic() - started

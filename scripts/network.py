@@ -117,7 +117,7 @@ def run(apex: Commands, switch: Switch, servers: list[Host], learner_host: Host,
     wait_for(lambda: not roles[0].is_running, "the run to end", timeout=660)
     assert all("waiting for Redis" in role.ends() for role in roles), "a role never felt the partition"
     status = apex.status()
-    assert "mean return" in status["reason"], status["reason"]
+    assert "the score reached" in status["reason"], status["reason"]
     print(f"{status['reason']}, after {status['env_steps']:,} steps and {time.monotonic() - started:.0f} s")
     print(f"audit passed: {audit(apex, has_clients=False)}")
 

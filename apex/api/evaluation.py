@@ -49,7 +49,7 @@ def evaluate(
             episodes=episodes,
             seed=seed,
             device=device,
-            actor=0,
+            actor=None,
             video=Path(video) if video else None,
             render=False,
             max_episode_steps=max_episode_steps,

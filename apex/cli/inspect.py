@@ -84,7 +84,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
 @click.option("--every", type=options.count, help="Steps between those scores. [default: eval.every, or 50000]")
 @click.option("--device", default="cpu", show_default=True, help="For the policy.")
-@click.option("--id", "actor", type=click.IntRange(0), default=0, show_default=True, help='What "$actor" stands for.')
+@click.option("--id", "actor", type=click.IntRange(0), help='What "$actor" stands for. [default: the first free id]')
 @options.json_option
 @options.import_option
 @options.redis_option()

@@ -1,10 +1,12 @@
 """Scores a checkpoint, or follows a live run's weights."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from apex.agents.policy import Policy
 from apex.config.settings import Settings
 from apex.envs.recording import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
+from apex.errors import ApexError, UsageError
 from apex.evaluator.loop import Evaluator
 from apex.evaluator.scoring import play
 from apex.experience.scores import metric_values, summarise, with_interval
@@ -26,7 +29,7 @@ from apex.run.checkpoints import Checkpoint
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
-from apex.run.state import EVALUATOR, Run
+from apex.run.state import ACTOR, EVALUATOR, Run
 from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 from apex.runtime.background import BackgroundTasks
 from apex.runtime.connecting import RunAddress, join_run
@@ -50,7 +53,7 @@ def evaluate_checkpoint(
     episodes: int | None,
     seed: int,
     device: str,
-    actor: int,
+    actor: int | None,
     video: Path | None,
     render: bool,
     max_episode_steps: int | None = None,
@@ -64,6 +67,8 @@ def evaluate_checkpoint(
     settings = _for_evaluation(checkpoint.manifest, env, max_episode_steps, horizon)
     episodes = episodes or settings.eval.episodes
     seeds, is_shown = _seeds(seed, episodes, settings), bool(video or render)
+    if actor is None:
+        actor = _id_beside_actors(folder) if _is_placed(settings) else 0
     with ExitStack() as stack:
         file = stack.enter_context(closing(StepsFile(record))) if record else None
         first_seeds = seeds[: _at_once(settings, is_shown=is_shown)]
@@ -127,15 +132,16 @@ def open_evaluator(
     every: int | None = None,
     seed: int = 0,
     device: str = "cpu",
-    actor: int = 0,
+    actor: int | None = None,
     max_episode_steps: int | None = None,
     env: str = "",
 ) -> Iterator[Evaluator]:
     """Every evaluation plays the same seeded episodes, so that two differ by their weights alone."""
     settings = _for_evaluation(run.manifest, env, max_episode_steps)
-    count = episodes or settings.eval.episodes
-    seeds = _seeds(seed, count, settings)
+    episodes = episodes or settings.eval.episodes
+    seeds = _seeds(seed, episodes, settings)
     policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
+    actor = _free_id(run) if actor is None else actor
     lease, tasks = Lease.claim(run, EVALUATOR, stop), BackgroundTasks()
     tasks.add(lambda: lease.report({}), every=RENEW_SECONDS)
 
@@ -145,7 +151,7 @@ def open_evaluator(
 
     def evaluate(env_steps: int) -> list[Episode] | None:
         with closing(envs_of(run.manifest, settings, seeds[: _at_once(settings)], actor=actor)) as envs:
-            return play(envs, policy, count, on_step=keep_going, seeds=seeds, longest=_longest(settings, env_steps))
+            return play(envs, policy, episodes, on_step=keep_going, seeds=seeds, longest=_longest(settings, env_steps))
 
     try:
         yield Evaluator(
@@ -198,8 +204,28 @@ def _at_once(settings: Settings, *, is_shown: bool = False) -> int:
     return max(1, settings.actor.envs // (settings.env.workers or 1)) if is_shown else settings.actor.envs
 
 
+def _is_placed(settings: Settings) -> bool:
+    return any(word in str((settings.env.kwargs, settings.env.wrappers)) for word in ("$actor", "$env"))
+
+
+def _id_beside_actors(folder: RunFolder) -> int:
+    """An id whose simulators no actor of this folder's run is using."""
+    if not folder.is_in_use_by("learner"):
+        return 0
+    address = RunAddress.find(os.environ.get("APEX_REDIS_URL"), None, folder.path, wait=0)
+    try:
+        with closing(address.connect()) as store:
+            return _free_id(address.open(store))
+    except ApexError as error:
+        raise UsageError(f"cannot tell which simulators the run is using ({error}): name free ones with --id") from None
+
+
+def _free_id(run: Run) -> int:
+    members = run.members()
+    return next(number for number in count() if f"{ACTOR}{number}" not in members)
+
+
 def _seeds(seed: int, episodes: int, settings: Settings) -> list[int]:
     """Environments that are told their place have a simulator each, so there are no more than an actor has."""
-    is_placed = any(word in str((settings.env.kwargs, settings.env.wrappers)) for word in ("$actor", "$env"))
-    count = min(episodes, settings.actor.envs if is_placed else _MAX_ENVS)
-    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(count)]
+    envs = min(episodes, settings.actor.envs if _is_placed(settings) else _MAX_ENVS)
+    return [int(word) >> 1 for word in np.random.SeedSequence(seed).generate_state(envs)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from apex.errors import FormatError, UsageError, check_format
-from apex.files import absolute, replace_file, replacing, try_lock, writing
+from apex.files import absolute, is_locked, replace_file, replacing, try_lock, writing
 from apex.run.checkpoints import Checkpoints
 from apex.store.snapshot import Snapshot
 
@@ -94,6 +94,9 @@ class RunFolder:
         if purpose not in self._locks and (lock := try_lock(self.path / f".{purpose}.lock")):
             self._locks[purpose] = lock
         return purpose in self._locks
+
+    def is_in_use_by(self, purpose: str) -> bool:
+        return is_locked(self.path / f".{purpose}.lock")
 
     def unlock(self, purpose: str) -> None:
         if file := self._locks.pop(purpose, None):

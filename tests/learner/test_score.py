@@ -147,3 +147,16 @@ def test_sac_is_not_resumed_without_its_critics(tmp_path, url, name):
         apex.train("Dial-v0", steps=900, out=first.folder, **options)
     shutil.copytree(tmp_path / "moved", first.folder, dirs_exist_ok=True)
     assert apex.train("Dial-v0", steps=900, out=first.folder, **options).learner_steps > first.learner_steps
+
+
+def test_a_checkpoint_of_a_live_run_is_scored_on_simulators_that_no_actor_is_using(train):
+    gains = []
+
+    def callback(progress):
+        if progress.score > 0:
+            gains.append(apex.evaluate(progress.folder).mean / 5 / delivered_action(progress.folder))
+        return bool(gains)
+
+    settings = {"env.kwargs.gain": "$actor", "eval.metric": "info_is_success", "scripted.first": -1.0}
+    results = train(settings | {"scripted.last": -1.0}, steps=10**7, callback=callback)
+    assert gains == [1] and apex.evaluate(results.folder).mean == 0
