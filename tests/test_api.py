@@ -36,7 +36,7 @@ def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tm
     assert set(results.episodes["length"]) == {5} and results.episodes["info_won"].all()
     assert results.metrics["learner_steps"][-1] == results.learner_steps > 200
 
-    export_policy(results.folder, "last", tmp_path / "it.onnx")
+    export_policy(results.folder, None, tmp_path / "it.onnx")
     session, policy = onnxruntime.InferenceSession(tmp_path / "it.onnx"), apex.load_policy(results.folder)
     env = gymnasium.make("Gated-v0", disable_env_checker=True)
     for seed in range(4):

@@ -100,7 +100,7 @@ def restore_run(
         score = best.score if best and spec.settings.eval.share else None
         cleared = dict.fromkeys(("anchor", "finished", "trial", "stop_request"), "")
         lease.count_time_from(seconds_trained(run, folder))
-        state = {**manifest.state(), **counts, **scores_state(score, score), **cleared}
+        state: dict[str, int | str] = {**manifest.state(), **counts, **scores_state(score, score), **cleared}
         lease.publish(state, weights=weights, weights_steps=steps)
     except Exception:
         lease.release()

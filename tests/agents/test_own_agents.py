@@ -291,7 +291,7 @@ def test_an_agent_for_a_box_learns_resumes_and_is_exported(tmp_path):
     settings = SMALL | {"agent.kind": "mine", "replay.samples_per_insert": 6, "optimizer.learning_rate": 1e-2}
     apex.train("Aim-v0", steps=800, settings=settings, out=tmp_path)
     apex.train(steps=1600, out=tmp_path)
-    export_policy(tmp_path, "last", tmp_path / "it.onnx")
+    export_policy(tmp_path, None, tmp_path / "it.onnx")
     policy, session = apex.load_policy(tmp_path), onnxruntime.InferenceSession(tmp_path / "it.onnx")
     for goal, wanted in enumerate(Aim.goals):
         action = policy.act({"goal": goal, "camera": (camera := np.zeros((4, 4, 1), np.uint8))})

@@ -126,7 +126,7 @@ def test_a_pressure_in_pascals_is_learnt_and_every_export_takes_it_raw(tmp_path)
     readings = np.float32([[101_255, 101_625], [101_395, 101_625]])
     for folder in (tmp_path / "first", tmp_path / "second"):
         assert [apex.load_policy(folder).act(reading) for reading in readings] == [-1, 1]
-    export_policy(tmp_path / "first", "last", tmp_path / "it.onnx")
+    export_policy(tmp_path / "first", None, tmp_path / "it.onnx")
     actions, values = onnxruntime.InferenceSession(tmp_path / "it.onnx").run(None, {"observation": readings})
     assert actions.tolist() == [-1, 1]
     np.testing.assert_allclose(values.max(1), 1e4, rtol=0.3)
