@@ -82,6 +82,7 @@ def test_memory_masks_stacks_and_logged_values_reach_a_client(apex):
     train, player = apex.start("train", *arguments, *(f"--set={each}" for each in settings)), rollout(apex, "Gated-v0")
     train.ends()
     assert "failed" not in player.ends() and "cut" not in player.output
+    assert "has ended" in rollout(apex, "Gated-v0").ends()
     assert apex.status()["learner_steps"] > 10
     assert {row["info_parts/t"] for row in read_csv(apex.out / "episodes.csv")} == {"5.0"}
 
