@@ -1,6 +1,5 @@
 """`apex replay export` and `import`: items out of a replay, and items or steps into a run."""
 
-import logging
 from dataclasses import asdict
 from pathlib import Path
 
@@ -18,8 +17,6 @@ from apex.runtime.demos import add_demos
 from apex.runtime.exported_items import ReturnSettings
 from apex.runtime.recorded_items import Source
 
-log = logging.getLogger(__name__)
-
 
 def export_items(storage: Storage, path: Path, *, overwrite: bool = False) -> int:
     """Export a replay. If it is a run's, the file records how its returns were made. Returns the number of items."""
@@ -32,9 +29,8 @@ def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
     """The source is read twice, so that nothing is stored unless all of it is sound. Returns the number of items."""
     spec, manifest = _spec(run.manifest), run.storage.manifest
     items = Source(source, spec.settings, spec.spaces, block_items=manifest.block_items, clip_actions=clip_actions)
-    count = sum(block.items for blocks, _ in items.pages() for block in blocks)
-    if count > manifest.capacity:
-        log.warning("the replay keeps only the last %s of the %s items", f"{manifest.capacity:,}", f"{count:,}")
+    _check_room(source, items.fewest_items(), manifest.capacity)
+    _check_room(source, sum(block.items for blocks, _ in items.pages() for block in blocks), manifest.capacity)
     inserter = Inserter(run.storage, imports=True)
     return sum(len(inserter.insert(*page)) for page in items.pages())
 
@@ -48,6 +44,14 @@ def import_demos(manifest: RunManifest, folder: RunFolder | None, source: str, *
             f"demonstrations are kept in the run's folder, {manifest.folder}: add them on the learner's host"
         )
     return add_demos(folder, [source], _spec(manifest), clip_actions=clip_actions)
+
+
+def _check_room(source: str, count: int, capacity: int) -> None:
+    if count > capacity:
+        raise UsageError(
+            f"{source} makes {count:,} items or more, and this run has replay.capacity = {capacity:,}: "
+            "import it into a new run with a larger one"
+        )
 
 
 def _spec(manifest: RunManifest) -> RunSpec:

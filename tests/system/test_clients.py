@@ -57,7 +57,8 @@ def test_steps_arrive_once_on_a_cluster_though_a_client_and_an_actor_die(apex, c
 
 
 def test_a_client_learns_and_its_greedy_episodes_are_scored_apart(apex):
-    train = apex.start("train", "--env=remote", "--steps=1e9", "--set=eval.episodes=20", f"--out={apex.out}")
+    settings = "--set=eval.episodes=20", "--set=eval.share=0"  # So that the greedy episodes are the only evaluation.
+    train = apex.start("train", "--env=remote", "--steps=1e9", *settings, f"--out={apex.out}")
     train.says("waiting for a client")
     assert "a client to declare its spaces" in apex.status()["reason"]
     player = rollout(apex, "Corridor-v0")

@@ -229,3 +229,11 @@ def test_bounds_that_the_environment_itself_breaks_refuse_nothing(store, name, t
     gymnasium.register("Careless-v0", careless, disable_env_checker=True)
     np.savez(tmp_path / "steps.npz", **STEPS | {role: STEPS[role] + 100 for role in ("obs", "next_obs")})
     assert import_into(create_run(store, name, "env.id=Careless-v0"), str(tmp_path / "steps.npz")) == 5
+
+
+def test_a_source_that_would_evict_its_own_beginning_is_refused(store, name, tmp_path):
+    run = create_run(store, name, "replay.capacity=4", "replay.min_size=1")
+    np.savez(tmp_path / "steps.npz", **STEPS)
+    with pytest.raises(UsageError, match=r"5 items or more, and this run has replay\.capacity = 4"):
+        import_into(run, str(tmp_path / "steps.npz"))
+    assert run.progress().replay.inserted == 0
