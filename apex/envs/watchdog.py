@@ -161,7 +161,7 @@ class Watchdog:
         if self.start_anew:
             ctypes.CDLL(None).signal(PREEMPT, _PARK_IN_C)
         else:
-            faulthandler.register(PREEMPT, file=2)
+            faulthandler.register(PREEMPT, file=2, all_threads=False)
             self._cleanup.callback(faulthandler.unregister, PREEMPT)
 
     def _listen(self, process: "subprocess.Popen[bytes]", board: CallBoard) -> None:
