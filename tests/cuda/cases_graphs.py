@@ -57,6 +57,12 @@ def test_what_is_not_replayed_says_why_once_and_still_runs(function, reason, cap
     assert torch.cuda.current_stream(DEVICE) == torch.cuda.default_stream(DEVICE)
 
 
+def test_replays_go_on_after_an_audit(monkeypatch):
+    monkeypatch.setattr("apex.agents.compiling.function.AUDIT_EVERY", 6)
+    compiled, activity = run_eight_times(lambda x: x + torch.randn_like(x), Compiler("it", DEVICE))
+    assert compiled.is_replayed and (activity.captures, activity.replays) == (1, 3)
+
+
 def test_a_graph_that_is_too_long_to_compile_is_replayed(monkeypatch, caplog):
     monkeypatch.setattr(recording, "MOST_CALLS", 2)
     compiled, _ = run_eight_times(lambda x: x.sin().cos().exp(), Compiler("it", DEVICE))

@@ -9,17 +9,20 @@ from torch import Tensor
 from apex.agents.compiling.compiler import Compiler
 from apex.agents.compiling.cuda_graph import CudaGraph, capture_obstacle
 from apex.agents.compiling.loading import Kernel
-from apex.agents.compiling.purity import first_change, python_state
+from apex.agents.compiling.purity import first_change, outer_variables, python_state
 from apex.agents.compiling.recording import Recording, TensorFunction, record
 
 SECONDS_BEFORE_COMPILING = 20.0
 """Compiling costs about a minute of one core. A function that has not yet used this much may never repay that."""
+AUDIT_EVERY = 2_048
+"""One call in so many is recorded again, to notice a change that has come from outside, such as by the clock."""
 
 
 class CompiledFunction:
     """`owners` are the objects whose attributes the function might change. Whatever fails, it still runs eagerly.
 
     `_stage` is what the next call does: warm up, record twice, run eagerly until there is code, then run that.
+    Compiled code and CUDA graphs run none of the function's Python, so they are right only while that changes nothing.
     """
 
     def __init__(self, function: TensorFunction, compiler: Compiler, owners: Sequence[object]) -> None:
@@ -33,6 +36,8 @@ class CompiledFunction:
         self._seconds_left = 0.0 if compiler.wait or compiler.device.type == "cuda" else SECONDS_BEFORE_COMPILING
         self._signature: list[object] = []
         self._cuda_graph: CudaGraph | None = None
+        self._variables: dict[str, object] = {}
+        self._calls = 0
 
     @property
     def is_replayed(self) -> bool:
@@ -44,6 +49,9 @@ class CompiledFunction:
         self._signature = self._signature or signature
         if signature != self._signature:
             return self._function(*arguments)
+        self._calls += 1
+        if self._calls % AUDIT_EVERY == 0 and (self.is_compiled or self.is_replayed):
+            return self._audit(*arguments)
         return self._stage(*arguments)
 
     def _warm_up(self, *arguments: Tensor) -> Sequence[Tensor]:
@@ -52,15 +60,18 @@ class CompiledFunction:
         return outputs
 
     def _record(self, *arguments: Tensor) -> Sequence[Tensor]:
-        outputs, self._recording = self._checked_recording(arguments)
+        with outer_variables() as self._variables:
+            outputs, self._recording = self._checked_recording(arguments)
         self._stage = self._confirm
         return outputs
 
     def _confirm(self, *arguments: Tensor) -> Sequence[Tensor]:
-        outputs, again = self._checked_recording(arguments)
-        obstacle = self._recording.obstacle or again.obstacle
-        if obstacle or repr(again.graph) != repr(self._recording.graph):  # In text, NaN equals NaN.
-            self._give_up(obstacle or "it does not run the same operators with the same numbers each time")
+        with outer_variables() as variables:
+            outputs, again = self._checked_recording(arguments)
+        if obstacle := self._obstacle(again):
+            self._give_up(obstacle)
+        elif changed := first_change(variables | self._variables, variables):
+            self._give_up(f"it uses the variable {changed}, which changes from call to call")
         elif again.compile_obstacle:
             self._give_up_compiling(again.compile_obstacle)
         elif kernel := self._compiler.find(again.graph):
@@ -68,6 +79,23 @@ class CompiledFunction:
         else:
             self._stage, self._eager = self._await_code, self._on_device(self._function)
         return outputs
+
+    def _audit(self, *arguments: Tensor) -> Sequence[Tensor]:
+        outputs, again = record(self._function, arguments)
+        if obstacle := self._obstacle(again):
+            self._give_up(obstacle)
+        return outputs
+
+    def _obstacle(self, again: Recording) -> str | None:
+        """Why the first recording cannot stand in for the function, in the light of a later one."""
+        first = self._recording
+        if obstacle := first.obstacle or again.obstacle:
+            return obstacle
+        if repr(again.graph) != repr(first.graph):  # In text, NaN equals NaN.
+            return "it does not run the same operators with the same numbers each time"
+        if [tensor.data_ptr() for tensor in again.state] != [tensor.data_ptr() for tensor in first.state]:
+            return "a tensor that it uses has been replaced, where it could be changed in place"
+        return None
 
     def _checked_recording(self, arguments: Sequence[Tensor]) -> tuple[Sequence[Tensor], Recording]:
         before = python_state(self._owners)
@@ -123,6 +151,8 @@ class CompiledFunction:
         if self._compiler.device.type == "cuda":
             self._compiler.say_why_not_replayed(reason)
         self._stage = self._function
+        self._cuda_graph = None
+        self.is_compiled = False
 
     def _give_up_compiling(self, reason: str) -> None:
         self._compiler.say_why_not(reason)

@@ -1,15 +1,19 @@
 """Notices Python state that a function changes, which a graph of its tensors' operators would leave out."""
 
 import random
+import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count, islice
+from types import FrameType, ModuleType
 
 import numpy as np
 from torch import Tensor, nn
 
 _DEPTH, _WIDTH = 3, 256
 """How far it looks into the containers and objects that an attribute holds."""
+_LIBRARIES = {"apex", "numpy", "torch", *sys.stdlib_module_names}
 
 
 def python_state(owners: Iterable[object]) -> dict[str, object]:
@@ -18,11 +22,42 @@ def python_state(owners: Iterable[object]) -> dict[str, object]:
     state["NumPy's global generator"] = repr(np.random.get_state())
     parts = (part for owner in owners for part in (owner.modules() if isinstance(owner, nn.Module) else [owner]))
     for number, part in enumerate(parts):
-        attributes = dict(getattr(part, "__dict__", {}))
+        attributes = {name: value for name, value in vars(type(part)).items() if not name.startswith("__")}
+        attributes |= getattr(part, "__dict__", {})
         attributes |= attributes.pop("_parameters", {}) | attributes.pop("_buffers", {})
         for name, value in attributes.items():
             state[f"{type(part).__name__}.{name}#{number}"] = _comparable(value, _DEPTH)
     return state
+
+
+@contextmanager
+def outer_variables() -> Iterator[dict[str, object]]:
+    """Collects the global and enclosed variables of each function that is called in the block, as it finds them.
+
+    It leaves the libraries' own functions out, and collects nothing while a profiler runs.
+    """
+    variables: dict[str, object] = {}
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        module = frame.f_globals.get("__name__", "")
+        if event != "call" or module.partition(".")[0] in _LIBRARIES:
+            return
+        code = frame.f_code
+        values = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
+        values |= {name: frame.f_locals.get(name) for name in code.co_freevars}
+        for name, value in values.items():
+            key = f"{name}#{module}.{code.co_qualname}"
+            if key not in variables and not isinstance(value, ModuleType):
+                variables[key] = _comparable(value, _DEPTH)
+
+    if sys.getprofile():
+        yield variables
+        return
+    sys.setprofile(note)
+    try:
+        yield variables
+    finally:
+        sys.setprofile(None)
 
 
 def first_change(before: dict[str, object], after: dict[str, object]) -> str | None:
@@ -32,7 +67,7 @@ def first_change(before: dict[str, object], after: dict[str, object]) -> str | N
 def _comparable(value: object, depth: int) -> object:
     if isinstance(value, Tensor):  # Its values may change in place, but it must stay where it is.
         return id(value), value.data_ptr()
-    if isinstance(value, int | float | str):
+    if isinstance(value, int | float | str | count):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tobytes()

@@ -1,5 +1,6 @@
 """A recording must stand in for the function, or say why it cannot. Nothing here needs a compiler."""
 
+import itertools
 import logging
 import random
 from contextlib import closing
@@ -35,6 +36,12 @@ def of_preset(preset):
     settings = Settings.from_values(read_preset(preset) | {"network.hidden": 8, "network.impala_scale": 1})
     agent = make_agent(FRAMES, settings.network, **settings.sections()["agent"] | {"target_every": 2})
     return agent, settings.optimizer
+
+
+@pytest.fixture(autouse=True)
+def frequent_audits(monkeypatch):
+    """What is compiled here must also pass an audit."""
+    monkeypatch.setattr("apex.agents.compiling.function.AUDIT_EVERY", 5)
 
 
 def assert_same_training(agent, optimizer, batch_of):
@@ -138,13 +145,68 @@ OUTSIDE, KEPT = iter(range(1000)), []
 )
 def test_what_a_graph_would_get_wrong_runs_eagerly_and_says_why(function, reason, caplog):
     caplog.set_level(logging.INFO, "apex")
-    owner, calls = Owner(), []
+    owner, calls = Owner(), torch.zeros(())
     with closing(Interpreting()) as compiler:
-        run = CompiledFunction(lambda x: [function(owner, x), calls.append(1)][:1], compiler, [owner])
+        run = CompiledFunction(lambda x: [function(owner, x), calls.add_(1)][:1], compiler, [owner])
         for _ in range(6):
             run(torch.ones(3))
-    assert len(calls) == 6 and not run.is_compiled
+    assert calls == 6 and not run.is_compiled
     assert caplog.text.count("it is not compiled") == 1 and reason in caplog.text
+
+
+CALLS, COUNTER, WEIGHT = 0, itertools.count(), {"now": 1}
+
+
+def warmed_up_by_a_global(x):
+    global CALLS
+    CALLS += 1
+    return x * (CALLS > 1000)
+
+
+def warmed_up_by_a_closure():
+    calls = 0
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x * (calls > 1000)
+
+    return function
+
+
+class WarmedUpByItsClass:
+    calls = 0
+
+    def __call__(self, x):
+        type(self).calls += 1
+        return x * (self.calls > 1000)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (warmed_up_by_a_global, "CALLS"),
+        (lambda x: x * (next(COUNTER) > 1000), "COUNTER"),
+        (warmed_up_by_a_closure(), "calls"),
+        (WarmedUpByItsClass(), "WarmedUpByItsClass.calls"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_so_does_a_counter_that_matters_only_later_wherever_it_is_kept(function, name, caplog):
+    caplog.set_level(logging.INFO, "apex")
+    run = CompiledFunction(lambda x: [function(x)], Interpreting(), [function])
+    outputs = [run(torch.ones(1))[0].item() for _ in range(1010)]
+    assert outputs[-1] == 1 and f" {name}, w" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_change_from_outside_is_noticed_at_the_next_audit(kind, monkeypatch):
+    monkeypatch.setitem(WEIGHT, "now", kind(1.0))
+    run = CompiledFunction(lambda x: [x * WEIGHT["now"]], Interpreting(), [])
+    assert [run(torch.ones(1))[0].item() for _ in range(9)] == [1] * 9 and run.is_compiled
+    WEIGHT["now"] = kind(2.0)
+    assert [run(torch.ones(1))[0].item() for _ in range(2)] == [2, 2] and not run.is_compiled
 
 
 @pytest.mark.slow
