@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 
 import click
 
@@ -18,7 +19,15 @@ def main() -> None:
     """Ape-X: distributed prioritized replay on Redis. Start with `apex train`."""
     # With torch and matplotlib loaded, collecting garbage is slow, and at exit it is of no use.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    """Unless torch has loaded Triton, which prints pages of leak warnings if its objects are not collected."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 for command in (
