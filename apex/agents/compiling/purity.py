@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count, islice
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 
 import numpy as np
 from torch import Tensor, nn
@@ -37,6 +37,7 @@ def outer_variables() -> Iterator[dict[str, object]]:
     It leaves the libraries' own functions out, and collects nothing while a profiler runs.
     """
     variables: dict[str, object] = {}
+    inner: set[CodeType] = set()  # What these functions enclose was made in the block, and does not outlast it.
 
     def note(frame: FrameType, event: str, _: object) -> None:
         module = frame.f_globals.get("__name__", "")
@@ -44,7 +45,9 @@ def outer_variables() -> Iterator[dict[str, object]]:
             return
         code = frame.f_code
         values = {name: frame.f_globals[name] for name in code.co_names if name in frame.f_globals}
-        values |= {name: frame.f_locals.get(name) for name in code.co_freevars}
+        if code not in inner:
+            values |= {name: frame.f_locals.get(name) for name in code.co_freevars}
+        inner.update(constant for constant in code.co_consts if isinstance(constant, CodeType))
         for name, value in values.items():
             key = f"{name}#{module}.{code.co_qualname}"
             if key not in variables and not isinstance(value, ModuleType):

@@ -210,9 +210,10 @@ def test_a_change_from_outside_is_noticed_at_the_next_audit(kind, monkeypatch):
 
 
 @pytest.mark.slow
-def test_constants_distributions_and_other_shapes_are_no_obstacle():
+def test_constants_distributions_inner_functions_and_other_shapes_are_no_obstacle():
     def function(x):
-        normal = torch.distributions.Normal(x, torch.tensor([1.0, 2.0, 3.0]))
+        mean = sum(x * share for share in (0.25, 0.75))
+        normal = torch.distributions.Normal(mean, torch.tensor([1.0, 2.0, 3.0]))
         return [normal.log_prob(torch.from_numpy(np.ones(3, np.float32)))]
 
     run = CompiledFunction(function, Interpreting(), [])
