@@ -1,4 +1,5 @@
 import re
+from importlib import metadata
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ def test_a_missing_compiler_only_slows_a_machine_down(url):
     found = findings(url, "cpu")
     assert {topic for topic in found if found[topic].verdict != "ok"} <= {"compiler", "driver"}
     assert found["compiler"].verdict == "slow" and "install g++" in str(found["compiler"])
-    assert "answers at unix://" in found["server"].text and f"torch {torch.__version__}" in found["versions"].text
+    assert (
+        "answers at unix://" in found["server"].text and f"torch {metadata.version('torch')}" in found["versions"].text
+    )
 
 
 def test_each_fault_comes_with_its_remedy_and_no_password(tmp_path, monkeypatch):
