@@ -84,7 +84,7 @@ def test_agents_come_and_go(workers):
 
 def test_a_real_time_actor_takes_only_the_worlds_end_for_an_episodes():
     with closing(make_envs(EnvSettings(id="Relay-v0"), AtariSettings(), seeds=[0])) as envs:
-        gate, between = RealTimeGate(None, None, None, None, envs), []
+        gate, between = RealTimeGate(None, None, None, None, None, envs), []
         gate._is_open = True
         for _ in range(5):
             gate.observe(envs.step(np.zeros(3, int)))
