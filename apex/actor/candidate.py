@@ -35,6 +35,8 @@ class ActorPolicy:
         self._is_lent = np.zeros(slots, bool)
         self._lent_at: dict[int, int] = {}
         """The age at which the candidate got each environment that it has now."""
+        self._lent_steps = np.zeros(slots, int)
+        """Of each slot's episode, the steps that candidates have taken."""
         self._greedy_actions: dict[int, Array] = {}
         self._trial: Trial | None = None
         self._share = 0
@@ -77,13 +79,14 @@ class ActorPolicy:
         return with_actions(decision, actions, observations, self.exploring)
 
     def observe(self, outcome: Outcome) -> Outcome:
-        """Returns the outcome without the trial's episodes, which are not those of training."""
+        """Returns the outcome with only the episodes of training: those that were mostly played with exploration."""
         self.exploring.observe(self._as_told_to_exploring(outcome))
         stepped = slice(None) if outcome.slots is None else list(outcome.slots)
         self._ages[stepped] += 1
         if self._trial:
             self._greedy.observe(outcome)
             self._returns[stepped] += outcome.rewards
+            self._lent_steps[stepped] += self._is_lent[stepped]
         if outcome.episodes or outcome.failures or outcome.cut_slots:
             outcome = self._close_episodes(outcome)
         if self._trial and self._trial.horizon:
@@ -119,25 +122,28 @@ class ActorPolicy:
         slots, of_training = outcome.row_slots, []
         for episode in outcome.episodes:
             env = slots[episode.env]
-            if env not in self._lent_at:
+            if 2 * self._lent_steps[env] < self._ages[env]:
                 of_training.append(episode)
-            elif self._lent_at[env] == 0:
+            if self._lent_at.get(env) == 0:
                 self.played.append(episode)
                 self._take_back([env])
-            else:  # The candidate took it over midway, so only the end of it is the candidate's.
-                of_training.append(episode)
+            elif env in self._lent_at:  # The candidate took it over midway, so only its end is the candidate's.
                 self._score_so_far(env)
-            self._ages[self._slots_of(env)] = 0
+            self._begin_episode(env)
         for slot in (*(slots[row] for row in outcome.failures), *outcome.cut_slots):
             env = slot - slot % self._agents
             if env in self._lent_at:
                 self.broken += 1
                 self._take_back([env])
-            self._ages[self._slots_of(env)] = 0
+            self._begin_episode(env)
         return outcome if len(of_training) == len(outcome.episodes) else replace(outcome, episodes=of_training)
 
+    def _begin_episode(self, env: int) -> None:
+        self._ages[self._slots_of(env)] = 0
+        self._lent_steps[self._slots_of(env)] = 0
+
     def _score_at(self, horizon: int) -> None:
-        """The environment is not reset. Its episode goes on with exploration, and may yet come to an end."""
+        """The environment is not reset. Its episode goes on with exploration."""
         for env, age in list(self._lent_at.items()):
             if self._ages[env] - age >= horizon:
                 self._score_so_far(env)

@@ -115,7 +115,8 @@ class Outbox:
             np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
         )
         taken_over = [each.only(each.intervened, self._layout) for each in self._items if each.intervened is not None]
-        note = {"error": self._error} | note | self._rates.of({"steps_per_second": self.steps})
+        note = {"error": self._error, "uncounted_steps": self._uncounted_steps} | note
+        note |= self._rates.of({"steps_per_second": self.steps})
         flush = Flush(
             blocks,
             priorities,

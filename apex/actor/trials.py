@@ -1,14 +1,13 @@
 """The actor's side of evaluations: fetches the learner's candidate, and reports the episodes that it has played."""
 
 from concurrent.futures import Executor, Future
-from dataclasses import asdict
 from typing import Any
 
 from apex.actor.env_groups import EnvGroups
 from apex.run.evaluation import Trial
 from apex.run.state import Run
 from apex.run.tensors import Tensors
-from apex.runtime.progress import ProgressClient
+from apex.runtime.progress import ProgressClient, SettingsChangedError
 
 
 class TrialClient:
@@ -45,6 +44,8 @@ class TrialClient:
         trial = self._progress.latest.trial
         if trial is not self._trial:
             self._follow(trial)
+        if trial and self._share and not (self._has_weights or self._download):
+            self._download = self._executor.submit(self._run.candidate, trial.id)
         if self._download and self._download.done():
             self._load(self._download.result())
 
@@ -53,11 +54,9 @@ class TrialClient:
         if not (self._trial and self._has_weights):
             return {}
         policies = [group.policy for group in self._groups.each]
-        report: dict[str, Any] = {"id": self._trial.id, "broken": sum(each.broken for each in policies)}
-        self._has_reported = self._played >= self._share
-        if self._has_reported:
-            report["episodes"] = [asdict(episode) for each in policies for episode in each.played]
-        return {"trial": report}
+        episodes = [vars(episode) for each in policies for episode in each.played]
+        self._has_reported = len(episodes) >= self._share
+        return {"trial": {"id": self._trial.id, "episodes": episodes, "broken": sum(each.broken for each in policies)}}
 
     @property
     def _share(self) -> int:
@@ -71,17 +70,17 @@ class TrialClient:
         before, self._trial = self._trial, trial
         if trial == before:
             return
+        if before and before.is_final and not (self.is_final or self._progress.latest.finished):
+            raise SettingsChangedError("a learner has taken up training again")  # Our episodes have unstored steps.
         if not (trial and before and trial.id == before.id and self._share):
             self._download, self._has_weights, self._has_reported = None, False, False
             for group in self._groups.idle():
                 group.policy.end_trial()
         if self._has_weights:
             self._divide()
-        elif trial and self._share and not self._download:
-            self._download = self._executor.submit(self._run.candidate, trial.id)
 
     def _load(self, weights: Tensors | None) -> None:
-        """There are none if the learner has gone on to another trial."""
+        """There are none if the server has another trial by now."""
         self._download = None
         if weights is not None:
             for group in self._groups.idle():

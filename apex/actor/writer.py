@@ -93,7 +93,7 @@ class Writer:
         if flush.evaluations:
             self._lease.report(self._note, stream="evaluations", events=flush.evaluations)
         self._stopwatch.enter("idle")
-        if flush.env_steps:
+        if flush.env_steps or flush.note.get("uncounted_steps"):
             self._stepped_at = time.monotonic()
         # A slow simulator keeps its rate until a flush is twice as late as that rate lets one expect.
         rate = flush.note.get("steps_per_second")

@@ -26,8 +26,14 @@ class RunSettings:
     """End after the learner process has run this long: seconds, or a duration such as "48h"."""
     start_from: str | None = None
     """Another run's folder, or a checkpoint, whose weights this run begins with. A folder gives its best."""
+    warm_start_updates: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 1000
+    """With start_from, the updates for which actors keep those weights, while the values adapt to the new task."""
     tensorboard: bool = False
     """Also write TensorBoard events into the run's folder."""
+
+    @property
+    def warm_start(self) -> int:
+        return self.warm_start_updates if self.start_from else 0
 
 
 @dataclass(frozen=True)
@@ -154,7 +160,7 @@ class EvalSettings:
     Higher is better."""
     horizon: Count | None = None
     """The steps after which an evaluation's episode is scored as it stands. Unset, only an environment without a time
-    limit has one: 1,000, doubled until it is twice the longest episode that has ended."""
+    limit has one: 1,000, doubled until it is twice what nine in ten training episodes take."""
     epsilon: Share = 0.0
     """The chance of a random action in evaluations. Noisy layers use their mean weights."""
 

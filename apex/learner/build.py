@@ -97,9 +97,11 @@ def open_learner(
         run, before = lease.run, lease.run.progress()
         seed = settings.run.seed + before.learner_steps
         (demos := DemoLoader(run, folder)).load_new()
-        batches = build_batches(run, settings, transfer, seed=seed, ranks=ranks.size, serial=serial)
+        batches = build_batches(
+            run, settings, transfer, seed=seed, ranks=ranks.size, serial=serial, steps=before.learner_steps
+        )
         updater = Updater(trainer, batches, ranks, settings.replay, before.learner_steps)
-        publisher = Publisher(lease, throttle, trainer, updater, settings.learner)
+        publisher = Publisher(lease, throttle, trainer, updater, settings.learner, warm_start=settings.run.warm_start)
         checkpointer = Checkpointer(
             trainer, folder, run.manifest, settings.checkpoint, steps=updater.steps, score=score
         )

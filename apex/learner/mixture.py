@@ -1,7 +1,7 @@
 """Fills a share of each batch from demonstrations and interventions (Paine et al., 2020; Ball et al., 2023)."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -59,9 +59,12 @@ class Mixture:
         batch_size: int,
         share: float,
         imitated: Sequence[Kind] = (),
+        fading: Iterable[float] = (),
         seed: int,
         serial: bool,
     ) -> None:
+        """`fading` has, for each of the first batches, the weight with which all of its items are imitated."""
+        self._fading = iter(fading)
         self._run = run
         self._prefetcher_of = prefetcher_of
         self._batch_size = batch_size
@@ -79,6 +82,18 @@ class Mixture:
         self._look_at = 0.0
 
     def next(self) -> Drawn | None:
+        if (drawn := self._draw()) is None:
+            return None
+        kinds = [kind for kind in self._imitated if self._sizes[kind]]
+        weight = next(self._fading, 0.0)
+        if not (kinds or weight):
+            return drawn
+        weights = np.full(len(drawn.ids), weight, np.float32)
+        for kind in kinds:
+            weights[_are_of(kind, drawn.ids)] = 1
+        return drawn._replace(data=drawn.data | {IMITATED: to_device(weights, drawn.data["action"].device)})
+
+    def _draw(self) -> Drawn | None:
         if self._kept and self._clock() >= self._look_at:
             self._look()
         self._batches += 1
@@ -94,11 +109,7 @@ class Mixture:
             parts.insert(0, part)
         data, ids, probabilities = zip(*parts, strict=True)
         columns = {name: torch.cat([each[name] for each in data]) for name in data[0]}
-        drawn = Drawn(columns, np.concatenate(ids), np.concatenate(probabilities))
-        if any(self._sizes[kind] for kind in self._imitated):
-            marks = np.any([_are_of(kind, drawn.ids) for kind in self._imitated], axis=0)
-            columns[IMITATED] = to_device(marks, columns["action"].device)
-        return drawn
+        return Drawn(columns, np.concatenate(ids), np.concatenate(probabilities))
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:
         if not self._others:

@@ -26,8 +26,17 @@ class Publisher:
     """The learner's own thread never waits for Redis here. `exchange` does the talking, on another."""
 
     def __init__(
-        self, lease: Lease, throttle: Throttle, trainer: Trainer, updater: Updater, settings: LearnerSettings
+        self,
+        lease: Lease,
+        throttle: Throttle,
+        trainer: Trainer,
+        updater: Updater,
+        settings: LearnerSettings,
+        *,
+        warm_start: int,
     ) -> None:
+        """For the first `warm_start` updates, actors keep the weights that the run began with."""
+        self._warm_start = warm_start
         self._trainer = trainer
         self._updater = updater
         self._settings = settings
@@ -44,7 +53,8 @@ class Publisher:
         return self._with_own_counts(self._seen)
 
     def publish_if_due(self) -> None:
-        if self._updater.steps % self._settings.publish_every == 0 and self._updater.steps != self._offered_steps:
+        steps = self._updater.steps
+        if steps % self._settings.publish_every == 0 and steps != self._offered_steps and steps >= self._warm_start:
             self._offer_weights()
 
     def exchange(self) -> None:
@@ -56,7 +66,7 @@ class Publisher:
 
     def close(self, conditions: StopConditions, stop: threading.Event) -> None:
         """Once the other thread has stopped: send what is left, and if the run has ended, say so to everyone."""
-        if self._updater.steps:
+        if self._updater.steps >= max(1, self._warm_start):
             self._offer_weights()
         if conditions.ending:
             log.info("the run has ended: %s", conditions.ending)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from apex.config.settings import Settings
 from apex.experience.scores import evaluation_row, metric_values, with_interval
-from apex.experience.steps import Episode
+from apex.experience.steps import INTERVENTION_SHARE, Episode
 from apex.learner.checkpointer import Checkpointer
 from apex.learner.trials import Trials
 from apex.run.checkpoints import Checkpoint
@@ -160,6 +160,7 @@ class Selector:
             self._settings.metric,
             *with_interval(self._metric_values(episodes)),
             mean_return=row["mean_return"],
+            intervention_share=row.get(INTERVENTION_SHARE, 0.0),
             episodes=len(episodes),
             horizon=None if all(episode.is_whole for episode in episodes) else self._trials.horizon,
             env_steps=counters.env_steps,

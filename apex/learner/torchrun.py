@@ -126,7 +126,7 @@ def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -
     seed = settings.run.seed + (ranks.rank << 40)
     trainer, transfer = build_trainer(settings, Spaces.from_dict(header["spaces"]), seed=seed)
     trainer.restore(decode(state, "the state from rank 0"))
-    batches = build_batches(run, settings, transfer, seed=seed + step, ranks=ranks.size)
+    batches = build_batches(run, settings, transfer, seed=seed + step, ranks=ranks.size, steps=step)
     updater = Updater(trainer, batches, ranks, settings.replay, step)
     while ranks.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
         pass

@@ -54,8 +54,17 @@ def build_trainer(
 
 
 def build_batches(
-    run: Run, settings: Settings, transfer: DeviceTransfer, *, seed: int, ranks: int = 1, serial: bool = False
+    run: Run,
+    settings: Settings,
+    transfer: DeviceTransfer,
+    *,
+    seed: int,
+    ranks: int = 1,
+    serial: bool = False,
+    steps: int = 0,
 ) -> Mixture:
+    """`steps` is the number of updates so far."""
+
     def prefetcher_of(storage: Storage, batch_size: int) -> Prefetcher:
         is_played = storage is run.storage
         threads = 1 if transfer.device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
@@ -70,8 +79,20 @@ def build_batches(
         return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
 
     batch_size, share = settings.learner.batch_size // ranks, settings.replay.demo_share
-    imitated = _IMITATED[settings.agent.imitate] if is_read("agent.imitate", settings.agent.kind) else ()
-    return Mixture(run, prefetcher_of, batch_size=batch_size, share=share, imitated=imitated, seed=seed, serial=serial)
+    can_imitate = is_read("agent.imitate", settings.agent.kind)
+    imitated = _IMITATED[settings.agent.imitate] if can_imitate else ()
+    warm_start = settings.run.warm_start if can_imitate else 0
+    fading = (1 - step / warm_start for step in range(steps, warm_start))
+    return Mixture(
+        run,
+        prefetcher_of,
+        batch_size=batch_size,
+        share=share,
+        imitated=imitated,
+        fading=fading,
+        seed=seed,
+        serial=serial,
+    )
 
 
 def _local_ranks() -> int:

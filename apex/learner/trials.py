@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sized
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -50,29 +50,36 @@ class Trials:
         return self._settings.horizon or self._endless_after
 
     def widen_horizon(self, *, at_least: int = 0) -> None:
-        """Keep the horizon above twice the longest episode that has ended, so that only endless ones are cut."""
+        """Keep the horizon at twice the length within which nine in ten training episodes have ended.
+
+        The longest one would not do: where only a failure ends an episode, a rare one is of any length.
+        """
         if self._endless_after is None:
             return
         lengths = [event.data["length"] for event in self._run.latest_events("episodes", RETURN_WINDOW)]
-        while self._endless_after < max(at_least, 2 * max(lengths, default=0)):
+        usual = sorted(lengths)[math.ceil(0.9 * len(lengths)) - 1] if lengths else 0
+        while self._endless_after < max(at_least, 2 * usual):
             self._endless_after *= 2
 
     def play(self, weights: Tensors, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
         """Yields while it waits. Returns the episodes, or None if the actors cannot play them."""
         trial = Trial(secrets.token_hex(8), {}, self.horizon, self._endless_after, is_final)
         data, had_actor_at = encode(weights), time.monotonic()
+        played: dict[str, list[dict[str, Any]]] = {}
         while True:
             notes = self._notes()
             reports = {name: note["trial"] for name, note in notes.items() if _is_about(note, trial)}
-            shares = {name: share for name, share in trial.shares.items() if name in reports}
-            episodes = [each for name, share in shares.items() for each in reports[name].get("episodes", [])[:share]]
+            for name, report in reports.items():  # What an actor has played is kept, whatever becomes of it.
+                played[name] = max(played.get(name, []), report["episodes"], key=len)
+            episodes = [each for name, share in trial.shares.items() for each in played.get(name, [])[:share]]
             if len(episodes) == self._settings.episodes:
                 return [Episode(**episode) for episode in episodes]
             if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * self._settings.episodes:
                 log.warning("an evaluation is given up, since its episodes keep failing or being abandoned")
                 return None
             if players := _able_to_play(notes):
-                trial, had_actor_at = replace(trial, shares=self._divided(trial.shares, players)), time.monotonic()
+                trial = replace(trial, shares=self._divided(trial.shares, played, players))
+                had_actor_at = time.monotonic()
             elif is_final and time.monotonic() - had_actor_at > _SECONDS_WITHOUT_ACTOR:
                 log.warning("the final weights are not scored, since no actor is there to play them")
                 return None
@@ -89,9 +96,11 @@ class Trials:
             return {f"{ACTOR}0": self._run.note(f"{ACTOR}0")}
         return {name: member.note for name, member in self._run.members().items() if name.startswith(ACTOR)}
 
-    def _divided(self, shares: dict[str, int], players: list[str]) -> dict[str, int]:
-        """Those who can play keep their shares. The rest goes to as few actors as can play it all at once."""
-        kept = Counter({name: share for name, share in shares.items() if name in players})
+    def _divided(self, shares: dict[str, int], played: Mapping[str, Sized], players: list[str]) -> dict[str, int]:
+        """What no able actor has in hand goes to as few of them as can play it all at once."""
+        kept = Counter(shares)
+        for name in shares.keys() - players:
+            kept[name] = min(shares[name], len(played.get(name, ())))
         left = self._settings.episodes - kept.total()
         takers = sorted(players, key=lambda name: kept[name])[: math.ceil(left / self._envs_per_actor)]
         return dict(kept + Counter(islice(cycle(takers), left)))

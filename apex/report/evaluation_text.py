@@ -27,7 +27,7 @@ def evaluation_text(result: dict[str, Any]) -> str:
     for name, mean in result["extras"].items():
         if name == "info_is_success":
             lines.append(f"success rate: {mean:.0%}")
-        elif name.startswith("info_"):
+        elif name.startswith("info_") or name == "intervention_share":
             lines.append(f"mean {name}: {number_text(mean)}")
     lines += [text.format(result["extras"][name]) for name, text in _EXTRAS.items() if name in result["extras"]]
     return "\n".join(lines)
@@ -40,6 +40,8 @@ def score_text(score: dict[str, Any]) -> str:
         words.append(f"± {number_text(score['ci_high'] - score['mean'])}")
     if score["metric"] != "return":
         words.append(f"of {score['metric']}")
+    if score["intervention_share"]:
+        words.append(f"with help at {score['intervention_share']:.1%} of its steps")
     if score["horizon"]:
         words.append(f"over {score['horizon']:,} steps")
     return f"{' '.join(words)} at step {score['env_steps']:,}"

@@ -36,6 +36,8 @@ class Score:
     ci_high: float
     """The ends of Student's 95% interval of the metric's mean."""
     mean_return: float
+    intervention_share: float
+    """Of the steps, those at which something else took over from the policy."""
     episodes: int
     horizon: int | None
     """The steps at which episodes were cut, if any was."""
@@ -50,9 +52,9 @@ class Score:
         return self.previous_mean is not None and min(self.mean, self.previous_mean) >= goal
 
     @property
-    def rank(self) -> tuple[float, float]:
-        """Higher is better. The return breaks a tie, as between two policies that never succeed."""
-        return self.mean, self.mean_return
+    def rank(self) -> tuple[float, float, float]:
+        """Higher is better. Of two that tie, the one that needs less help wins, and then the higher return."""
+        return self.mean, -self.intervention_share, self.mean_return
 
 
 def scores_state(newest: Score | None, best: Score | None) -> dict[str, str]:

@@ -80,3 +80,14 @@ def test_short_and_long_episodes_count_alike_and_each_is_wholly_one_policys():
 def test_an_episode_that_breaks_off_is_played_again():
     played, _, policy, _ = play_trials(1, action=2, episodes=6)
     assert [episode.score for episode in played] == [4] * 6 and policy.broken > 0
+
+
+def test_an_episode_that_a_candidate_has_mostly_played_is_not_one_of_training():
+    envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=[0])
+    policy, of_training = ActorPolicy(Constant(), Constant(), slots=1, agents=1, can_reset=True), []
+    policy.begin_trial({"action": 1})
+    policy.set_share(Trial("id", {}, 30, None, False), 6)
+    for _ in range(400):
+        of_training += policy.observe(envs.step(policy.act(envs.observations).actions)).episodes
+    assert {(episode.score, episode.is_whole) for episode in policy.played} == {(2, True), (30, False)}
+    assert {episode.score for episode in of_training} == {0}

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import apex
 from apex.actor.build import actor_seeds, open_actor
 from apex.agents.dqn.agent import QAgent
+from apex.agents.settings import IMITATED
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.errors import ReplacedError
@@ -130,3 +132,20 @@ def test_no_two_actors_or_starts_share_a_seed():
     ]
     seeds = [seed for start in starts for seed in actor_seeds(*start, 16)]
     assert len(set(seeds)) == len(seeds)
+
+
+def test_a_warm_start_keeps_the_actors_weights_and_imitates_their_play_less_and_less(
+    train, store, name, tmp_path_factory
+):
+    settings = dict(option.removeprefix("--set=").split("=") for option in QUICK) | {"eval.share": 0}
+    source = apex.train(steps=300, settings=settings, serial=True, out=tmp_path_factory.mktemp("source"))
+    imitated, published = [], []
+
+    def spy(trainer, real, data, weights, step):
+        imitated.append(float(data[IMITATED].mean()) if IMITATED in data else 0)
+        published.append(Run.open(store, name).published().learner_steps)
+        return real(data, weights, step)
+
+    train(spy, f"run.start_from={source.folder}", "run.warm_start_updates=50", "learner.publish_every=10")
+    assert imitated == pytest.approx([max(0, 1 - step / 50) for step in range(len(imitated))], abs=1e-6)
+    assert set(published[:50]) == {0} and published[55] == 50

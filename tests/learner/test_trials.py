@@ -32,7 +32,7 @@ def result_of(trial):
     return ended.value.value
 
 
-def test_a_trial_waits_for_every_share_and_gives_a_lost_one_to_another_actor(run):
+def test_a_trial_waits_for_every_share_and_gives_what_is_left_of_a_lost_one_to_another_actor(run):
     actors, trial = [claim(run, f"actor {number}") for number in range(4)], open_trial(run)
     next(trial)
     assert run.trial().shares == {"actor 0": 4, "actor 1": 3, "actor 2": 3}
@@ -40,11 +40,13 @@ def test_a_trial_waits_for_every_share_and_gives_a_lost_one_to_another_actor(run
     assert run.candidate("another") is None
     report(actors[0], [0] * 4)
     report(actors[1], [1] * 3)
+    report(actors[2], [2])
+    next(trial)
     actors[2].release()
     next(trial)
-    assert run.trial().shares == {"actor 0": 4, "actor 1": 3, "actor 3": 3}
-    report(actors[3], [3] * 3)
-    assert sorted(episode.score for episode in result_of(trial)) == [0] * 4 + [1] * 3 + [3] * 3
+    assert run.trial().shares == {"actor 0": 4, "actor 1": 3, "actor 2": 1, "actor 3": 2}
+    report(actors[3], [3] * 2)
+    assert sorted(episode.score for episode in result_of(trial)) == [0] * 4 + [1] * 3 + [2] + [3] * 2
 
 
 def test_a_server_that_has_forgotten_the_trial_is_told_again(run):
