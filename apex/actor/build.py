@@ -113,7 +113,7 @@ def open_actor(
             groups = _open_groups(run, settings, actor_id, seeds, place, stack, serial=serial)
         # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
         if place.type == "cpu" and not is_remote:
-            policies, asked = [group.policy.exploring for group in groups], settings.actor.compile
+            policies, asked = [group.policy for group in groups], settings.actor.compile
             stack.enter_context(
                 compiling(
                     "acting", policies, settings, place, asked=asked, wait=lambda: not stop.is_set(), serial=serial
@@ -169,7 +169,9 @@ def _open_groups(
         policy = agent.make_exploring_policy(positions=positions, noise_every=every, seed=policy_seed + first)
         adder = agent.make_adder(policy, block_items=run.storage.manifest.played_items(goals), hindsight=bool(goals))
         greedy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=policy_seed + first + 1)
-        both = ActorPolicy(policy, greedy, slots=len(positions), agents=rows, can_reset=True)
+        both = ActorPolicy(
+            policy, greedy, slots=len(positions), agents=rows, episodes=settings.eval.episodes, can_reset=True
+        )
         groups.append(EnvGroup(envs, both, adder, first * rows))
     return groups
 
@@ -190,7 +192,9 @@ def _open_slots(
     episodes = OpenEpisodes(Mailbox(run.store, run.name, f"steps:{actor_id}"), spaces, settings)
     stack.callback(lambda: episodes.close(progress.latest.finished))
     greedy = partial(agent.make_greedy_policy, epsilon=settings.eval.epsilon, seed=seed + 1)
-    both = ActorPolicy(policy, greedy(), slots=len(positions), agents=1, can_reset=False)
+    both = ActorPolicy(
+        policy, greedy(), slots=len(positions), agents=1, episodes=settings.eval.episodes, can_reset=False
+    )
     return RemoteGroup(episodes, spaces, both, adder, greedy)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from apex.agents.compiling.compiler import Compiler
 from apex.agents.policy import Policy
 from apex.experience.steps import Decision, Episode, Outcome
 from apex.replay.fields import Array
@@ -19,8 +20,10 @@ class ActorPolicy:
     would favour short episodes. An environment has `agents` slots in a row, and is known by the first.
     """
 
-    def __init__(self, exploring: Policy, greedy: Policy, *, slots: int, agents: int, can_reset: bool) -> None:
-        """An actor that `can_reset` its environments does so for a final trial, in place of waiting for them."""
+    def __init__(
+        self, exploring: Policy, greedy: Policy, *, slots: int, agents: int, episodes: int, can_reset: bool
+    ) -> None:
+        """A trial has up to `episodes`. An actor that `can_reset` its environments does so for a final one."""
         self.exploring = exploring
         self.played: list[Episode] = []
         """The trial's finished episodes."""
@@ -28,6 +31,7 @@ class ActorPolicy:
         """The trial's episodes that failed or were abandoned, and so are played again."""
         self._greedy = greedy
         self._agents = agents
+        self._episodes = episodes
         self._can_reset = can_reset
         self._all_slots = np.arange(slots)
         self._ages = np.zeros(slots, int)
@@ -40,11 +44,17 @@ class ActorPolicy:
         self._greedy_actions: dict[int, Array] = {}
         self._trial: Trial | None = None
         self._share = 0
+        self._batch_size = 0
 
     @property
     def unstarted(self) -> int:
         """The episodes of its share that the candidate has yet to begin."""
         return self._share - len(self.played) - len(self._lent_at)
+
+    def compile(self, compiler: Compiler) -> None:
+        self.exploring.compile(compiler)
+        self._greedy.compile(compiler)
+        self._batch_size = self._episodes * self._agents
 
     def begin_trial(self, weights: Tensors) -> None:
         self._greedy.load(weights)
@@ -70,12 +80,14 @@ class ActorPolicy:
         slots = self._all_slots if slots is None else slots
         if self.unstarted > 0:
             self._lend(slots, self._trial)
-        rows = np.flatnonzero(self._is_lent[slots])
-        if not len(rows):
+        is_lent = self._is_lent[slots]
+        if not (lent := np.count_nonzero(is_lent)):
             return decision
-        actions = decision.actions.copy()
-        actions[rows] = self._greedy.act(observations[rows], slots[rows]).actions
-        self._greedy_actions.update(zip(slots[rows].tolist(), actions[rows], strict=True))
+        # Compiled code takes one size of batch, so other rows fill it up.
+        batch = np.argsort(~is_lent, kind="stable")[: max(lent, self._batch_size)]
+        rows, actions = batch[:lent], decision.actions.copy()
+        actions[rows] = chosen = self._greedy.act(observations[batch], slots[batch]).actions[:lent]
+        self._greedy_actions.update(zip(slots[rows].tolist(), chosen, strict=True))
         return with_actions(decision, actions, observations, self.exploring)
 
     def observe(self, outcome: Outcome) -> Outcome:

@@ -31,6 +31,9 @@ class Constant:
     def reset(self):
         pass
 
+    def compile(self, compiler):
+        pass
+
 
 class ShortOrLong(gymnasium.Env):
     """Pays its action. Half of its episodes have 2 steps, and half 40. A long one raises midway under action 2."""
@@ -53,7 +56,8 @@ class ShortOrLong(gymnasium.Env):
 def play_trials(count, *, action, episodes):
     """Returns the trials' episodes, the others, the policy, and the steps that the candidate took."""
     envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=list(range(8)))
-    policy = ActorPolicy(Constant(), Constant(), slots=8, agents=1, can_reset=True)
+    policy = ActorPolicy(Constant(), Constant(), slots=8, agents=1, episodes=6, can_reset=True)
+    policy.compile(None)
     played, of_training, greedy_steps = [], [], 0
     for _ in range(count):
         policy.end_trial()
@@ -84,7 +88,7 @@ def test_an_episode_that_breaks_off_is_played_again():
 
 def test_an_episode_that_a_candidate_has_mostly_played_is_not_one_of_training():
     envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=[0])
-    policy, of_training = ActorPolicy(Constant(), Constant(), slots=1, agents=1, can_reset=True), []
+    policy, of_training = ActorPolicy(Constant(), Constant(), slots=1, agents=1, episodes=6, can_reset=True), []
     policy.begin_trial({"action": 1})
     policy.set_share(Trial("id", {}, 30, None, False), 6)
     for _ in range(400):

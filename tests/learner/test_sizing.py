@@ -50,7 +50,7 @@ def test_halving_is_advised_where_it_is_enough(monkeypatch):
     monkeypatch.setattr(sizing, "MAX_PUBLISHED_BYTES", 100_000)
     with pytest.raises(UsageError, match="publish_half"):
         sizing.check_size(Settings.from_values({}), VECTORS, CPU)  # Its weights take 120 KB.
-    sizing.check_size(Settings.from_values({"learner.publish_half": True}), VECTORS, CPU)
+    sizing.check_size(Settings.from_values({"learner.publish_half": True, "eval.share": 0}), VECTORS, CPU)
     with pytest.raises(UsageError, match=r"Redis: lower one of network\.width"):
         sizing.check_size(Settings.from_values({"network.width": 256}), VECTORS, CPU)
 

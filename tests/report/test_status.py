@@ -6,7 +6,6 @@ import pytest
 from apex.actor.writer import Flush, Writer
 from apex.agents.settings import AgentSettings
 from apex.learner.metrics import MetricsReporter
-from apex.learner.stopping import RecentReturns
 from apex.report.evaluation_text import evaluation_line
 from apex.report.history import History
 from apex.report.number_text import number_text
@@ -80,9 +79,10 @@ def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
         publisher=SimpleNamespace(progress=run.progress()),
         throttle=SimpleNamespace(achieved_ratio=lambda progress: None),
         waiting=SimpleNamespace(recent=None),
+        selector=SimpleNamespace(score=None),
         stop_conditions=SimpleNamespace(seconds_left=3),
     )
-    reporter = MetricsReporter(claim(run, "learner"), learner, RecentReturns(run), AgentSettings(), every=0)
+    reporter = MetricsReporter(claim(run, "learner"), learner, AgentSettings(), every=0)
     for loss in (sys.float_info.max, "text", "text", 1):
         updater.on_metrics({"loss": loss})
         updater.on_metrics({"loss": loss, "rare": 2})

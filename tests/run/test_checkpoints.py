@@ -15,7 +15,7 @@ from apex.run.tensors import DivergedError
 
 def save(folder, step, *names, value=1.0):
     tensors = {"online.w": np.full((2, 3), value, np.float32), "optimizer.0.step": np.array(step, np.float32)}
-    checkpoint = Checkpoint(RunManifest("id", 0, "here", {}, {}, 1), Counters(learner_steps=step), (0, 0.0), tensors)
+    checkpoint = Checkpoint(RunManifest("id", 0, "here", {}, {}, 1), Counters(learner_steps=step), tensors)
     folder.save(checkpoint, list(names), keep=2)
 
 
@@ -64,7 +64,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_with_a_warning(folder,
 
 def test_a_newer_format_is_not_passed_over(folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 2)
+        patch.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)
         save(folder, 40, "last")
     with pytest.raises(FormatError, match="upgrade apex"):
         folder.newest()
