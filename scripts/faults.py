@@ -9,6 +9,7 @@ Everything stays on loopback, and every wait has a limit. It exits with 0 only i
 import argparse
 import math
 import random
+import secrets
 import signal
 import socket
 import time
@@ -40,12 +41,14 @@ class Storm:
         self.random = random.Random(seed)
         self.port = free_port()
         self.proxy = Proxy(self.port)
-        self.apex = Commands(folder, f"redis://127.0.0.1:{self.port}", "storm")
-        role = [f"--redis={self.proxy.url}", f"--import={ledger_env.__file__}"]
+        password = secrets.token_hex(16)  # Behind the proxy, a role cannot tell that the server is its owner's.
+        (folder / "password").write_text(password)
+        self.apex = Commands(folder, f"redis://:{password}@127.0.0.1:{self.port}", "storm")
+        role = [f"--redis={self.proxy.url.replace('//', f'//:{password}@')}", f"--import={ledger_env.__file__}"]
         settings = ["replay.capacity=5e6", "replay.shards=2", "checkpoint.last_every=3", "run.steps=5e6"]
         env = "--env=remote" if has_clients else "--env=Ledger-v0"
         self.commands = {
-            "server": ["server", f"--port={self.port}", "--dir=server"],
+            "server": ["server", f"--port={self.port}", "--dir=server", "--password-file=password"],
             "learner": ["learner", *role, env, f"--seed={seed}", *(f"--set={s}" for s in settings)],
             **{name: ["actor", *role, f"--id={number}"] for number, name in enumerate(ACTORS)},
             **{name: ["rollout", *role, "--env=Ledger-v0", "--envs=8"] for name in self.clients},

@@ -41,6 +41,14 @@ def url():
         yield server.url
 
 
+@pytest.fixture(autouse=True)
+def denormals():
+    """A test that builds a learner or an actor in this process turns them off for the whole thread."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)
+
+
 @pytest.fixture
 def name():
     return f"test-{secrets.token_hex(4)}"

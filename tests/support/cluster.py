@@ -1,7 +1,8 @@
 """A real Redis Cluster on loopback."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
+from apex.errors import UnreachableError
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from tests.support.processes import wait_for
@@ -76,7 +77,8 @@ class Cluster:
 
     def lose(self, member):
         self.members.remove(member)
-        member.server.shut_down(save=False)
+        with suppress(UnreachableError):  # Success is a closed connection.
+            member.call("SHUTDOWN", "NOSAVE")
         member.server.close()
 
     def close(self):

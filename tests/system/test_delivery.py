@@ -39,7 +39,10 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
 
     rows = read_csv(apex.out / "episodes.csv")
     whole = Counter(count for episode, count in stored.items() if count == episode_length(episode))
-    assert Counter(int(row["length"]) for row in rows) == whole
+    listed = Counter(int(row["length"]) for row in rows)
+    # The others are those of trials. The last two may be played after training, and one may have been cut short.
+    of_trials = 10 * sum(int(row["env_steps"]) < 20_000 for row in read_csv(apex.out / "evaluations.csv"))
+    assert listed <= whole and of_trials - 20 <= (whole - listed).total() <= of_trials + 10
     assert all(float(row["return"]) == sum(range(int(row["length"]) + 1)) for row in rows)
     assert {row["actor"] for row in rows} == {str(number) for number in range(actors)}
 
@@ -47,23 +50,23 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
 def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
     arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000"]
     output = apex.run("train", *arguments, "--stop-at-return=0.95", "--out=run", private=True)
-    assert "the mean return of the last 100 episodes reached" in output
-    for result in ("episodes.csv", "reward.png", "checkpoints/last.safetensors"):
+    assert "the score reached" in output
+    for result in ("episodes.csv", "reward.png", "evaluations.csv", "checkpoints/best.safetensors"):
         assert f"run/{result}" in output
         assert (apex.folder / "run" / result).stat().st_size > 0
-    score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--checkpoint=best", "--json"))
+    score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--json"))
     assert len(score["returns"]) == 50
     assert score["mean"] >= 0.9
 
 
-def test_train_evaluates_the_live_weights_on_a_schedule(apex):
+def test_train_evaluates_on_a_schedule(apex):
     train = apex.start("train", *QUICK, "--steps=1e9", "--set=eval.every=1000", "--set=eval.episodes=3", "--out=run")
     path = apex.folder / "run" / "evaluations.csv"
     first, second, *_ = wait_for(lambda: read_csv(path)[1:] and read_csv(path), "two evaluations")
     assert 1 <= int(first["env_steps"]) // 1000 < int(second["env_steps"]) // 1000
     assert 0 < int(first["learner_steps"]) < int(second["learner_steps"])
     assert float(first["ci_low"]) <= float(first["mean_return"]) <= float(first["ci_high"])
-    train.says("evaluation at")
+    train.says(" at step ")
 
 
 def test_atari_frames_take_the_same_path_and_can_be_watched(apex):

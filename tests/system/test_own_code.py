@@ -47,7 +47,7 @@ def test_the_guide_leads_to_an_agent_of_the_users(apex):
 def test_the_example_agent_learns(apex):
     code = [f"--import={ROOT}/examples/own_agent.py", f"--config={ROOT}/examples/own_agent.toml"]
     output = apex.run("train", *code, "--stop-at-return=40", "--serial", "--out=run", private=True)
-    assert "the mean return of the last 100 episodes reached" in output
+    assert "the score reached" in output
     assert max(float(row["disagreement"] or 0) for row in read_csv(apex.folder / "run" / "metrics.csv")) > 0
 
 
@@ -62,7 +62,7 @@ def test_the_driving_example_learns_through_its_simulators_crashes(apex):
     script = f"import apex, sys; sys.path.append('{ROOT}/examples')\n"
     script += f"print(apex.train(**{arguments}, actors=1, out='run').reason)"
     output = apex.run("-c", script, program=[sys.executable], private=True)
-    assert "the mean return of the last 100 episodes reached" in output.splitlines()[-1]
+    assert "the score reached" in output.splitlines()[-1]
     assert "the simulator has crashed" in output
     rows = read_csv(apex.folder / "run" / "episodes.csv")
     assert np.mean([float(row["return"]) for row in rows[:30]]) < 10  # Random play earns about 5.
@@ -76,7 +76,7 @@ def test_r2d2_remembers_the_cue_of_the_memory_example(apex):
     options = [f"--set={setting}" for setting in (*sizes, "replay.samples_per_insert=4")]
     stop = ["--steps=150000", "--stop-at-return=0.93", "--actors=1", "--out=run"]
     output = apex.run("train", code, "--env=Cue-v0", "--preset=r2d2-small", *options, *stop, private=True)
-    assert "the mean return of the last 100 episodes reached" in output
+    assert "the score reached" in output
     assert json.loads(apex.run("eval", "run", code, "--episodes=100", "--json"))["mean"] >= 0.95
 
 

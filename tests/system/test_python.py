@@ -49,10 +49,11 @@ own = {{"agent.kind": {kind!r}, "network.encoder": "mine", "env.wrappers": [{{"n
 own |= {{"env.info_last": ["pid"], "eval.every": 500, "eval.episodes": 1}}
 has_all = lambda progress: len(set(np.loadtxt("pids", ndmin=1))) > 1 and os.path.exists("run/evaluations.csv")
 open("pids", "w").write("0")
+from apex.report.tables import read_table
 
 def callback(progress):
     if progress.episodes and os.path.exists("run/episodes.csv"):
-        np.savetxt("pids", apex.api.Results(progress.folder, "", 0, 0, 0).episodes.get("info_pid", [0]))
+        np.savetxt("pids", read_table(progress.folder / "episodes.csv").get("info_pid", [0]))
     return progress.learner_steps > 10 and has_all(progress)
 
 results = apex.train(Pids, actors=2, settings=SMALL | own, out="run", steps=10**9, callback=callback)

@@ -38,7 +38,7 @@ def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(ap
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000", "--stop-at-return=0.95"]
     learner, actor = apex.start("learner", *arguments, program=[*torchrun, "-m", "apex"], **LOOPBACK), apex.actor()
-    assert "the mean return of the last 100 episodes reached" in learner.ends()
+    assert "the score reached" in learner.ends()
     actor.ends()
     status = apex.status()
     assert status["replay"]["sampled"] == 128 * status["learner_steps"]
