@@ -225,7 +225,7 @@ def audit(apex: Commands, *, has_clients: bool) -> str:
     reported = Counter(int(row["length"]) for row in read_csv(apex.out / "episodes.csv"))
     assert reported and reported <= whole, "an episode was reported, but is not stored whole"
     lost = len(ledger) - len(lines)
-    return f"{len(lines):,} items and {reported.total():,} episodes; {lost:,} steps died unacknowledged"
+    return f"{len(lines):,} items and {reported.total():,} episodes; {lost:,} steps were never acknowledged"
 
 
 def main() -> None:

@@ -20,14 +20,10 @@ class Ledger(gymnasium.Wrapper):
         super().__init__(gymnasium.make("CartPole-v1"))
         self._file = (HOME / f"ledger-{os.getpid()}-{secrets.token_hex(4)}.bin").open("ab", buffering=0)
         self._order = HOME / f"misbehave-{os.getpid()}"
-        self._was_seeded = False
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
-        if seed is not None:
-            if self._was_seeded:  # apex is trying whether two environments share a simulator, and stores nothing.
-                Path(self._file.name).unlink(missing_ok=True)
-            self._was_seeded = True
-        self._obs, info = self.env.reset(seed=seed)
+        # The seed is ignored, since apex replays one to try for a shared simulator, and no two steps may look alike.
+        self._obs, info = self.env.reset()
         self._episode = secrets.randbits(62)
         return self._obs, info
 
