@@ -22,6 +22,8 @@ _LEAST_STEPS_BETWEEN = 1000
 _LEAST_GROWTH = 0.02
 """Where episodes are short, the run grows by this share of its steps between candidates."""
 _LARGEST_SHARE = 0.5
+_EPISODES_TO_CONFIRM = 3
+"""A trial that may end the run has this many times the usual episodes."""
 
 
 class Selector:
@@ -151,10 +153,15 @@ class Selector:
     def _evaluate(self, candidate: Checkpoint, *, previous: Score | None = None) -> Generator[None, None, Score | None]:
         weights = with_prefix(candidate.tensors, WEIGHTS_PREFIX)
         weights = {name: tensor for name, tensor in weights.items() if name not in self._unpublished}
-        episodes = yield from self._trials.play(weights, is_final=self._is_final)
+        may_end_run = previous is not None and previous.mean >= self._goal
+        count = self._settings.episodes * (_EPISODES_TO_CONFIRM if may_end_run else 1)
+        episodes = yield from self._trials.play(weights, count, is_final=self._is_final)
         if episodes is None:
             return None
-        self._steps_played += sum(episode.length for episode in episodes) * candidate.manifest.spaces.get("agents", 1)
+        if not may_end_run:  # A near miss should not put the next candidate off.
+            self._steps_played += sum(episode.length for episode in episodes) * candidate.manifest.spaces.get(
+                "agents", 1
+            )
         row, counters = evaluation_row(episodes), candidate.counters
         self.score = score = Score(
             self._settings.metric,

@@ -61,8 +61,8 @@ class Trials:
         while self._endless_after < max(at_least, 2 * usual):
             self._endless_after *= 2
 
-    def play(self, weights: Tensors, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
-        """Yields while it waits. Returns the episodes, or None if the actors cannot play them."""
+    def play(self, weights: Tensors, count: int, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
+        """Yields while it waits. Returns `count` episodes, or None if the actors cannot play them."""
         trial = Trial(secrets.token_hex(8), {}, self.horizon, self._endless_after, is_final)
         data, had_actor_at = encode(weights), time.monotonic()
         played: dict[str, list[dict[str, Any]]] = {}
@@ -72,13 +72,13 @@ class Trials:
             for name, report in reports.items():  # What an actor has played is kept, whatever becomes of it.
                 played[name] = max(played.get(name, []), report["episodes"], key=len)
             episodes = [each for name, share in trial.shares.items() for each in played.get(name, [])[:share]]
-            if len(episodes) == self._settings.episodes:
+            if len(episodes) == count:
                 return [Episode(**episode) for episode in episodes]
-            if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * self._settings.episodes:
+            if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * count:
                 log.warning("an evaluation is given up, since its episodes keep failing or being abandoned")
                 return None
             if players := _able_to_play(notes):
-                trial = replace(trial, shares=self._divided(trial.shares, played, players))
+                trial = replace(trial, shares=self._divided(count, trial.shares, played, players))
                 had_actor_at = time.monotonic()
             elif is_final and time.monotonic() - had_actor_at > _SECONDS_WITHOUT_ACTOR:
                 log.warning("the final weights are not scored, since no actor is there to play them")
@@ -96,12 +96,14 @@ class Trials:
             return {f"{ACTOR}0": self._run.note(f"{ACTOR}0")}
         return {name: member.note for name, member in self._run.members().items() if name.startswith(ACTOR)}
 
-    def _divided(self, shares: dict[str, int], played: Mapping[str, Sized], players: list[str]) -> dict[str, int]:
+    def _divided(
+        self, count: int, shares: dict[str, int], played: Mapping[str, Sized], players: list[str]
+    ) -> dict[str, int]:
         """What no able actor has in hand goes to as few of them as can play it all at once."""
         kept = Counter(shares)
         for name in shares.keys() - players:
             kept[name] = min(shares[name], len(played.get(name, ())))
-        left = self._settings.episodes - kept.total()
+        left = count - kept.total()
         takers = sorted(players, key=lambda name: kept[name])[: math.ceil(left / self._envs_per_actor)]
         return dict(kept + Counter(islice(cycle(takers), left)))
 

@@ -62,6 +62,7 @@ def test_a_trials_episodes_are_stored_and_counted_but_are_no_training_episodes(t
 def test_a_run_stops_once_fresh_episodes_confirm_its_goal(train):
     results = train(stop_at_return=2, steps=100_000)
     assert results.reason.startswith("the score reached") and results.env_steps < 2400
+    assert results.evaluations["episodes"][-2:].tolist() == [10, 30]
     *earlier, reached, confirmed = results.evaluations["score"]
     assert max(earlier) < 2 <= reached == confirmed == results.score == apex.evaluate(results.folder).mean
 

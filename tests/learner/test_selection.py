@@ -17,9 +17,9 @@ from apex.run.progress import Counters
 def run(true_means, rng, goal=None):
     """Returns the score that the run ends on, and the true mean of what it delivers. Returns have a deviation of 1."""
 
-    def play(weights, *, is_final):
+    def play(weights, episodes, *, is_final):
         yield
-        return [Episode(0, score, 1) for score in rng.normal(weights["mean"], 1, 10).tolist()]
+        return [Episode(0, score, 1) for score in rng.normal(weights["mean"], 1, episodes).tolist()]
 
     def snapshot(progress):
         counters = Counters(progress.env_steps, progress.learner_steps)

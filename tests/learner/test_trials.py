@@ -18,7 +18,7 @@ def run(store, name):
 
 def open_trial(run, *, is_final=False):
     trials = Trials(claim(run, "learner"), Settings.from_sections(run.manifest.settings), serial=False)
-    return trials.play(WEIGHTS, is_final=is_final)
+    return trials.play(WEIGHTS, 10, is_final=is_final)
 
 
 def report(lease, scores):
