@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from apex.lazy import lazy_names
+from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent, register_encoder
     from apex.api import train
     from apex.api.evaluation import evaluate
     from apex.api.results import Progress
-    from apex.envs.recording import Recorder
+    from apex.demos.recorder import Recorder
     from apex.envs.wrappers import register_wrapper
     from apex.tools.load_policy import load_policy
 
@@ -28,7 +28,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     Progress="api.results",
-    Recorder="envs.recording",
+    Recorder="demos.recorder",
     evaluate="api.evaluation",
     load_policy="tools.load_policy",
     register_agent="agents.registry",

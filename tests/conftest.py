@@ -8,7 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads. Its idle threads woul
 
 import pytest
 
-from apex.agents.compiling.cache import find_compiler
+from apex.jit.cache import find_compiler
 from apex.store.connection import Store
 from apex.store.programs import find_server
 from apex.store.server import LocalServer

@@ -15,11 +15,11 @@ from apex.actor.build import open_actor
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.request import Request
 from apex.config.resolving import resolve
-from apex.experience.spaces import Spaces
+from apex.core.signals import Stop
+from apex.core.spaces import EnvironmentSpec
 from apex.learner.build import open_learner
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.runtime.signals import Stop
 from apex.tools.export_onnx import export_policy
 from tests.support.agents import make_agent, random_batch
 from tests.support.processes import QUICK, read_csv
@@ -52,7 +52,7 @@ def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tm
 
 
 def test_the_deployed_impala_has_the_values_of_the_trained_one():
-    spaces = Spaces((4, 84, 84), "uint8", 3, stacked=True)
+    spaces = EnvironmentSpec((4, 84, 84), "uint8", 3, stacked=True)
     agent = make_agent(spaces, NetworkSettings(encoder="impala", impala_scale=1))
     weights, images = agent.make_trainer(OptimizerSettings()).weights(), 200 * random_batch(spaces, 2)["obs"]
     (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)

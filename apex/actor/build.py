@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from apex.actor.behaviour import Behaviour
 from apex.actor.candidate import ActorPolicy
+from apex.actor.compiling import compiling
 from apex.actor.env_groups import EnvGroup, EnvGroups, Group
+from apex.actor.environments import beside_an_actor, envs_of
 from apex.actor.gate import RealTimeGate, ServingGate, ThrottleGate
 from apex.actor.loop import STAGES, Actor
-from apex.actor.open_episodes import OpenEpisodes
 from apex.actor.outbox import Outbox, Sink
 from apex.actor.remote import RemoteGroup
+from apex.actor.statistics import ActorStatistics
 from apex.actor.trials import TrialClient
 from apex.actor.writer import Writer
 from apex.actor.writer_process import WriterProcess
@@ -28,27 +29,26 @@ from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import find_agent, find_encoder
 from apex.config.settings import Settings
+from apex.core.background import BackgroundTasks, InlineExecutor
+from apex.core.signals import Stop
+from apex.core.spaces import EnvironmentSpec
+from apex.core.stopwatch import Stopwatch
+from apex.core.waiting import Waiting
 from apex.envs.goals import Hindsight
 from apex.envs.registry import find_spec
 from apex.envs.settings import REMOTE
 from apex.envs.stalls import own_board
 from apex.errors import ApexError, ReplacedError
-from apex.experience.spaces import Spaces
+from apex.remote.describing import describe_if_asked
+from apex.remote.open_episodes import OpenEpisodes
 from apex.run.clients import Mailbox
+from apex.run.connecting import RunAddress, join_run
 from apex.run.kept import open_kept
 from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.progress_client import ProgressClient
 from apex.run.shared_weights import SharedWeights
 from apex.run.state import ACTOR, Run
-from apex.runtime.background import BackgroundTasks, InlineExecutor
-from apex.runtime.compiling import compiling
-from apex.runtime.connecting import RunAddress, join_run
-from apex.runtime.describing import describe_if_asked
-from apex.runtime.environments import beside_an_actor, envs_of
-from apex.runtime.progress import ProgressClient
-from apex.runtime.signals import Stop
-from apex.runtime.stopwatch import Stopwatch
-from apex.runtime.waiting import Waiting
-from apex.runtime.weights import SHARED_WEIGHTS, WeightClient
+from apex.run.weights import SHARED_WEIGHTS, WeightClient
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +185,7 @@ def _open_slots(
     stack: ExitStack,
     progress: ProgressClient,
 ) -> RemoteGroup:
-    agent = settings.make_agent(spaces := Spaces.from_dict(run.manifest.spaces), device)
+    agent = settings.make_agent(spaces := EnvironmentSpec.from_dict(run.manifest.spaces), device)
     positions = ladder_positions(actor=actor_id, envs=settings.actor.max_open_episodes)
     policy = agent.make_exploring_policy(positions=positions, noise_every=settings.actor.noise_every, seed=seed)
     adder = agent.make_adder(policy, block_items=run.storage.manifest.block_items)
@@ -243,5 +243,7 @@ def _assemble(
         clock=(lambda: 0.0) if serial else time.monotonic,
         has_interventions=open_kept(run, "interventions") is not None,
     )
-    behaviour = Behaviour(Spaces.from_dict(run.manifest.spaces), settings.agent.gamma, settings.agent.shape_rewards)
+    behaviour = ActorStatistics(
+        EnvironmentSpec.from_dict(run.manifest.spaces), settings.agent.gamma, settings.agent.shape_rewards
+    )
     return Actor(gate, weights, trials, groups, outbox, behaviour, Stopwatch(*STAGES))

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from apex.agents.compiling.compiler import Compiler
 from apex.agents.policy import Policy
-from apex.experience.steps import Decision, Episode, Outcome
-from apex.replay.fields import Array
+from apex.core.arrays import Array, Tensors
+from apex.core.steps import Episode, PolicyOutput, TimeStep
+from apex.jit.compiler import Compiler
 from apex.run.evaluation import Trial
-from apex.run.tensors import Tensors
 
 
 class ActorPolicy:
@@ -72,7 +71,7 @@ class ActorPolicy:
         exploring = np.flatnonzero(~self._is_lent[:: self._agents])
         return [int(env) for env in exploring[: max(0, self.unstarted)]]
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         """The exploring policy values every row, since the items of a trial need first priorities too."""
         decision = self.exploring.act(observations, slots)
         if self._trial is None:
@@ -90,7 +89,7 @@ class ActorPolicy:
         self._greedy_actions.update(zip(slots[rows].tolist(), chosen, strict=True))
         return with_actions(decision, actions, observations, self.exploring)
 
-    def observe(self, outcome: Outcome) -> Outcome:
+    def observe(self, outcome: TimeStep) -> TimeStep:
         """Returns the outcome with only the episodes of training: those that were mostly played with exploration."""
         self.exploring.observe(self._as_told_to_exploring(outcome))
         stepped = slice(None) if outcome.slots is None else list(outcome.slots)
@@ -120,7 +119,7 @@ class ActorPolicy:
             del self._lent_at[env]
             self._is_lent[self._slots_of(env)] = False
 
-    def _as_told_to_exploring(self, outcome: Outcome) -> Outcome:
+    def _as_told_to_exploring(self, outcome: TimeStep) -> TimeStep:
         """A policy with memory must hear which actions were taken in place of its own."""
         if not self._greedy_actions:
             return outcome
@@ -130,7 +129,7 @@ class ActorPolicy:
             self._greedy_actions.pop(slot, None)
         return replace(outcome, interventions=taken | outcome.interventions)
 
-    def _close_episodes(self, outcome: Outcome) -> Outcome:
+    def _close_episodes(self, outcome: TimeStep) -> TimeStep:
         slots, of_training = outcome.row_slots, []
         for episode in outcome.episodes:
             env = slots[episode.env]
@@ -169,7 +168,7 @@ class ActorPolicy:
         return slice(env, env + self._agents)
 
 
-def with_actions(decision: Decision, actions: Array, observations: Array, policy: Policy) -> Decision:
+def with_actions(decision: PolicyOutput, actions: Array, observations: Array, policy: Policy) -> PolicyOutput:
     """One of this policy's decisions with other actions, and their values."""
-    values = policy.revalue(observations, Decision(actions, decision.extras))
-    return Decision(actions, decision.extras | {"action_values": values})
+    values = policy.revalue(observations, PolicyOutput(actions, decision.extras))
+    return PolicyOutput(actions, decision.extras | {"action_values": values})

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from apex.actor.candidate import ActorPolicy, with_actions
+from apex.adders.adder import Adder, Items
 from apex.agents.policy import Policy
-from apex.envs.vector import Envs
-from apex.experience.adder import Adder, Items
-from apex.experience.steps import Decision, Step
-from apex.run.tensors import Tensors
+from apex.core.arrays import Tensors
+from apex.core.steps import PolicyOutput, Step
+from apex.envs.vector import VectorEnv
 
 
 class Group(Protocol):
@@ -26,9 +26,9 @@ class Group(Protocol):
     @property
     def first_env(self) -> int: ...
 
-    def decide(self) -> Decision: ...
+    def decide(self) -> PolicyOutput: ...
 
-    def step(self, decision: Decision) -> Step: ...
+    def step(self, decision: PolicyOutput) -> Step: ...
 
     def load(self, weights: Tensors) -> None: ...
 
@@ -43,15 +43,15 @@ class Group(Protocol):
 class EnvGroup:
     """A `Group` of environments that step together."""
 
-    envs: Envs
+    envs: VectorEnv
     policy: ActorPolicy
     adder: Adder
     first_env: int
 
-    def decide(self) -> Decision:
+    def decide(self) -> PolicyOutput:
         return self.policy.act(self.envs.observations)
 
-    def step(self, decision: Decision) -> Step:
+    def step(self, decision: PolicyOutput) -> Step:
         return Step(self.envs.observations, decision, self.envs.step(decision.actions))
 
     def load(self, weights: Tensors) -> None:
@@ -81,9 +81,9 @@ class EnvGroups:
         self.each = tuple(groups)
         self._groups = deque(groups)
         self._executor = executor
-        self._ahead: Future[Decision] | None = None
+        self._ahead: Future[PolicyOutput] | None = None
 
-    def next_decision(self) -> tuple[Group, Decision]:
+    def next_decision(self) -> tuple[Group, PolicyOutput]:
         group = self._groups[0]
         decision = self._ahead.result() if self._ahead else group.decide()
         self._groups.rotate()

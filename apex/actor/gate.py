@@ -1,20 +1,25 @@
 """The actor's side of the throttle."""
 
 from apex.actor.trials import TrialClient
-from apex.envs.vector import Envs
-from apex.experience.steps import Outcome
+from apex.core.steps import TimeStep
+from apex.core.waiting import Waiting
+from apex.envs.vector import VectorEnv
 from apex.run.progress import Progress
-from apex.run.throttle import Throttle
-from apex.runtime.progress import ProgressClient
-from apex.runtime.waiting import Waiting
-from apex.runtime.weights import WeightClient
+from apex.run.progress_client import ProgressClient
+from apex.run.rate_limiter import RateLimiter
+from apex.run.weights import WeightClient
 
 
 class ThrottleGate:
     """Once open, it stays so until it is closed, so that Redis is asked only once per flush."""
 
     def __init__(
-        self, throttle: Throttle, progress: ProgressClient, weights: WeightClient, trials: TrialClient, waiting: Waiting
+        self,
+        throttle: RateLimiter,
+        progress: ProgressClient,
+        weights: WeightClient,
+        trials: TrialClient,
+        waiting: Waiting,
     ) -> None:
         self._trials = trials
         self._throttle = throttle
@@ -44,7 +49,7 @@ class ThrottleGate:
     def close(self) -> None:
         self._is_open = False
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         pass
 
     def wants_flush(self) -> bool:
@@ -67,18 +72,18 @@ class RealTimeGate(ThrottleGate):
 
     def __init__(
         self,
-        throttle: Throttle,
+        throttle: RateLimiter,
         progress: ProgressClient,
         weights: WeightClient,
         trials: TrialClient,
         waiting: Waiting,
-        envs: Envs,
+        envs: VectorEnv,
     ) -> None:
         super().__init__(throttle, progress, weights, trials, waiting)
         self._envs = envs
         self._is_in_episode = self._has_waited = False
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         has_ended = outcome.episodes if self._envs.spaces.agents > 1 else outcome.endings
         self._is_in_episode = not (has_ended or outcome.failures)
 
@@ -103,7 +108,7 @@ class ServingGate(ThrottleGate):
 
     def __init__(
         self,
-        throttle: Throttle,
+        throttle: RateLimiter,
         progress: ProgressClient,
         weights: WeightClient,
         trials: TrialClient,

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from apex.actor.behaviour import Behaviour
 from apex.actor.env_groups import EnvGroups, as_executed
 from apex.actor.gate import ThrottleGate
 from apex.actor.outbox import Outbox
+from apex.actor.statistics import ActorStatistics
 from apex.actor.trials import TrialClient
-from apex.runtime.stopwatch import Stopwatch
-from apex.runtime.weights import WeightClient
+from apex.core.stopwatch import Stopwatch
+from apex.run.weights import WeightClient
 
 STAGES = ("throttle", "weights", "inference", "environment", "experience", "queue")
 
@@ -22,7 +22,7 @@ class Actor:
     trials: TrialClient
     groups: EnvGroups
     outbox: Outbox
-    behaviour: Behaviour
+    behaviour: ActorStatistics
     stopwatch: Stopwatch
 
     def step(self) -> None:

@@ -9,12 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from apex.actor.writer import Flush
+from apex.adders.adder import Items
 from apex.config.settings import Settings
-from apex.experience.adder import Items
-from apex.experience.scores import evaluation_row
-from apex.experience.steps import INTERVENTION_SHARE, Episode, Outcome
+from apex.core.scores import evaluation_row
+from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
+from apex.core.stopwatch import Rates
 from apex.replay.blocks import Layout
-from apex.runtime.stopwatch import Rates
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Outbox:
     def add_items(self, items: list[Items]) -> None:
         self._items += items
 
-    def add_outcome(self, outcome: Outcome, first_env: int, *, is_counted: bool = True) -> None:
+    def add_outcome(self, outcome: TimeStep, first_env: int, *, is_counted: bool = True) -> None:
         """The steps and episodes of a final evaluation are not counted, since they are no part of training."""
         if is_counted:
             self.steps += outcome.steps

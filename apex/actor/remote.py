@@ -9,13 +9,12 @@ import numpy as np
 
 from apex.actor.candidate import ActorPolicy
 from apex.actor.gate import ServingGate
-from apex.actor.open_episodes import Arrival, OpenEpisode, OpenEpisodes
+from apex.adders.adder import Adder
 from apex.agents.policy import Policy
-from apex.experience.adder import Adder
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Decision, Outcome, Step
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.core.arrays import Array, Tensors
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import PolicyOutput, Step, TimeStep
+from apex.remote.open_episodes import Arrival, OpenEpisode, OpenEpisodes
 
 _SECONDS_IDLE, _SECONDS_HOLDING, _SECONDS_ALONE = 0.05, 0.005, 5.0
 
@@ -32,7 +31,7 @@ class RemoteGroup:
     def __init__(
         self,
         episodes: OpenEpisodes,
-        spaces: Spaces,
+        spaces: EnvironmentSpec,
         policy: ActorPolicy,
         adder: Adder,
         make_greedy: Callable[[], Policy],
@@ -66,12 +65,12 @@ class RemoteGroup:
         note = {"clients": clients, "error": self._episodes.error, "is_idle": is_idle}
         return note | ({"waiting_for": "a client"} if is_alone else {})
 
-    def decide(self) -> Decision:
+    def decide(self) -> PolicyOutput:
         asking, holds = self._episodes.asking, self.gate.holds
         self._deciding = [each for each in asking if not (each.is_greedy or holds(is_start=not each.tally.length))]
-        return self._act(self.policy, self._deciding) if self._deciding else Decision(np.empty(0), {})
+        return self._act(self.policy, self._deciding) if self._deciding else PolicyOutput(np.empty(0), {})
 
-    def step(self, decision: Decision) -> Step:
+    def step(self, decision: PolicyOutput) -> Step:
         self._give(self._deciding, decision)
         self._remember(_slots(self._deciding), decision)
         if greedy := [each for each in self._episodes.asking if each.is_greedy]:
@@ -89,16 +88,16 @@ class RemoteGroup:
             outcome = replace(outcome, greedy_episodes=apart.episodes, greedy_steps=apart.steps)
         extras = {name: array[outcome.row_slots] for name, array in self._decided.items()}
         before = self._batch([each.before for each in played])
-        return Step(before, Decision(extras.pop("", np.empty(0)), extras), outcome)
+        return Step(before, PolicyOutput(extras.pop("", np.empty(0)), extras), outcome)
 
-    def _act(self, policy: Policy | ActorPolicy, episodes: list[OpenEpisode]) -> Decision:
+    def _act(self, policy: Policy | ActorPolicy, episodes: list[OpenEpisode]) -> PolicyOutput:
         return policy.act(self._batch([each.observation for each in episodes]), _slots(episodes))
 
-    def _give(self, episodes: list[OpenEpisode], decision: Decision) -> None:
+    def _give(self, episodes: list[OpenEpisode], decision: PolicyOutput) -> None:
         for episode, action in zip(episodes, decision.actions.tolist(), strict=True):
             self._episodes.give(episode, action)
 
-    def _remember(self, slots: Array, decision: Decision) -> None:
+    def _remember(self, slots: Array, decision: PolicyOutput) -> None:
         for name, rows in {"": decision.actions, **decision.extras}.items() if len(slots) else ():
             if len(kept := self._decided.get(name, rows[:0])) <= slots.max():
                 kept = self._decided[name] = np.resize(kept, (2 * slots.max() + 1, *rows.shape[1:]))
@@ -111,9 +110,9 @@ class RemoteGroup:
             self._greedy_weights = self._weights
         return self._greedy
 
-    def _outcome(self, arrivals: list[Arrival], cut: list[OpenEpisode]) -> Outcome:
+    def _outcome(self, arrivals: list[Arrival], cut: list[OpenEpisode]) -> TimeStep:
         unscored = [each.episode for each in arrivals if each.ending and not each.score]
-        return Outcome(
+        return TimeStep(
             self._batch([each.episode.observation for each in arrivals]),
             np.array([each.reward for each in arrivals]),
             {row: each.ending for row, each in enumerate(arrivals) if each.ending},

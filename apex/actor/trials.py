@@ -4,10 +4,10 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 from apex.actor.env_groups import EnvGroups
+from apex.core.arrays import Tensors
 from apex.run.evaluation import Trial
+from apex.run.progress_client import ProgressClient, SettingsChangedError
 from apex.run.state import Run
-from apex.run.tensors import Tensors
-from apex.runtime.progress import ProgressClient, SettingsChangedError
 
 
 class TrialClient:

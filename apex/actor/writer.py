@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.stopwatch import Stopwatch
 from apex.errors import ApexError, UsageError
 from apex.replay.blocks import Block
-from apex.replay.fields import Array
 from apex.replay.inserter import Inserter
 from apex.run.kept import create_kept
 from apex.run.lease import Lease
-from apex.runtime.stopwatch import Stopwatch
 
 _LENGTHS = struct.Struct("<QQ")
 

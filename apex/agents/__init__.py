@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from apex.lazy import lazy_names
+from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.agent import Agent

@@ -10,6 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from apex.adders.adder import Adder
+from apex.adders.hindsight import HindsightAdder
+from apex.adders.nstep import NStepAdder
 from apex.agents.contract import (
     Choice,
     Losses,
@@ -28,13 +31,9 @@ from apex.agents.policy import ActPolicy, Policy
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.training.trainer import Trainer
 from apex.agents.traits import Traits
+from apex.core.arrays import Array, Tensors
+from apex.core.spaces import MASK, EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.adder import Adder
-from apex.experience.hindsight import HindsightAdder
-from apex.experience.nstep import NStepAdder
-from apex.experience.spaces import MASK, Spaces
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
 
 N = TypeVar("N", bound=nn.Module)
 M = TypeVar("M", bound=nn.Module)
@@ -53,7 +52,12 @@ class Agent(Traits, ABC, Generic[N]):
     _value_of: Callable[[Any, Observations, Tensor], Tensor] | None = None
 
     def __init__(
-        self, spaces: Spaces, settings: Any, common: AgentSettings, network: NetworkSettings, device: torch.device
+        self,
+        spaces: EnvironmentSpec,
+        settings: Any,
+        common: AgentSettings,
+        network: NetworkSettings,
+        device: torch.device,
     ) -> None:
         self.settings = settings
         self.action_space = spaces.action_space()

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from apex.core.arrays import Array
+from apex.core.spaces import MASK, EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.spaces import MASK, Spaces
-from apex.replay.fields import Array
 
 Tree = dict[str, Any]
 """Tensors, nested as the fields of an item are."""
@@ -110,7 +110,7 @@ def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str,
     return {"": OptimizerSpec(list(free.values())), **checked}
 
 
-def check_choice(method: str, choice: Any, count: int, spaces: Spaces) -> None:
+def check_choice(method: str, choice: Any, count: int, spaces: EnvironmentSpec) -> None:
     if not isinstance(choice, Choice):
         raise ContractError(method, _described(choice), "apex.agents.Choice(actions)")
     _check_shape(method, "actions", choice.actions, (count, *spaces.action_shape))
@@ -118,7 +118,9 @@ def check_choice(method: str, choice: Any, count: int, spaces: Spaces) -> None:
         _check_shape(method, "values", choice.values, (count,))
 
 
-def choice_as_arrays(method: str, choice: Choice, observations: Array, spaces: Spaces) -> tuple[Array, Array | None]:
+def choice_as_arrays(
+    method: str, choice: Choice, observations: Array, spaces: EnvironmentSpec
+) -> tuple[Array, Array | None]:
     """It checks what `check_choice` cannot: the numbers. A Box's actions are clipped to its bounds."""
     values = None if choice.values is None else _finite(method, "values", choice.values)
     if spaces.bounds:

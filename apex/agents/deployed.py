@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from apex.agents.contract import Choice
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.weights import load_weights
-from apex.experience.spaces import Spaces
+from apex.core.arrays import Tensors
+from apex.core.spaces import EnvironmentSpec
 from apex.replay.fields import nest
-from apex.run.tensors import Tensors
 
 STATE, REWARD, NEXT_STATE = "recurrent_state", "last_reward", "next_recurrent_state"
 N = TypeVar("N", bound=nn.Module)
@@ -27,7 +27,7 @@ class Deployed(nn.Module, Generic[N]):
     outputs: tuple[str, ...] = ("action",)
     """Actions are as agents number them, and values in the rewards' own units."""
 
-    def __init__(self, network: N, weights: Tensors, spaces: Spaces) -> None:
+    def __init__(self, network: N, weights: Tensors, spaces: EnvironmentSpec) -> None:
         super().__init__()
         load_weights(network, weights)
         for module in list(network.modules()):
@@ -51,7 +51,7 @@ class DeployedAct(Deployed[N]):
     """An agent's `act`, without exploration."""
 
     def __init__(
-        self, network: N, weights: Tensors, spaces: Spaces, act: Callable[[N, Observations, None], Choice]
+        self, network: N, weights: Tensors, spaces: EnvironmentSpec, act: Callable[[N, Observations, None], Choice]
     ) -> None:
         super().__init__(network, weights, spaces)
         self._act = act

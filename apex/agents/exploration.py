@@ -4,8 +4,7 @@ import numpy as np
 
 from apex.agents.networks.statistics import LARGEST_RETURN
 from apex.agents.settings import AgentSettings
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.core.arrays import Array, Tensors
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.function import CompiledFunction
-from apex.agents.compiling.recording import TensorFunction
 from apex.agents.networks.weights import to_tensors
-from apex.replay.fields import Array, nest
+from apex.core.arrays import Array
+from apex.jit.compiler import Compiler
+from apex.jit.function import CompiledFunction
+from apex.jit.recording import TensorFunction
+from apex.replay.fields import nest
 
 
 class Inference:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.recording import record
 from apex.agents.contract import Choice, ContractError, check_choice, choice_as_arrays
 from apex.agents.exploration import Exploration, of_slots
 from apex.agents.inference import Inference
@@ -17,11 +15,12 @@ from apex.agents.networks.encoders import Observations
 from apex.agents.networks.noisy import ActingNoise
 from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
+from apex.core.arrays import Array, Tensors
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import PolicyOutput, TimeStep
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Decision, Outcome
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.jit.compiler import Compiler
+from apex.jit.recording import record
 
 
 class Policy(Protocol):
@@ -32,13 +31,13 @@ class Policy(Protocol):
     returns: ReturnScale
     """Brings a return into the unit of those values."""
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         """For every slot, or for these. Until it has been given weights, a policy acts at random."""
 
-    def revalue(self, observations: Array, decision: Decision) -> Array:
+    def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         """The `action_values` of one of its decisions whose actions have been replaced."""
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         """Hear what came of the last decision."""
 
     def reset(self) -> None:
@@ -58,7 +57,7 @@ class ActPolicy:
         self,
         network: nn.Module,
         act: Callable[[Any, Observations, Tensor | None], Choice],
-        spaces: Spaces,
+        spaces: EnvironmentSpec,
         *,
         name: str,
         unpublished: tuple[str, ...],
@@ -86,7 +85,7 @@ class ActPolicy:
         self._noise = ActingNoise(network, noise_every)
         self._inference = Inference(self._forward, self._device, getattr(act, "__self__", None), network)
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         positions = [] if self._positions is None else [of_slots(self._positions, slots)]
         with torch.no_grad():  # On a copy, since the observations are yet to be stored.
             choice = Choice(*self._inference(observations.copy(), *positions))
@@ -95,16 +94,16 @@ class ActPolicy:
             actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
         if values is None:
             values = self.state_values(observations)
-        return Decision(actions, {"action_values": values, "state_values": values})
+        return PolicyOutput(actions, {"action_values": values, "state_values": values})
 
-    def revalue(self, observations: Array, decision: Decision) -> Array:
+    def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         if self._value_of is None:
             return decision.extras["action_values"]
         with torch.no_grad():
             inputs = (to_tensors(each, self._device) for each in (observations, decision.actions))
             return self._value_of(self._network, *inputs).cpu().numpy()
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         self._noise.step()
 
     def reset(self) -> None:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from gymnasium.spaces import Discrete
 
+from apex.adders.sequences import SequenceSpec
 from apex.agents.settings import AgentSettings
 from apex.errors import UsageError
-from apex.experience.sequences import Windows
 
 CRITIC_UNREAD = (
     *("agent.double", "agent.dueling", "agent.nois*", "agent.munchausen*", "agent.acting_quantiles"),
@@ -58,7 +58,7 @@ class Traits:
         """Raises `UsageError` for settings that are valid each alone, but not together."""
 
     @classmethod
-    def sequence_windows(cls, common: AgentSettings, own: Any) -> Windows | None:
+    def sequence_windows(cls, common: AgentSettings, own: Any) -> SequenceSpec | None:
         """None for an agent that learns from transitions."""
         return None
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import FrameType
 
 from apex.api.results import Progress
+from apex.core.signals import Stop
 from apex.errors import StoppedError, UnreachableError
 from apex.run.status import Status
-from apex.runtime.signals import Stop
 
 _SECONDS_BETWEEN_CALLS = 1.0
 

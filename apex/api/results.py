@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.report.tables import read_table
 from apex.run.folder import RunFolder
 from apex.run.status import Status

@@ -15,12 +15,12 @@ from apex.api.results import Progress, Results
 from apex.config.request import Request
 from apex.config.settings import Values, dotted
 from apex.config.sources import normalised, parse_duration
+from apex.core.files import anchored
 from apex.envs.hosting import hosting
 from apex.envs.objects import EnvSource, named
 from apex.errors import ApexError, UsageError
-from apex.files import anchored
-from apex.runtime.registered import packed, registrations
-from apex.supervise import train as supervisor
+from apex.launch import train as supervisor
+from apex.launch.code import packed, registrations
 
 log = logging.getLogger(__name__)
 

@@ -45,7 +45,7 @@ def monitor(
         raise click.UsageError("--tensorboard needs --out, the folder to write to")
     with until_signalled("monitor") as stop:
         from apex.monitor.build import run_monitor, serve_monitor
-        from apex.runtime.connecting import RunAddress
+        from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
         folder = RunFolder(out) if out else None
@@ -63,7 +63,7 @@ def monitor(
 def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | None) -> None:
     """Show who is alive, and who waits for whom."""
     with errors_as_exit_codes("status"):
-        from apex.runtime.connecting import RunAddress
+        from apex.run.connecting import RunAddress
         from apex.tools.status import look_up_status
 
         found = look_up_status(RunAddress.find(url, name, run_dir, wait=0))
@@ -117,7 +117,7 @@ def evaluate(
         with importing_torch():
             from apex.envs.user_code import import_user_code
             from apex.evaluator.build import evaluate_checkpoint, follow_weights
-            from apex.runtime.connecting import RunAddress
+            from apex.run.connecting import RunAddress
 
         import_user_code([*imports, *filter(None, [module])], seed=None if follow else 0)
         if follow:

@@ -11,7 +11,7 @@ import click
 
 from apex.cli import options
 from apex.cli.running import importing_torch, own_output, until_signalled
-from apex.files import absolute
+from apex.core.files import absolute
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
 
@@ -41,14 +41,14 @@ def train(
     if url and how["save_every"]:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
-        from apex.supervise import train as supervisor
+        from apex.launch import train as supervisor
 
         request = replace(load_request(), steps_here=how["serial"])
         spec, folder = supervisor.prepare(request, url, name, out)
         stop.resume_options = [f"--out={folder.path}"]
         if how["serial"]:
             with importing_torch():
-                import apex.supervise.serial  # noqa: F401
+                import apex.launch.serial  # noqa: F401
         supervisor.train(request, spec, folder, stop, url=url, name=name, output=own_output(), **how)
         if folder.label():
             _name_results(folder)
@@ -82,9 +82,9 @@ def learner(
 ) -> None:
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
     with until_signalled("learner", goes_last=True, user_code=True) as stop:
-        from apex.runtime.connecting import RunAddress
-        from apex.runtime.moving import bring_replay
-        from apex.runtime.no_progress import NoProgressError
+        from apex.run.connecting import RunAddress
+        from apex.run.moving import bring_replay
+        from apex.run.no_progress import NoProgressError
 
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request
@@ -130,8 +130,8 @@ def actor(
     role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
     with until_signalled(role, deadline=12 if count else 9, user_code=not count) as stop:
         from apex.envs.user_code import import_user_code
-        from apex.runtime.connecting import RunAddress
-        from apex.supervise.fleet import role_arguments, run_fleet
+        from apex.launch.fleet import role_arguments, run_fleet
+        from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, None, wait)
         if count:
@@ -172,7 +172,7 @@ def rollout(
     """Play environments as a client of a run with --env remote. It needs no torch."""
     with until_signalled("rollout", deadline=9, user_code=True) as stop:
         from apex.config.request import Request
-        from apex.runtime.connecting import RunAddress
+        from apex.run.connecting import RunAddress
         from apex.tools.rollout import run_rollout
 
         flags = {"env.id": env} if env else {}
@@ -196,7 +196,7 @@ def rollout(
 def server(**how: Any) -> None:
     """Run a Redis that is set up for replay."""
     with until_signalled("server") as stop:
-        from apex.supervise.server import run_server
+        from apex.launch.server import run_server
 
         run_server(stop, **how)
 

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import TextIO
 
+from apex.core.files import absolute
+from apex.core.signals import REGISTERED, START_ANEW, STARTED, Stop, lifeline, report_failure, stop_on_signals
 from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
-from apex.files import absolute
 from apex.report.status_text import printable
-from apex.runtime.signals import REGISTERED, START_ANEW, STARTED, Stop, lifeline, report_failure, stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def _host_user_code(stack: ExitStack, role: str, stop: Stop) -> None:
     watchdog.role, watchdog.start_anew = role, partial(_start_anew, stop, time.monotonic())
     stack.enter_context(hosting())
     if REGISTERED in os.environ:
-        from apex.runtime.registered import unpack
+        from apex.launch.code import unpack
 
         unpack(int(os.environ[REGISTERED]))
 

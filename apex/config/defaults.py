@@ -14,11 +14,11 @@ from apex.config.sections import ReplaySettings
 from apex.config.settings import Settings, Values, is_read, matches, section_class
 from apex.config.sources import read_preset
 from apex.config.writing import inline
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.registry import family
 from apex.envs.settings import EnvSettings
 from apex.envs.statistics import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _IN_REWARD_UNITS = ("agent.reward_scale", "agent.v_m*", "agent.kappa", "agent.mu
 _ROOM_FOR_HINDSIGHT = "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
 
 
-def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: Spaces) -> Values:
+def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: EnvironmentSpec) -> Values:
     """The preset, or else the default one, adapted to the environment and to the `chosen` values that go on top.
 
     Each rule that changes a setting is logged, with its reason.
@@ -65,7 +65,9 @@ def _in_effect(name: str, preset: Values) -> object:
     return preset.get(name, getattr(section_class(section), option, None))
 
 
-def _default_preset(chosen: Values, settings: Settings, spaces: Spaces, encoder: str) -> tuple[Values, list[_Rule]]:
+def _default_preset(
+    chosen: Values, settings: Settings, spaces: EnvironmentSpec, encoder: str
+) -> tuple[Values, list[_Rule]]:
     asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
     able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
     situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
@@ -99,14 +101,14 @@ def _raw_units(preset: Values, chosen: Values) -> Iterator[_Rule]:
             yield _Rule(f"{name} is given in the rewards' own units", {"agent.normalize_rewards": False})
 
 
-def _for_dropped_wrappers(spaces: Spaces) -> Iterator[_Rule]:
+def _for_dropped_wrappers(spaces: EnvironmentSpec) -> Iterator[_Rule]:
     switches = {OBSERVATION_NORMALIZER: "network.normalize_observations", REWARD_NORMALIZER: "agent.normalize_rewards"}
     for name in spaces.dropped_wrappers:
         log.warning("this run goes without the environment's %s: apex keeps such statistics in its checkpoints", name)
         yield _Rule(f"apex normalises in place of {name}", {switches[name]: True})
 
 
-def _for_goals(preset: Values, chosen: Values, spaces: Spaces, kind: str) -> Iterator[_Rule]:
+def _for_goals(preset: Values, chosen: Values, spaces: EnvironmentSpec, kind: str) -> Iterator[_Rule]:
     """The preset's sizes go on counting played steps. Hindsight gives way to sizes that do not suit it."""
     if not chosen.get("replay.hindsight", spaces.has_goals and not require_traits(kind).learns_from_sequences):
         return
@@ -133,7 +135,7 @@ def _has_room_for_hindsight(capacity: int, min_size: int, shards: int) -> bool:
     return capacity >= 256 * shards and min_size <= 0.9 * capacity
 
 
-def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None:
+def check_hindsight(settings: Settings, spaces: EnvironmentSpec, *, is_new: bool) -> None:
     """Stored spaces do not tell whether there are goals."""
     if not (replay := settings.replay).hindsight:
         return
@@ -149,7 +151,7 @@ def check_hindsight(settings: Settings, spaces: Spaces, *, is_new: bool) -> None
         raise UsageError(f"replay.hindsight {_ROOM_FOR_HINDSIGHT}")
 
 
-def check_masks(env: EnvSettings, spaces: Spaces) -> None:
+def check_masks(env: EnvSettings, spaces: EnvironmentSpec) -> None:
     """Refuse a wrapper that would play an action which the mask forbids."""
     for entry in env.wrappers if spaces.mask else ():
         if entry["name"] in ("MaxAndSkipObservation", "StickyAction"):
@@ -159,7 +161,7 @@ def check_masks(env: EnvSettings, spaces: Spaces) -> None:
             )
 
 
-def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
+def check_actions(kind: str, env_id: str, spaces: EnvironmentSpec) -> None:
     if not _takes(traits := require_traits(kind), spaces):
         space = type(spaces.action_space()).__name__
         problem = f"{env_id} has {space} actions, which the {kind} agent cannot take"
@@ -172,17 +174,17 @@ def check_actions(kind: str, env_id: str, spaces: Spaces) -> None:
         )
 
 
-def _takes(traits: type[Traits], spaces: Spaces) -> bool:
+def _takes(traits: type[Traits], spaces: EnvironmentSpec) -> bool:
     return isinstance(spaces.action_space(), tuple(traits.action_spaces))
 
 
-def _natural_network(spaces: Spaces, network: NetworkSettings) -> NetworkSettings:
+def _natural_network(spaces: EnvironmentSpec, network: NetworkSettings) -> NetworkSettings:
     images = [image_shape(part, network) for part in spaces.inputs.values() if part.is_image]
     side = max((min(image[1:]) for image in images if image), default=0)
     return replace(network, encoder="small" if side > 32 else "minatar" if side >= 3 else "mlp")
 
 
-def suitable_network(network: NetworkSettings, spaces: Spaces, *, is_chosen: bool) -> NetworkSettings:
+def suitable_network(network: NetworkSettings, spaces: EnvironmentSpec, *, is_chosen: bool) -> NetworkSettings:
     """A preset's encoder gives way to one that fits, so that any agent runs on any environment."""
     if find_encoder(network.encoder) is None and network.options:
         raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")

@@ -7,10 +7,10 @@ import lz4.block
 import numpy as np
 
 from apex.config.settings import Settings
+from apex.core.arrays import Array
+from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import FormatError, NotFoundError, StoreError
-from apex.experience.spaces import Part, Spaces
 from apex.replay.blocks import LZ4_SHARE, Layout, allocated_bytes
-from apex.replay.fields import Array
 from apex.replay.manifest import Manifest
 from apex.report.status_text import size_text
 from apex.run.catalog import stored_names
@@ -27,7 +27,7 @@ _STACKED_SHARE = 0.5  # What a frame costs beside its neighbours, as a share of 
 _MARGIN = {"raw": 1.25, "compressed": 4.0}  # How far an estimate may be too high.
 
 
-def estimate_item_bytes(settings: Settings, spaces: Spaces, observations: Array) -> int:
+def estimate_item_bytes(settings: Settings, spaces: EnvironmentSpec, observations: Array) -> int:
     """From consecutive observations of one environment. The first is a reset's, and counts only if it is alone."""
     if windows := settings.windows():
         frames = sum(_rows_bytes(part, observations, windows.size) for part in spaces.leaves)
@@ -40,7 +40,7 @@ def estimate_item_bytes(settings: Settings, spaces: Spaces, observations: Array)
     return round((allocated_bytes(items * layout.record.itemsize + frames) + _BLOCK_BYTES) / items) + _ITEM_BYTES
 
 
-def check_memory(store: Store, name: str, spaces: Spaces, *, item_bytes: int, capacity: int) -> None:
+def check_memory(store: Store, name: str, spaces: EnvironmentSpec, *, item_bytes: int, capacity: int) -> None:
     """Refuse a run that cannot fit under the server's `maxmemory`, and warn of one that may not fit."""
     memory = store.memory()
     max_memory = memory["maxmemory"]
@@ -61,7 +61,7 @@ def check_memory(store: Store, name: str, spaces: Spaces, *, item_bytes: int, ca
     log.warning("%s", message)
 
 
-def _rows_bytes(part: Part, observations: Array, steps: int) -> int:
+def _rows_bytes(part: ArraySpec, observations: Array, steps: int) -> int:
     """What one block stores of a part, for so many consecutive observations."""
     values = np.asarray(part.of(observations))
     frames = values[:, -1] if part.stacked else values
@@ -84,7 +84,7 @@ def _compressed_bytes(frames: Array, *, is_stacked: bool) -> tuple[float, float]
     return alone, alone * (_STACKED_SHARE if sees_neighbours else 1)
 
 
-def _compresses(part: Part) -> bool:
+def _compresses(part: ArraySpec) -> bool:
     return len(part.frame_shape) > 1
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from apex.config.settings import Settings, Values, matches
 from apex.config.sources import read_assignments, read_file
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.fingerprint import fingerprint
 from apex.envs.registry import find_spec
 from apex.envs.settings import OBJECT_PREFIX
 from apex.envs.user_code import import_user_code
-from apex.experience.spaces import Spaces
-from apex.replay.fields import Array
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Request:
     """Whether this process will step environments, and so has a use for the one that shows their spaces."""
     probed: str | None = None
     """`RunSpec.probed`, from a supervisor that has seen the environment."""
-    ask_for_spaces: Callable[[Settings], tuple[Spaces, Array]] | None = None
+    ask_for_spaces: Callable[[Settings], tuple[EnvironmentSpec, Array]] | None = None
     """For an environment that is not on this host. It waits for a client or an actor, and returns what `probe` does."""
     demos: tuple[str, ...] = ()
     clip_actions: bool = False

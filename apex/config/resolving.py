@@ -14,11 +14,11 @@ from apex.config.memory import estimate_item_bytes
 from apex.config.request import Request
 from apex.config.settings import Settings, Values, check_shared_sections, matches
 from apex.config.sources import read_file, read_preset
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.probing import probe
 from apex.envs.registry import find_spec, import_extra
 from apex.envs.settings import OBJECT_PREFIX, REMOTE
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 from apex.replay.ids import MAX_SHARDS
 from apex.replay.manifest import Manifest
 from apex.run.checkpoints import load_checkpoint
@@ -48,7 +48,7 @@ class RunSpec:
     """All that it takes to create a run."""
 
     settings: Settings
-    spaces: Spaces
+    spaces: EnvironmentSpec
     item_bytes: int
     imports: tuple[str, ...] = ()
 
@@ -121,7 +121,7 @@ def resolve(request: Request, stored: Settings | None = None, manifest: RunManif
     return spec
 
 
-def _new(request: Request, preset: Values) -> tuple[Settings, Spaces, _Estimate]:
+def _new(request: Request, preset: Values) -> tuple[Settings, EnvironmentSpec, _Estimate]:
     chosen = _inherited_values(request.values, preset) | request.values
     early = Settings.from_values({name: value for name, value in chosen.items() if name.startswith(_BEFORE_PRESET)})
     spaces, estimate = _probe(request, early, None)
@@ -133,7 +133,7 @@ def _new(request: Request, preset: Values) -> tuple[Settings, Spaces, _Estimate]
 
 def _resumed(
     request: Request, preset: Values, stored: Settings, manifest: RunManifest | None
-) -> tuple[Settings, Spaces, _Estimate]:
+) -> tuple[Settings, EnvironmentSpec, _Estimate]:
     """The manifest saves building an environment, whose simulator a live actor may be using."""
 
     def checked() -> Settings:
@@ -149,9 +149,9 @@ def _resumed(
         request.import_code()
         if not is_elsewhere(request, settings):
             find_spec(settings.env.id)
-        spaces, estimate = Spaces.from_dict(manifest.spaces), _constant(manifest.item_bytes)
+        spaces, estimate = EnvironmentSpec.from_dict(manifest.spaces), _constant(manifest.item_bytes)
     else:
-        spaces, estimate = _probe(request, settings, Spaces.from_dict(manifest.spaces) if manifest else None)
+        spaces, estimate = _probe(request, settings, EnvironmentSpec.from_dict(manifest.spaces) if manifest else None)
     check_actions(settings.agent.kind, settings.env.id, spaces)
     return checked(), spaces, estimate  # Only now is the code there that checks a user's agent's own settings.
 
@@ -197,12 +197,12 @@ def _inherited_values(values: Values, preset: Values) -> Values:
     return {name: value for name, value in source.values().items() if matches(name, patterns)}
 
 
-def _probe(request: Request, settings: Settings, stored: Spaces | None) -> tuple[Spaces, _Estimate]:
+def _probe(request: Request, settings: Settings, stored: EnvironmentSpec | None) -> tuple[EnvironmentSpec, _Estimate]:
     """The spaces, and the way to estimate an item's bytes. The user's code is imported afterwards, if not before."""
     if request.probed:
         request.import_code()
         described, has_goals, item_bytes = json.loads(request.probed)
-        return replace(Spaces.from_dict(described), has_goals=has_goals), _constant(item_bytes)
+        return replace(EnvironmentSpec.from_dict(described), has_goals=has_goals), _constant(item_bytes)
     if request.steps_here:
         request.import_code()
     if is_elsewhere(request, settings):

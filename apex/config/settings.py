@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from apex.adders.nstep import transition_fields
+from apex.adders.sequences import SequenceSpec, sequence_fields
 from apex.agents.registry import built_in_traits, find_agent, find_traits
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.traits import Traits
@@ -19,14 +21,12 @@ from apex.config.sections import (
     RunSettings,
 )
 from apex.config.tables import TABLES, quoted, with_entry
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
 from apex.envs.tally import SUCCESS
 from apex.errors import UsageError, suggest
-from apex.experience.nstep import transition_fields
-from apex.experience.sequences import Windows, sequence_fields
-from apex.experience.spaces import Spaces
 from apex.replay.fields import Field
-from apex.run.throttle import Throttle
+from apex.run.rate_limiter import RateLimiter
 
 if TYPE_CHECKING:
     import torch
@@ -100,26 +100,26 @@ class Settings:
     def values(self) -> Values:
         return dotted(self.sections())
 
-    def throttle(self) -> Throttle:
+    def throttle(self) -> RateLimiter:
         ratio, batch_size, flush = self.replay.samples_per_insert, self.learner.batch_size, self.actor.flush
-        return Throttle(
+        return RateLimiter(
             samples_per_insert=ratio,
             batch_size=batch_size,
             min_size=self.replay.min_size,
             flush=flush,
-            slack=self.replay.slack or max(256, 4 * Throttle.narrowest_slack(ratio, batch_size, flush)),
+            slack=self.replay.slack or max(256, 4 * RateLimiter.narrowest_slack(ratio, batch_size, flush)),
             step_budget=self.run.steps,
             copies=self.replay.goals_per_step,
         )
 
-    def windows(self) -> Windows | None:
+    def windows(self) -> SequenceSpec | None:
         """None for an agent that learns from transitions."""
         return self.traits.sequence_windows(self.agent, self.own)
 
-    def item_fields(self, spaces: Spaces) -> dict[str, Field]:
+    def item_fields(self, spaces: EnvironmentSpec) -> dict[str, Field]:
         return sequence_fields(spaces, windows) if (windows := self.windows()) else transition_fields(spaces)
 
-    def make_agent(self, spaces: Spaces, device: "torch.device") -> "Agent[Any]":
+    def make_agent(self, spaces: EnvironmentSpec, device: "torch.device") -> "Agent[Any]":
         return find_agent(self.agent.kind)(spaces, self.own, self.agent, self.network, device)
 
     def _check_evaluation(self) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from apex.core.actions import ActionPart
+from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.actions import ActionPart
-from apex.experience.spaces import Bounds, Spaces
 
 MAX_CHOICES = 100_000
 """For the number of branches times the values of the largest."""
@@ -17,9 +17,9 @@ _UNBOUNDED = 1e18  # Some environments write the largest float for infinity.
 Keys = tuple[str | int, ...]
 
 
-def describe_actions(name: str, space: Space[Any]) -> Spaces:
+def describe_actions(name: str, space: Space[Any]) -> EnvironmentSpec:
     if isinstance(space, spaces.Discrete):
-        return Spaces((), "", int(space.n), first_action=int(space.start))
+        return EnvironmentSpec((), "", int(space.n), first_action=int(space.start))
     leaves = dict(_leaves(name, space, ()))
     boxes = {keys: leaf for keys, leaf in leaves.items() if is_continuous(leaf)}
     if boxes and len(boxes) < len(leaves):
@@ -58,7 +58,7 @@ def _leaves(name: str, space: Space[Any], keys: Keys) -> Iterator[tuple[Keys, An
         )
 
 
-def _continuous(name: str, boxes: dict[Keys, spaces.Box]) -> Spaces:
+def _continuous(name: str, boxes: dict[Keys, spaces.Box]) -> EnvironmentSpec:
     for box in boxes.values():
         if not (np.abs(np.array([box.low, box.high], float)) < _UNBOUNDED).all():
             raise UsageError(
@@ -68,10 +68,10 @@ def _continuous(name: str, boxes: dict[Keys, spaces.Box]) -> Spaces:
     low, high = (np.concatenate([getattr(box, side).ravel() for box in boxes.values()]) for side in ("low", "high"))
     bounds = Bounds(boxes[()].shape if () in boxes else low.shape, low.dtype.name, (*low.tolist(),), (*high.tolist(),))
     parts = tuple(ActionPart(keys, box.shape, box.low.dtype.name) for keys, box in boxes.items() if keys)
-    return Spaces((), "", len(low), bounds=bounds, action_parts=parts)
+    return EnvironmentSpec((), "", len(low), bounds=bounds, action_parts=parts)
 
 
-def _discrete(name: str, leaves: dict[Keys, Any]) -> Spaces:
+def _discrete(name: str, leaves: dict[Keys, Any]) -> EnvironmentSpec:
     parts, choices = [], list[int]()
     for keys, space in leaves.items():
         starts, counts = _ranges(space)
@@ -82,7 +82,7 @@ def _discrete(name: str, leaves: dict[Keys, Any]) -> Spaces:
             f"{name} has {len(choices):,} discrete actions at once, of up to {max(choices):,} values. The product of "
             f"the two may be at most {MAX_CHOICES:,}: make a wide range a Box of floats, or split it into digits"
         )
-    return Spaces((), "", sum(choices), choices=tuple(choices), action_parts=tuple(parts))
+    return EnvironmentSpec((), "", sum(choices), choices=tuple(choices), action_parts=tuple(parts))
 
 
 def _ranges(space: Any) -> tuple[tuple[int, ...], list[int]]:

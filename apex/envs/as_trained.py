@@ -5,14 +5,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.closing import Env
-from apex.envs.multi_agent import World
+from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.registry import Builder, family, find_spec
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.statistics import OBSERVATION_NORMALIZER
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 
 LIFE_LOST = "life_lost"
 """The key of `info` by which an Atari game under `atari.life_loss` tells a policy to begin afresh."""
@@ -26,7 +26,7 @@ _RESHAPING = (
 """Without these, an observation either means the same or does not fit."""
 
 
-def hidden_differences(env: EnvSettings, spaces: Spaces, *, sees_rewards: bool) -> str:
+def hidden_differences(env: EnvSettings, spaces: EnvironmentSpec, *, sees_rewards: bool) -> str:
     """How a run's environment differs from the plain one, where no observation would show it. Empty if it does not.
 
     The text completes "this policy was trained".
@@ -44,19 +44,19 @@ def hidden_differences(env: EnvSettings, spaces: Spaces, *, sees_rewards: bool) 
     return " and ".join(differences)
 
 
-def make_as_trained(env: EnvSettings, atari: AtariSettings, spaces: Spaces) -> Any:
+def make_as_trained(env: EnvSettings, atari: AtariSettings, spaces: EnvironmentSpec) -> Any:
     """A Gymnasium environment, or a PettingZoo parallel one. Its frames are stacked only if it is an Atari game."""
     if family(env.id) == "atari":
         return _AtariGame(env, atari, spaces)
     asks_method = spaces.mask == "info"
     built: Env = Builder.of(env, render=False, actor=0, asks_method=asks_method, dropped=spaces.dropped_wrappers).env(0)
-    return built.unwrapped.parallel if isinstance(built.unwrapped, World) else built
+    return built.unwrapped.parallel if isinstance(built.unwrapped, MultiAgentEnv) else built
 
 
 class _AtariGame(gymnasium.Env[Any, Any]):
     """One game on the emulator that actors use. An episode is a whole game, with all its lives."""
 
-    def __init__(self, env: EnvSettings, atari: AtariSettings, spaces: Spaces) -> None:
+    def __init__(self, env: EnvSettings, atari: AtariSettings, spaces: EnvironmentSpec) -> None:
         if env.kwargs not in ({}, {"render_mode": None}, {"render_mode": "rgb_array"}):
             raise UsageError('the only argument that an Atari game takes is render_mode="rgb_array"')
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}

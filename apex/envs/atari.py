@@ -8,11 +8,11 @@ import ale_py
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import Ending, Episode, TimeStep
 from apex.envs.atari_scores import score_shares
 from apex.envs.settings import AtariSettings
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Ending, Episode, Outcome
-from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
 
@@ -104,9 +104,11 @@ class AtariEnvs:
         self._lives = info["lives"]
         self._screens: Array = self._twin.reset(seed=seeds[0])[0] if self._twin else np.empty(0)
         actions = len(self._ale.ale.get_action_set())
-        self.spaces = Spaces(observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP)
+        self.spaces = EnvironmentSpec(
+            observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP
+        )
 
-    def step(self, actions: Array) -> Outcome:
+    def step(self, actions: Array) -> TimeStep:
         if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
             raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
         observations, raw_rewards, terminated, truncated, info = self._ale.step(actions)
@@ -133,7 +135,7 @@ class AtariEnvs:
             if cut[0]:
                 self._screens = self._twin.reset()[0]
         self.observations, self._lives = observations, lives
-        return Outcome(observations, rewards, endings, episodes)
+        return TimeStep(observations, rewards, endings, episodes)
 
     def cut(self, env: int) -> None:
         self._cuts.add(env)

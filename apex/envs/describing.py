@@ -8,23 +8,23 @@ from urllib.parse import quote
 import numpy as np
 from gymnasium import Space, spaces
 
+from apex.core.boxes import ObservationBox
+from apex.core.spaces import MASK, UNMASKED, ArraySpec, EnvironmentSpec
 from apex.envs.action_spaces import describe_actions
 from apex.errors import UsageError
-from apex.experience.boxes import ObservationBox
-from apex.experience.spaces import MASK, UNMASKED, Part, Spaces
 
 _MAX_CLASSES = 100_000
 
 
 def describe(
     name: str, observations: Space[Any], actions: Space[Any], *, frame_stack: int, masks: bool, info: dict[str, Any]
-) -> Spaces:
+) -> EnvironmentSpec:
     """`info` is that of a reset. A mask in the observation goes before one in there."""
     described = _describe(name, observations, actions, frame_stack=frame_stack, masks=masks, info=info)
     return replace(described, boxes=tuple(_boxes(described, observations)))
 
 
-def _boxes(described: Spaces, observations: Space[Any]) -> Iterator[ObservationBox]:
+def _boxes(described: EnvironmentSpec, observations: Space[Any]) -> Iterator[ObservationBox]:
     for path, part in described.inputs.items():
         space: Any = observations
         for key in described.keys[path]:
@@ -35,7 +35,7 @@ def _boxes(described: Spaces, observations: Space[Any]) -> Iterator[ObservationB
 
 def _describe(
     name: str, observations: Space[Any], actions: Space[Any], *, frame_stack: int, masks: bool, info: dict[str, Any]
-) -> Spaces:
+) -> EnvironmentSpec:
     described, parts = describe_actions(name, actions), list(_parts(name, observations, "", ()))
     described = replace(described, left_out=tuple(part.name for part in parts if 0 in part.shape))
     parts = [part for part in parts if 0 not in part.shape]
@@ -53,16 +53,16 @@ def _describe(
             raise UsageError(f"env.frame_stack has no Box to stack in {observations}")
         parts = [replace(p, shape=(frame_stack, *p.shape), stacked=True) if p in chosen else p for p in parts]
     if mask:
-        return replace(described, parts=(*parts, Part(MASK, (count,), "bool")), mask="observation")
+        return replace(described, parts=(*parts, ArraySpec(MASK, (count,), "bool")), mask="observation")
     if masks and MASK in info:
         parts = [replace(part, name=f"{UNMASKED}/{part.name}".rstrip("/")) for part in parts]
-        return replace(described, parts=(*parts, Part(MASK, (count,), "bool")), mask="info")
+        return replace(described, parts=(*parts, ArraySpec(MASK, (count,), "bool")), mask="info")
     if (only := parts[0]).name:
         return replace(described, parts=tuple(parts))
     return replace(described, shape=only.shape, dtype=only.dtype, stacked=only.stacked, classes=only.classes)
 
 
-def _parts(name: str, space: Space[Any], path: str, keys: tuple[str, ...]) -> Iterator[Part]:
+def _parts(name: str, space: Space[Any], path: str, keys: tuple[str, ...]) -> Iterator[ArraySpec]:
     """Text counts as an empty part."""
     own_keys = () if keys == tuple(path.split("/")) else keys
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -70,7 +70,7 @@ def _parts(name: str, space: Space[Any], path: str, keys: tuple[str, ...]) -> It
         for key, word in _path_words(name, list(inner)).items():
             yield from _parts(name, inner[key], f"{path}/{word}".lstrip("/"), (*keys, key))
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        yield Part(path, space.shape, np.dtype(space.dtype).name, keys=own_keys)
+        yield ArraySpec(path, space.shape, np.dtype(space.dtype).name, keys=own_keys)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         if sum(counts) > _MAX_CLASSES:
@@ -78,9 +78,9 @@ def _parts(name: str, space: Space[Any], path: str, keys: tuple[str, ...]) -> It
                 f"{name} observes {space}, whose {sum(counts):,} values are above the limit of {_MAX_CLASSES:,}"
             )
         classes = tuple(zip(np.ravel(space.start).tolist(), counts, strict=True))
-        yield Part(path, space.shape or (), "int64", classes=classes, keys=own_keys)
+        yield ArraySpec(path, space.shape or (), "int64", classes=classes, keys=own_keys)
     elif space.dtype is not None and space.dtype.kind in "US":  # Text, or such a space as MiniGrid's mission.
-        yield Part(path, (0,), "")
+        yield ArraySpec(path, (0,), "")
     else:
         remedy = f". The wrapper FilterObservation can leave {keys[0]!r} out" if keys else ""
         raise UsageError(

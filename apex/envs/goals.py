@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.spaces import ACHIEVED_GOAL, DESIRED_GOAL, EnvironmentSpec
+from apex.core.steps import Relabelling
 from apex.envs.closing import Env
 from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
 from apex.envs.observer import reward_of
 from apex.envs.tally import SUCCESS
-from apex.envs.vector import Envs
+from apex.envs.vector import VectorEnv
 from apex.errors import UsageError
-from apex.experience.spaces import ACHIEVED_GOAL, DESIRED_GOAL, Spaces
-from apex.experience.steps import Relabelling
-from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Hindsight:
     def probe(cls) -> "Hindsight":
         return cls(goals=0, n=1, is_probe=True)
 
-    def is_borne_out(self, envs: Envs) -> bool:
+    def is_borne_out(self, envs: VectorEnv) -> bool:
         """Take a few random steps, which show most faults of `compute_reward` before a run is planned around it."""
         deadline, rng = time.monotonic() + _PROBE_SECONDS, np.random.default_rng(0)
         for _ in range(_PROBE_STEPS):
@@ -84,7 +84,7 @@ class Hindsight:
         return not self.evidence.is_refuted
 
 
-def has_goals(env: Env, spaces: Spaces) -> bool:
+def has_goals(env: Env, spaces: EnvironmentSpec) -> bool:
     """A stack of goals could not be replaced by one."""
     achieved, desired = spaces.inputs.get(ACHIEVED_GOAL), spaces.inputs.get(DESIRED_GOAL)
     if not (achieved and desired) or desired.stacked or achieved.frame_shape != desired.shape:
@@ -116,7 +116,7 @@ class Relabeller:
         self._rng = np.random.default_rng(seed)
         self._steps: list[_Step] = []
 
-    def reset(self, env: Env, spaces: Spaces) -> None:
+    def reset(self, env: Env, spaces: EnvironmentSpec) -> None:
         self._is_idle = self._settings.is_probe and not spaces.has_goals
         if self._is_idle:
             return

@@ -8,20 +8,20 @@ from contextlib import contextmanager, nullcontext
 import gymnasium
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import TimeStep
 from apex.envs.boundary import Generators, boundary
 from apex.envs.closing import Env, close_all
 from apex.envs.failing import FAILURES, FailureCount, HangCount, cause_of, old_api, one_simulator, refuse_if_lasting
 from apex.envs.goals import Hindsight
-from apex.envs.multi_agent import World, WorldPlayer
+from apex.envs.multi_agent import MultiAgentEnv, WorldPlayer
 from apex.envs.observer import NotFiniteError
-from apex.envs.players import Player, SinglePlayer, Truncating
+from apex.envs.players import EnvAdapter, SinglePlayer, Truncating
 from apex.envs.settings import EnvSettings
 from apex.envs.stalls import Call, Hung, own_board
 from apex.envs.watchdog import watchdog
 from apex.errors import ApexError, UsageError
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Outcome
-from apex.replay.fields import Array
 from apex.run.withheld import redact
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _QUICK_RESETS = 10
 class GymEnvs:
     """An environment that raises, hangs or returns something unusable, loses its episode and is built again."""
 
-    spaces: Spaces
+    spaces: EnvironmentSpec
     observations: Array
 
     def __init__(
@@ -75,8 +75,10 @@ class GymEnvs:
                 with self._crossing():
                     self._envs.append(self._first_build(index))
             refuse_one_object(settings.id, self._envs)
-            self._players: list[Player] = [
-                WorldPlayer(settings) if isinstance(env.unwrapped, World) else SinglePlayer(settings, hindsight, seed)
+            self._players: list[EnvAdapter] = [
+                WorldPlayer(settings)
+                if isinstance(env.unwrapped, MultiAgentEnv)
+                else SinglePlayer(settings, hindsight, seed)
                 for env, seed in zip(self._envs, seeds, strict=True)
             ]
             self._start_all(seeded=True)
@@ -84,8 +86,8 @@ class GymEnvs:
             release(self._envs)
             raise
 
-    def step(self, actions: Array) -> Outcome:
-        outcome = Outcome(np.empty_like(self.observations), np.zeros(len(self.observations)), {}, [])
+    def step(self, actions: Array) -> TimeStep:
+        outcome = TimeStep(np.empty_like(self.observations), np.zeros(len(self.observations)), {}, [])
         chosen = actions.tolist()
         with self._crossing():
             for index in range(len(self._envs)):
@@ -141,7 +143,7 @@ class GymEnvs:
                     raise
                 log.warning("%s is built again: %s", self._name, self._cause(error))
 
-    def _step_one(self, index: int, actions: list[object], outcome: Outcome) -> None:
+    def _step_one(self, index: int, actions: list[object], outcome: TimeStep) -> None:
         first, failures = index * self.spaces.agents, outcome.failures
         rows = range(first, first + self.spaces.agents)
         env = Truncating(self._envs[index]) if index in self._cuts else self._envs[index]
@@ -218,7 +220,10 @@ class GymEnvs:
 def refuse_one_object(name: str, envs: list[Env]) -> None:
     """Raises if two of `envs` are one object, whatever wrappers are around it."""
     cores = [env.unwrapped for env in envs]
-    cores = [getattr(core.parallel, "unwrapped", core.parallel) if isinstance(core, World) else core for core in cores]
+    cores = [
+        getattr(core.parallel, "unwrapped", core.parallel) if isinstance(core, MultiAgentEnv) else core
+        for core in cores
+    ]
     if len(set(map(id, cores))) < len(cores):
         raise one_simulator(name, f"two of them are the same {type(cores[0]).__name__} object")
 

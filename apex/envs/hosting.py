@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from apex.core.files import anchored
 from apex.envs.boundary import boundary
 from apex.envs.closing import idle_envs
 from apex.envs.user_code import remembering_imports
 from apex.envs.watchdog import watchdog
-from apex.files import anchored
 
 
 @contextmanager

@@ -11,16 +11,16 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from apex.core.arrays import Array
+from apex.core.spaces import MASK, EnvironmentSpec
+from apex.core.steps import Ending, Episode, TimeStep
 from apex.envs.closing import Env
 from apex.envs.describing import describe
 from apex.envs.observer import executed_action, observe, reward_of
 from apex.envs.players import check_no_late_mask, checked, own_action
 from apex.envs.settings import EnvSettings
-from apex.envs.tally import Tally
+from apex.envs.tally import EpisodeStatistics
 from apex.errors import UsageError
-from apex.experience.spaces import MASK, Spaces
-from apex.experience.steps import Ending, Episode, Outcome
-from apex.replay.fields import Array
 
 _ACTIVE_AGENT = "active_agent"
 """The key of `info` that PettingZoo's `turn_based_aec_to_parallel` adds."""
@@ -49,14 +49,14 @@ def as_gymnasium(create: Callable[..., Any]) -> Callable[..., Env]:
 
     def created(**options: Any) -> Any:
         env = create(**options)
-        return World(env) if not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents") else env
+        return MultiAgentEnv(env) if not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents") else env
 
     if hasattr(create, "metadata"):
         created.metadata = create.metadata  # type: ignore[attr-defined]
     return created
 
 
-class World(gymnasium.Env[Any, Any]):
+class MultiAgentEnv(gymnasium.Env[Any, Any]):
     """Its spaces are those of each agent. Its observation is all that PettingZoo returns, and it ends with the last."""
 
     def __init__(self, parallel: Any) -> None:
@@ -94,14 +94,14 @@ class World(gymnasium.Env[Any, Any]):
 
 
 class WorldPlayer:
-    """A `Player`. An episode is the world's, and its return the mean over the agents that took part."""
+    """A `EnvAdapter`. An episode is the world's, and its return the mean over the agents that took part."""
 
-    spaces: Spaces
+    spaces: EnvironmentSpec
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._present: set[Any] = set()
-        self._tallies: dict[Any, tuple[Tally, dict[str, Any]]] = {}
+        self._tallies: dict[Any, tuple[EpisodeStatistics, dict[str, Any]]] = {}
         self._length = 0
 
     def reset(self, env: Env, seed: int | None) -> Array:
@@ -120,7 +120,7 @@ class WorldPlayer:
         # A policy also acts in the rows of absent agents, so they get an observation that is a legal one.
         return np.array([first.get(agent, first[present[0]]) for agent in world.agents])
 
-    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: Outcome) -> bool:
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: TimeStep) -> bool:
         world: Any = env.unwrapped
         rows = {agent: at for at, agent in enumerate(world.agents, row)}
         acting = {agent: own_action(self.spaces, actions[at]) for agent, at in rows.items() if agent in self._present}
@@ -144,7 +144,7 @@ class WorldPlayer:
         outcome.observations[row : row + len(rows)] = observations[row : row + len(rows)]
         for agent, (after, reward, ending, executed) in steps.items():
             outcome.observations[at := rows[agent]], outcome.rewards[at] = after, reward
-            tally = self._tallies[agent][0] if agent in self._tallies else Tally(self._settings)
+            tally = self._tallies[agent][0] if agent in self._tallies else EpisodeStatistics(self._settings)
             tally.add(reward, infos.get(agent, {}), is_intervention=executed is not None)
             self._tallies[agent] = tally, infos.get(agent, {})
             if executed is not None:
@@ -170,7 +170,7 @@ class WorldPlayer:
             if {bool(np.any(mask)) for mask in masks if mask is not None} == {True, False}:
                 raise _turn_based()
 
-    def _joining(self, world: World, agents: list[Any], seen: Any, infos: Any) -> dict[Any, Array]:
+    def _joining(self, world: MultiAgentEnv, agents: list[Any], seen: Any, infos: Any) -> dict[Any, Array]:
         for agent in agents:
             if agent not in world.agents or agent not in seen:
                 raise ValueError(f"agent {agent!r} is in agents, but is not in possible_agents, or has no observation")

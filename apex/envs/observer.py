@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from apex.experience.actions import flatten_mask
-from apex.experience.spaces import MASK, Part, Spaces
-from apex.experience.steps import check_reward
-from apex.replay.fields import Array
+from apex.core.actions import flatten_mask
+from apex.core.arrays import Array
+from apex.core.spaces import MASK, ArraySpec, EnvironmentSpec
+from apex.core.steps import check_reward
 
 INTERVENTION = "intervene_action"
 """The key of `info` that HIL-SERL (Luo et al., 2024) uses."""
@@ -24,7 +24,7 @@ class NotFiniteError(ValueError):
 
 
 def observe(
-    spaces: Spaces, raw: Any, info: Mapping[str, Any], previous: Array | None, *, is_last: bool = False
+    spaces: EnvironmentSpec, raw: Any, info: Mapping[str, Any], previous: Array | None, *, is_last: bool = False
 ) -> Array:
     """Raises `ValueError` for what does not fit. The result may share its memory with `raw`.
 
@@ -47,7 +47,7 @@ def reward_of(raw: Any) -> float:
     return check_reward(float(raw if isinstance(raw, float) else np.asarray(raw).item()))
 
 
-def executed_action(spaces: Spaces, info: Mapping[str, Any], observation: Array) -> Array | None:
+def executed_action(spaces: EnvironmentSpec, info: Mapping[str, Any], observation: Array) -> Array | None:
     """As agents number it, if `info` says that another action was taken at `observation` than the one given."""
     if (action := info.get(INTERVENTION)) is None:
         return None
@@ -81,7 +81,7 @@ def numbers_in(info: Mapping[str, Any], paths: Sequence[str]) -> dict[str, float
     return found
 
 
-def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Array:
+def _value(spaces: EnvironmentSpec, part: ArraySpec, raw: Any, previous: Array | None) -> Array:
     given, is_atari = np.asarray(raw), spaces.frames_per_step > 1
     what = f"the observation's {part.name!r}" if part.name else "the observation"
     if is_atari and given.shape[:2] == _ATARI_SCREEN:
@@ -104,7 +104,7 @@ def _value(spaces: Spaces, part: Part, raw: Any, previous: Array | None) -> Arra
     return np.concatenate([previous[1:], value[None]])
 
 
-def _mask(spaces: Spaces, raw: Any, is_last: bool) -> Array:
+def _mask(spaces: EnvironmentSpec, raw: Any, is_last: bool) -> Array:
     what = f"{spaces.mask}[{MASK!r}]"
     if spaces.choices and raw is not None:
         try:

@@ -19,17 +19,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.files import absolute
+from apex.core.host import is_orphaned, start_module
+from apex.core.steps import TimeStep
 from apex.envs.boundary import boundary
 from apex.envs.failing import FailureCount, HangCount
 from apex.envs.settings import EnvSettings
 from apex.envs.stalls import Call, CallBoard, CallTimer, Limits, own_board
-from apex.envs.vector import SECONDS_TO_CLOSE, Envs
+from apex.envs.vector import SECONDS_TO_CLOSE, VectorEnv
 from apex.envs.watchdog import INTERRUPT, NEEDS_WORKERS, PREEMPT, interrupt_handler
 from apex.errors import ApexError
-from apex.experience.steps import Outcome
-from apex.files import absolute
-from apex.host import is_orphaned, start_module
-from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _HungError(_LostError):
 class _Worker:
     """The pipe is private to these two processes, which is why they may pickle."""
 
-    def __init__(self, make: Callable[[list[int]], Envs], seeds: list[int], name: str, limits: Limits) -> None:
+    def __init__(self, make: Callable[[list[int]], VectorEnv], seeds: list[int], name: str, limits: Limits) -> None:
         self.make, self.seeds = make, seeds
         self._board = CallBoard()
         self._board.enter(Call.BUILD)
@@ -107,7 +107,12 @@ class _Worker:
 
 class ParallelEnvs:
     def __init__(
-        self, settings: EnvSettings, make: Callable[[int, list[int]], Envs], *, seeds: list[int], first_env: int = 0
+        self,
+        settings: EnvSettings,
+        make: Callable[[int, list[int]], VectorEnv],
+        *,
+        seeds: list[int],
+        first_env: int = 0,
     ) -> None:
         """`make` runs in each worker, with the index of its first environment, and their seeds."""
         count = min(settings.workers or 1, len(seeds))
@@ -126,7 +131,7 @@ class ParallelEnvs:
         self.spaces = spaces[0]
         self.observations: Array = self._joined(observations)
 
-    def step(self, actions: Array) -> Outcome:
+    def step(self, actions: Array) -> TimeStep:
         agents = self.spaces.agents
         for worker, share in zip(self._workers, self._shares, strict=True):
             cuts = [env - share.start for env in self._cuts if share.start <= env < share.stop]
@@ -135,7 +140,7 @@ class ParallelEnvs:
         with boundary.crossed():
             parts = [self._outcome(number) for number in range(len(self._workers))]
         self.observations = self._joined([part.observations for part in parts])
-        outcome = Outcome(self.observations, np.concatenate([part.rewards for part in parts]), {}, [])
+        outcome = TimeStep(self.observations, np.concatenate([part.rewards for part in parts]), {}, [])
         for part, share in zip(parts, self._shares, strict=True):
             first = share.start * agents
             outcome.episodes.extend(replace(episode, env=first + episode.env) for episode in part.episodes)
@@ -180,14 +185,14 @@ class ParallelEnvs:
             own_board().awaited = ""
         return worker.receive()
 
-    def _outcome(self, number: int) -> Outcome:
+    def _outcome(self, number: int) -> TimeStep:
         try:
-            outcome: Outcome = self._receive(number)
+            outcome: TimeStep = self._receive(number)
         except _LostError as loss:
             self._replace(number, loss)
             _, observations = self._started(number)
             failures = dict.fromkeys(range(len(observations)), str(loss))
-            return Outcome(observations, np.zeros(len(observations)), {}, [], failures)
+            return TimeStep(observations, np.zeros(len(observations)), {}, [], failures)
         self._hangs[number].note_step(ends_episode=bool(outcome.episodes))
         self._losses[number].steps += 1
         if outcome.episodes:

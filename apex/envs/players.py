@@ -5,43 +5,43 @@ from typing import Any, Protocol
 
 import gymnasium
 
+from apex.core.arrays import Array
+from apex.core.spaces import MASK, EnvironmentSpec
+from apex.core.steps import Ending, TimeStep
 from apex.envs.closing import Env
 from apex.envs.describing import describe
 from apex.envs.goals import Hindsight, Relabeller, has_goals
 from apex.envs.observer import executed_action, observe, reward_of
 from apex.envs.settings import EnvSettings
-from apex.envs.tally import Tally
+from apex.envs.tally import EpisodeStatistics
 from apex.envs.values import DiscreteAction
-from apex.experience.spaces import MASK, Spaces
-from apex.experience.steps import Ending, Outcome
-from apex.replay.fields import Array
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 
 
-class Player(Protocol):
+class EnvAdapter(Protocol):
     """Plays one environment, which has `spaces.agents` rows of a batch from `row` on."""
 
-    spaces: Spaces
+    spaces: EnvironmentSpec
     """Known after the first reset, since only that shows whether there are masks."""
 
     def reset(self, env: Env, seed: int | None) -> Array:
         """Returns the observation of each of its rows."""
 
-    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: Outcome) -> bool:
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: TimeStep) -> bool:
         """Fill in its rows of `outcome`, or raise and leave them. Returns whether the environment needs a reset."""
 
 
 class SinglePlayer:
-    spaces: Spaces
+    spaces: EnvironmentSpec
 
     def __init__(self, settings: EnvSettings, hindsight: Hindsight | None, seed: int) -> None:
         self._settings = settings
-        self._tally = Tally(settings)
+        self._tally = EpisodeStatistics(settings)
         self._relabeller = hindsight and Relabeller(hindsight, seed)
 
     def reset(self, env: Env, seed: int | None) -> Array:
-        self._tally = Tally(self._settings)
+        self._tally = EpisodeStatistics(self._settings)
         raw, info = checked(env.reset(seed=seed), "reset", ("observation", "info"))
         if not hasattr(self, "spaces"):
             name, stack, masks = self._settings.id, self._settings.frame_stack, self._settings.action_masks
@@ -52,7 +52,7 @@ class SinglePlayer:
             self._relabeller.reset(env, self.spaces)
         return observation[None].copy()
 
-    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: Outcome) -> bool:
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: TimeStep) -> bool:
         spaces, before = self.spaces, observations[row]
         raw, reward, terminated, truncated, info = checked(env.step(own_action(spaces, actions[row])), "step", _STEP)
         check_no_late_mask(spaces, self._settings, info)
@@ -79,12 +79,12 @@ class Truncating(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, True, info
 
 
-def own_action(spaces: Spaces, action: Any) -> Any:
+def own_action(spaces: EnvironmentSpec, action: Any) -> Any:
     action = spaces.for_env(action)
     return DiscreteAction(action) if isinstance(action, int) else action
 
 
-def check_no_late_mask(spaces: Spaces, settings: EnvSettings, info: dict[str, Any]) -> None:
+def check_no_late_mask(spaces: EnvironmentSpec, settings: EnvSettings, info: dict[str, Any]) -> None:
     if MASK in info and not (spaces.mask or spaces.bounds) and settings.action_masks:
         raise ValueError(
             f"step gives an {MASK} in info, but reset did not: add it there, or set env.action_masks=false"

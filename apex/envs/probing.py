@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.goals import Hindsight
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.user_code import import_user_code
-from apex.envs.vector import Envs
-from apex.experience.spaces import Spaces
-from apex.replay.fields import Array
+from apex.envs.vector import VectorEnv
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,13 @@ _MOST_OBSERVATIONS, _MOST_SECONDS = 16, 1.0
 
 
 def probe(
-    env: EnvSettings, atari: AtariSettings, *, imports: Sequence[str] = (), stored: Spaces | None = None, actor: int = 0
-) -> tuple[Spaces, Array]:
+    env: EnvSettings,
+    atari: AtariSettings,
+    *,
+    imports: Sequence[str] = (),
+    stored: EnvironmentSpec | None = None,
+    actor: int = 0,
+) -> tuple[EnvironmentSpec, Array]:
     """Its spaces, and an observation or, if there are images to measure, a few consecutive ones.
 
     With `imports`, those are imported and the environment is built in a process that ends afterwards, so that nothing
@@ -33,7 +38,7 @@ def probe(
     """
     if imports:
         make = partial(_imported, imports, replace(env, workers=0), atari, stored)
-        envs: Envs = ParallelEnvs(env, make, seeds=[0])
+        envs: VectorEnv = ParallelEnvs(env, make, seeds=[0])
     else:
         envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor, hindsight=Hindsight.probe())
     with closing(envs):
@@ -49,7 +54,12 @@ def probe(
 
 
 def _imported(
-    imports: Sequence[str], env: EnvSettings, atari: AtariSettings, stored: Spaces | None, _: int, seeds: list[int]
-) -> Envs:
+    imports: Sequence[str],
+    env: EnvSettings,
+    atari: AtariSettings,
+    stored: EnvironmentSpec | None,
+    _: int,
+    seeds: list[int],
+) -> VectorEnv:
     import_user_code(imports, seed=0)
     return make_envs(env, atari, seeds=seeds, stored=stored, hindsight=Hindsight.probe())

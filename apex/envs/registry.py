@@ -15,23 +15,23 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from apex.core.spaces import MASK, EnvironmentSpec
 from apex.envs.action_spaces import may_be_masked
 from apex.envs.closing import Env, close_all, idle_envs
 from apex.envs.failing import FAILURES, refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
-from apex.envs.multi_agent import World, as_gymnasium, pettingzoo_specs
+from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium, pettingzoo_specs
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.settings import OBJECT_PREFIX, REMOTE, AtariSettings, EnvSettings
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.statistics import dropped_wrappers, without_statistics
 from apex.envs.user_code import import_user_code, imported_so_far
 from apex.envs.values import ListOrTuple
-from apex.envs.vector import Envs
+from apex.envs.vector import VectorEnv
 from apex.envs.watchdog import needs_workers
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UnknownEnvError, UsageError, unknown
-from apex.experience.spaces import MASK, Spaces
 from apex.run.withheld import redact, refuse_withheld
 
 Family = Literal["atari", "minatar", "other"]
@@ -109,10 +109,10 @@ def make_envs(
     render: bool = False,
     actor: int = 0,
     first_env: int = 0,
-    stored: Spaces | None = None,
+    stored: EnvironmentSpec | None = None,
     timed: bool = False,
     hindsight: Hindsight | None = None,
-) -> Envs:
+) -> VectorEnv:
     """One environment per seed. They are those from `first_env` on of this `actor`.
 
     A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
@@ -142,7 +142,7 @@ def make_envs(
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
 
 
-def _for_workers(builder: "Builder", by_id: Callable[..., Envs]) -> Callable[[int, list[int]], Envs]:
+def _for_workers(builder: "Builder", by_id: Callable[..., VectorEnv]) -> Callable[[int, list[int]], VectorEnv]:
     """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
     imports, pickled = imported_so_far(), None
     try:
@@ -154,7 +154,7 @@ def _for_workers(builder: "Builder", by_id: Callable[..., Envs]) -> Callable[[in
                 "and name that with --import or `imports`"
             ) from None
 
-    def make(first_env: int, seeds: list[int]) -> Envs:
+    def make(first_env: int, seeds: list[int]) -> VectorEnv:
         import_user_code(imports)
         return pickle.loads(pickled).envs(first_env, seeds) if pickled else by_id(seeds=seeds, first_env=first_env)
 
@@ -231,7 +231,7 @@ class Builder:
             create: Any = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
             spec = replace(spec, entry_point=as_gymnasium(create), kwargs=spec.kwargs | options)
             built = gymnasium.make(spec, env.max_episode_steps, True)
-            if isinstance(built.unwrapped, World) and self.wrappers:
+            if isinstance(built.unwrapped, MultiAgentEnv) and self.wrappers:
                 raise UsageError("env.wrappers do not apply to PettingZoo: wrap it in the function that you register")
             has_mask = _observes_mask(built)
             for wrapper, arguments in self.wrappers:

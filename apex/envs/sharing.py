@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.steps import TimeStep
 from apex.envs.closing import Env, interrupted_after
 from apex.envs.failing import ONE_PER_PROCESS, one_simulator
 from apex.envs.gym import GymEnvs, refuse_one_object
 from apex.envs.settings import EnvSettings
 from apex.envs.stalls import Hung
 from apex.errors import ApexError, UsageError
-from apex.experience.steps import Outcome
-from apex.replay.fields import Array
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class _Step(NamedTuple):
     """Both are pooled. If the step ended an episode, this is its last observation."""
     transition: int
     """A hash of the two and the action."""
-    outcome: Outcome
+    outcome: TimeStep
 
 
 class _Play(NamedTuple):

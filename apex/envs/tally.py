@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from apex.core.steps import INTERVENTION_SHARE, Episode
 from apex.envs.observer import numbers_in
 from apex.envs.settings import EnvSettings
-from apex.experience.steps import INTERVENTION_SHARE, Episode
 
 SUCCESS = "is_success"
 
 
-class Tally:
+class EpisodeStatistics:
     def __init__(self, settings: EnvSettings) -> None:
         self.score = 0.0
         self.length = 0

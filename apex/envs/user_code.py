@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from apex.core.files import absolute
 from apex.envs.boundary import Generators, boundary
 from apex.envs.failing import FAILURES
 from apex.errors import UsageError
-from apex.files import absolute
 
 _imported: list[list[str]] = []
 

@@ -2,21 +2,21 @@
 
 from typing import Protocol
 
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Outcome
-from apex.replay.fields import Array
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import TimeStep
 
 SECONDS_TO_CLOSE = 5.0
 
 
-class Envs(Protocol):
+class VectorEnv(Protocol):
     """A batch of environments that reset by themselves, within the step that ends an episode."""
 
-    spaces: Spaces
+    spaces: EnvironmentSpec
     observations: Array
     """What to act on. Each step makes a new array, so this one may be kept."""
 
-    def step(self, actions: Array) -> Outcome: ...
+    def step(self, actions: Array) -> TimeStep: ...
 
     def cut(self, env: int) -> None:
         """Make the next step end this environment's episode, as a time limit would. `restart` takes that back.

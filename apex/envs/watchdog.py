@@ -29,8 +29,8 @@ from types import FrameType
 
 import psutil
 
+from apex.core.host import is_orphaned, start_module
 from apex.envs.stalls import CallBoard, CallTimer, Hung, Limits, own_board
-from apex.host import is_orphaned, start_module
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
+from apex.core.actions import flatten_mask
+from apex.core.spaces import MASK, EnvironmentSpec
 from apex.envs.action_spaces import describe_actions, is_continuous, may_be_masked
 from apex.envs.observer import INTERVENTION, numbers_in, reward_of
 from apex.errors import UsageError, unknown
-from apex.experience.actions import flatten_mask
-from apex.experience.spaces import MASK, Spaces
 
 Env = gymnasium.Env[Any, Any]
 
@@ -52,7 +52,7 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         return not flat[spaces.flattened(action) + spaces.branches.offsets].all()
 
     @cached_property
-    def _actions(self) -> Spaces:
+    def _actions(self) -> EnvironmentSpec:
         return describe_actions("the environment", self.action_space)
 
 

@@ -12,31 +12,31 @@ from typing import Any
 
 import numpy as np
 
+from apex.actor.environments import envs_of
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.config.settings import Settings
-from apex.envs.recording import StepsFile
+from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
+from apex.core.background import BackgroundTasks
+from apex.core.files import absolute
+from apex.core.scores import metric_values, summarise, with_interval
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import Episode
+from apex.core.waiting import Waiting
+from apex.demos.recorder import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.errors import ApexError, UsageError
 from apex.evaluator.loop import Evaluator
 from apex.evaluator.scoring import play
-from apex.experience.scores import metric_values, summarise, with_interval
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Episode
-from apex.files import absolute
 from apex.report.screen import Screen, Video, Window
 from apex.run.checkpoints import Checkpoint
+from apex.run.connecting import RunAddress, join_run
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
+from apex.run.progress_client import ProgressClient
 from apex.run.state import ACTOR, EVALUATOR, Run
-from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
-from apex.runtime.background import BackgroundTasks
-from apex.runtime.connecting import RunAddress, join_run
-from apex.runtime.environments import envs_of
-from apex.runtime.progress import ProgressClient
-from apex.runtime.waiting import Waiting
-from apex.runtime.weights import WeightClient
+from apex.run.weights import WeightClient
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def open_evaluator(
     settings = _for_evaluation(run.manifest, env, max_episode_steps)
     episodes = episodes or settings.eval.episodes
     seeds = _seeds(seed, episodes, settings)
-    policy = _greedy_policy(Spaces.from_dict(run.manifest.spaces), settings, device, seed)
+    policy = _greedy_policy(EnvironmentSpec.from_dict(run.manifest.spaces), settings, device, seed)
     actor = _free_id(run) if actor is None else actor
     lease, tasks = Lease.claim(run, EVALUATOR, stop), BackgroundTasks()
     tasks.add(lambda: lease.report({}), every=RENEW_SECONDS)
@@ -167,7 +167,7 @@ def open_evaluator(
         lease.release()
 
 
-def _greedy_policy(spaces: Spaces, settings: Settings, device: str, seed: int) -> Policy:
+def _greedy_policy(spaces: EnvironmentSpec, settings: Settings, device: str, seed: int) -> Policy:
     agent = settings.make_agent(spaces, choose_device(device))
     return agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=seed)
 

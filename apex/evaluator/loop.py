@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from apex.core.scores import evaluation_row
+from apex.core.steps import Episode
+from apex.core.waiting import Waiting
 from apex.evaluator.scoring import EndlessEpisodeError
-from apex.experience.scores import evaluation_row
-from apex.experience.steps import Episode
 from apex.run.lease import Lease
-from apex.runtime.progress import ProgressClient
-from apex.runtime.waiting import Waiting
-from apex.runtime.weights import WeightClient
+from apex.run.progress_client import ProgressClient
+from apex.run.weights import WeightClient
 
 log = logging.getLogger(__name__)
 

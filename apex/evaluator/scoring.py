@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from apex.agents.policy import Policy
-from apex.envs.recording import PlayedStep, StepsFile
-from apex.envs.vector import Envs
+from apex.core.steps import Episode, Step
+from apex.demos.recorder import PlayedStep, StepsFile
+from apex.envs.vector import VectorEnv
 from apex.errors import ApexError
-from apex.experience.steps import Episode, Step
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class EndlessEpisodeError(ApexError):
 
 
 def play(
-    envs: Envs,
+    envs: VectorEnv,
     policy: Policy,
     episodes: int,
     *,
@@ -52,7 +52,7 @@ def play(
 
 
 def _play_shares(
-    envs: Envs,
+    envs: VectorEnv,
     policy: Policy,
     shares: list[int],
     on_step: Callable[[bool], bool],

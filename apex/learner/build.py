@@ -9,11 +9,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+from apex.actor.compiling import compiling
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
+from apex.core.arrays import DivergedError
+from apex.core.background import BackgroundTasks
+from apex.core.signals import STARTED
+from apex.core.waiting import Waiting
+from apex.demos.loading import add_demos
+from apex.demos.syncing import DemoLoader
 from apex.errors import NotFoundError, ReplacedError, StoreError, UnknownEnvError, UsageError
 from apex.learner.checkpointer import Checkpointer
-from apex.learner.demos import DemoLoader
 from apex.learner.loop import Learner
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
@@ -26,17 +32,11 @@ from apex.learner.training import build_batches, build_trainer
 from apex.learner.trials import Trials
 from apex.learner.updater import Updater
 from apex.monitor.recorder import FolderRecorder
+from apex.remote.describing import wait_for_spaces
+from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
-from apex.run.tensors import DivergedError
-from apex.runtime.background import BackgroundTasks
-from apex.runtime.compiling import compiling
-from apex.runtime.connecting import RunAddress
-from apex.runtime.demos import add_demos
-from apex.runtime.describing import wait_for_spaces
-from apex.runtime.no_progress import likely_cause, require_progress
-from apex.runtime.signals import STARTED
-from apex.runtime.waiting import Waiting
+from apex.run.no_progress import likely_cause, require_progress
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass
 
+from apex.core.background import BackgroundTasks
+from apex.core.waiting import Waiting
 from apex.learner.checkpointer import Checkpointer
 from apex.learner.publisher import Publisher
 from apex.learner.selection import Selector
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater
 from apex.run.progress import Progress
-from apex.run.throttle import Throttle
-from apex.runtime.background import BackgroundTasks
-from apex.runtime.waiting import Waiting
+from apex.run.rate_limiter import RateLimiter
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Learner:
     checkpointer: Checkpointer
     selector: Selector
     stop_conditions: StopConditions
-    throttle: Throttle
+    throttle: RateLimiter
     waiting: Waiting
     background: BackgroundTasks
     is_finished: bool = False

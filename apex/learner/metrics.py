@@ -8,13 +8,13 @@ from statistics import mean
 from typing import Any
 
 from apex.agents.settings import AgentSettings
+from apex.core.stopwatch import Rates
 from apex.learner.loop import Learner
 from apex.report.outputs import Outputs
 from apex.run.bottleneck import mean_shares
 from apex.run.lease import Lease
 from apex.run.progress import Progress
 from apex.run.state import ACTOR
-from apex.runtime.stopwatch import Rates
 
 
 class MetricsReporter:

@@ -8,8 +8,8 @@ import torch
 
 from apex.agents.settings import IMITATED
 from apex.agents.training.transfer import to_device
+from apex.core.arrays import Array
 from apex.learner.prefetcher import Drawn, Prefetcher
-from apex.replay.fields import Array
 from apex.replay.storage import Storage
 from apex.run.kept import KINDS, Kind, open_kept
 from apex.run.state import Run

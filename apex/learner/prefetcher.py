@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.replay.reader import Columns
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage

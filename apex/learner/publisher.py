@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from apex.agents.training.trainer import Trainer
 from apex.config.sections import LearnerSettings
+from apex.core.arrays import Tensors, encode, halved
+from apex.core.waiting import Waiting
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater
 from apex.run.lease import Lease
 from apex.run.progress import Progress
+from apex.run.rate_limiter import RateLimiter
 from apex.run.state import ACTOR, EVALUATOR
-from apex.run.tensors import Tensors, encode, halved
-from apex.run.throttle import Throttle
-from apex.runtime.waiting import Waiting
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Publisher:
     def __init__(
         self,
         lease: Lease,
-        throttle: Throttle,
+        throttle: RateLimiter,
         trainer: Trainer,
         updater: Updater,
         settings: LearnerSettings,

@@ -13,6 +13,7 @@ from apex.config.memory import check_memory
 from apex.config.resolving import RunSpec, saved_settings
 from apex.config.settings import Settings
 from apex.config.writing import save_config
+from apex.core.arrays import WEIGHTS_PREFIX, encode, halved, with_prefix
 from apex.errors import FormatError, NewerFormatError, UsageError
 from apex.learner.checkpointer import save_checkpoint
 from apex.monitor.training_time import seconds_trained
@@ -25,7 +26,6 @@ from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters, Progress
 from apex.run.state import LEARNER, Run, read_manifest, server_time
-from apex.run.tensors import WEIGHTS_PREFIX, encode, halved, with_prefix
 from apex.run.withheld import PRIVATE_SETTINGS
 from apex.store.connection import Store
 

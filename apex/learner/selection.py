@@ -6,15 +6,15 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 from apex.config.settings import Settings
-from apex.experience.scores import evaluation_row, metric_values, with_interval
-from apex.experience.steps import INTERVENTION_SHARE, Episode
+from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
+from apex.core.scores import evaluation_row, metric_values, with_interval
+from apex.core.steps import INTERVENTION_SHARE, Episode
 from apex.learner.checkpointer import Checkpointer
 from apex.learner.trials import Trials
 from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score, scores_state
 from apex.run.lease import Lease
 from apex.run.progress import Progress
-from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 
 log = logging.getLogger(__name__)
 

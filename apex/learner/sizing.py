@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from apex.agents.registry import find_encoder
 from apex.config.settings import Settings
+from apex.core.host import free_memory
+from apex.core.spaces import EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
-from apex.host import free_memory
 from apex.report.status_text import size_text
 
 MAX_PUBLISHED_BYTES = 511 << 20
@@ -22,7 +22,7 @@ _COPIES = 5  # Online, target, gradient, and the optimizer's two moments.
 _SMALL_BYTES = 64 << 20
 
 
-def check_size(settings: Settings, spaces: Spaces, device: torch.device) -> None:
+def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> None:
     if not settings.traits.size_settings:
         return
     check_publishable(network := _outline(settings, spaces), settings.make_agent(spaces, _CPU).unpublished, settings)
@@ -48,7 +48,7 @@ def check_publishable(network: nn.Module, unpublished: tuple[str, ...], settings
         )
 
 
-def _outline(settings: Settings, spaces: Spaces) -> nn.Module:
+def _outline(settings: Settings, spaces: EnvironmentSpec) -> nn.Module:
     """A network of the same shapes. A user's encoder may need real values, so the smallest one stands in for it."""
     if find_encoder(settings.network.encoder):
         settings = replace(settings, network=replace(settings.network, encoder="mlp", width=1, layers=1))
@@ -59,7 +59,7 @@ def _outline(settings: Settings, spaces: Spaces) -> nn.Module:
         return _build(settings, spaces, meta)
 
 
-def _build(settings: Settings, spaces: Spaces, device: torch.device) -> nn.Module:
+def _build(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> nn.Module:
     network: nn.Module = settings.make_agent(spaces, device).build_network()
     return network
 

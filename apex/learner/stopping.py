@@ -6,14 +6,14 @@ from apex.config.sections import RunSettings
 from apex.report.number_text import number_text
 from apex.run.evaluation import Score
 from apex.run.progress import Progress
-from apex.run.throttle import Throttle
+from apex.run.rate_limiter import RateLimiter
 
 _LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
 """How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""
 
 
 class StopConditions:
-    def __init__(self, settings: RunSettings, throttle: Throttle, *, started: float) -> None:
+    def __init__(self, settings: RunSettings, throttle: RateLimiter, *, started: float) -> None:
         self.ending = ""
         """Why training ended, or empty."""
         self.is_out_of_time = False

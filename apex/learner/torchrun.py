@@ -11,22 +11,22 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from apex.actor.compiling import compiling
 from apex.agents.devices import check_device
 from apex.agents.training.distributed import broadcast, join_ranks, lowest
 from apex.agents.training.trainer import Trainer
 from apex.config.settings import Settings
+from apex.core.arrays import decode, encode
+from apex.core.signals import Stop
+from apex.core.spaces import EnvironmentSpec
 from apex.errors import ApexError, NotFoundError, UnreachableError
-from apex.experience.spaces import Spaces
 from apex.learner.ranks import Ranks, Vote
 from apex.learner.training import build_batches, build_trainer
 from apex.learner.updater import Updater
 from apex.replay.shard import Fence
+from apex.run.connecting import RunAddress
 from apex.run.lease import Lease
 from apex.run.state import Run
-from apex.run.tensors import decode, encode
-from apex.runtime.compiling import compiling
-from apex.runtime.connecting import RunAddress
-from apex.runtime.signals import Stop
 from apex.store.connection import Store
 
 # A rank that dies closes its connections, but one whose host is lost does not.
@@ -124,7 +124,7 @@ def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -
         raise ApexError(f"rank {ranks.rank} finds another run named {name!r} than rank 0: give all the same --redis")
     storage.fence = Fence(*header["fence"])
     seed = settings.run.seed + (ranks.rank << 40)
-    trainer, transfer = build_trainer(settings, Spaces.from_dict(header["spaces"]), seed=seed)
+    trainer, transfer = build_trainer(settings, EnvironmentSpec.from_dict(header["spaces"]), seed=seed)
     trainer.restore(decode(state, "the state from rank 0"))
     batches = build_batches(run, settings, transfer, seed=seed + step, ranks=ranks.size, steps=step)
     updater = Updater(trainer, batches, ranks, settings.replay, step)

@@ -10,25 +10,25 @@ from apex.agents.devices import choose_device, choose_precision, set_up_cuda_tra
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
 from apex.config.settings import Settings, is_read
+from apex.core.background import InlineExecutor
+from apex.core.host import half_the_cores
+from apex.core.spaces import EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
-from apex.host import half_the_cores
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Prefetcher
 from apex.learner.sizing import check_publishable, check_size
+from apex.replay.item_cache import fits_in_memory
 from apex.replay.reader import Reader
-from apex.replay.resident import fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
 from apex.run.kept import KINDS, Kind
 from apex.run.state import Run
-from apex.runtime.background import InlineExecutor
 
 _IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}
 
 
 def build_trainer(
-    settings: Settings, spaces: Spaces, *, seed: int, serial: bool = False
+    settings: Settings, spaces: EnvironmentSpec, *, seed: int, serial: bool = False
 ) -> tuple[Trainer, DeviceTransfer]:
     learner = settings.learner
     device = choose_device(learner.device)

@@ -11,14 +11,14 @@ from itertools import cycle, islice
 from typing import Any
 
 from apex.config.settings import Settings
+from apex.core.arrays import Tensors, encode
+from apex.core.steps import Episode
 from apex.envs.registry import may_never_end
 from apex.envs.settings import REMOTE
-from apex.experience.steps import Episode
 from apex.run.evaluation import Trial
 from apex.run.events import RETURN_WINDOW
 from apex.run.lease import Lease
 from apex.run.state import ACTOR
-from apex.run.tensors import Tensors, encode
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,14 @@ from collections import deque
 from collections.abc import Callable
 
 from apex.agents.training.trainer import Trainer
-from apex.agents.training.transfer import LateUpdate
+from apex.agents.training.transfer import PendingResult
 from apex.config.sections import ReplaySettings
+from apex.core.arrays import Array, DivergedError
+from apex.core.stopwatch import Stopwatch
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Drawn
 from apex.learner.ranks import Ranks, Vote
-from apex.replay.fields import Array
 from apex.replay.sampler import importance_weights
-from apex.run.tensors import DivergedError
-from apex.runtime.stopwatch import Stopwatch
 
 
 class Updater:
@@ -28,7 +27,7 @@ class Updater:
         self._ranks = ranks
         self._settings = settings
         self._batch: Drawn | None = None
-        self._unread: deque[tuple[int, Array, LateUpdate]] = deque()
+        self._unread: deque[tuple[int, Array, PendingResult]] = deque()
 
     def update(self) -> Vote:
         """Returns GO if the update was taken. It is not if any rank lacks a batch, or has voted otherwise."""

@@ -11,9 +11,9 @@ from apex.monitor.loop import Monitor
 from apex.monitor.recorder import FolderRecorder
 from apex.report.serving import PageServer
 from apex.report.view import open_view
+from apex.run.connecting import RunAddress, join_run, readable
 from apex.run.folder import Label, RunFolder
 from apex.run.state import Run
-from apex.runtime.connecting import RunAddress, join_run, readable
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice
 from pathlib import Path
 
-from apex.files import replace_file
+from apex.core.files import replace_file
 from apex.monitor.cursor import Cursor, has_place
 from apex.report.csv_log import CsvLog, last_row, not_ours, read_rows
 from apex.report.history import History, Row, shown_columns

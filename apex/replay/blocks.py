@@ -14,8 +14,9 @@ from typing import NamedTuple
 import lz4.block
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.errors import FormatError, UsageError, check_format
-from apex.replay.fields import Array, Field
+from apex.replay.fields import Field
 
 FORMAT = 1
 MAX_ITEM_BYTES = 64 << 20

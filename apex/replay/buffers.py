@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 _WORTH_KEEPING = 128 << 10
 _MAX_SPARES = 8

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.files import Output
 from apex.errors import UsageError
-from apex.files import Output
-from apex.replay.fields import Array
 from apex.replay.npz import FORMAT, write_column
 from apex.replay.reader import Reader
 from apex.replay.shard import Shard

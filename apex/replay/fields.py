@@ -7,11 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from apex.core.arrays import Array
 from apex.errors import UsageError
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 _COUNTER_BITS = 40
 MAX_SHARDS = 256

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.replay.blocks import Block
-from apex.replay.fields import Array
 from apex.replay.ids import make_ids
 from apex.replay.priorities import check_priorities, check_stored
 from apex.replay.shard import ENTRY, MAX_CALL_ITEMS

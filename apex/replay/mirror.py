@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.replay.shard import Change, Look, Shard
 from apex.store.connection import Request
 

@@ -13,9 +13,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.errors import UsageError, check_format
 from apex.replay.blocks import MAX_ITEM_BYTES
-from apex.replay.fields import Array
 
 FORMAT = 1
 """Of an export."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.replay.blocks import Block, Layout
-from apex.replay.fields import Array
 
 Page = tuple[dict[str, Array], Array | None]
 """The columns of some items, and their priorities if they have any."""

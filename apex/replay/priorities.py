@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from apex.core.arrays import Array
 from apex.errors import FormatError, UsageError
-from apex.replay.fields import Array
 
 FLOOR = 1e-8
 """Keeps an item of priority 0 drawable, and the total above 0."""

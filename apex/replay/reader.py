@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.host import cores
+from apex.core.arrays import Array
+from apex.core.host import cores
 from apex.replay.blocks import Layout
 from apex.replay.buffers import Buffers
-from apex.replay.fields import Array
 from apex.replay.unpacking import unpack
 
 Columns = dict[str, Any]

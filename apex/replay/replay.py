@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from apex.replay.fields import Array, conform, flatten, nest
+from apex.core.arrays import Array
+from apex.replay.fields import conform, flatten, nest
 from apex.replay.forks import PerProcess
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.errors import FormatError, UsageError
 from apex.replay.draws import Draws
-from apex.replay.fields import Array
 from apex.replay.ids import make_ids, split_ids
+from apex.replay.item_cache import ItemCache, fits_in_memory
 from apex.replay.mirror import Mirror
 from apex.replay.reader import Columns, Reader
-from apex.replay.resident import Resident, fits_in_memory
 from apex.replay.storage import Storage
 from apex.replay.sumtree import SumTree
 
@@ -80,7 +80,7 @@ class Sampler:
         if resident is None:
             resident = fits_in_memory(storage.layout, capacity)
         self._reader = reader or Reader(storage.layout)
-        self._resident = Resident(self._reader, capacity) if resident else None
+        self._resident = ItemCache(self._reader, capacity) if resident else None
 
     @property
     def size(self) -> int:

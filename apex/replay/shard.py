@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.replay.priorities import check_stored
 from apex.store.connection import Request, Store
 from apex.store.keys import key

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 _FAN_OUT = 16
 _MAX_ROOT_FAN_OUT = 8192  # Summing this many afresh costs less than taking a batch down one more level.

@@ -10,9 +10,9 @@ from contextlib import suppress
 import cramjam
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.replay.blocks import CRC_BYTES, LZ4, Layout
 from apex.replay.buffers import Buffers
-from apex.replay.fields import Array
 
 _WORTH_ALIGNING = 1024
 _MEGABYTE = 1 << 20

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex.core.arrays import Array
+from apex.core.files import Output
 from apex.errors import UsageError
-from apex.files import Output
-from apex.replay.fields import Array
 from apex.report.curve import drawable
 
 FORMATS = (".png", ".pdf", ".svg", ".csv")

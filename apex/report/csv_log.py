@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from apex.core.files import replacing
 from apex.errors import FormatError
-from apex.files import replacing
 
 Row = Mapping[str, object]
 

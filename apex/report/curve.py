@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 _MAX_BINS = 128
 _LARGEST_DRAWN = 1e300

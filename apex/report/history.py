@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.report.curve import Curve
 from apex.report.plot import Evaluation
 from apex.run.events import Stream

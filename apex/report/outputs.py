@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from apex.core.files import disk_fault
 from apex.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
-from apex.files import disk_fault
 
 log = logging.getLogger(__name__)
 

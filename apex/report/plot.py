@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex.files import replacing
+from apex.core.files import replacing
 from apex.report.curve import Curve, drawable
 
 _BLUE, _ORANGE = "#1f5fa8", "#d9730d"

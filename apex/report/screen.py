@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
+from apex.core.arrays import Array
+from apex.core.files import Output, writing
 from apex.envs.registry import import_extra
 from apex.errors import UsageError
-from apex.files import Output, writing
-from apex.replay.fields import Array
 
 _SMALLEST_SIDE = 320
 _COMMENT = "Made by apex eval"

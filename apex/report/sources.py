@@ -7,8 +7,8 @@ from typing import get_args
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.errors import UsageError, suggest
-from apex.replay.fields import Array
 from apex.report.tables import Table
 from apex.run.events import Stream
 from apex.run.folder import RunFolder

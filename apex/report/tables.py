@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.errors import UsageError
-from apex.replay.fields import Array
 from apex.run.events import TEXT_COLUMNS
 
 MAX_LINE, MAX_COLUMNS, MAX_TITLE_LINES = 1_000_000, 10_000, 100

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from apex.core.files import replace_file
 from apex.envs.registry import import_extra
-from apex.files import replace_file
 from apex.run.events import TEXT_COLUMNS
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", *TEXT_COLUMNS)

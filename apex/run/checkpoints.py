@@ -6,12 +6,12 @@ import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from apex.core.arrays import Tensors, checksum, decode, encode
+from apex.core.files import replace_file, writing
 from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
-from apex.files import replace_file, writing
 from apex.run.evaluation import Score
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
-from apex.run.tensors import Tensors, checksum, decode, encode
 from apex.run.withheld import restore
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import lz4.frame
 
+from apex.core.files import writing
 from apex.errors import FormatError, check_format
-from apex.files import writing
 from apex.replay.blocks import MAX_BODY_BYTES, Block, Layout
 
 FORMAT = 1

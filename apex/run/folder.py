@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from apex.core.files import absolute, is_locked, replace_file, replacing, try_lock, writing
 from apex.errors import FormatError, UsageError, check_format
-from apex.files import absolute, is_locked, replace_file, replacing, try_lock, writing
 from apex.run.checkpoints import Checkpoints
 from apex.store.snapshot import Snapshot
 

@@ -7,7 +7,7 @@ from apex.replay.storage import Stats
 from apex.run.evaluation import Trial
 
 
-class Anchor(NamedTuple):
+class Baseline(NamedTuple):
     """The counters at the moment from which the throttle keeps the ratio."""
 
     inserted: int
@@ -31,7 +31,7 @@ class Progress:
     sampled: int
     """The items that the learner has trained on."""
     episodes: int
-    anchor: Anchor | None
+    anchor: Baseline | None
     """None while the replay fills."""
     weights_version: int
     """0 until there are trained weights."""

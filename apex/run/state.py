@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
+from apex.core.arrays import Tensors, decode
 from apex.errors import NotFoundError
 from apex.replay.storage import Storage
 from apex.run.evaluation import Score, Trial, score_from_json
 from apex.run.events import RETURN_WINDOW, Event, Stream
 from apex.run.manifest import RunManifest
-from apex.run.progress import Anchor, Progress
-from apex.run.tensors import Tensors, decode
+from apex.run.progress import Baseline, Progress
 from apex.store.connection import Store, as_dict
 from apex.store.keys import key
 from apex.store.lua import Script
@@ -124,7 +124,7 @@ class Run:
             learner_steps=int(state["learner_steps"]),
             sampled=int(state["sampled"]),
             episodes=int(state["episodes"]),
-            anchor=Anchor(*map(int, state["anchor"].split())) if state["anchor"] else None,
+            anchor=Baseline(*map(int, state["anchor"].split())) if state["anchor"] else None,
             weights_version=int(state["weights_version"]),
             revision=state["revision"].decode(),
             finished=state["finished"].decode(),

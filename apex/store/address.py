@@ -5,8 +5,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from redis.connection import parse_url
 
+from apex.core.files import absolute
 from apex.errors import UsageError
-from apex.files import absolute
 
 DEFAULT_URL = "redis://127.0.0.1:6379"
 

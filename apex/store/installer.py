@@ -9,9 +9,9 @@ import sys
 import time
 from pathlib import Path
 
+from apex.core.files import try_lock
+from apex.core.host import start_module
 from apex.errors import StoreError
-from apex.files import try_lock
-from apex.host import start_module
 
 log = logging.getLogger(__name__)
 

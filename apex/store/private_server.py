@@ -15,8 +15,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from apex.core.host import is_orphaned, start_module
 from apex.errors import ApexError, StoppedError, StoreError
-from apex.host import is_orphaned, start_module
 from apex.store.connection import Store
 from apex.store.server import LocalServer, saving_into
 from apex.store.snapshot import Snapshot

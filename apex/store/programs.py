@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from apex.core.host import cache_folder
 from apex.errors import StoreError
-from apex.host import cache_folder
 from apex.store.installer import install
 
 

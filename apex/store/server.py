@@ -16,8 +16,8 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 from apex.client import ending_note, server_notes
+from apex.core.files import is_locked, try_lock
 from apex.errors import StoppedError, StoreError, UnreachableError
-from apex.files import is_locked, try_lock
 from apex.store.address import connection_options
 from apex.store.connection import Store
 from apex.store.programs import find_server

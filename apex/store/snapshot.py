@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 
 import hiredis
 
+from apex.core.files import writing
 from apex.errors import FormatError, StoreError, check_format
-from apex.files import writing
 from apex.store.connection import Store
 from apex.store.node import Command
 from apex.store.rdb import serving_rdb

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from apex.actor.build import actor_seeds
+from apex.adders.adder import Items
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.networks.images import convolved
 from apex.config.advice import for_slow_simulator
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings
+from apex.core.spaces import ArraySpec, EnvironmentSpec
+from apex.core.steps import Episode
 from apex.envs.goals import Hindsight
 from apex.envs.registry import make_envs, may_never_end
-from apex.experience.adder import Items
-from apex.experience.spaces import Part, Spaces
-from apex.experience.steps import Episode
 from apex.learner.sizing import check_size
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
@@ -137,14 +137,14 @@ def _arrangement_text(settings: Settings) -> str:
     return f"has {envs:,} environments in {place}, which have stepped together"
 
 
-def _part_text(part: Part, is_convolved: bool) -> str:
+def _part_text(part: ArraySpec, is_convolved: bool) -> str:
     if part.classes:
         return f"one-hot, {' + '.join(str(count) for _, count in part.classes)} values"
     stack = f", stacked by {part.shape[0]}" if part.stacked else ""
     return f"{part.dtype} {'image ' if is_convolved else ''}of shape {part.frame_shape}{stack}"
 
 
-def _actions_text(spaces: Spaces) -> str:
+def _actions_text(spaces: EnvironmentSpec) -> str:
     if bounds := spaces.bounds:
         return f"{bounds.dtype} of shape {bounds.shape}, between {min(bounds.low):g} and {max(bounds.high):g}"
     masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""

@@ -12,9 +12,9 @@ import numpy as np
 from apex.config.changes import OPERATING
 from apex.config.settings import Settings, Values, matches
 from apex.config.sources import read_file
+from apex.core.arrays import Array
+from apex.core.files import Output
 from apex.errors import UsageError, suggest
-from apex.files import Output
-from apex.replay.fields import Array
 from apex.report.comparison import FORMATS, MARK, Band, band, smoothed, write_bands
 from apex.report.setting_changes import Change, read_changes
 from apex.report.sources import Source, find_source, result_files

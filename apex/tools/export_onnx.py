@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from apex.agents.deployed import Deployed
+from apex.core.actions import nested
+from apex.core.arrays import Array
+from apex.core.files import Output
+from apex.core.spaces import MASK, ArraySpec, EnvironmentSpec
 from apex.envs.registry import import_extra
 from apex.errors import ApexError, UsageError
-from apex.experience.actions import nested
-from apex.experience.spaces import MASK, Part, Spaces
-from apex.files import Output
-from apex.replay.fields import Array
 from apex.tools.load_policy import load_deployed
 
 FORMAT = 1
@@ -44,7 +44,7 @@ def export_policy(
         )
     paths = {part.name: path or "observation" for path, part in spaces.inputs.items()}
     inputs = {paths.get(part.name, MASK): part for part in spaces.leaves}
-    inputs |= {_free(name, inputs): Part(name, shape, "float32") for name, shape in module.memory.items()}
+    inputs |= {_free(name, inputs): ArraySpec(name, shape, "float32") for name, shape in module.memory.items()}
     exported = _WithOwnActions(module, spaces)
     outputs = [_free(name, inputs) for name in exported.outputs]
     rng = np.random.default_rng(0)
@@ -66,7 +66,7 @@ def export_policy(
 class _WithOwnActions(torch.nn.Module):
     """Gives the action as the environment takes it, with an output for each part of a Dict or Tuple."""
 
-    def __init__(self, module: Deployed[Any], spaces: Spaces) -> None:
+    def __init__(self, module: Deployed[Any], spaces: EnvironmentSpec) -> None:
         super().__init__()
         self.module = module
         self._spaces = spaces
@@ -90,7 +90,7 @@ class _WithOwnActions(torch.nn.Module):
         return [np.array([self._spaces.flattened(row) for row in rows]), *outputs[count:]]
 
 
-def _free(name: str, taken: dict[str, Part]) -> str:
+def _free(name: str, taken: dict[str, ArraySpec]) -> str:
     return _free(f"{name}_", taken) if name in taken else name
 
 
@@ -116,7 +116,7 @@ def _traced(module: torch.nn.Module, example: dict[str, Array], outputs: list[st
     return model
 
 
-def _agree(found: list[Array], wanted: list[Array], spaces: Spaces) -> bool:
+def _agree(found: list[Array], wanted: list[Array], spaces: EnvironmentSpec) -> bool:
     """Between Discrete actions of nearly equal value either choice will do, and the next state holds the choice."""
     if len(wanted) == 1:
         return _is_close(found[0], wanted[0]) if spaces.bounds else np.array_equal(found[0], wanted[0])
@@ -135,7 +135,7 @@ def _is_close(found: Array, wanted: Array, scale: Array | None = None) -> bool:
     return found.shape == wanted.shape and bool((np.abs(found - wanted) <= _TOLERANCE * size).all())
 
 
-def _random(part: Part, count: int, rng: np.random.Generator, spaces: Spaces) -> Array:
+def _random(part: ArraySpec, count: int, rng: np.random.Generator, spaces: EnvironmentSpec) -> Array:
     if part.classes:
         firsts, counts = np.array(part.classes).T
         return np.reshape(firsts + rng.integers(counts, size=(count, len(counts))), (count, *part.shape))

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings
+from apex.core.spaces import EnvironmentSpec
+from apex.demos.exported_items import ReturnSettings
+from apex.demos.loading import add_demos
+from apex.demos.recorded_items import Source
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 from apex.replay.export import export_replay
 from apex.replay.inserter import Inserter
 from apex.replay.storage import Storage
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import Run, read_manifest
-from apex.runtime.demos import add_demos
-from apex.runtime.exported_items import ReturnSettings
-from apex.runtime.recorded_items import Source
 
 
 def export_items(storage: Storage, path: Path, *, overwrite: bool = False) -> int:
@@ -55,4 +55,6 @@ def _check_room(source: str, count: int, capacity: int) -> None:
 
 
 def _spec(manifest: RunManifest) -> RunSpec:
-    return RunSpec(Settings.from_sections(manifest.settings), Spaces.from_dict(manifest.spaces), manifest.item_bytes)
+    return RunSpec(
+        Settings.from_sections(manifest.settings), EnvironmentSpec.from_dict(manifest.spaces), manifest.item_bytes
+    )

@@ -11,15 +11,14 @@ import torch
 from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
+from apex.core.arrays import WEIGHTS_PREFIX, Array, with_prefix
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.as_trained import LIFE_LOST, hidden_differences, make_as_trained
 from apex.envs.objects import EnvSource, named
 from apex.envs.observer import observe, reward_of
 from apex.envs.user_code import import_user_code
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
-from apex.replay.fields import Array
 from apex.run.checkpoints import load_checkpoint
-from apex.run.tensors import WEIGHTS_PREFIX, with_prefix
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Loaded:
     """A checkpoint's network, and what it was trained on."""
 
     module: Deployed[Any]
-    spaces: Spaces
+    spaces: EnvironmentSpec
     settings: Settings
 
     @property
@@ -123,7 +122,7 @@ def load_policy(
 def load_deployed(path: Path, name: str | None, device: torch.device) -> Loaded:
     checkpoint = load_checkpoint(path, name)
     settings = Settings.from_sections(checkpoint.manifest.settings)
-    spaces = Spaces.from_dict(checkpoint.manifest.spaces)
+    spaces = EnvironmentSpec.from_dict(checkpoint.manifest.spaces)
     agent = settings.make_agent(spaces, device)
     with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not disturb the caller's draws.
         return Loaded(agent.make_deployed(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX)), spaces, settings)

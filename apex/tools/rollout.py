@@ -14,7 +14,7 @@ from apex.config.settings import Settings
 from apex.envs.boundary import boundary
 from apex.envs.closing import Env, close_all
 from apex.envs.failing import FAILURES, FailureCount, cause_of, refuse_if_lasting
-from apex.envs.multi_agent import World
+from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.players import checked
 from apex.envs.registry import Builder, is_built_in
 from apex.envs.sharing import refuse_shared_simulator
@@ -22,8 +22,8 @@ from apex.envs.stalls import Call, own_board
 from apex.envs.values import DiscreteAction
 from apex.envs.watchdog import watchdog
 from apex.errors import ApexError, UsageError
+from apex.run.connecting import RunAddress
 from apex.run.withheld import redact
-from apex.runtime.connecting import RunAddress
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def run_rollout(
                 refuse_shared_simulator(settings, builder.env)
         own_board().resets_alone = count > 1
         simulators = [stack.enter_context(closing(_Simulator(builder, index, seed + index))) for index in range(count)]
-        if isinstance((env := simulators[0].env).unwrapped, World):
+        if isinstance((env := simulators[0].env).unwrapped, MultiAgentEnv):
             raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
         spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
         try:

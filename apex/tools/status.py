@@ -2,9 +2,9 @@
 
 from contextlib import closing
 
+from apex.run.connecting import RunAddress, readable
 from apex.run.state import read_manifest
 from apex.run.status import Status, read_status, status_without_run
-from apex.runtime.connecting import RunAddress, readable
 
 
 def look_up_status(address: RunAddress) -> Status:

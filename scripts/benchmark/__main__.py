@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from apex.config.writing import library_versions
-from apex.host import cores
+from apex.core.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from scripts.benchmark import clients, loops, race, replays, training

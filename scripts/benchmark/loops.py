@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from apex.actor.build import open_actor
-from apex.agents.compiling.compiler import Compiler
+from apex.actor.environments import envs_of
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
+from apex.core.signals import Stop
+from apex.jit.compiler import Compiler
 from apex.learner.training import build_trainer
 from apex.replay.sampler import Sampler
-from apex.runtime.environments import envs_of
-from apex.runtime.signals import Stop
 from scripts.benchmark.measure import Results
 from scripts.benchmark.runs import bench
 from scripts.benchmark.workers.timing import rate

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from apex.adders.adder import Items
+from apex.adders.nstep import NStepAdder, transition_fields
+from apex.core.steps import PolicyOutput
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
-from apex.experience.adder import Items
-from apex.experience.nstep import NStepAdder, transition_fields
-from apex.experience.steps import Decision
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest
 from apex.replay.storage import Storage
@@ -28,7 +28,7 @@ class Recording:
             self.spaces = envs.spaces
             for _ in range(items // ENVS):
                 values = {"action_values": rng.random(ENVS), "state_values": rng.random(ENVS)}
-                decision = Decision(rng.integers(envs.spaces.actions, size=ENVS), values)
+                decision = PolicyOutput(rng.integers(envs.spaces.actions, size=ENVS), values)
                 self.steps.append((envs.observations, decision, envs.step(decision.actions)))
 
     def save(self, path: Path) -> None:

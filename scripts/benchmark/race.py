@@ -10,12 +10,12 @@ from statistics import fmean
 
 import psutil
 
+from apex.actor.environments import envs_of
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
 from apex.errors import NotFoundError
 from apex.evaluator.scoring import play
 from apex.run.state import Run
-from apex.runtime.environments import envs_of
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results

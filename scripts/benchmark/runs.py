@@ -10,11 +10,11 @@ from pathlib import Path
 from apex.actor.build import open_actor
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve
+from apex.core.signals import Stop
 from apex.learner.build import open_learner
 from apex.learner.loop import Learner
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.runtime.signals import Stop
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 

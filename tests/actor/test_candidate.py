@@ -4,9 +4,9 @@ import gymnasium
 import numpy as np
 
 from apex.actor.candidate import ActorPolicy
+from apex.core.steps import PolicyOutput
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
-from apex.experience.steps import Decision
 from apex.run.evaluation import Trial
 
 
@@ -17,7 +17,7 @@ class Constant:
         self.action, self.overridden = action, 0
 
     def act(self, observations, slots=None):
-        return Decision(np.full(len(observations), self.action), {})
+        return PolicyOutput(np.full(len(observations), self.action), {})
 
     def revalue(self, observations, decision):
         return decision.actions * 10

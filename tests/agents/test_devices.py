@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.recording import record
 from apex.agents.devices import check_device, choose_device, keeping_torch, matmul_precision, set_up_torch
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.errors import UsageError
-from apex.supervise.train import _default_actors, prepare
+from apex.jit.compiler import Compiler
+from apex.jit.recording import record
+from apex.launch.train import _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 OLD_GPU = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might be"
@@ -87,7 +87,7 @@ def test_checking_auto_asks_a_child_whether_the_gpu_works(cuda):
 
 def test_atari_with_a_gpu_gets_a_preset_whose_actors_use_it(monkeypatch):
     monkeypatch.setattr("apex.config.defaults.check_device", lambda name: "cuda")
-    monkeypatch.setattr("apex.supervise.train.half_the_cores", lambda: 8)
+    monkeypatch.setattr("apex.launch.train.half_the_cores", lambda: 8)
     settings = resolve(Request.load(assignments=["env.id=ALE/Pong-v5"])).settings
     assert (settings.run.preset, settings.actor.device, _default_actors(settings.actor)) == ("atari-gpu", "auto", 2)
     assert _default_actors(replace(settings.actor, device="cpu")) == 8

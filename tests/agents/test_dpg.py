@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from apex.adders.nstep import transition_fields
 from apex.agents.networks.weights import export_weights
 from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.errors import FormatError
-from apex.experience.nstep import transition_fields
-from apex.experience.spaces import Bounds, Spaces
 from tests.support.agents import LEVERS, make_agent, played_batch, random_batch, update
 
 BATCH = random_batch(LEVERS, 5)
@@ -154,8 +154,8 @@ def test_a_lower_precision_does_not_round_vectors_that_pass_through_no_layer():
     ids=["scalar", "matrix with a fixed element"],
 )
 def test_actions_have_the_shape_and_dtype_of_any_box(bounds):
-    spaces = Spaces((3,), "float32", len(bounds.low), bounds=bounds)
-    assert Spaces.from_dict(spaces.to_dict()) == spaces
+    spaces = EnvironmentSpec((3,), "float32", len(bounds.low), bounds=bounds)
+    assert EnvironmentSpec.from_dict(spaces.to_dict()) == spaces
     agent, (low, high) = make_agent(spaces, dpg={"sigma": 9}), bounds.limits
     for action in map(spaces.for_env, explorer(agent, np.zeros(20)).act(SAME[:20]).actions.tolist()):
         assert (action.shape, action.dtype) == (bounds.shape, bounds.dtype)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.compiling.compiler import Compiler
+from apex.adders.nstep import transition_fields
+from apex.adders.sequences import sequence_fields
 from apex.agents.dqn.agent import QAgent
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.training.transfer import DeviceTransfer
-from apex.experience.nstep import transition_fields
-from apex.experience.sequences import sequence_fields
+from apex.jit.compiler import Compiler
 from apex.replay.reader import Stacks
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update, windows
 

@@ -3,11 +3,13 @@ import pytest
 import torch
 
 from apex.agents.settings import OptimizerSettings
-from apex.experience.spaces import Part, Spaces
-from apex.experience.steps import Ending, Outcome
+from apex.core.spaces import ArraySpec, EnvironmentSpec
+from apex.core.steps import Ending, TimeStep
 from tests.support.agents import make_agent, update
 
-MASKED = Spaces((), "", 3, parts=(Part("observation", (2,), "float32"), Part("action_mask", (3,), "bool")), mask="info")
+MASKED = EnvironmentSpec(
+    (), "", 3, parts=(ArraySpec("observation", (2,), "float32"), ArraySpec("action_mask", (3,), "bool")), mask="info"
+)
 HEADS = ["scalar", "c51", "qr", "iqn"]
 
 
@@ -34,7 +36,7 @@ def test_the_target_and_the_first_priority_use_the_best_legal_action(head, switc
     agent, trainer = fixed_trainer(head, gamma=0.5, n_step=1, **switch)
     policy, seen = agent.make_greedy_policy(epsilon=0, seed=0), observations(1)
     policy.load(trainer.weights())
-    outcome = Outcome(seen, np.array([3.0]), {0: Ending(seen[0], terminal=False)}, [])
+    outcome = TimeStep(seen, np.array([3.0]), {0: Ending(seen[0], terminal=False)}, [])
     (items,) = agent.make_adder(policy, block_items=8).add(seen, policy.act(seen), outcome)
     batch = {f"{role}/{name}": seen[name].copy() for role in ("obs", "next_obs") for name in seen.dtype.names}
     batch |= {"action": items.columns["action"], "n_step_return": np.float32([3]), "discount": np.float32([0.5])}

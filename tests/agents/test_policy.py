@@ -5,7 +5,7 @@ import torch
 from apex.agents.dqn.policy import QPolicy
 from apex.agents.exploration import epsilons, ladder_positions
 from apex.agents.settings import AgentSettings, OptimizerSettings
-from apex.experience.steps import Ending, Outcome
+from apex.core.steps import Ending, TimeStep
 from tests.support.agents import make_agent, update
 
 SAME = np.ones((200, 3), np.float32)
@@ -65,7 +65,7 @@ def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, 
     trainer = agent.make_trainer(OptimizerSettings())
     policy = trained_policy(agent, trainer.weights(), positions=np.zeros(1))
     obs, final = np.random.default_rng(0).random((2, 1, 3), np.float32)
-    outcome = Outcome(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
+    outcome = TimeStep(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
     (items,) = agent.make_adder(policy, block_items=8).add(obs, policy.act(obs), outcome)
     assert items.columns["n_step_return"] == [1]
     floats = {name: items.columns[name].astype(np.float32) for name in ("n_step_return", "discount")}

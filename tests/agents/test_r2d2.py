@@ -2,16 +2,18 @@ import numpy as np
 import pytest
 import torch
 
+from apex.adders.sequences import sequence_fields
 from apex.agents.deployed import REWARD, STATE
 from apex.agents.settings import OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
-from apex.experience.sequences import sequence_fields
-from apex.experience.spaces import Part, Spaces
-from apex.experience.steps import Ending, Outcome
+from apex.core.spaces import ArraySpec, EnvironmentSpec
+from apex.core.steps import Ending, TimeStep
 from tests.support.agents import VECTORS, make_agent, played_batch, update, windows
 
-MASKED = Spaces((), "", 3, parts=(Part("a/b", (2,), "float64"), Part("action_mask", (3,), "bool")), mask="observation")
+MASKED = EnvironmentSpec(
+    (), "", 3, parts=(ArraySpec("a/b", (2,), "float64"), ArraySpec("action_mask", (3,), "bool")), mask="observation"
+)
 PLAIN = {"noisy": False, "epsilon": 0.5, "head": "scalar"}
 
 
@@ -84,7 +86,7 @@ def test_gradients_reach_back_through_the_learnt_steps_but_not_into_the_burn_in(
 def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
     policy, same = make_agent(r2d2={}, **PLAIN).make_greedy_policy(epsilon=0, seed=0), np.ones((3, 3), np.float32)
     fresh = policy.act(same).extras["state_values"][0]
-    policy.observe(Outcome(same, np.ones(3), {0: Ending(same[0], terminal=False)}, [], {1: "broken"}))
+    policy.observe(TimeStep(same, np.ones(3), {0: Ending(same[0], terminal=False)}, [], {1: "broken"}))
     assert np.isclose(policy.act(same).extras["state_values"], fresh).tolist() == [True, True, False]
     policy.reset()
     assert policy.act(same[:2]).extras["state_values"] == pytest.approx([fresh] * 2)
@@ -106,5 +108,5 @@ def test_the_deployed_policy_follows_the_greedy_one_through_an_episode(r2d2, mem
         decision, (actions, values, *state) = policy.act(observations), module(torch.from_numpy(observations), *carried)
         assert actions.tolist() == decision.actions.tolist()
         np.testing.assert_allclose(values.amax(1), decision.extras["state_values"], atol=1e-6)
-        policy.observe(Outcome(observations, rewards, {}, []))
+        policy.observe(TimeStep(observations, rewards, {}, []))
         carried = [*state, torch.from_numpy(rewards)][: len(memory)]

@@ -7,12 +7,12 @@ import torch
 from apex.agents.sac.network import SacNetwork, tanh_gaussian
 from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import OptimizerSettings
-from apex.experience.spaces import Bounds, Spaces
+from apex.core.spaces import Bounds, EnvironmentSpec
 from tests.support.agents import make_agent, random_batch, update
 
 
 def box(low, high):
-    return Spaces((3,), "float32", len(low), bounds=Bounds((len(low),), "float32", low, high))
+    return EnvironmentSpec((3,), "float32", len(low), bounds=Bounds((len(low),), "float32", low, high))
 
 
 def temperatures(spaces):

@@ -7,8 +7,8 @@ import apex
 from apex.agents.exploration import Exploration
 from apex.agents.networks.statistics import LARGEST_RETURN, ObservationStatistics, RewardStatistics
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.core.arrays import STATISTICS, halved
 from apex.run.checkpoints import load_checkpoint
-from apex.run.tensors import STATISTICS, halved
 from apex.tools.export_onnx import export_policy
 from tests.support import toy_envs  # noqa: F401
 from tests.support.agents import VECTORS, make_agent, random_batch, update

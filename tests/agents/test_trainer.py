@@ -11,12 +11,12 @@ from apex.agents.training.optimizer import Optimizer
 from apex.config.presets import preset_names
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
-from apex.experience.spaces import Spaces
-from apex.run.tensors import decode, encode
+from apex.core.arrays import decode, encode
+from apex.core.spaces import EnvironmentSpec
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update
 
-ATARI = Spaces((4, 84, 84), "uint8", 18, stacked=True)
-MINATAR = Spaces((10, 10, 7), "bool", 6)
+ATARI = EnvironmentSpec((4, 84, 84), "uint8", 18, stacked=True)
+MINATAR = EnvironmentSpec((10, 10, 7), "bool", 6)
 BATCH = random_batch(VECTORS, 5)
 
 
@@ -45,7 +45,7 @@ def test_channels_first_and_last_give_the_same_values(encoder):
     images = np.random.default_rng(0).integers(256, size=(2, 3, 40, 44), dtype=np.uint8)
     values = []
     for batch in (images, np.moveaxis(images, 1, -1).copy()):
-        agent = make_agent(Spaces(batch.shape[1:], "uint8", 5), NetworkSettings(encoder=encoder, width=8))
+        agent = make_agent(EnvironmentSpec(batch.shape[1:], "uint8", 5), NetworkSettings(encoder=encoder, width=8))
         values.append(agent.make_greedy_policy(epsilon=0, seed=0).state_values(batch))
     np.testing.assert_allclose(*values, rtol=1e-5)
     assert values[0][0] != values[0][1]

@@ -72,7 +72,7 @@ def test_the_branches_of_a_dict_meet_in_a_layer():
 def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
     observations, actions, has_ladder, gamma, monkeypatch
 ):
-    class Spaces(gymnasium.Env):
+    class EnvironmentSpec(gymnasium.Env):
         observation_space, action_space = observations, actions
 
         def reset(self, *, seed=None, options=None):
@@ -81,7 +81,9 @@ def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
         def step(self, action):
             return observations.high, 0.0, True, False, {}
 
-    monkeypatch.setitem(gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", Spaces))
+    monkeypatch.setitem(
+        gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", EnvironmentSpec)
+    )
     assert plan("env.id=Spaces-v0").agent.gamma == gamma
     assert plan("env.id=Spaces-v0").agent.epsilon_ladder == has_ladder
     assert not plan("env.id=Spaces-v0", "agent.epsilon=0.1").agent.epsilon_ladder

@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from apex.agents.compiling import recording
-from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.function import CompiledFunction
+from apex.jit import recording
+from apex.jit.compiler import Compiler
+from apex.jit.function import CompiledFunction
 from tests.support.simulated_cuda.streams import watching
 
 DEVICE = torch.device("cuda:1")
@@ -58,7 +58,7 @@ def test_what_is_not_replayed_says_why_once_and_still_runs(function, reason, cap
 
 
 def test_replays_go_on_after_an_audit(monkeypatch):
-    monkeypatch.setattr("apex.agents.compiling.function.AUDIT_EVERY", 6)
+    monkeypatch.setattr("apex.jit.function.AUDIT_EVERY", 6)
     compiled, activity = run_eight_times(lambda x: x + torch.randn_like(x), Compiler("it", DEVICE))
     assert compiled.is_replayed and (activity.captures, activity.replays) == (1, 3)
 

@@ -15,12 +15,12 @@ from apex.agents.settings import OptimizerSettings
 from apex.agents.training import distributed
 from apex.config.request import Request
 from apex.config.resolving import resolve
+from apex.core.signals import Stop
 from apex.errors import ApexError
 from apex.learner.build import open_learner
 from apex.run.checkpoints import load_checkpoint
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.runtime.signals import Stop
 from apex.tools.doctor import comparison, proof
 from tests.support.agents import VECTORS, make_agent, random_batch, update
 from tests.support.simulated_cuda.streams import watching
@@ -143,6 +143,6 @@ def test_the_doctor_is_content_with_r2d2_since_it_is_replayed(prove_r2d2):
 
 
 def test_the_doctor_notices_an_update_that_is_not_replayed_even_if_nothing_says_so(prove_r2d2, monkeypatch):
-    monkeypatch.setattr("apex.agents.compiling.function.CompiledFunction._on_device", lambda self, function: function)
+    monkeypatch.setattr("apex.jit.function.CompiledFunction._on_device", lambda self, function: function)
     finding = prove_r2d2()
     assert finding.verdict == "slow" and "is not replayed as a CUDA graph" in finding.remedy

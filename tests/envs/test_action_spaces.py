@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.action_spaces import describe_actions
 from apex.envs.describing import describe
 from apex.envs.observer import observe
 from apex.envs.wrappers import DiscretizeBoxes
-from apex.experience.spaces import Spaces
 from apex.replay.export import export_replay
 from apex.tools.import_data import import_into
 from tests.support.runs import create_run
@@ -25,7 +25,7 @@ SPACES = [
 
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
 def test_every_action_reaches_the_environment_as_a_member_of_its_space_and_comes_back(space):
-    spaces = Spaces.from_dict(describe_actions("it", space).to_dict())
+    spaces = EnvironmentSpec.from_dict(describe_actions("it", space).to_dict())
     for action in spaces.random_actions(np.zeros(50), np.random.default_rng(0)):
         own = spaces.for_env(action)
         assert space.contains(own)

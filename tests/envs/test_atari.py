@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from apex.adders.nstep import NStepAdder, transition_fields
+from apex.core.steps import PolicyOutput
 from apex.envs import atari
 from apex.envs.atari import Game
 from apex.envs.atari_scores import score_shares
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
-from apex.experience.nstep import NStepAdder, transition_fields
-from apex.experience.steps import Decision
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 
@@ -49,7 +49,7 @@ def test_the_learner_gets_the_very_bytes_that_the_policy_saw(settings):
     seen, blocks, endings = [], [], 0
     for _ in range(400):
         observations = envs.observations
-        decision = Decision(rng.integers(18, size=1), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+        decision = PolicyOutput(rng.integers(18, size=1), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
         outcome = envs.step(decision.actions)
         following = outcome.endings[0].observation if outcome.endings else outcome.observations[0]
         seen.append((observations[0].copy(), following.copy()))

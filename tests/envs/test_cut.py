@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from apex.envs.gym import GymEnvs
-from apex.envs.multi_agent import World
+from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from tests.envs.test_multi_agent import Relay
@@ -30,7 +30,7 @@ def test_a_cut_ends_one_episode_exactly_as_a_time_limit_would(env_id, workers):
 
 
 def test_a_cut_ends_the_episode_of_every_agent_in_a_world():
-    envs = GymEnvs(EnvSettings(), lambda _: World(Relay()), seeds=[0, 1])
+    envs = GymEnvs(EnvSettings(), lambda _: MultiAgentEnv(Relay()), seeds=[0, 1])
     envs.cut(1)
     outcome = envs.step(np.zeros(6, int))
     endings = {row: (ending.observation.tolist(), ending.terminal) for row, ending in outcome.endings.items()}

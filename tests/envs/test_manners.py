@@ -13,6 +13,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 
+from apex.core.spaces import EnvironmentSpec
 from apex.envs import closing
 from apex.envs.describing import describe
 from apex.envs.failing import FailureCount
@@ -22,7 +23,6 @@ from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.values import DiscreteAction, ListOrTuple
 from apex.errors import ApexError, UsageError
-from apex.experience.spaces import Spaces
 
 
 class Plain(gymnasium.Env):
@@ -72,7 +72,7 @@ def test_a_mask_from_a_method_is_obeyed_unless_the_stored_run_has_none(make):
     methods, repeat = {"action_masks": lambda self: [True, False, True]}, [{"name": "ActionRepeat", "times": 2}]
     envs = make(methods, wrappers=repeat)
     assert envs.step(np.array([0])).observations["action_mask"].tolist() == [[True, False, True]]
-    assert not make(methods, stored=Spaces((2,), "float32", 3)).spaces.mask
+    assert not make(methods, stored=EnvironmentSpec((2,), "float32", 3)).spaces.mask
     assert not make(methods, action_masks=False).spaces.mask
 
 
@@ -127,7 +127,7 @@ def test_text_and_empty_parts_are_left_out_and_any_string_is_a_key():
     space = Dict(**space_of(values), mission=Text(9), touch=Box(0, 1, (0,)))
     spaces = describe("it", space, Discrete(2), frame_stack=1, masks=True, info={})
     assert sorted(spaces.left_out) == ["mission", "touch"]
-    loaded = Spaces.from_dict(spaces.to_dict())
+    loaded = EnvironmentSpec.from_dict(spaces.to_dict())
     assert sorted(observe(loaded, values | {"mission": "go"}, {}, None).tolist()) == [1, 2, 3, 4, 5, 6]
     assert observe(loaded, values, {}, None)["a%2Fb"] == 2
     with pytest.raises(UsageError, match="FilterObservation can leave 'seen' out"):

@@ -9,11 +9,11 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from apex.actor.gate import RealTimeGate
+from apex.adders.nstep import NStepAdder
+from apex.core.steps import PolicyOutput
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
-from apex.experience.nstep import NStepAdder
-from apex.experience.steps import Decision
 from tests.support.processes import QUICK, read_csv
 
 
@@ -60,7 +60,7 @@ def test_agents_come_and_go(workers):
         for _ in range(5):
             before, decision = (
                 envs.observations,
-                Decision(np.zeros(6, int), {"action_values": zeros, "state_values": zeros}),
+                PolicyOutput(np.zeros(6, int), {"action_values": zeros, "state_values": zeros}),
             )
             outcome = envs.step(decision.actions)
             blocks += adder.add(before, decision, outcome)

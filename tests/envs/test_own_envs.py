@@ -10,12 +10,12 @@ from apex.config.resolving import resolve
 from apex.config.settings import Settings
 from apex.config.sources import read_file
 from apex.config.writing import to_toml
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.describing import describe
 from apex.envs.observer import observe
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 from tests.support import toy_envs  # noqa: F401 (it registers them)
 from tests.support.processes import is_gone
 
@@ -76,7 +76,7 @@ def test_bad_settings_are_refused_by_name(assignment, message):
 
 def test_nested_observations_are_stacked_per_image_and_info_is_collected():
     envs = make("Gated-v0", frame_stack=3, info_last=["won", "absent"], info_sum=["parts/t"])
-    assert Spaces.from_dict(envs.spaces.to_dict()) == envs.spaces
+    assert EnvironmentSpec.from_dict(envs.spaces.to_dict()) == envs.spaces
     outcomes = [envs.step(legal(envs)) for _ in range(5)]
     stacks = [outcome.observations["observation/camera"][0, :, 0, 0, 0].tolist() for outcome in outcomes]
     assert stacks == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [0, 0, 0]]

@@ -19,10 +19,10 @@ from gymnasium.wrappers import (
 
 from apex.config.request import Request
 from apex.config.resolving import resolve
+from apex.core.spaces import EnvironmentSpec
 from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
-from apex.experience.spaces import Spaces
 
 
 class Steady(gymnasium.Env):
@@ -109,7 +109,10 @@ def open_envs(monkeypatch):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_gymnasiums_normalisers_are_left_out_so_that_all_is_raw(open_envs, workers):
     with open_envs(lambda env: RecordEpisodeStatistics(NormalizeReward(NormalizeObservation(env))), workers) as envs:
-        assert Spaces.from_dict(envs.spaces.to_dict()).dropped_wrappers == ("NormalizeObservation", "NormalizeReward")
+        assert EnvironmentSpec.from_dict(envs.spaces.to_dict()).dropped_wrappers == (
+            "NormalizeObservation",
+            "NormalizeReward",
+        )
         _, outcome = (envs.step(np.zeros(1, int)) for _ in range(2))
     assert (outcome.observations[0, 0], outcome.episodes[0].score) == (20, 6)
 

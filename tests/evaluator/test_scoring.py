@@ -2,11 +2,11 @@ import gymnasium
 import numpy as np
 import pytest
 
+from apex.core.scores import student_t_975, summarise
+from apex.core.steps import Episode
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
 from apex.evaluator.scoring import EndlessEpisodeError, play
-from apex.experience.scores import student_t_975, summarise
-from apex.experience.steps import Episode
 from tests.support.agents import make_agent
 
 

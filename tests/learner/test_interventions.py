@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from apex.learner.demos import DemoLoader
+from apex.demos import intervention_files
+from apex.demos.syncing import DemoLoader
 from apex.replay.export import export_replay
-from apex.run import catalog, intervention_files
+from apex.run import catalog
 from apex.run.folder import RunFolder
 from apex.run.kept import create_kept, open_kept
 from apex.store.connection import Store

@@ -12,13 +12,13 @@ from apex.agents.dqn.agent import QAgent
 from apex.agents.settings import IMITATED
 from apex.config.request import Request
 from apex.config.resolving import resolve
+from apex.core.arrays import STATISTICS, DivergedError
+from apex.core.signals import Stop
 from apex.errors import ReplacedError
 from apex.learner.build import open_learner
 from apex.replay.export import export_replay
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.run.tensors import STATISTICS, DivergedError
-from apex.runtime.signals import Stop
 from tests.support.processes import QUICK
 
 pytestmark = pytest.mark.slow

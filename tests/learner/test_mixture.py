@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from apex.core.background import InlineExecutor
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.sampler import Sampler
 from apex.run.kept import create_kept
-from apex.runtime.background import InlineExecutor
 from tests.support.runs import create_run
 
 

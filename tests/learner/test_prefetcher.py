@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from apex.core.background import InlineExecutor
 from apex.learner.prefetcher import Prefetcher
 from apex.replay import Field, Replay
 from apex.replay.export import export_replay
 from apex.replay.sampler import Sampler
-from apex.runtime.background import InlineExecutor
 
 
 def test_batches_are_whole_and_each_items_last_priority_is_the_one_stored(url, name, tmp_path):

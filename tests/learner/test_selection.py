@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 
 from apex.config.sections import EvalSettings, RunSettings
-from apex.experience.steps import Episode
+from apex.core.steps import Episode
 from apex.learner.selection import Selector
 from apex.run.checkpoints import Checkpoint
 from apex.run.progress import Counters

@@ -18,7 +18,7 @@ import resource
 import psutil
 import torch._dynamo
 from apex.config.settings import Settings
-from apex.experience.spaces import Bounds, Spaces
+from apex.core.spaces import Bounds, Spaces
 from apex.learner.training import build_trainer
 from apex.errors import UsageError
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from apex.core.arrays import DivergedError
 from apex.errors import FormatError, ReplacedError, UsageError
 from apex.run import checkpoints
 from apex.run.checkpoints import Checkpoint, Checkpoints
 from apex.run.manifest import RunManifest
 from apex.run.progress import Counters
-from apex.run.tensors import DivergedError
 
 
 def save(folder, step, *names, value=1.0):

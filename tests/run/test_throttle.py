@@ -5,10 +5,10 @@ import pytest
 
 from apex.errors import UsageError
 from apex.replay.storage import Stats
-from apex.run.progress import Anchor, Progress
-from apex.run.throttle import Throttle
+from apex.run.progress import Baseline, Progress
+from apex.run.rate_limiter import RateLimiter
 
-THROTTLE = Throttle(samples_per_insert=4, batch_size=32, min_size=100, flush=8, slack=20, step_budget=None)
+THROTTLE = RateLimiter(samples_per_insert=4, batch_size=32, min_size=100, flush=8, slack=20, step_budget=None)
 
 
 def progress(inserted, learner_steps=0, anchor=None, *, size=None, epoch=0):
@@ -24,9 +24,9 @@ def test_any_mix_of_settings_keeps_the_ratio_without_deadlock_or_is_refused(seed
     options = {"min_size": int(rng.integers(1, 2000)), "slack": int(rng.integers(1, 1500)), "step_budget": None}
     if 2 * options["slack"] < batch / ratio + flush:
         with pytest.raises(UsageError, match=r"replay\.slack"):
-            Throttle(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
+            RateLimiter(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
         return
-    throttle = Throttle(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
+    throttle = RateLimiter(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
     now, eagerness = progress(0), rng.choice([0.1, 0.9])
     for _ in range(2000):
         actors_go, learner_goes = not throttle.actors_wait_for(now), not throttle.learner_waits_for(now)
@@ -40,14 +40,16 @@ def test_any_mix_of_settings_keeps_the_ratio_without_deadlock_or_is_refused(seed
 
 
 def test_actors_never_wait_below_min_size_nor_with_the_throttle_off():
-    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Anchor(0, 0)))
-    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Anchor(0, 0), size=99)) is None
+    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Baseline(0, 0)))
+    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Baseline(0, 0), size=99)) is None
     off = replace(THROTTLE, samples_per_insert=0)
-    assert off.actors_wait_for(progress(10_000, anchor=Anchor(0, 0))) is None
-    assert off.learner_waits_for(progress(100, 10_000, Anchor(100, 0))) is None
+    assert off.actors_wait_for(progress(10_000, anchor=Baseline(0, 0))) is None
+    assert off.learner_waits_for(progress(100, 10_000, Baseline(100, 0))) is None
 
 
-@pytest.mark.parametrize("previous", [None, progress(90_000, 50, Anchor(100, 0), epoch=1)], ids=["resume", "new epoch"])
+@pytest.mark.parametrize(
+    "previous", [None, progress(90_000, 50, Baseline(100, 0), epoch=1)], ids=["resume", "new epoch"]
+)
 def test_a_resumed_learner_neither_bursts_nor_stalls(previous):
     now = progress(5000, 50)
     assert THROTTLE.lead(replace(now, anchor=THROTTLE.next_anchor(previous, now))) == 0

@@ -9,13 +9,13 @@ from apex.agents.r2d2.traits import R2d2Settings
 from apex.agents.sac.agent import SacAgent
 from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.spaces import Bounds, Spaces
-from apex.experience.steps import Ending, Outcome
+from apex.core.spaces import Bounds, EnvironmentSpec
+from apex.core.steps import Ending, TimeStep
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 
-VECTORS = Spaces((3,), "float32", 2)
-LEVERS = Spaces((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
+VECTORS = EnvironmentSpec((3,), "float32", 2)
+LEVERS = EnvironmentSpec((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
 
 
 def make_agent(spaces=VECTORS, network=None, *, dpg=None, sac=None, r2d2=None, device="cpu", **settings):
@@ -72,7 +72,7 @@ def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
         for step in range(1, length + 1):
             decision = policy.act(observations)
             endings = {0: Ending(observe()[0], terminal=bool(episode % 2))} if step == length else {}
-            outcome = Outcome(observe(), 3 * rng.normal(size=1), endings, [])
+            outcome = TimeStep(observe(), 3 * rng.normal(size=1), endings, [])
             policy.observe(outcome)
             blocks += adder.add(observations, decision, outcome)
             observations = outcome.observations

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from apex.experience.spaces import Spaces
-from apex.experience.steps import Decision, Ending, Outcome
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import Ending, PolicyOutput, TimeStep
 
 
 def value(observations):
@@ -16,7 +16,7 @@ class Script:
 
     def __init__(self, seed, *, envs, depth):
         self.rng = np.random.default_rng(seed)
-        self.spaces = Spaces((depth, 2) if depth else (2,), "float32", 3, stacked=bool(depth))
+        self.spaces = EnvironmentSpec((depth, 2) if depth else (2,), "float32", 3, stacked=bool(depth))
         self.depth, self.episodes = depth, []
         self.current = [self._begin(env) for env in range(envs)]
 
@@ -50,5 +50,5 @@ class Script:
                 self.current[env] = self._begin(env)
         states = observations.reshape(count, -1)[:, -2:]  # A recurrent state that tells which step it is of.
         extras = {"action_values": values, "state_values": value(observations)}
-        decision = Decision(actions, extras | {"states": states, "next_states": states + np.float32([1, 0])})
-        return observations, decision, Outcome(self.observations(), rewards, endings, [], failures)
+        decision = PolicyOutput(actions, extras | {"states": states, "next_states": states + np.float32([1, 0])})
+        return observations, decision, TimeStep(self.observations(), rewards, endings, [], failures)

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from apex.adders.sequences import sequence_fields
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.sections import ReplaySettings
-from apex.experience.sequences import sequence_fields
+from apex.core.signals import Stop
 from apex.learner.prefetcher import Drawn
 from apex.learner.ranks import Vote
 from apex.learner.torchrun import open_ranks
 from apex.learner.updater import Updater
-from apex.runtime.signals import Stop
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, windows
 
 KINDS = ("dqn", "dpg", "r2d2")

@@ -8,8 +8,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from apex.core.arrays import STATISTICS
 from apex.run.folder import RunFolder
-from apex.run.tensors import STATISTICS
 from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
 
 CODE = f"--import={Path(TOY_ENVS).with_name('rude_env.py')}"

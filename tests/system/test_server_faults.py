@@ -5,12 +5,12 @@ import signal
 import numpy as np
 
 from apex.config.request import Request
+from apex.core.signals import Stop
 from apex.learner.build import run_learner
 from apex.learner.loop import Learner
 from apex.learner.ranks import Ranks
+from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
-from apex.runtime.connecting import RunAddress
-from apex.runtime.signals import Stop
 from tests.support.audit import audit_counting
 from tests.support.processes import read_csv, wait_for
 from tests.support.servers import Proxy

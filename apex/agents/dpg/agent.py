@@ -14,7 +14,7 @@ from apex.agents.dpg.traits import DpgSettings, DpgTraits
 from apex.agents.exploration import epsilons
 from apex.agents.networks.encoders import Observations
 from apex.agents.registry import register_agent
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 
 class DpgAgent(DpgTraits, Agent[DpgNetwork]):

@@ -11,7 +11,7 @@ from apex.agents.networks.actions import BoxNetwork
 from apex.agents.networks.bodies import perceptron
 from apex.agents.networks.encoders import Encoder
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.spaces import Spaces
+from apex.core.spaces import EnvironmentSpec
 
 _FIRST_ACTIONS = 0.01  # Scales the policy's last layer, so that it starts in the middle, where tanh has a slope.
 _TWIN_LIKENESS = 0.99  # A twin that is an exact copy would get the same gradients, and stay one.
@@ -19,7 +19,7 @@ _TWIN_LIKENESS = 0.99  # A twin that is an exact copy would get the same gradien
 
 class DpgNetwork(BoxNetwork):
     def __init__(
-        self, spaces: Spaces, agent: AgentSettings, network: NetworkSettings, dpg: DpgSettings, *, critics: int
+        self, spaces: EnvironmentSpec, agent: AgentSettings, network: NetworkSettings, dpg: DpgSettings, *, critics: int
     ) -> None:
         assert spaces.bounds
         super().__init__(spaces.bounds)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.agents.compiling.compiler import Compiler
 from apex.agents.dpg.network import DpgNetwork
 from apex.agents.exploration import Exploration, of_slots
 from apex.agents.inference import Inference
@@ -12,9 +11,9 @@ from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
 from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
-from apex.experience.steps import Decision, Outcome
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.core.arrays import Array, Tensors
+from apex.core.steps import PolicyOutput, TimeStep
+from apex.jit.compiler import Compiler
 
 
 class DpgPolicy:
@@ -35,18 +34,18 @@ class DpgPolicy:
         self._rng = np.random.default_rng(seed)
         self._inference = Inference(self._forward, self._device, network)
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         with torch.inference_mode():
             outputs = self._inference(observations, *self._draws(len(observations), slots))
         actions, values = (each.cpu().numpy() for each in outputs)
-        return Decision(actions, {"action_values": values[0], "state_values": values[1]})
+        return PolicyOutput(actions, {"action_values": values[0], "state_values": values[1]})
 
-    def revalue(self, observations: Array, decision: Decision) -> Array:
+    def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         with torch.inference_mode():
             inputs, actions = (to_tensors(each, self._device) for each in (observations, decision.actions))
             return self._values(self._network.encoder(inputs), self._network.to_units(actions)).cpu().numpy()
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         pass
 
     def reset(self) -> None:

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from apex.agents.settings import AgentSettings, NonNegative, Positive, Widths
 from apex.agents.traits import CRITIC_UNREAD, Traits, refuse_implicit_critic
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 
 @dataclass(frozen=True)

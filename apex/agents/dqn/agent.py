@@ -12,8 +12,7 @@ from apex.agents.dqn.policy import QPolicy
 from apex.agents.dqn.traits import QTraits
 from apex.agents.exploration import epsilons
 from apex.agents.registry import register_agent
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.core.arrays import Array, Tensors
 
 
 class QAgent(QTraits, Agent[QNetwork]):

@@ -8,14 +8,16 @@ from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import Head
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.settings import AgentSettings
-from apex.experience.spaces import Spaces
-from apex.run.tensors import Tensors
+from apex.core.arrays import Tensors
+from apex.core.spaces import EnvironmentSpec
 
 
 class Greedy(Deployed[QNetwork]):
     outputs: tuple[str, ...] = ("action", "values")
 
-    def __init__(self, network: QNetwork, weights: Tensors, spaces: Spaces, head: Head, agent: AgentSettings) -> None:
+    def __init__(
+        self, network: QNetwork, weights: Tensors, spaces: EnvironmentSpec, head: Head, agent: AgentSettings
+    ) -> None:
         super().__init__(network, weights, spaces)
         network.draws_quantiles = False
         self._head = head

@@ -10,7 +10,7 @@ from apex.agents.networks.actions import DiscreteActions
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.noisy import NoisyLinear
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.spaces import MASK, Spaces
+from apex.core.spaces import MASK, EnvironmentSpec
 
 
 class Prediction(NamedTuple):
@@ -21,7 +21,7 @@ class Prediction(NamedTuple):
 
 
 class QNetwork(nn.Module):
-    def __init__(self, spaces: Spaces, agent: AgentSettings, network: NetworkSettings, width: int = 0) -> None:
+    def __init__(self, spaces: EnvironmentSpec, agent: AgentSettings, network: NetworkSettings, width: int = 0) -> None:
         """`width` is that of the features that `predict` gets, if they are not the encoder's."""
         super().__init__()
         self._outputs = agent.outputs

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.agents.compiling.compiler import Compiler
 from apex.agents.dqn.network import QNetwork
 from apex.agents.exploration import Exploration
 from apex.agents.inference import Inference
@@ -14,9 +13,9 @@ from apex.agents.networks.noisy import ActingNoise
 from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.agents.settings import AgentSettings
-from apex.experience.steps import Decision, Outcome
-from apex.replay.fields import Array
-from apex.run.tensors import Tensors
+from apex.core.arrays import Array, Tensors
+from apex.core.steps import PolicyOutput, TimeStep
+from apex.jit.compiler import Compiler
 
 
 class QPolicy:
@@ -47,15 +46,15 @@ class QPolicy:
         self._rng = np.random.default_rng(seed)
         self._inference = Inference(self._forward, self._device, network)
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         with torch.inference_mode():
             (values,) = self._inference(observations)
         return self._choose(values.cpu().numpy(), slots)
 
-    def revalue(self, observations: Array, decision: Decision) -> Array:
+    def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         return self._of(decision.extras["values"], decision.actions)
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         self._noise.step()
 
     def reset(self) -> None:
@@ -75,7 +74,7 @@ class QPolicy:
             inputs = to_tensors(observations, self._device)
             return self._highest(self._legal_values(self._network.encoder(inputs), inputs))
 
-    def _choose(self, values: Array, slots: Array | None) -> Decision:
+    def _choose(self, values: Array, slots: Array | None) -> PolicyOutput:
         """Each branch of an action explores by itself."""
         spaces = self._network.spaces
         actions = best = spaces.best_actions(values)
@@ -83,7 +82,7 @@ class QPolicy:
             at_random = spaces.best_actions(np.where(values == -np.inf, -1, self._rng.random(values.shape)))
             actions = np.where(explore, at_random, best)
         extras = {"action_values": self._of(values, actions), "state_values": self._of(values, best)}
-        return Decision(actions, extras | {"values": values})
+        return PolicyOutput(actions, extras | {"values": values})
 
     def _of(self, values: Array, actions: Array) -> Array:
         if actions.ndim == 1:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.experience.spaces import Bounds, Spaces
+from apex.core.spaces import Bounds, EnvironmentSpec
 
 
 class BoxNetwork(nn.Module):
@@ -53,7 +53,7 @@ class DiscreteActions(nn.Module):
     numbers: Tensor
     is_padding: Tensor
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: EnvironmentSpec) -> None:
         super().__init__()
         branches = spaces.branches
         self._is_branched = bool(spaces.choices)

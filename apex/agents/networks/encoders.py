@@ -13,8 +13,8 @@ from apex.agents.networks.images import channels_are_last, convolved
 from apex.agents.networks.statistics import ObservationStatistics
 from apex.agents.registry import find_encoder
 from apex.agents.settings import NetworkSettings
+from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import UsageError
-from apex.experience.spaces import Part, Spaces
 
 Observations = Any
 """A tensor, or nested dicts of them."""
@@ -24,7 +24,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Encoder(nn.Module):
     """With a `precision` below float32, it computes in that. Its parameters and its features stay float32."""
 
-    def __init__(self, spaces: Spaces, settings: NetworkSettings) -> None:
+    def __init__(self, spaces: EnvironmentSpec, settings: NetworkSettings) -> None:
         super().__init__()
         images = convolved(spaces, settings)
         self.precision = torch.float32
@@ -81,7 +81,7 @@ class _Input(nn.Module):
     elements: Tensor
     values: Tensor
 
-    def __init__(self, part: Part, image: tuple[int, int, int] | None, settings: NetworkSettings) -> None:
+    def __init__(self, part: ArraySpec, image: tuple[int, int, int] | None, settings: NetworkSettings) -> None:
         super().__init__()
         self._keys = part.name.split("/") if part.name else []
         self._moves_channels = image is not None and channels_are_last(part, settings)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apex.agents.losses import project_categorical, quantile_huber_loss, rescale_value, unrescale_value
 from apex.agents.settings import AgentSettings
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 
 
 class Target(NamedTuple):

@@ -3,19 +3,19 @@
 import math
 
 from apex.agents.settings import NetworkSettings
-from apex.experience.spaces import Part, Spaces
+from apex.core.spaces import ArraySpec, EnvironmentSpec
 
 SMALLEST_SIDES = {"minatar": 3, "small": 20, "nature": 36, "impala": 8}
 
 
-def channels_are_last(part: Part, settings: NetworkSettings) -> bool:
+def channels_are_last(part: ArraySpec, settings: NetworkSettings) -> bool:
     if len(part.frame_shape) < 3 or settings.channels != "auto":
         return len(part.frame_shape) >= 3 and settings.channels == "last"
     first, middle, last = part.shape[-3:]
     return first == middle if (first == middle or middle == last) else last < first
 
 
-def image_shape(part: Part, settings: NetworkSettings) -> tuple[int, int, int] | None:
+def image_shape(part: ArraySpec, settings: NetworkSettings) -> tuple[int, int, int] | None:
     """Channels, height and width, or None if it cannot be an image. The frames of a stack count as channels."""
     if part.classes or len(part.frame_shape) not in (2, 3, 4):
         return None
@@ -23,7 +23,7 @@ def image_shape(part: Part, settings: NetworkSettings) -> tuple[int, int, int] |
     return math.prod(part.shape) // (height * width), height, width
 
 
-def convolved(spaces: Spaces, settings: NetworkSettings) -> dict[str, tuple[int, int, int]]:
+def convolved(spaces: EnvironmentSpec, settings: NetworkSettings) -> dict[str, tuple[int, int, int]]:
     """The inputs that the encoder takes as images, with their shapes. Any others it takes flat."""
     if settings.encoder == "mlp":
         return {}

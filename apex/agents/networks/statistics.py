@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.agents.settings import AgentSettings
-from apex.replay.fields import Array
-from apex.run.tensors import STATISTICS, Tensors
+from apex.core.arrays import STATISTICS, Array, Tensors
 
 _LIMIT = 10.0
 """In deviations. It bounds what a network sees of an observation, and what one value can do to the statistics."""

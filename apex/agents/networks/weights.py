@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from apex.agents.networks.encoders import Observations
+from apex.core.arrays import Array, Tensors
 from apex.errors import FormatError
-from apex.replay.fields import Array, nest
-from apex.run.tensors import Tensors
+from apex.replay.fields import nest
 
 
 def export_weights(network: nn.Module, *, without: tuple[str, ...] = ()) -> Tensors:

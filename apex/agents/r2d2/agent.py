@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from apex.adders.sequences import SequenceAdder
 from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.agent import QAgent
 from apex.agents.dqn.network import QNetwork
@@ -12,8 +13,7 @@ from apex.agents.r2d2.objective import SequenceObjective
 from apex.agents.r2d2.policy import RecurrentPolicy
 from apex.agents.r2d2.traits import R2d2Settings, R2d2Traits
 from apex.agents.registry import register_agent
-from apex.experience.sequences import SequenceAdder
-from apex.run.tensors import Tensors
+from apex.core.arrays import Tensors
 
 
 class R2d2Agent(R2d2Traits, QAgent):

@@ -10,8 +10,8 @@ from apex.agents.networks.heads import Head
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.agents.r2d2.traits import R2d2Settings
 from apex.agents.settings import AgentSettings
-from apex.experience.spaces import Spaces
-from apex.run.tensors import Tensors
+from apex.core.arrays import Tensors
+from apex.core.spaces import EnvironmentSpec
 
 
 class RecurrentGreedy(Greedy):
@@ -23,7 +23,7 @@ class RecurrentGreedy(Greedy):
         self,
         network: RecurrentQNetwork,
         weights: Tensors,
-        spaces: Spaces,
+        spaces: EnvironmentSpec,
         head: Head,
         agent: AgentSettings,
         r2d2: R2d2Settings,

@@ -11,11 +11,13 @@ from apex.agents.networks.statistics import standard_rewards
 from apex.agents.r2d2.core import Core, NoCore
 from apex.agents.r2d2.traits import R2d2Settings
 from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.experience.spaces import Spaces
+from apex.core.spaces import EnvironmentSpec
 
 
 class RecurrentQNetwork(QNetwork):
-    def __init__(self, spaces: Spaces, agent: AgentSettings, network: NetworkSettings, r2d2: R2d2Settings) -> None:
+    def __init__(
+        self, spaces: EnvironmentSpec, agent: AgentSettings, network: NetworkSettings, r2d2: R2d2Settings
+    ) -> None:
         super().__init__(spaces, agent, network, r2d2.size)
         features = self.encoder.features
         self.core = Core(features, spaces.actions, r2d2) if r2d2.core else NoCore(features, r2d2)

@@ -10,7 +10,7 @@ from apex.agents.dqn.network import QNetwork
 from apex.agents.dqn.objective import Features, QObjective
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.agents.r2d2.traits import R2d2Settings
-from apex.experience.spaces import MASK
+from apex.core.spaces import MASK
 
 
 class SequenceObjective:

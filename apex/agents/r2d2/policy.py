@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from apex.adders.sequences import NO_ACTION, Memory
 from apex.agents.dqn.policy import QPolicy
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.weights import to_tensors
 from apex.agents.r2d2.network import RecurrentQNetwork
-from apex.experience.sequences import NO_ACTION, Memory
-from apex.experience.steps import Decision, Outcome
-from apex.replay.fields import Array
+from apex.core.arrays import Array
+from apex.core.steps import PolicyOutput, TimeStep
 
 
 class RecurrentPolicy(QPolicy):
@@ -19,7 +19,7 @@ class RecurrentPolicy(QPolicy):
     _network: RecurrentQNetwork
     _memory: Memory | None = None
 
-    def act(self, observations: Array, slots: Array | None = None) -> Decision:
+    def act(self, observations: Array, slots: Array | None = None) -> PolicyOutput:
         at = np.arange(len(observations)) if slots is None else slots
         memory = self._memory_for(int(at.max()) + 1)
         before = Memory(*(array[at] for array in memory))
@@ -27,9 +27,9 @@ class RecurrentPolicy(QPolicy):
             values, states = (each.cpu().numpy() for each in self._inference(observations, *_arrays(before)))
         decision = self._choose(values, slots)
         memory.states[at], memory.last_actions[at] = states, decision.actions
-        return Decision(decision.actions, decision.extras | {"states": before.states, "next_states": states})
+        return PolicyOutput(decision.actions, decision.extras | {"states": before.states, "next_states": states})
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, outcome: TimeStep) -> None:
         super().observe(outcome)
         slots, cut = np.array(outcome.row_slots, int), np.array(outcome.cut_slots, int)
         memory = self._memory_for(int(max(slots.max(initial=0), cut.max(initial=0))) + 1)

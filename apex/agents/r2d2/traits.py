@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
+from apex.adders.sequences import SequenceSpec
 from apex.agents.dqn.traits import QTraits
 from apex.agents.settings import AgentSettings, Count, Share, Width
 from apex.errors import UsageError
-from apex.experience.sequences import Windows
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class R2d2Traits(QTraits):
             )
 
     @classmethod
-    def sequence_windows(cls, common: AgentSettings, own: R2d2Settings) -> Windows:
-        return Windows(
+    def sequence_windows(cls, common: AgentSettings, own: R2d2Settings) -> SequenceSpec:
+        return SequenceSpec(
             burn_in=own.burn_in, length=own.length, n=common.n_step, period=own.period, state_size=own.state_size
         )
 

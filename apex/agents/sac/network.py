@@ -9,7 +9,7 @@ from apex.agents.networks.actions import BoxNetwork
 from apex.agents.networks.bodies import perceptron
 from apex.agents.networks.encoders import Encoder
 from apex.agents.sac.traits import SacSettings
-from apex.experience.spaces import Bounds
+from apex.core.spaces import Bounds
 
 _LOG_DEVIATIONS = -5.0, 1.0
 _LARGEST_ACTION_GAIN = 6.0

@@ -8,7 +8,7 @@ from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.settings import AgentSettings
 from apex.agents.training.distributed import copy_from_first
-from apex.run.tensors import STATISTICS
+from apex.core.arrays import STATISTICS
 
 _EVERY = 16
 """Updates between looks at a batch. Statistics move slowly, and a look costs about as much as a small update."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from apex.agents.contract import OptimizerSpec
 from apex.agents.networks.weights import to_array
 from apex.agents.settings import OptimizerSettings
-from apex.run.tensors import Tensors
+from apex.core.arrays import Tensors
 
 Gradients = dict[int, Tensor]
 """By the number of the parameter, for those that the loss reaches."""

@@ -9,9 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.compiling.compiler import Compiler
-from apex.agents.compiling.function import CompiledFunction
-from apex.agents.compiling.recording import TensorFunction
 from apex.agents.contract import ContractError, Losses, OptimizerSpec, Tree, check_losses, check_names
 from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.noisy import noisy_layers
@@ -20,10 +17,13 @@ from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.agents.training.distributed import average, has_ranks
 from apex.agents.training.normalizer import Normalizer
 from apex.agents.training.optimizer import Gradients, Optimizer
-from apex.agents.training.transfer import LateUpdate, to_device
-from apex.replay.fields import Array, nest
+from apex.agents.training.transfer import PendingResult, to_device
+from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
+from apex.jit.compiler import Compiler
+from apex.jit.function import CompiledFunction
+from apex.jit.recording import TensorFunction
+from apex.replay.fields import nest
 from apex.run.events import metric_name
-from apex.run.tensors import STATISTICS, WEIGHTS_PREFIX, Tensors, with_prefix
 
 Due = tuple[str, ...]
 """The names of the optimizers that step at an update."""
@@ -80,7 +80,7 @@ class Trainer:
         functions = self._functions.values()
         return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_replayed for each in functions)
 
-    def update(self, data: dict[str, Any], weights: Array, step: int, ids: Array | None = None) -> LateUpdate:
+    def update(self, data: dict[str, Any], weights: Array, step: int, ids: Array | None = None) -> PendingResult:
         """Learn from flat columns with these importance weights. `step` is the number of updates before this one.
 
         `ids` are the items' in the replay, by which the statistics know an item that they have seen before.
@@ -96,7 +96,7 @@ class Trainer:
             optimizer.schedule(step)
         due = tuple(name for name, optimizer in self._optimizers.items() if step % optimizer.every == 0)
         results, *gradients = self._function(due, list(data))(to_device(weights, self._device), *columns)
-        update = LateUpdate(results, self._metric_names[due], {"learning_rate": self._optimizers[""].learning_rate})
+        update = PendingResult(results, self._metric_names[due], {"learning_rate": self._optimizers[""].learning_rate})
         if gradients:
             self._descend_together(due, gradients)
         if (step + 1) % self._settings.target_every == 0 and not self._graph_refreshes_target:
@@ -170,7 +170,7 @@ class Trainer:
             self._optimizers[name].descend({number: next(remaining) for number in self._reached[name]})
 
     def _forward(self, batch: Tree, weights: Tensor) -> tuple[dict[str, Tensor], Tensor, list[str]]:
-        """The loss of each optimizer, and what `LateUpdate` takes."""
+        """The loss of each optimizer, and what `PendingResult` takes."""
         for layer in self._noisy_layers:
             layer.redraw()
         found = self._loss(self.online, self.target, self._normalizer.normalized(batch), self._step)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.replay.fields import Array
+from apex.core.arrays import Array
 from apex.replay.reader import Columns, Stacks
 
 
@@ -55,7 +55,7 @@ def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-class LateUpdate:
+class PendingResult:
     """An update's priorities, then its metrics of these `names`. Until it `is_ready`, reading it waits for the GPU."""
 
     def __init__(self, results: Tensor, names: list[str], known: dict[str, float]) -> None:

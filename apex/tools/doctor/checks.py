@@ -10,11 +10,11 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from apex.agents.compiling.cache import cache_fault, find_compiler, has_cuda_toolkit, packages_folder
 from apex.agents.devices import choose_device
 from apex.config.writing import library_versions
+from apex.core.host import cores, free_memory
 from apex.errors import ApexError
-from apex.host import cores, free_memory
+from apex.jit.cache import cache_fault, find_compiler, has_cuda_toolkit, packages_folder
 from apex.report.status_text import size_text
 from apex.store.connection import Store
 from apex.store.server import LocalServer

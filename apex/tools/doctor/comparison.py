@@ -13,17 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from apex.agents.compiling.compiler import Compiler
 from apex.agents.devices import choose_device
 from apex.agents.training.trainer import Trainer
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve
+from apex.core.arrays import STATISTICS, Array
 from apex.envs.registry import make_envs
+from apex.jit.compiler import Compiler
 from apex.learner.training import build_trainer
 from apex.replay.blocks import Layout
-from apex.replay.fields import Array
 from apex.replay.reader import Columns, Reader
-from apex.run.tensors import STATISTICS
 
 _UPDATES, _BLOCKS = 30, 200
 

@@ -30,7 +30,7 @@ def install():
     assert "torch" not in sys.modules
     backend = ctypes.CDLL(_built_backend())
 
-    from apex.agents.compiling import purity
+    from apex.jit import purity
     from tests.support.simulated_cuda import api, kernels, recurrent, streams
 
     ctypes.c_void_p.in_dll(backend, "on_wait").value = ctypes.cast(streams.on_wait, ctypes.c_void_p).value

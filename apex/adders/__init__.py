@@ -1,0 +1,1 @@
+"""Turns environment steps into replay items."""

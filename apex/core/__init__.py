@@ -1,0 +1,1 @@
+"""What every other package builds on: arrays, spaces, time steps, files, processes and signals."""

@@ -1,0 +1,57 @@
+"""Summaries of episodes' returns."""
+
+import statistics
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from apex.core.steps import INTERVENTION_SHARE, Episode
+
+
+def summarise(episodes: list[Episode]) -> dict[str, Any]:
+    """The mean return with its 95% confidence interval, and the mean of whatever else the episodes carry."""
+    returns = [episode.score for episode in episodes]
+    mean, low, high = with_interval(returns)
+    extras = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.extras.items():
+            extras[name].append(value)
+    if INTERVENTION_SHARE in extras:
+        extras[INTERVENTION_SHARE] = [episode.extras.get(INTERVENTION_SHARE, 0) for episode in episodes]
+    return {
+        "mean": mean,
+        "ci_low": low if len(returns) > 1 else None,
+        "ci_high": high if len(returns) > 1 else None,
+        "returns": returns,
+        "lengths": [episode.length for episode in episodes],
+        "extras": {name: float(statistics.mean(values)) for name, values in extras.items()},
+    }
+
+
+def metric_values(episodes: list[Episode], metric: str) -> list[float]:
+    """`metric` is a column of episodes.csv. An episode that lacks it, as one may that did not succeed, counts as 0."""
+    return [episode.score if metric == "return" else episode.extras.get(metric, 0.0) for episode in episodes]
+
+
+def with_interval(values: list[float]) -> tuple[float, float, float]:
+    """The mean, and the ends of its 95% interval. A single value is all three."""
+    mean, count = float(statistics.mean(values)), len(values)
+    margin = student_t_975(count - 1) * statistics.stdev(values) / count**0.5 if count > 1 else 0.0
+    return mean, mean - margin, mean + margin
+
+
+@cache
+def student_t_975(freedom: int) -> float:
+    """The 97.5% point of Student's t. With t = sqrt(freedom) tan(a), the density of a is cos(a)^(freedom - 1)."""
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
+    return float(freedom**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+
+
+def evaluation_row(episodes: list[Episode]) -> dict[str, Any]:
+    """For evaluations.csv."""
+    mean, low, high = with_interval([episode.score for episode in episodes])
+    row = {"mean_return": mean, "ci_low": low, "ci_high": high, "episodes": len(episodes)}
+    return {**row, **summarise(episodes)["extras"]}

@@ -1,0 +1,230 @@
+"""What an environment gives and takes.
+
+A Dict or Tuple observation is a NumPy record with a field per part, so a batch of any kind is one array.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from apex.core.actions import ActionPart, Branches, flatten, unflatten
+from apex.core.arrays import Array
+from apex.core.boxes import ObservationBox
+
+MASK, UNMASKED = "action_mask", "observation"
+"""The names of the mask, and of the environment's own observation when `info` has given a mask to put beside it."""
+
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
+
+
+class OutOfBoundsError(ValueError):
+    """A continuous action lies outside its Box."""
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One array of an observation."""
+
+    name: str
+    """Its path, such as "sensors/0". Empty if it is the whole observation."""
+    shape: tuple[int, ...]
+    dtype: str
+    stacked: bool = False
+    """Within an episode, each value is the one before, less its first slice, plus a new last one."""
+    classes: tuple[tuple[int, int], ...] = ()
+    """For a Discrete or MultiDiscrete space: the first value and the number of values, of each element."""
+    keys: tuple[str, ...] = ()
+    """The way to it in the environment's own observation, if a key on that way cannot be part of a path."""
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.shape[self.stacked :]
+
+    @property
+    def is_image(self) -> bool:
+        axes = len(self.frame_shape)
+        return not self.classes and (axes in (3, 4) or (axes == 2 and self.dtype in ("uint8", "bool")))
+
+    def of(self, observations: Array) -> Array:
+        return observations[self.name] if self.name else observations
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Continuous actions. `low` and `high` are flat."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @cached_property
+    def limits(self) -> tuple[Array, Array]:
+        low, high = (np.array(side, self.dtype).reshape(self.shape) for side in (self.low, self.high))
+        return low, high
+
+    @cached_property
+    def stored_limits(self) -> tuple[Array, Array]:
+        """Rounded to float32, as actions are in the replay."""
+        low, high = self.limits
+        return low.astype(np.float32), high.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    """An observation of one array has a shape and a dtype, like an `ArraySpec`. Any other has `parts` instead."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    actions: int
+    """How many there are, numbered from 0 whatever the environment's own first number is.
+
+    With `bounds`, it is the number of elements in one action, which is float32 in the environment's own units.
+    With `choices`, it is their sum.
+    """
+    stacked: bool = False
+    frames_per_step: int = 1
+    classes: tuple[tuple[int, int], ...] = ()
+    parts: tuple[ArraySpec, ...] = ()
+    mask: Literal["", "info", "observation"] = ""
+    """Where the environment says which actions are legal. If anywhere, a part is named `MASK`."""
+    first_action: int = 0
+    bounds: Bounds | None = None
+    choices: tuple[int, ...] = ()
+    """For an action that is made of several discrete ones: how many values each has."""
+    action_parts: tuple[ActionPart, ...] = ()
+    """How the environment's own action is laid out, unless it is a Discrete or a Box of floats."""
+    dropped_wrappers: tuple[str, ...] = field(default=(), compare=False)
+    """The environment's own wrappers that the run goes without, since they keep running statistics."""
+    boxes: tuple[ObservationBox, ...] = field(default=(), compare=False)
+    """The observation's bounds, where they are known. Only imports are checked against them."""
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """The paths of the environment's parts that hold nothing for a network. They are not stored."""
+    agents: int = field(default=1, compare=False)
+    """The rows that one environment has in a batch. It is not stored."""
+    has_goals: bool = field(default=False, compare=False)
+    """Whether hindsight can relabel its steps. It is not stored."""
+
+    @cached_property
+    def leaves(self) -> tuple[ArraySpec, ...]:
+        return self.parts or (ArraySpec("", self.shape, self.dtype, self.stacked, self.classes),)
+
+    @cached_property
+    def inputs(self) -> dict[str, ArraySpec]:
+        """The parts that a network sees, by their paths in the environment's own observation."""
+        seen = [part for part in self.leaves if not (self.mask and part.name == MASK)]
+        prefix = UNMASKED if self.mask == "info" else ""
+        return {part.name.removeprefix(prefix).removeprefix("/"): part for part in seen}
+
+    @cached_property
+    def keys(self) -> dict[str, tuple[str, ...]]:
+        """The way to each of `inputs` in the environment's own observation."""
+        return {path: part.keys or tuple(filter(None, path.split("/"))) for path, part in self.inputs.items()}
+
+    @cached_property
+    def branches(self) -> Branches:
+        """A Discrete space is a single one."""
+        return Branches(self.choices or (self.actions,))
+
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        """Of one action, as agents give it and items hold it."""
+        return self.bounds.shape if self.bounds else (len(self.choices),) if self.choices else ()
+
+    def for_env(self, action: Any) -> Any:
+        """One action, as the environment takes it. Rounding to float32 may have left it just outside its bounds."""
+        if self.bounds:
+            action = np.array(action, self.bounds.dtype)
+            action.clip(*self.bounds.limits, out=action)
+        if self.action_parts:
+            return unflatten(self.action_parts, np.asarray(action))
+        return action if self.bounds else action + self.first_action
+
+    def from_env(self, action: Any, observation: Array) -> Array:
+        """The inverse of `for_env`. Raises `ValueError` unless the action could be taken at this observation."""
+        flat = self.flattened(action)
+        if self.bounds:
+            (low, high), taken = self.bounds.stored_limits, flat.astype(np.float32)
+            if not ((low <= taken) & (taken <= high)).all():
+                raise OutOfBoundsError(f"the action is {action}, which is outside the environment's bounds")
+            return taken
+        if not ((flat >= 0) & (flat < self.branches.counts) & (flat == flat.round())).all():
+            raise ValueError(f"the action is {action}, which the environment does not have")
+        if self.mask and not observation[MASK][flat.astype(int) + self.branches.offsets].all():
+            raise ValueError(f"the action is {action}, which its {MASK} forbids")
+        return flat.astype(np.int64)
+
+    def flattened(self, action: Any) -> Array:
+        """The environment's own action in `action_shape`, and numbered from 0. Only its size is checked."""
+        whole = ActionPart((), self.action_shape, "", () if self.bounds else (self.first_action,))
+        return flatten(self.action_parts or (whole,), action).reshape(self.action_shape)
+
+    def action_space(self) -> "Box | Discrete[Any] | MultiDiscrete[Any]":
+        """As an agent sees it: flat if it has parts, and numbered from 0 or in float32."""
+        if self.bounds:
+            return Box(*self.bounds.stored_limits)
+        return MultiDiscrete(list(self.choices)) if self.choices else Discrete(self.actions)
+
+    def best_actions(self, scores: Array) -> Array:
+        """From a score for each of `actions`."""
+        return self.branches.best(scores) if self.choices else scores.argmax(axis=1)
+
+    def random_actions(self, observations: Array, rng: np.random.Generator) -> Array:
+        """A legal one for each observation."""
+        if self.bounds:
+            return rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape)).astype(np.float32)
+        draws = rng.random((len(observations), self.actions))
+        return self.best_actions(np.where(observations[MASK], draws, -1) if self.mask else draws)
+
+    def empty(self, *batch: int) -> Array:
+        return np.empty((*batch, *self.shape), self._dtype)
+
+    @cached_property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype([(part.name, part.dtype, part.shape) for part in self.parts] or self.dtype, align=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        for name in (
+            "left_out",
+            "agents",
+            "has_goals",
+            *(name for name in ("choices", "action_parts", "boxes", "dropped_wrappers") if not stored[name]),
+        ):
+            del stored[name]
+        for part in stored["parts"]:
+            if not part["keys"]:
+                del part["keys"]
+        return stored
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "EnvironmentSpec":
+        parts = tuple(ArraySpec(**_with_tuples(part)) for part in stored.get("parts", ()))
+        bounds = Bounds(**_with_tuples(stored["bounds"])) if stored.get("bounds") else None
+        action_parts = tuple(ActionPart(**_with_tuples(part)) for part in stored.get("action_parts", ()))
+        boxes = tuple(ObservationBox(**_with_tuples(box)) for box in stored.get("boxes", ()))
+        rebuilt = {"parts": parts, "bounds": bounds, "action_parts": action_parts, "boxes": boxes}
+        return cls(**{**_with_tuples(stored), **rebuilt})
+
+    def with_boxes_that_hold(self, observations: Array) -> "EnvironmentSpec":
+        """Drop the bounds that the environment's own observations break, since many declare theirs carelessly."""
+        held = (box for box in self.boxes if box.holds_any(observations[box.name] if box.name else observations))
+        return replace(self, boxes=tuple(held))
+
+    def differences(self, stored: dict[str, Any]) -> str:
+        """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
+        usual = EnvironmentSpec((), "", 0, first_action=self.first_action).to_dict()
+        usual.update(choices=[], action_parts=[])
+        ours, theirs = usual | replace(self, boxes=(), dropped_wrappers=()).to_dict(), usual | stored
+        return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
+
+
+def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return {name: frozen(value) for name, value in stored.items()}

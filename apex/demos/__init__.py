@@ -1,0 +1,1 @@
+"""Demonstrations and interventions: recording play, reading it, and turning it into items."""

@@ -1,0 +1,175 @@
+"""A recording while it is being made: a file that only grows, and so survives any end of its process.
+
+Finishing turns it into a NumPy .npz file at the same path. See docs/format.md.
+"""
+
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import lz4.frame
+import numpy as np
+
+from apex.core.arrays import Array
+from apex.core.files import lock, replacing, writing
+from apex.errors import FormatError, UsageError, check_format
+from apex.replay.npz import write_column
+
+FORMAT = 1
+_MAGIC = b"apex recording "
+_SIZE_BYTES = 8
+_PIECE_BYTES = 4 << 20
+"""How much of an unfinished episode may wait in memory."""
+
+
+class Journal:
+    """Appends steps to a new file. A step is a row: a value for each of the recording's arrays."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._rows: list[Array] = []
+        self._dtype: np.dtype[Any] | None = None
+        self._has_columns = False
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self._file = path.open("xb", buffering=0)
+            except FileExistsError:
+                raise UsageError(f"cannot record to {path}, which exists: name a new .npz file") from None
+        try:
+            lock(self._file)
+            self._append(b"%s%d\n" % (_MAGIC, FORMAT))
+            self._finisher = _finish_after_exit(path)
+        except OSError:
+            self._file.close()
+            path.unlink()
+            raise
+
+    @property
+    def is_closed(self) -> bool:
+        return self._file.closed
+
+    def add(self, row: dict[str, Any]) -> None:
+        if self._dtype is None:
+            self._dtype = np.dtype([(name, np.asarray(value).dtype, np.shape(value)) for name, value in row.items()])
+        self._rows.append(np.array(tuple(row.values()), self._dtype))
+        if len(self._rows) > 1 and len(self._rows) * self._dtype.itemsize > _PIECE_BYTES:
+            self._write(len(self._rows) - 1)  # The newest step may yet turn out to be its episode's last.
+
+    def end_episode(self) -> None:
+        """Put the episode on disk. Unless its last step has terminated, that step counts as truncated."""
+        if self._rows:
+            _mark_as_last(self._rows[-1])
+            self._write(len(self._rows))
+
+    def close(self) -> None:
+        """Finish the recording. Closing it again does nothing."""
+        if self.is_closed:
+            return
+        with self._finisher:
+            try:
+                with self._file:
+                    self.end_episode()
+                    fcntl.flock(self._file, fcntl.LOCK_UN)  # A forked simulator may hold the file open.
+                finish(self._path)
+            except OSError as error:
+                raise OSError(f"{error}. The episodes that were written are kept there, and apex reads them") from error
+            finally:
+                self._finisher.kill()
+
+    def _write(self, count: int) -> None:
+        rows = np.stack(self._rows[:count])
+        piece = lz4.frame.compress(rows.tobytes(), content_checksum=True)
+        columns = b"" if self._has_columns else _columns_line(rows.dtype)
+        self._append(columns + len(piece).to_bytes(_SIZE_BYTES, "little") + piece)
+        self._has_columns = True
+        del self._rows[:count]
+
+    def _append(self, data: bytes) -> None:
+        """If the disk takes only a part, that part is removed, so that a later attempt can go on."""
+        start = self._file.tell()
+        with writing(self._path):
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+                os.fsync(self._file.fileno())
+            except BaseException:
+                self._file.truncate(self._file.seek(start))
+                raise
+
+
+def is_journal(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+def read_journal(path: Path) -> Iterator[Array]:
+    """Yield the steps in pieces. Each piece is an array of records, with a field for each of the recording's arrays."""
+    with path.open("rb") as file:
+        try:
+            yield from _pieces(file, path)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise FormatError(f"{path} is damaged: {error}") from None
+
+
+def finish(path: Path) -> int:
+    """Turn a journal into a .npz file, or remove it if it has no step. Returns the number of steps."""
+    with path.open("r+b") as held:
+        if not lock(held):
+            raise UsageError(f"{path} is still being recorded")
+        count = sum(len(piece) for piece in read_journal(path))
+        if not count:
+            path.unlink()
+            return 0
+        dtype = next(read_journal(path)).dtype
+        with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name in dtype.names or ():
+                pages = (piece[name] for piece in read_journal(path))
+                write_column(archive, name, (count, *dtype[name].shape), dtype[name].base.name, pages)
+    return count
+
+
+def _finish_after_exit(path: Path) -> "subprocess.Popen[bytes]":
+    """Start a shell that waits for this process to end, by whatever signal, and then finishes the recording."""
+    script = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m apex replay repair "$1"'
+    command = ["/bin/sh", "-c", script, sys.executable, str(path)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+
+
+def _columns_line(dtype: np.dtype[Any]) -> bytes:
+    columns = [(name, dtype[name].base.str, dtype[name].shape) for name in dtype.names or ()]
+    return json.dumps(columns).encode() + b"\n"
+
+
+def _pieces(file: BinaryIO, path: Path) -> Iterator[Array]:
+    check_format(str(path), int(file.readline(100).removeprefix(_MAGIC)), FORMAT)
+    line = file.readline()
+    if not line.endswith(b"\n"):
+        return
+    dtype = np.dtype([(name, kind, tuple(shape)) for name, kind, shape in json.loads(line)])
+    following = _next_frame(file)
+    while frame := following:
+        piece = np.frombuffer(lz4.frame.decompress(frame, return_bytearray=True), dtype)
+        following = _next_frame(file)
+        if not following:
+            _mark_as_last(piece[-1:])
+        yield piece
+
+
+def _next_frame(file: BinaryIO) -> bytes:
+    """Empty at the end of the file, and for a frame whose writing was cut short."""
+    size = int.from_bytes(file.read(_SIZE_BYTES), "little")
+    left = os.fstat(file.fileno()).st_size - file.tell()
+    return file.read(size) if size <= left else b""
+
+
+def _mark_as_last(step: Array) -> None:
+    step["truncated"] = ~step["terminated"]

@@ -1,0 +1,164 @@
+"""Recorded play as a run's items: from a file of items, or from steps."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from apex.adders.adder import Adder, Items
+from apex.adders.nstep import NStepAdder
+from apex.adders.sequences import SequenceAdder
+from apex.config.settings import Settings
+from apex.core.arrays import Array
+from apex.core.boxes import BoxCheck
+from apex.core.files import absolute
+from apex.core.spaces import EnvironmentSpec, OutOfBoundsError
+from apex.core.steps import Ending, PolicyOutput, TimeStep, check_reward
+from apex.demos.exported_items import ItemFile
+from apex.demos.journal import is_journal
+from apex.demos.recorded import RecordedStep, count_steps_in_file, count_steps_in_minari, steps_in_file, steps_in_minari
+from apex.envs.observer import observe
+from apex.errors import UsageError
+from apex.replay.blocks import Block, Layout
+from apex.replay.npz import array_names, row_count
+from apex.replay.packing import pack_pages
+
+log = logging.getLogger(__name__)
+
+Page = tuple[list[Block], Array | None]
+
+_BLOCKS_PER_PAGE = 64
+_NO_STEP = RecordedStep(None, {}, 0, 0, None, {}, True, False)
+
+
+class Source:
+    """A .npz file of steps or of items, or the id of a Minari dataset."""
+
+    def __init__(
+        self, name: str, settings: Settings, spaces: EnvironmentSpec, *, block_items: int, clip_actions: bool
+    ) -> None:
+        self._name = name
+        self._path = absolute(name)
+        self._is_file = self._path.is_file() or self._path.suffix == ".npz"
+        self._settings = settings
+        self._spaces = spaces
+        self._layout = Layout(settings.item_fields(spaces))
+        self._block_items = block_items
+        self._clips = clip_actions and spaces.bounds is not None
+        self._has_spoken = False
+
+    def fewest_items(self) -> int:
+        """How many items it makes, without reading it all. For steps that become sequences, it is a lower bound."""
+        if self._holds_items():
+            return row_count(self._path, "n_step_return")
+        steps = count_steps_in_file(self._path) if self._is_file else count_steps_in_minari(self._name)
+        windows = self._settings.windows()
+        return math.ceil(steps / windows.period) if windows else steps
+
+    def pages(self) -> Iterator[Page]:
+        """At the first fault, it raises `UsageError` with the row and the cause. That may be after the last page."""
+        try:
+            yield from self._item_pages() if self._holds_items() else self._step_pages()
+        except ValueError as error:
+            raise UsageError(f"nothing was imported from {self._name}: {error}") from None
+
+    def _holds_items(self) -> bool:
+        return self._is_file and not is_journal(self._path) and "n_step_return" in array_names(self._path)
+
+    def _item_pages(self) -> Iterator[Page]:
+        file = ItemFile(self._path, self._settings, self._spaces)
+        yield from pack_pages(self._layout, file.pages(), self._block_items)
+        if file.scale != 1:
+            self._say_once(logging.INFO, f"its returns are multiplied by {file.scale:g}, for this run's reward_scale")
+        elif not file.has_settings:
+            self._say_once(logging.WARNING, "it does not record its agent.reward_scale, which is taken to be the run's")
+
+    def _step_pages(self) -> Iterator[Page]:
+        spaces, clipped = self._spaces, Counter[str]()
+        steps = steps_in_file(self._path, spaces) if self._is_file else steps_in_minari(self._name)
+        if self._clips:
+            steps = (_clipped(step, spaces, clipped) for step in steps)
+        yield from _from_steps(steps, self._layout, self._block_items, spaces, self._settings)
+        if clipped:
+            self._say_once(logging.WARNING, f"{clipped.total():,} actions lay outside the bounds, and are clipped")
+
+    def _say_once(self, level: int, text: str) -> None:
+        """A source may be read twice."""
+        if not self._has_spoken:
+            log.log(level, "%s: %s", self._name, text)
+        self._has_spoken = True
+
+
+def _clipped(step: RecordedStep, spaces: EnvironmentSpec, clipped: Counter[str]) -> RecordedStep:
+    assert spaces.bounds
+    with suppress(ValueError):  # One of another size is refused later, with its row.
+        if ((given := spaces.flattened(step.action)).clip(*spaces.bounds.limits) != given).any():
+            clipped["actions"] += 1
+            return step._replace(action=spaces.for_env(given))
+    return step
+
+
+def _unvalued_adder(settings: Settings, spaces: EnvironmentSpec, block_items: int) -> tuple[Adder, dict[str, Array]]:
+    """With the extras of its decisions. No policy has seen the steps, so values and recurrent states are 0."""
+    agent, zeros = settings.agent, np.zeros(1)
+    shared: dict[str, Any] = {"gamma": agent.gamma, "shape_rewards": agent.shape_rewards, "evaluate": lambda *_: zeros}
+    extras = {"action_values": zeros, "state_values": zeros}
+    if windows := settings.windows():
+        states = dict.fromkeys(("states", "next_states"), np.zeros((1, windows.state_size)))
+        return SequenceAdder(spaces, windows, max_share=1, **shared), extras | states
+    return NStepAdder(spaces, n=agent.n_step, block_items=block_items, **shared), extras
+
+
+def _from_steps(
+    steps: Iterator[RecordedStep], layout: Layout, block_items: int, spaces: EnvironmentSpec, settings: Settings
+) -> Iterator[Page]:
+    """They get the highest priority seen."""
+    adder, extras = _unvalued_adder(settings, spaces, block_items)
+
+    def page(waiting: list[Items]) -> Page:
+        return [items.pack(layout) for items in waiting], None
+
+    waiting: list[Items] = []
+    current: Array | None = None
+    boxes = BoxCheck(spaces.boxes)
+    for number, (before, step) in enumerate(pairwise(chain([_NO_STEP], steps))):
+        try:
+            alone = observe(spaces, step.observation, step.info, None)
+            if current is None:
+                current = alone
+            elif (alone != observe(spaces, before.next_observation, before.next_info, None)).any():
+                raise ValueError("obs is not the next_obs of the step before: mark where play breaks off as truncated")
+            decision, outcome = PolicyOutput(_action(step, current, spaces), extras), _outcome(step, current, spaces)
+        except ValueError as error:
+            raise ValueError(f"in step {number:,}, {error}") from None
+        boxes.add({part.name: part.of(alone) for part in spaces.leaves})
+        waiting += adder.add(current[None], decision, outcome)
+        current = None if outcome.endings else outcome.observations[0, ...]
+        if len(waiting) >= _BLOCKS_PER_PAGE:
+            yield page(waiting)
+            waiting = []
+    boxes.finish()
+    yield page(waiting + adder.finish())
+
+
+def _action(step: RecordedStep, current: Array, spaces: EnvironmentSpec) -> Array:
+    """A batch of one, as a policy would give it."""
+    try:
+        return spaces.from_env(step.action, current)[None]
+    except OutOfBoundsError as error:
+        raise ValueError(f"{error}: add --clip-actions to clip it") from None
+
+
+def _outcome(step: RecordedStep, current: Array, spaces: EnvironmentSpec) -> TimeStep:
+    if np.size(step.reward) != 1:
+        raise ValueError("the reward must be one number")
+    reward = check_reward(np.asarray(step.reward).item())
+    is_last = bool(step.terminated or step.truncated)
+    following = observe(spaces, step.next_observation, step.next_info, current, is_last=is_last)
+    endings = {0: Ending(following, terminal=bool(step.terminated))} if is_last else {}
+    return TimeStep(following[None], np.array([float(reward)]), endings, [])

@@ -1,1 +1,0 @@
-"""From environment steps to replay items."""

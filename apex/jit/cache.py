@@ -1,0 +1,56 @@
+"""Where compiled graphs are kept, and what it takes to make them. Only `package_path` needs torch."""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from apex.core.host import cache_folder
+
+FORMAT = 1
+"""Part of each file's name, so that no version loads a file of another layout."""
+MOST_PACKAGES = 64
+
+
+def packages_folder() -> Path:
+    return cache_folder() / "compiled"
+
+
+def package_path(*description: object) -> Path:
+    """The code is made for this very kind of processor, and machines of several kinds may share a home folder."""
+    import torch
+
+    processor = sorted(item for item in torch.cpu.get_capabilities().items() if not item[0].startswith("num_"))
+    recipe = Path(__file__).with_name("inductor.py").read_bytes()
+    identity = repr((recipe, torch.__version__, platform.libc_ver(), processor, description))
+    return packages_folder() / f"{FORMAT}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.pt2"
+
+
+def drop_least_used() -> None:
+    with suppress(OSError):  # Another process may be doing the same.
+        for package in sorted(packages_folder().glob("*.pt2"), key=os.path.getmtime)[:-MOST_PACKAGES]:
+            package.unlink()
+
+
+def find_compiler() -> str | None:
+    """The C++ compiler that Inductor will call."""
+    return shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++"))
+
+
+def has_cuda_toolkit() -> bool:
+    """Where torch looks for it. Compiling for a GPU also needs Triton."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or shutil.which("nvcc")
+    return bool((home or Path("/usr/local/cuda").exists()) and importlib.util.find_spec("triton"))
+
+
+def cache_fault() -> str | None:
+    """Why nothing can be added to the cache, if that is so."""
+    try:
+        packages_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        return f"{packages_folder()} cannot be made ({error.strerror})"
+    return None if os.access(packages_folder(), os.W_OK) else f"{packages_folder()} is read-only"

@@ -1,0 +1,89 @@
+"""How a new run learns its spaces on a host without the simulator: from a client, or from an actor."""
+
+import json
+import logging
+import secrets
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from apex.config.settings import Settings
+from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
+from apex.envs.observer import observe
+from apex.envs.probing import probe
+from apex.envs.settings import REMOTE
+from apex.errors import ApexError, StoppedError, StoreError
+from apex.remote.wire import Declaration, read_envelope
+from apex.run.clients import Mailbox
+from apex.run.connecting import RunAddress
+from apex.run.state import probe_key, read_manifest, server_time
+from apex.store.connection import Store
+
+log = logging.getLogger(__name__)
+
+Described = tuple[EnvironmentSpec, Array]
+"""As `probe` returns it."""
+
+
+def wait_for_spaces(address: RunAddress, stop: threading.Event, settings: Settings) -> Described:
+    name, began, token = address.name, time.monotonic(), secrets.token_hex(8)
+    is_remote, sections = settings.env.id == REMOTE, settings.sections()
+    wanted = "a client to declare its spaces" if is_remote else f"an actor to describe {settings.env.id}"
+    question = "" if is_remote else json.dumps([token, {section: sections[section] for section in ("env", "atari")}])
+    with closing(address.connect(stop)) as store:
+        if manifest := read_manifest(store, name):
+            return (spaces := EnvironmentSpec.from_dict(manifest.spaces)), np.zeros_like(spaces.empty(1))
+        log.info("waiting for %s, in run %r at %s", wanted, name, store.address)
+        try:
+            while not (found := _from_client(store, name, settings) if is_remote else _from_actor(store, name, token)):
+                now = server_time(store, name)
+                store.call("HSET", probe_key(name), "waiting_for", wanted, "time", now, "question", question)
+                if stop.wait(0.1):
+                    raise StoppedError(f"stopped while waiting for {wanted}")
+                if not is_remote and time.monotonic() - began >= address.wait:
+                    raise ApexError(f"gave up waiting for {wanted}")
+        finally:
+            with suppress(StoreError):
+                store.call("UNLINK", probe_key(name))
+    return found
+
+
+def describe_if_asked(store: Store, *, name: str, actor: int) -> None:
+    """For an actor that waits for its run. The environment that it builds is kept for the run."""
+    question, answered = store.call("HMGET", probe_key(name), "question", "answered")
+    if question and (answered or b"").decode() != (asked := json.loads(question))[0]:
+        settings = Settings.from_sections(asked[1])
+        spaces, observations = probe(settings.env, settings.atari, actor=actor)
+        described = json.dumps([spaces.to_dict(), spaces.has_goals])
+        store.call("HSET", probe_key(name), "answered", asked[0], "spaces", described, "seen", observations.tobytes())
+        log.info("described %s to the learner", settings.env.id)
+
+
+def _from_actor(store: Store, name: str, token: str) -> Described | None:
+    answered, described, seen = store.call("HMGET", probe_key(name), "answered", "spaces", "seen")
+    if answered != token.encode():
+        return None
+    stored, has_goals = json.loads(described)
+    spaces = replace(EnvironmentSpec.from_dict(stored), has_goals=has_goals)
+    return spaces, np.frombuffer(seen, spaces.empty(0).dtype).reshape(-1, *spaces.shape)
+
+
+def _from_client(store: Store, name: str, settings: Settings) -> Described | None:
+    """The first sound start of an episode decides, and is left for an actor."""
+    mailbox = Mailbox(store, name)
+    while (data := mailbox.first_start()) is not None:
+        if message := read_envelope(data):
+            try:
+                header, body = message.opened()
+                spaces = (declaration := Declaration(header.get("spaces"))).spaces(settings.env, header["info"])
+                return spaces, observe(spaces, declaration.observation(body), header["info"], None)[None]
+            except (ValueError, TypeError) as error:
+                log.warning("client %s was refused: %s", message.client, error)
+                mailbox.answer(message.client, {"id": message.id, "error": str(error)[:1000]})
+                mailbox.send()
+        mailbox.remove_start(data)
+    return None

@@ -1,0 +1,281 @@
+"""The episodes that clients have open with one actor, and what each message does to them."""
+
+import heapq
+import json
+import logging
+import math
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from apex.client import plain
+from apex.config.settings import Settings
+from apex.core.arrays import Array
+from apex.core.spaces import MASK, EnvironmentSpec
+from apex.core.steps import Ending, Episode, check_reward
+from apex.envs.observer import executed_action, observe
+from apex.envs.players import check_no_late_mask
+from apex.envs.tally import EpisodeStatistics
+from apex.remote.wire import Declaration, Message, read_envelope
+from apex.run.clients import STARTS, Mailbox
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WARNINGS = 10.0
+_MOST_LISTED = 100
+_MOST_RECEIPTS = 4096
+_SECONDS_LISTED = 10.0
+"""For a client that has no open episode."""
+
+
+@dataclass(eq=False)
+class OpenEpisode:
+    slot: int
+    declaration: Declaration
+    observation: Array
+    tally: EpisodeStatistics
+    is_greedy: bool
+    is_whole: bool
+    """Otherwise it has been cut, here or at another actor, and has no score."""
+    asked: tuple[str, int] = ("", 0)
+    """The client and the id of its last message."""
+    heard_at: float = 0.0
+    answer: dict[str, Any] = field(default_factory=dict)
+    """To that message. Empty while it waits for its action."""
+
+
+class Arrival(NamedTuple):
+    """A step that counts."""
+
+    episode: OpenEpisode
+    before: Array
+    reward: float
+    ending: Ending | None
+    executed: Array | None
+    score: Episode | None
+
+
+class OpenEpisodes:
+    """Each action goes out with a ticket, and a step counts only if it brings that back. So none counts twice."""
+
+    def __init__(self, mailbox: Mailbox, spaces: EnvironmentSpec, settings: Settings) -> None:
+        self.asking: dict[OpenEpisode, None] = {}
+        """Those that wait for an action, oldest first."""
+        self.waiting_for = ""
+        """What the ones that are held back wait for."""
+        self.error: str | None = None
+        self._mailbox = mailbox
+        self._spaces = spaces
+        self._settings = settings
+        self._is_raw = not settings.network.normalize_observations
+        self._free = list(range(settings.actor.max_open_episodes))
+        self._by_message: dict[tuple[str, int], OpenEpisode] = {}
+        """The one that has been silent longest comes first."""
+        self._by_ticket: dict[str, OpenEpisode] = {}
+        self._paused: dict[str, OpenEpisode] = {}
+        """Those that were cut for their silence, by ticket, oldest first. Each keeps its slot until that is needed."""
+        self._receipts: dict[tuple[str, int], None] = {}
+        """The newest messages that have ended an episode, in case one is sent again."""
+        self._tickets = int(secrets.token_hex(7), 16) << 40
+        self._clients: dict[str, tuple[int, float]] = {}
+        """The steps of each, and when it was last heard."""
+        self._arrivals: list[Arrival] = []
+        self._cut: list[OpenEpisode] = []
+        self._declared = lru_cache(64)(lambda text: Declaration(json.loads(text)))
+        self._differences = lru_cache(64)(self._compare)
+        self._warned_at = -math.inf
+
+    def give(self, episode: OpenEpisode, action: Any) -> None:
+        self._tickets += 1
+        ticket, own = f"{self._tickets:x}", self._spaces.for_env(action)
+        client, message = episode.asked
+        episode.answer = {"id": message, "action": own if type(own) is int else plain(own), "ticket": ticket}
+        episode.answer["queue"] = self._mailbox.queue
+        self._by_ticket[ticket] = episode
+        del self.asking[episode]
+        self._mailbox.answer(client, episode.answer)
+
+    def exchange(self, seconds: float) -> tuple[list[Arrival], list[OpenEpisode]]:
+        """Returns the steps that have come, and the episodes that were given up."""
+        received = self._mailbox.exchange(seconds=seconds, starts=len(self._free) + len(self._paused))
+        now, self._arrivals, self._cut = time.monotonic(), [], []
+        for message in map(read_envelope, received):
+            if message:
+                self._take(message, now)
+            else:
+                self._note_error("a message was dropped, since it does not begin with the protocol, a client and an id")
+        silent = self._cut_silent(now)
+        for episode in (*self._cut, *(arrival.episode for arrival in self._arrivals if arrival.ending)):
+            heapq.heappush(self._free, episode.slot)  # Only now, so that no slot has two episodes in one step.
+        return self._arrivals, self._cut + silent
+
+    def clients(self) -> dict[str, dict[str, Any]]:
+        """For `apex status`. It forgets those that have left."""
+        now, episodes = time.monotonic(), Counter(client for client, _ in self._by_message)
+        self._clients = {
+            name: known for name, known in self._clients.items() if name in episodes or now - known[1] < _SECONDS_LISTED
+        }
+        return {
+            name: {"episodes": episodes[name], "steps": steps, "seconds_silent": round(now - heard_at, 1)}
+            for name, (steps, heard_at) in sorted(self._clients.items(), key=lambda each: -each[1][1])[:_MOST_LISTED]
+        }
+
+    def close(self, ending: str) -> None:
+        """Tell the clients that the run has ended, or else that they should find another actor."""
+        for client, message in () if ending else self._by_message:
+            self._mailbox.answer(client, {"id": message, "cut": "its actor has stopped"})
+        for client in self._clients if ending else ():
+            self._mailbox.answer(client, {"ended": ending})
+        self._mailbox.send()
+
+    def _take(self, message: Message, now: float) -> None:
+        client, episode = message.client, self._by_message.get((message.client, message.id))
+        self._clients[client] = self._clients.get(client, (0,))[0], now
+        if episode:
+            self._hear(episode, message, now)
+            reason = {"waiting": self.waiting_for or "its actor", "queue": self._mailbox.queue}
+            self._mailbox.answer(client, episode.answer or {"id": message.id, **reason})
+            return
+        if (client, message.id) in self._receipts:
+            self._mailbox.answer(client, {"id": message.id})
+            return
+        try:
+            header, body = message.opened()
+            if "close" in header:
+                if episode := self._by_message.get((client, header["close"])):
+                    self._give_up(episode)
+            elif "ticket" not in header:
+                self._start(message, header, body, now)
+            elif episode := self._holder(header["ticket"], client, now):
+                self._step(episode, message, header, body, now)
+            else:
+                self._answer_unknown_ticket(message)
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            self._mailbox.answer(client, {"id": message.id, "error": str(error)[:1000]})
+            self._note_error(f"client {client} was refused: {error}")
+            if episode:
+                self._give_up(episode)
+
+    def _holder(self, ticket: str, client: str, now: float) -> OpenEpisode | None:
+        """The client's episode that holds this ticket. One that was cut for its silence goes on, without a score."""
+        episode = self._by_ticket.get(ticket) or self._paused.get(ticket)
+        if not episode or episode.asked[0] != client:
+            return None
+        if self._paused.pop(ticket, None):
+            self._warn(
+                f"client {client} paused for {now - episode.heard_at:,.0f} s, so its episode is stored but not scored: "
+                "to allow such pauses, raise actor.episode_timeout"
+            )
+            episode.is_whole = False
+            self._by_ticket[ticket] = self._by_message[episode.asked] = episode
+        return episode
+
+    def _answer_unknown_ticket(self, message: Message) -> None:
+        cause = f"it paused for over actor.episode_timeout = {self._settings.actor.episode_timeout:g} s"
+        is_stored = any(episode.asked == (message.client, message.id) for episode in self._paused.values())
+        if not is_stored:
+            cause = f"its ticket is unknown: its actor was restarted, or {cause} and lost its slot"
+            self._note_error(f"a step of client {message.client} may be lost, since {cause}")
+        self._mailbox.answer(message.client, {"id": message.id, "cut": cause})
+
+    def _cut_silent(self, now: float) -> list[OpenEpisode]:
+        """Cut the episodes that have been silent for too long. Returns those that may yet bring a step."""
+        limit, paused = self._settings.actor.episode_timeout, []
+        while (oldest := next(iter(self._by_message.values()), None)) and now - oldest.heard_at > limit:
+            if ticket := oldest.answer.get("ticket"):
+                self._forget(oldest)
+                self._paused[ticket] = oldest
+                paused.append(oldest)
+            else:
+                self._give_up(oldest)
+        return paused
+
+    def _start(self, message: Message, header: dict[str, Any], body: memoryview, now: float) -> None:
+        if "spaces" not in header:
+            raise ValueError("the header needs spaces to start an episode, or a ticket to go on with one")
+        declaration = self._declared(json.dumps(header["spaces"]))
+        if differences := self._differences(declaration, MASK in header["info"]):
+            raise ValueError(f"this client's spaces are not the run's: it has {differences}")
+        observation = observe(
+            self._spaces, declaration.observation(body, is_raw=self._is_raw), header["info"], None
+        ).copy()
+        if not self._free and self._paused:
+            self._free.append(self._paused.pop(next(iter(self._paused))).slot)
+        if not self._free:
+            self._mailbox.answer(message.client, {"id": message.id, "waiting": "a free slot", "queue": STARTS})
+            return
+        tally, kinds = (
+            EpisodeStatistics(self._settings.env),
+            (_switch(header, "greedy"), not _switch(header, "continued")),
+        )
+        episode = OpenEpisode(heapq.heappop(self._free), declaration, observation, tally, *kinds)
+        self._hear(episode, message, now)
+        self.asking[episode] = None
+
+    def _compare(self, declaration: Declaration, has_mask: bool) -> str:
+        return declaration.spaces(self._settings.env, {MASK: None} if has_mask else {}).differences(
+            self._spaces.to_dict()
+        )
+
+    def _step(
+        self, episode: OpenEpisode, message: Message, header: dict[str, Any], body: memoryview, now: float
+    ) -> None:
+        info, before, is_terminal = header["info"], episode.observation, _switch(header, "terminated")
+        is_over = is_terminal or _switch(header, "truncated")
+        if type(header.get("reward")) not in (int, float):
+            raise ValueError("the header needs a reward, which is a number")
+        reward = check_reward(float(header["reward"]))
+        check_no_late_mask(self._spaces, self._settings.env, info)
+        raw = episode.declaration.observation(body, is_raw=self._is_raw)
+        after = observe(self._spaces, raw, info, before, is_last=is_over)
+        executed = executed_action(self._spaces, info, before)
+        episode.tally.add(reward, info, is_intervention=executed is not None)
+        episode.observation, ending, score = after, None, None
+        self._clients[message.client] = self._clients[message.client][0] + 1, now
+        if is_over:
+            ending, score = Ending(after, is_terminal), episode.tally.episode(0, info) if episode.is_whole else None
+            self._forget(episode)
+            self._give_receipt(message)
+        else:
+            del self._by_ticket[episode.answer["ticket"]]
+            episode.answer, self.asking[episode] = {}, None
+            self._hear(episode, message, now)
+        self._arrivals.append(Arrival(episode, before, reward, ending, executed, score))
+
+    def _give_receipt(self, message: Message) -> None:
+        self._mailbox.answer(message.client, {"id": message.id})
+        self._receipts[message.client, message.id] = None
+        if len(self._receipts) > _MOST_RECEIPTS:
+            del self._receipts[next(iter(self._receipts))]
+
+    def _hear(self, episode: OpenEpisode, message: Message, now: float) -> None:
+        self._by_message.pop(episode.asked, None)
+        episode.asked, episode.heard_at = (message.client, message.id), now
+        self._by_message[episode.asked] = episode
+
+    def _give_up(self, episode: OpenEpisode) -> None:
+        self._forget(episode)
+        self._cut.append(episode)
+
+    def _forget(self, episode: OpenEpisode) -> None:
+        del self._by_message[episode.asked]
+        self._by_ticket.pop(episode.answer.get("ticket", ""), None)
+        self.asking.pop(episode, None)
+
+    def _note_error(self, text: str) -> None:
+        self.error = text[:500]
+        self._warn(self.error)
+
+    def _warn(self, text: str) -> None:
+        if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            log.warning("%s", text)
+            self._warned_at = time.monotonic()
+
+
+def _switch(header: dict[str, Any], name: str) -> bool:
+    if (value := header.get(name, False)) not in (True, False):
+        raise ValueError(f"{name} must be true or false")
+    return bool(value)

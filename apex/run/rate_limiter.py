@@ -1,0 +1,81 @@
+"""Holds the ratio of samples to inserts, by making whichever side is ahead wait."""
+
+import math
+from dataclasses import dataclass
+
+from apex.errors import UsageError
+from apex.run.progress import Baseline, Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateLimiter:
+    """Actors wait while the lead is above `slack`, and the learner while it is below `-slack`.
+
+    The two cannot hold at once, and the learner publishes its counter while it waits, so there is no deadlock.
+    """
+
+    samples_per_insert: float
+    """0 turns the throttle off."""
+    batch_size: int
+    min_size: int
+    flush: int
+    slack: int
+    step_budget: int | None
+    copies: int = 0
+    """The items that hindsight adds to each played one. They do not count as inserts."""
+
+    def __post_init__(self) -> None:
+        needed = self.narrowest_slack(self.samples_per_insert, self.batch_size, self.flush)
+        if self.samples_per_insert and self.slack < needed:
+            raise UsageError(
+                f"replay.slack = {self.slack} leaves no room for one batch and one flush, so actors and learner "
+                f"would take turns: set it to {needed} or more"
+            )
+
+    @staticmethod
+    def narrowest_slack(samples_per_insert: float, batch_size: int, flush: int) -> int:
+        return math.ceil((batch_size / samples_per_insert + flush) / 2) if samples_per_insert else 0
+
+    def lead(self, progress: Progress) -> float:
+        """Items inserted that the learner has not yet paid for with its share of samples."""
+        if progress.anchor is None or not self.samples_per_insert:
+            return 0
+        updates = progress.learner_steps - progress.anchor.learner_steps
+        inserted = (progress.replay.received - progress.anchor.inserted) / (1 + self.copies)
+        return inserted - updates * self.batch_size / self.samples_per_insert
+
+    def achieved_ratio(self, progress: Progress) -> float | None:
+        if progress.anchor is None or progress.replay.received <= progress.anchor.inserted:
+            return None
+        sampled = (progress.learner_steps - progress.anchor.learner_steps) * self.batch_size
+        return sampled * (1 + self.copies) / (progress.replay.received - progress.anchor.inserted)
+
+    def budget_is_spent(self, progress: Progress) -> bool:
+        return self.step_budget is not None and progress.env_steps >= self.step_budget
+
+    def actors_wait_for(self, progress: Progress) -> str | None:
+        if self.budget_is_spent(progress):
+            return "the learner to end the run"
+        if not self.samples_per_insert or progress.replay.size < self.min_size:
+            return None
+        if progress.anchor is None:
+            return "the learner to start"
+        return "the learner to catch up" if self.lead(progress) > self.slack else None
+
+    def learner_waits_for(self, progress: Progress) -> str | None:
+        if progress.anchor is None:
+            return "actors to fill the replay"
+        return "actors to insert more" if self.lead(progress) < -self.slack else None
+
+    def next_anchor(self, previous: Progress | None, progress: Progress) -> Baseline | None:
+        """The anchor for a learner that has just seen `progress`, and before that `previous`.
+
+        A learner that starts, or meets a restarted server, anchors afresh: it neither bursts nor stalls.
+        """
+        size, inserted = progress.replay.size, progress.replay.received
+        if size < self.min_size:
+            return None
+        if previous is None or previous.replay.epochs != progress.replay.epochs:
+            return Baseline(inserted, progress.learner_steps)
+        excess = 0 if progress.replay.imported else size - self.min_size  # No updates are owed for imports.
+        return previous.anchor or Baseline(inserted - excess, progress.learner_steps)

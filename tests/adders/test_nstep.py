@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from apex.adders.nstep import NStepAdder, transition_fields
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import Ending, PolicyOutput, TimeStep
+from apex.replay.blocks import Layout
+from apex.replay.reader import Reader
+from tests.support.episodes import Script, value
+
+
+def unpack(spaces, blocks):
+    """Through the stored format, to one dict per transition."""
+    layout, transitions = Layout(transition_fields(spaces)), []
+    for items in blocks:
+        count = len(items.priorities)
+        columns = Reader(layout).gather(
+            [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
+        )
+        columns["priority"] = items.priorities
+        transitions += [{name: column[i].tolist() for name, column in columns.items()} for i in range(count)]
+    return sorted(transitions, key=lambda transition: transition["obs"])
+
+
+def direct_sums(script, n, gamma):
+    for episode in script.episodes:
+        steps = episode["steps"]
+        for t, (action, _, action_value) in enumerate(steps):
+            end = min(t + n, len(steps))
+            total = sum(gamma ** (k - t) * steps[k][1] for k in range(t, end))
+            discount = 0 if episode["terminal"] and end == len(steps) else gamma ** (end - t)
+            following = script.observation(episode, end)
+            yield {
+                "obs": script.observation(episode, t).tolist(),
+                "action": action,
+                "n_step_return": pytest.approx(total, rel=1e-6),
+                "discount": pytest.approx(discount, rel=1e-6),
+                "next_obs": following.tolist(),
+                "priority": pytest.approx(abs(total + discount * float(value(following[None])[0]) - action_value)),
+            }
+
+
+def run(script, steps, *, n, gamma, block_items, close_every=0):
+    adder = NStepAdder(script.spaces, n=n, gamma=gamma, block_items=block_items, evaluate=value)
+    blocks = []
+    for step in range(1, steps + 1):
+        blocks += adder.add(*script.step())
+        if close_every and step % close_every == 0:
+            blocks += adder.close_blocks()
+    blocks += adder.finish()
+    assert all(1 <= len(items.priorities) <= block_items for items in blocks)
+    return unpack(script.spaces, blocks)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_transitions_equal_a_direct_sum(seed):
+    rng = np.random.default_rng(seed)
+    n, gamma = int(rng.integers(1, 8)), rng.choice([0.0, 0.5, 0.99, 1.0])
+    script = Script(seed, envs=int(rng.integers(1, 4)), depth=rng.choice([0, 1, 4]))
+    got = run(script, 90, n=n, gamma=gamma, block_items=int(rng.integers(1, 10)), close_every=rng.choice([0, 5]))
+    assert got == sorted(direct_sums(script, n, gamma), key=lambda transition: transition["obs"])
+
+
+def test_closing_blocks_early_changes_no_transition():
+    results = [
+        run(Script(0, envs=2, depth=4), 50, n=3, gamma=0.9, block_items=8, close_every=every) for every in (1, 4, 50)
+    ]
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_window_stops_at_a_truncation_and_keeps_the_final_observation():
+    spaces = EnvironmentSpec((2,), "float32", 2)
+    adder = NStepAdder(spaces, n=3, gamma=0.5, block_items=8, evaluate=value, shape_rewards=np.sign)
+    decision = PolicyOutput(np.array([0]), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+    first, second, final, reset = (np.array([[x, 0]], np.float32) for x in (0, 1, 2, 100))
+    assert adder.add(first, decision, TimeStep(second, np.array([9.0]), {}, [])) == []
+    blocks = adder.add(second, decision, TimeStep(reset, np.array([9.0]), {0: Ending(final[0], terminal=False)}, []))
+    got = [(t["n_step_return"], t["discount"], t["next_obs"][0]) for t in unpack(spaces, blocks)]
+    assert got == [(1.5, 0.25, 2), (1, 0.5, 2)]
+    assert adder.finish() == []
+
+
+def test_an_endless_episode_leaves_only_a_block_and_a_window_in_the_adder():
+    adder = NStepAdder(EnvironmentSpec((2,), "float32", 2), n=3, gamma=0.9, block_items=8, evaluate=value)
+    decision = PolicyOutput(np.array([0]), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+    observations = np.zeros((1, 2), np.float32)
+    for _ in range(1000):
+        adder.add(observations, decision, TimeStep(observations, np.ones(1), {}, []))
+    assert sum(len(items.priorities) for items in adder.finish()) < 8 + 3

@@ -1,0 +1,41 @@
+import pytest
+
+from apex.core import host
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files"),
+    [
+        (
+            "0::/slurm/job/step",
+            {
+                "memory.max": 9000,
+                "slurm/job/memory.max": 5000,
+                "slurm/job/step/memory.max": "max",
+                "slurm/other/memory.max": 10,
+                "slurm/cpu.max": "250000 100000",
+                "slurm/job/step/cpu.max": "max 100000",
+            },
+        ),
+        (
+            "4:memory:/job/step\n2:cpu,cpuacct:/job\n0::/",
+            {
+                "memory/job/memory.limit_in_bytes": 5000,
+                "memory/job/step/memory.limit_in_bytes": 2**63 - 4096,
+                "cpu/cpu.cfs_quota_us": -1,
+                "cpu/cpu.cfs_period_us": 100000,
+                "cpu/job/cpu.cfs_quota_us": 250000,
+                "cpu/job/cpu.cfs_period_us": 100000,
+            },
+        ),
+        ("0::/a/path/that/the/container/hides", {"memory.max": 5000, "cpu.max": "250000 100000"}),
+    ],
+)
+def test_the_least_limit_along_the_own_cgroups_path_counts(memberships, files, tmp_path, monkeypatch):
+    for name, text in (files | {"memberships": memberships}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert (host.free_memory(), host.cores()) == (5000, 3)
