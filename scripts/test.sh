@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs everything into .venv, and runs every check. Arguments go to pytest.
-# With --quick first, it leaves out the slow tests, and takes under a minute once everything is installed.
+# Installs everything into .venv, and runs lint, types and the tests that are not marked `full`.
+# Usage: scripts/test.sh [--full] [ARGUMENTS OF PYTEST]. With --full, it runs every test.
 set -euo pipefail
-selection=(--numprocesses 4 --maxschedchunk 1)
-if [ "${1:-}" = --quick ]; then
-    selection=(--numprocesses 2 -m "not slow")
+selection="not full"
+if [ "${1:-}" = --full ]; then
+    selection=""
     shift
 fi
 cd "$(dirname "$0")/.."
@@ -21,4 +21,5 @@ mypy
 lint-imports
 python -m scripts.reference --check
 python -m compileall -q apex tests/support # The tests start hundreds of processes.
-pytest "${selection[@]}" "$@"
+# Tests of real processes spend much of their time waiting, so there are more workers than a small machine has cores.
+pytest --numprocesses 4 --maxschedchunk 1 -m "$selection" "$@"

@@ -21,17 +21,15 @@ from tests.support.servers import RestartableServer
 def pytest_collection_modifyitems(items):
     """The long tests go first, so that no core idles at the end."""
     for item in items:
-        if item.path.parent.name == "system":
-            item.add_marker("slow")
         if "compiler" in item.fixturenames:
             item.add_marker(pytest.mark.timeout(900))
-    items.sort(
-        key=lambda item: (
-            "compiler" not in item.fixturenames,
-            item.path.parent.name != "system",
-            not item.get_closest_marker("slow"),
-        )
-    )
+    items.sort(key=_expected_length, reverse=True)
+
+
+def _expected_length(item):
+    if "compiler" in item.fixturenames or item.path.parent.name == "cuda":
+        return 2
+    return 1 if item.path.parent.name == "system" else 0
 
 
 @pytest.fixture(scope="session")

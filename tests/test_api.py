@@ -25,7 +25,6 @@ from tests.support.agents import make_agent, random_batch
 from tests.support.processes import QUICK, read_csv
 from tests.support.toy_envs import gated_onnx_inputs
 
-pytestmark = pytest.mark.slow
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "replay.samples_per_insert": 2, "actor.envs": 4}
 
 

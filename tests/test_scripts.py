@@ -1,12 +1,9 @@
 import importlib
 import pkgutil
 
-import pytest
-
 import scripts
 
 
-@pytest.mark.slow
 def test_every_script_finds_what_it_imports():
     names = [module.name for module in pkgutil.walk_packages(scripts.__path__, "scripts.")]
     names = [name for name in names if not name.endswith(("_env", "tasks"))]  # Those register environments.

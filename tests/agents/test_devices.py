@@ -79,7 +79,6 @@ def test_checking_a_name_computes_nothing_on_a_gpu(cuda):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the child would find a real GPU")
-@pytest.mark.slow
 def test_checking_auto_asks_a_child_whether_the_gpu_works(cuda):
     tried = cuda()
     assert (check_device("auto"), tried) == ("cpu", [])

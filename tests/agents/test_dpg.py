@@ -34,7 +34,6 @@ def make_constant(critic, value):
         ("qr", {}),
     ],
 )
-@pytest.mark.slow
 def test_it_learns_the_best_action_of_each_state_and_its_value(head, dpg):
     # An action pays 1, less its squared distance from the best in units of the reach. Gamma 0.5 doubles the 1.
     best, rng, states = np.array([[3, -0.25], [5, -0.5], [4, -0.75]]), np.random.default_rng(0), np.eye(3, dtype="f4")

@@ -8,7 +8,6 @@ from apex.agents.networks.heads import make_head
 from apex.agents.settings import OptimizerSettings
 from tests.support.agents import make_agent, update
 
-pytestmark = pytest.mark.slow
 STATES = np.eye(3, dtype=np.float32)
 HEADS = ["scalar", "c51", "qr", "iqn"]
 

@@ -268,7 +268,6 @@ def test_a_restored_trainer_with_several_optimizers_goes_on_exactly():
     np.testing.assert_equal(original.state(), restored.state())
 
 
-@pytest.mark.slow
 def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_without_its_code(tmp_path):
     apex.register_agent("mine", Plain)
     settings = SMALL | {"agent.kind": "mine", "mine.scale": 3, "replay.samples_per_insert": 2}
@@ -285,7 +284,6 @@ def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_wi
         apex.load_policy(results.folder)
 
 
-@pytest.mark.slow
 def test_an_agent_for_a_box_learns_resumes_and_is_exported(tmp_path):
     apex.register_agent("mine", Sac)
     settings = SMALL | {"agent.kind": "mine", "replay.samples_per_insert": 6, "optimizer.learning_rate": 1e-2}

@@ -95,7 +95,6 @@ def test_exploration_stays_wide_until_a_reward_has_been_seen():
     assert not exploration.at_random((4, 2000), rng).any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent",
     [
@@ -116,7 +115,6 @@ def test_a_serial_run_in_units_of_other_powers_of_two_takes_the_same_actions(age
     assert returns(2.0**-20, 2.0**14) == returns(1.0, 1.0) == returns(2.0**12, 2.0**-16)
 
 
-@pytest.mark.slow
 def test_a_pressure_in_pascals_is_learnt_and_every_export_takes_it_raw(tmp_path):
     kwargs = {"unit": 100, "offset": 101_325, "reward": 1e4}
     settings = SMALL | {"env.kwargs": kwargs, "agent.gamma": 0, "agent.n_step": 1}

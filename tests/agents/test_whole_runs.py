@@ -13,7 +13,6 @@ from apex.run.folder import RunFolder
 from apex.tools.export_onnx import export_policy
 from tests.support.toy_envs import Aim, Console, console_numbers, gated_onnx_inputs
 
-pytestmark = pytest.mark.slow
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "network.width": 16, "agent.gamma": 0}
 
 

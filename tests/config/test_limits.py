@@ -52,7 +52,6 @@ print(json.dumps(results))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux obeys RLIMIT_AS")
-@pytest.mark.slow
 def test_what_is_beyond_a_limit_is_refused_in_one_short_line_and_little_memory(tmp_path):
     texts = {
         "key": (f"{DEEP_KEY} = 1", "nested"),

@@ -11,7 +11,6 @@ import torch
 FOLDER = Path(__file__).parent
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_cuda_path_works_on_the_simulated_device(tmp_path):
     if torch.backends.cuda.is_built() or sys.platform != "linux":

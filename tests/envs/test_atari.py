@@ -14,8 +14,6 @@ from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 
-pytestmark = pytest.mark.slow
-
 
 def make(game, *, count=1, max_steps=None, render=False, **settings):
     env = EnvSettings(f"ALE/{game}-v5", max_episode_steps=max_steps)

@@ -86,7 +86,6 @@ def test_a_run_without_a_fingerprint_resumes():
         assert resolve(Request.load(flags={"env.id": env_id}), stored).settings == stored
 
 
-@pytest.mark.slow
 def test_a_run_resumes_only_with_its_own_lambda(tmp_path):
     def train(limit, steps, **options):
         make = lambda: gymnasium.make("CartPole-v1", max_episode_steps=limit)  # noqa: E731

@@ -120,7 +120,6 @@ def test_actions_that_no_policy_could_be_scaled_to_are_refused(actions, message)
         describe("it", Box(0, 1, (1,)), actions, frame_stack=1, masks=True, info={})
 
 
-@pytest.mark.slow
 def test_continuous_actions_reach_workers_and_repeats_within_their_bounds():
     envs = make("Aim-v0", count=2, workers=2, wrappers=[{"name": "ActionRepeat", "times": 4}])
     outcome = envs.step(np.float32([[0.1, -3], [0.7, -1]]))  # As float32, 0.1 and 0.7 are not the bounds.
@@ -161,7 +160,6 @@ def test_a_file_that_would_not_be_the_one_imported_is_refused(tmp_path, name, me
         Request.load(imports=[str(tmp_path / name)]).import_code()
 
 
-@pytest.mark.slow
 def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():
     envs = make_envs(EnvSettings("ALE/Pong-v5"), AtariSettings(), seeds=[0], render=True)
     for _ in range(30):
@@ -171,7 +169,6 @@ def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():
     assert np.abs(stack[3] - envs.observations[0, 3].astype(int)).mean() < 1
 
 
-@pytest.mark.slow
 def test_workers_give_what_one_process_gives():
     alone, parallel = make("Gated-v0", 3, frame_stack=2), make("Gated-v0", 3, frame_stack=2, workers=2)
     for _ in range(6):
@@ -181,7 +178,6 @@ def test_workers_give_what_one_process_gives():
     parallel.close()
 
 
-@pytest.mark.slow
 def test_a_worker_that_hangs_or_dies_is_replaced_and_the_others_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     envs = make("Troubled-v0", 2, workers=2, step_timeout=3)

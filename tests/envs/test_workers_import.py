@@ -33,7 +33,6 @@ def forgotten(monkeypatch):
         gymnasium.registry.pop(name, None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", [WRAPS_ANOTHER, HOLDS_A_LOCK], ids=["wraps another", "holds a lock"])
 def test_a_worker_builds_whatever_its_parent_has_imported(source, tmp_path):
     (module := tmp_path / "my_registrations.py").write_text(source)

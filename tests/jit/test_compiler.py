@@ -56,14 +56,13 @@ def assert_follows_eager(make, spaces, steps):
     torch.testing.assert_close((found, state), (wanted, eager.state()), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_q_learning_with_noise_clipping_a_schedule_and_target_copies_follows_the_eager_update(compiler):
     agent = make_agent(target_every=7)
     optimizer = OptimizerSettings(clip_norm=0.5, final_learning_rate=1e-4, decay_updates=150, epsilon=1e-4)
     assert_follows_eager(lambda: agent.make_trainer(optimizer), VECTORS, 50)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_so_does_a_users_agent_whose_optimizers_step_at_different_updates(compiler):
     assert_follows_eager(lambda: trainer_of(Sac, LEVERS), LEVERS, 25)
 
@@ -77,7 +76,6 @@ def assert_accumulates(run, calls=6):
     assert [run(torch.ones(3))[0].tolist() for _ in range(calls)] == [[2.0 * (n + 1)] * 3 for n in range(calls)]
 
 
-@pytest.mark.slow
 def test_it_compiles_aside_over_a_damaged_file_and_then_needs_no_compiler(compiler, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("apex.jit.function.SECONDS_BEFORE_COMPILING", 0)
@@ -123,7 +121,6 @@ def test_a_cache_that_cannot_be_written_costs_only_speed(tmp_path, monkeypatch, 
     assert len(caplog.messages) == 1 and "cannot be made (Not a directory). Set XDG_CACHE_HOME" in caplog.text
 
 
-@pytest.mark.slow
 def test_a_compiler_that_fails_costs_only_speed(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "false")

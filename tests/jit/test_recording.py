@@ -57,20 +57,17 @@ def assert_same_training(agent, optimizer, batch_of):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["atari-gpu", "rainbow-iqn", "rainbow", "apex-dqn", "btr"])
 def test_the_update_of_a_preset_is_one_graph_that_reads_no_value_back(preset):
     assert_same_training(*of_preset(preset), lambda step: random_batch(FRAMES, 5, step))
 
 
-@pytest.mark.slow
 def test_so_is_that_of_dpg_with_its_target_refresh_and_a_schedule():
     agent = make_agent(LEVERS, dpg={"twin_critics": True, "smoothing": 0.2}, target_every=1, target_rate=0.3)
     optimizer = Settings.from_values({"optimizer.final_learning_rate": 0, "optimizer.decay_updates": 5}).optimizer
     assert_same_training(agent, optimizer, lambda step: random_batch(LEVERS, 5, step))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("core", ["lstm", "gru"])
 def test_so_is_that_of_r2d2(core):
     from apex.adders.sequences import sequence_fields
@@ -80,7 +77,6 @@ def test_so_is_that_of_r2d2(core):
     assert_same_training(agent, optimizer, lambda step: batch)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [{}, {"dpg": {}}, {"r2d2": {}}], ids=str)
 def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
     from apex.core.steps import TimeStep
@@ -199,7 +195,6 @@ def test_so_does_a_counter_that_matters_only_later_wherever_it_is_kept(function,
     assert outputs[-1] == 1 and f" {name}, w" in caplog.text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 def test_a_change_from_outside_is_noticed_at_the_next_audit(kind, monkeypatch):
     monkeypatch.setitem(WEIGHT, "now", kind(1.0))
@@ -209,7 +204,6 @@ def test_a_change_from_outside_is_noticed_at_the_next_audit(kind, monkeypatch):
     assert [run(torch.ones(1))[0].item() for _ in range(2)] == [2, 2] and not run.is_compiled
 
 
-@pytest.mark.slow
 def test_constants_distributions_inner_functions_and_other_shapes_are_no_obstacle():
     def function(x):
         mean = sum(x * share for share in (0.25, 0.75))

@@ -21,8 +21,6 @@ from apex.run.folder import RunFolder
 from apex.run.state import Run
 from tests.support.processes import QUICK
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def train(store, name, tmp_path, monkeypatch):

@@ -12,8 +12,6 @@ from apex.run.folder import RunFolder
 from tests.support import scripted
 from tests.support.processes import Commands, read_csv
 
-pytestmark = pytest.mark.slow
-
 SMALL = {"replay.min_size": 64, "learner.batch_size": 16, "replay.samples_per_insert": 1, "actor.envs": 4}
 FALLING = {"scripted.first": 1.0, "scripted.last": -1.0}
 

@@ -40,7 +40,6 @@ for values, spaces in [
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux obeys RLIMIT_AS")
-@pytest.mark.slow
 def test_a_network_that_cannot_fit_is_refused_by_name_before_it_takes_memory():
     child = subprocess.run([sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True)
     assert child.stdout.split() == ["True"] * 4, child.stderr

@@ -165,7 +165,6 @@ def test_a_bug_in_a_report_is_a_warning_but_a_lost_run_is_not(lease, tmp_path, m
         recorder.step()
 
 
-@pytest.mark.slow
 def test_a_monitor_that_could_not_write_its_files_fails_after_writing_the_others(lease, tmp_path):
     run = lease.run
     claim(run, "learner").publish(run.manifest.state())
@@ -215,7 +214,6 @@ def test_tensorboard_goes_on_from_its_own_last_row_in_the_next_process(lease, tm
     assert scalars(tmp_path, "return") == [1, 2, 3, 4]
 
 
-@pytest.mark.slow
 def test_a_long_file_is_drawn_whole_and_widened_in_less_memory_than_its_size(lease, tmp_path, monkeypatch):
     monkeypatch.setattr("apex.report.tables._PAGE_CHARACTERS", 1 << 14)  # Fixed costs shrink with the file.
     path = write_episodes(tmp_path / "episodes.csv", 40_000)

@@ -46,7 +46,6 @@ def pretend_a_pause(store, name, folder):
     (folder / "run.json").write_text(json.dumps(label | {"created": manifest["created"]}))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("loses_its_data", [False, True])
 def test_a_pause_counts_neither_in_the_learners_files_nor_in_a_monitors(url, store, name, tmp_path, loses_its_data):
     folder, options = tmp_path / "run", {"settings": SMALL, "serial": True, "redis": url, "run": name}
@@ -63,7 +62,6 @@ def test_a_pause_counts_neither_in_the_learners_files_nor_in_a_monitors(url, sto
     assert len(seen) and list(seen) == list(times(folder / "episodes.csv")[-len(seen) :])
 
 
-@pytest.mark.slow
 def test_the_time_of_a_released_run_goes_on_from_its_last_row(tmp_path):
     folder = shutil.copytree(RELEASED / "own-agent" / "run", tmp_path / "run")
     assert_goes_on(folder, lambda: apex.train(out=folder, steps=600, serial=True, imports=[STORED_ENVS, STORED_AGENT]))

@@ -9,8 +9,6 @@ from apex.replay import Field, Replay
 from apex.run import catalog
 from apex.store.connection import Store
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_replay_is_spread_evenly_and_stays_exact_through_a_slot_migration(each_server, cluster, name):
     replay = Replay.create(cluster.url, name, fields={"x": Field((), "int64")}, capacity=60_000, alpha=1, shards=6)

@@ -4,7 +4,6 @@ import sys
 import zipfile
 
 import numpy as np
-import pytest
 
 READ_UNDER_A_CAP = """
 import resource, sys
@@ -40,7 +39,6 @@ def npz(member, *, compression=zipfile.ZIP_DEFLATED, flags=0, comment=b""):
     return file.getvalue()
 
 
-@pytest.mark.slow
 def test_files_past_the_limits_get_one_line_before_memory_is_taken(tmp_path):
     sound, large = shaped((3,), bytes(3)), 48 << 20
     np.save(objects := io.BytesIO(), np.array([None]))

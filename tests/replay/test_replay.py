@@ -145,7 +145,6 @@ def test_an_empty_replay_is_waited_for(url, name):
     assert replay.sample(2, timeout=60).data["x"].tolist() == [7, 7]
 
 
-@pytest.mark.slow
 def test_resident_and_fetching_samplers_give_the_same_batches(url, name):
     frames = np.random.default_rng(0).integers(0, 3, (700, 48, 48), np.uint8)
     stacks = np.stack([frames[i : 696 + i] for i in range(4)], axis=1)
@@ -200,7 +199,6 @@ def test_forked_writers_lose_nothing(url, name, tmp_path):
     assert np.ptp(replay._storage.stats().shard_inserted) <= 300
 
 
-@pytest.mark.slow
 def test_samples_and_exports_are_whole_while_writers_overwrite_the_replay(url, name, tmp_path):
     replay = create(url, name, capacity=64, shards=2, resident=False)
     added, seen = {}, {}

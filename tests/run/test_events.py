@@ -8,7 +8,6 @@ AGENTS_OWN = {"value", "entropy", "temperature"}
 """The metrics that the built-in agents report, as an agent of the user's would."""
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Valve-v0", "Console-v0", "Aim-v0"], ids=["discrete", "branches", "box"])
 def test_every_column_that_apex_fills_is_reserved(env, tmp_path):
     def columns():

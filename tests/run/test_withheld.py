@@ -47,7 +47,6 @@ def holds_a_secret(content):
     return b"sesame" in content or str(PIN).encode() in content
 
 
-@pytest.mark.slow
 def test_no_checkpoint_log_or_readable_file_holds_one_and_the_run_still_works(tmp_path, caplog):
     caplog.set_level(logging.INFO, "apex")
     out, repeat = tmp_path / "run", {"name": "ActionRepeat", "times": 2}

@@ -66,7 +66,6 @@ def test_a_server_is_ready_only_once_it_has_loaded_its_snapshot(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["redis", "rediss"])
-@pytest.mark.slow
 def test_a_transfer_may_outlast_the_timeout_in_both_directions(scheme, tmp_path):
     authority, port, pem = trustme.CA(), free_port(), tmp_path / "server.pem"
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

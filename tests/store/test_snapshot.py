@@ -36,7 +36,6 @@ def snapshot(tmp_path):
     return snapshot
 
 
-@pytest.mark.slow
 def test_a_replay_passes_whole_from_each_server_to_each_other(tmp_path, monkeypatch):
     folders = sorted(Path(sys.prefix, "servers").glob("*/bin"))
     if len(folders) < 2:

@@ -48,7 +48,6 @@ def test_each_fault_comes_with_its_remedy_and_no_password(tmp_path, monkeypatch)
     assert "hunter2" not in report
 
 
-@pytest.mark.slow
 def test_the_comparison_notices_an_update_that_never_refreshes_its_target(monkeypatch):
     spec = resolve(Request.load(assignments=[*proof.CASES["dqn"].settings, "learner.device=cpu"]))
     monkeypatch.setattr(comparison, "_updates_per_second", lambda *_: 0)
@@ -63,13 +62,12 @@ def test_a_proof_keeps_to_its_time():
     assert others and all("no time left" in finding.text for finding in others)
 
 
-@pytest.mark.slow
 def test_the_command_fails_for_a_device_that_is_not_there_and_proves_nothing(apex):
     report = apex.run("doctor", "--device=cuda:99", "--prove", code=1)
     assert "these checks failed: device" in report and "dqn" not in report
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", [name for name, case in proof.CASES.items() if case.on_cpu])
 def test_the_cpu_is_proved(name, compiler, monkeypatch):
     monkeypatch.setattr(proof, "CASES", {name: proof.CASES[name]})

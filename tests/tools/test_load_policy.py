@@ -10,8 +10,6 @@ import apex
 from apex.errors import UsageError
 from apex.tools.export_onnx import export_policy
 
-pytestmark = pytest.mark.slow
-
 
 def train(env, folder, wrappers=(), **settings):
     settings = {"env.wrappers": list(wrappers), "actor.envs": 1, "env.max_episode_steps": 20} | settings
