@@ -5,7 +5,7 @@
         while not episode.is_over:
             episode.step(*simulate(episode.action()))
 
-docs/protocol.md describes what it sends.
+docs/clients.md describes what it sends.
 """
 
 from __future__ import annotations

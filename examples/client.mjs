@@ -1,4 +1,4 @@
-// A client for Node with no dependencies. docs/protocol.md describes what it sends and receives.
+// A client for Node with no dependencies. docs/clients.md describes what it sends and receives.
 import { randomUUID } from "node:crypto";
 import { connect } from "node:net";
 import { setTimeout as sleep } from "node:timers/promises";

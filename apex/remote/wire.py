@@ -1,4 +1,4 @@
-"""Reads what clients send: see docs/protocol.md. Nothing in it is taken on trust, and a fault is a `ValueError`."""
+"""Reads what clients send: see docs/clients.md. Nothing in it is taken on trust, and a fault is a `ValueError`."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The run's end of the lists through which clients play. See docs/protocol.md."""
+"""The run's end of the lists through which clients play. See docs/clients.md."""
 
 import json
 import logging

@@ -43,7 +43,7 @@ def explain(error: exceptions.RedisError, address: str) -> ApexError:
     elif (
         isinstance(error, exceptions.NoPermissionError) or "ACL failure" in str(error) or "The user exec" in str(error)
     ):
-        cause = f"does not give this user enough rights ({error}): docs/servers.md lists them"
+        cause = f"does not give this user enough rights ({error}): docs/deployment.md lists them"
     elif isinstance(error, exceptions.OutOfMemoryError):
         cause = "is out of memory: raise its maxmemory, or use a smaller replay capacity"
     elif isinstance(error, exceptions.ReadOnlyError | exceptions.MasterDownError):

@@ -92,7 +92,7 @@ def test_the_documented_client_runs_from_a_copy_with_the_documented_acl(apex, ea
     port = free_port()
     with LocalServer({"port": str(port), "bind": "127.0.0.1", "requirepass": "admin"}) as server:
         apex.url, apex.name = f"redis://apex:PASSWORD@127.0.0.1:{port}", "game"
-        for page in (PAGE, (ROOT / "docs" / "servers.md").read_text()):
+        for page in (PAGE, (ROOT / "docs" / "deployment.md").read_text()):
             rule = re.search(r"ACL SETUSER (.*?)```", page, re.S)[1].replace("\\", "")
             Store(server.url).call("ACL", "SETUSER", *rule.split())
         url = f"redis://player:PASSWORD@127.0.0.1:{port}"
