@@ -25,8 +25,8 @@ the code, so change the code to change it.
 _SETTINGS = """## Settings
 
 Give a setting as `--set section.key=value`, or under `[section]` in a `--config` file. The defaults here apply where
-the run's [preset](algorithms.md#presets) says nothing, and `apex config` prints what a run would really get. `"none"` means
-unset.
+the run's [preset](algorithms.md#presets) says nothing, and `apex config` prints what a run would really get.
+`"none"` means unset.
 
 The last column says whether the setting may change when a run is resumed. Where it says "if allowed", name the
 setting with `--allow-change`.

@@ -9,8 +9,7 @@ import click
 
 from apex.cli import options
 from apex.cli.running import errors_as_exit_codes, importing_torch, own_output, until_signalled
-from apex.report.evaluation_text import evaluation_line, evaluation_text
-from apex.report.status_text import status_text
+from apex.report.text import evaluation_line, evaluation_text, status_text
 from apex.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def monitor(
     if tensorboard and not out:
         raise click.UsageError("--tensorboard needs --out, the folder to write to")
     with until_signalled("monitor") as stop:
-        from apex.monitor.build import run_monitor, serve_monitor
+        from apex.report.monitor import run_monitor, serve_monitor
         from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)

@@ -11,7 +11,7 @@ from apex.cli import options
 from apex.cli.running import errors_as_exit_codes, importing_torch, own_output
 from apex.core.files import absolute
 from apex.errors import ApexError
-from apex.report.status_text import facts_text
+from apex.report.text import facts_text
 
 if TYPE_CHECKING:
     from apex.config.request import Request

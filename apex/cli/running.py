@@ -14,7 +14,7 @@ from typing import TextIO
 from apex.core.files import absolute
 from apex.core.signals import REGISTERED, START_ANEW, STARTED, Stop, lifeline, report_failure, stop_on_signals
 from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
-from apex.report.status_text import printable
+from apex.report.text import printable
 
 log = logging.getLogger(__name__)
 

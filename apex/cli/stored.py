@@ -11,7 +11,7 @@ import click
 
 from apex.cli import options
 from apex.cli.running import errors_as_exit_codes
-from apex.report.status_text import runs_text
+from apex.report.text import runs_text
 from apex.run import catalog
 from apex.store.address import DEFAULT_URL
 from apex.store.connection import Store

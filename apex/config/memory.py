@@ -12,7 +12,7 @@ from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import FormatError, NotFoundError, StoreError
 from apex.replay.blocks import LZ4_SHARE, Layout, allocated_bytes
 from apex.replay.manifest import Manifest
-from apex.report.status_text import size_text
+from apex.report.text import size_text
 from apex.run.catalog import stored_names
 from apex.run.state import Run
 from apex.store.connection import Store

@@ -31,8 +31,8 @@ from apex.learner.torchrun import leading
 from apex.learner.training import build_batches, build_trainer
 from apex.learner.trials import Trials
 from apex.learner.updater import Updater
-from apex.monitor.recorder import FolderRecorder
 from apex.remote.describing import wait_for_spaces
+from apex.report.recorder import FolderRecorder
 from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease

@@ -10,7 +10,7 @@ from typing import Any
 from apex.agents.settings import AgentSettings
 from apex.core.stopwatch import Rates
 from apex.learner.loop import Learner
-from apex.report.outputs import Outputs
+from apex.report.recorder import Outputs
 from apex.run.bottleneck import mean_shares
 from apex.run.lease import Lease
 from apex.run.progress import Progress

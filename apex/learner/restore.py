@@ -16,9 +16,9 @@ from apex.config.writing import save_config
 from apex.core.arrays import WEIGHTS_PREFIX, encode, halved, with_prefix
 from apex.errors import FormatError, NewerFormatError, UsageError
 from apex.learner.checkpointer import save_checkpoint
-from apex.monitor.training_time import seconds_trained
 from apex.replay.storage import Storage
 from apex.report.csv_log import CsvLog, last_row
+from apex.report.recorder import seconds_trained
 from apex.run.checkpoints import Checkpoint, load_checkpoint
 from apex.run.evaluation import Score, scores_state
 from apex.run.folder import Label, RunFolder

@@ -13,7 +13,7 @@ from apex.config.settings import Settings
 from apex.core.host import free_memory
 from apex.core.spaces import EnvironmentSpec
 from apex.errors import UsageError
-from apex.report.status_text import size_text
+from apex.report.text import size_text
 
 MAX_PUBLISHED_BYTES = 511 << 20
 """A Redis string ends at 512 MiB, and the tensors' names need some of it."""

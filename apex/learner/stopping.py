@@ -3,7 +3,7 @@
 import time
 
 from apex.config.sections import RunSettings
-from apex.report.number_text import number_text
+from apex.report.text import number_text
 from apex.run.evaluation import Score
 from apex.run.progress import Progress
 from apex.run.rate_limiter import RateLimiter

@@ -11,7 +11,7 @@ import numpy as np
 from apex.core.arrays import Array
 from apex.core.files import Output
 from apex.errors import UsageError
-from apex.report.curve import drawable
+from apex.report.history import drawable
 
 FORMATS = (".png", ".pdf", ".svg", ".csv")
 _CREATOR = "Made by apex plot"

@@ -1,33 +1,25 @@
 """reward.png"""
 
 import gc
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from apex.core.files import replacing
-from apex.report.curve import Curve, drawable
+from apex.report.history import Curve, EvaluationPoint, drawable
 
 _BLUE, _ORANGE = "#1f5fa8", "#d9730d"
 
 
-class Evaluation(NamedTuple):
-    env_steps: int
-    mean: float
-    low: float
-    high: float
-    score: float = math.nan
-
-
-def draw_rewards(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation], frames_per_step: int) -> None:
+def draw_rewards(
+    path: Path, title: str, curve: Curve, evaluations: Sequence[EvaluationPoint], frames_per_step: int
+) -> None:
     _draw(path, title, curve, evaluations, frames_per_step)
     gc.collect(1)  # A figure is a cycle that holds megabytes, and apex's commands seldom collect by themselves.
 
 
-def _draw(path: Path, title: str, curve: Curve, evaluations: Sequence[Evaluation], frames_per_step: int) -> None:
+def _draw(path: Path, title: str, curve: Curve, evaluations: Sequence[EvaluationPoint], frames_per_step: int) -> None:
     # Importing matplotlib takes half a second, which commands that draw nothing should not pay.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter

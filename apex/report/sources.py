@@ -1,9 +1,11 @@
 """Where a curve's numbers come from: a run's folder, Stable-Baselines3's monitor files, or any CSV file."""
 
+import csv
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -23,14 +25,14 @@ def result_files(run: Path) -> list[Path]:
     return ours or sorted(run.glob("*monitor.csv"))
 
 
-def find_source(run: Path, x: str, y: str) -> "Source":
+def find_source(run: Path, x: str, y: str) -> "CurveSource":
     """The first of a run's files that has both columns."""
     paths = result_files(run)
     if y == "score":  # metrics.csv repeats the newest score in each row, at later steps than it was reached at.
         paths.sort(key=lambda path: path.name != "evaluations.csv")
     tables = [Table(path, (x, y, *_MONITOR_NAMES.values())) for path in paths]
     is_monitor = all(table.find(name) for table in tables for name in _MONITOR_NAMES.values())
-    sources = [_Monitors(tables)] if is_monitor else list(map(Source, tables))
+    sources = [_Monitors(tables)] if is_monitor else list(map(CurveSource, tables))
     for source in sources:
         if source.has(x) and source.has(y):
             return source
@@ -42,7 +44,7 @@ def find_source(run: Path, x: str, y: str) -> "Source":
     raise UsageError(f"{run} has {problem}" + (f": {suggest(missing, known)}" if missing else ""))
 
 
-class Source:
+class CurveSource:
     def __init__(self, table: Table) -> None:
         self._table = table
 
@@ -53,7 +55,7 @@ class Source:
         return _read(self._table, names)
 
 
-class _Monitors(Source):
+class _Monitors(CurveSource):
     """A vector environment writes a file for each of its environments. Together they are one run."""
 
     def __init__(self, tables: list[Table]) -> None:
@@ -91,3 +93,30 @@ def _read(table: Table, names: Sequence[str]) -> list[Array]:
 def _start_time(table: Table) -> float:
     found = re.search(r't_start"*: *(\d+\.?\d*)', "".join(table.title))
     return float(found[1]) if found else 0.0
+
+
+class SettingChange(NamedTuple):
+    env_steps: int
+    learner_steps: int
+    setting: str
+    before: Any
+    after: Any
+
+
+def read_changes(path: Path) -> list[SettingChange]:
+    """Oldest first. A run that was never changed has no such file."""
+    if not path.is_file():
+        return []
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        reader = csv.DictReader(file, restval="")
+        try:
+            return [_change(row) for row in reader if any(row.values())]
+        except (csv.Error, KeyError, ValueError, RecursionError):
+            raise UsageError(
+                f"{path}, line {reader.line_num}, is not as apex wrote it: restore the file, or move it away"
+            ) from None
+
+
+def _change(row: dict[str, str]) -> SettingChange:
+    counts = int(row["env_steps"]), int(row["learner_steps"])
+    return SettingChange(*counts, row["setting"], json.loads(row["before"]), json.loads(row["after"]))

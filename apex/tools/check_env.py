@@ -22,8 +22,7 @@ from apex.envs.registry import make_envs, may_never_end
 from apex.learner.sizing import check_size
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
-from apex.report.number_text import number_text
-from apex.report.status_text import size_text
+from apex.report.text import number_text, size_text
 
 _SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
 _STEPS_TOGETHER = 3

@@ -16,9 +16,8 @@ from apex.core.arrays import Array
 from apex.core.files import Output
 from apex.errors import UsageError, suggest
 from apex.report.comparison import FORMATS, MARK, Band, band, smoothed, write_bands
-from apex.report.setting_changes import Change, read_changes
-from apex.report.sources import Source, find_source, result_files
-from apex.report.status_text import printable
+from apex.report.sources import CurveSource, SettingChange, find_source, read_changes, result_files
+from apex.report.text import printable
 from apex.run.events import RETURN_WINDOW
 from apex.run.folder import RunFolder
 from apex.run.withheld import PRIVATE_SETTINGS
@@ -39,7 +38,7 @@ class _Run:
     """All of them, as they were last. Empty for results from elsewhere."""
     compared: dict[str, str]
     """Those that tell groups apart, each with all the values that it has had."""
-    changes: list[Change]
+    changes: list[SettingChange]
 
     @property
     def name(self) -> str:
@@ -162,7 +161,7 @@ def _is_experimental(name: str) -> bool:
     return name not in _NO_DIFFERENCE and not matches(name, OPERATING)
 
 
-def _values_of(name: str, last: object, changes: list[Change]) -> str:
+def _values_of(name: str, last: object, changes: list[SettingChange]) -> str:
     """Steps are rounded to 2 digits, so that seeds which were changed at nearly the same step stay together."""
     own = [change for change in changes if change.setting == name]
     later = [f", then {change.after} from step {float(f'{change.env_steps:.2g}'):,.0f}" for change in own]
@@ -227,7 +226,7 @@ def _curve(run: _Run, x: str, y: str, smooth: int | None) -> _Curve | None:
     return _Curve(run, places, values, _marks(run.changes, source, x))
 
 
-def _marks(changes: list[Change], source: Source, x: str) -> list[float]:
+def _marks(changes: list[SettingChange], source: CurveSource, x: str) -> list[float]:
     """Where the changes lie along `x`: for a column that they do not have, at the first row after each."""
     if x in ("env_steps", "learner_steps") or not changes:
         return [getattr(change, x) for change in changes]

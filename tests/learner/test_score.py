@@ -7,7 +7,7 @@ import pytest
 
 import apex
 from apex.learner import trials
-from apex.report.evaluation_text import score_text
+from apex.report.text import score_text
 from apex.run.folder import RunFolder
 from tests.support import scripted
 from tests.support.processes import Commands, read_csv

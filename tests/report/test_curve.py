@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from apex.report.curve import Curve
+from apex.report.history import Curve
 
 
 def test_bins_stay_few_and_agree_with_the_episodes_in_them():

@@ -2,8 +2,8 @@ import gc
 
 from matplotlib.figure import Figure
 
-from apex.report.curve import Curve
-from apex.report.plot import Evaluation, draw_rewards
+from apex.report.history import Curve
+from apex.report.plot import EvaluationPoint, draw_rewards
 
 
 def test_drawing_again_and_again_keeps_no_figure(tmp_path):
@@ -15,7 +15,7 @@ def test_drawing_again_and_again_keeps_no_figure(tmp_path):
     gc.disable()
     try:
         for _ in range(2):
-            draw_rewards(tmp_path / "reward.png", "title", Curve(), [Evaluation(1, 2, 1, 3)], 4)
+            draw_rewards(tmp_path / "reward.png", "title", Curve(), [EvaluationPoint(1, 2, 1, 3)], 4)
         assert figures() == before
     finally:
         gc.enable()

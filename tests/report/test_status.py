@@ -7,11 +7,9 @@ from apex.actor.writer import Flush, Writer
 from apex.agents.settings import AgentSettings
 from apex.core.stopwatch import Stopwatch
 from apex.learner.metrics import MetricsReporter
-from apex.report.evaluation_text import evaluation_line
 from apex.report.history import History
-from apex.report.number_text import number_text
 from apex.report.page import render_page
-from apex.report.status_text import status_facts
+from apex.report.text import evaluation_line, number_text, status_facts
 from apex.run.manifest import RunManifest
 from apex.run.status import read_status
 from tests.support.runs import claim, create_run, report_episodes

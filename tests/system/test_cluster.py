@@ -46,7 +46,9 @@ def test_a_run_goes_on_through_a_migration_a_failover_and_a_lost_shard(apex, clu
 
 
 def test_the_documented_acl_is_enough_and_no_more_over_tls_without_config(apex, each_server):
-    rule = re.search(r"ACL SETUSER (.*?)\n```", Path(__file__).parents[2].joinpath("docs/deployment.md").read_text(), re.S)
+    rule = re.search(
+        r"ACL SETUSER (.*?)\n```", Path(__file__).parents[2].joinpath("docs/deployment.md").read_text(), re.S
+    )
     words = rule[1].replace("\\\n", " ").replace("'", "").split()
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(ca := apex.folder / "ca.pem")

@@ -6,8 +6,8 @@ import pytest
 
 from apex.errors import UsageError
 from apex.report.comparison import FORMATS, band, smoothed
-from apex.report.status_text import printable
 from apex.report.tables import MAX_COLUMNS, MAX_LINE, read_table
+from apex.report.text import printable
 from apex.tools.compare_runs import compare
 from tests.support.long_files import peak_memory, write_episodes
 from tests.support.processes import read_csv

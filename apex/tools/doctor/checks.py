@@ -15,7 +15,7 @@ from apex.config.writing import library_versions
 from apex.core.host import cores, free_memory
 from apex.errors import ApexError
 from apex.jit.cache import cache_fault, find_compiler, has_cuda_toolkit, packages_folder
-from apex.report.status_text import size_text
+from apex.report.text import size_text
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from apex.tools.doctor.findings import Finding

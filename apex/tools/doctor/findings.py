@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from apex.report.status_text import printable
+from apex.report.text import printable
 
 
 class Finding(NamedTuple):

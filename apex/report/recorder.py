@@ -1,24 +1,114 @@
 """Copies a run's events into a folder's CSV files, and draws its plot and its report. It only reads from Redis."""
 
 import logging
+import math
+import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from pathlib import Path
+from typing import get_args
 
-from apex.core.files import replace_file
-from apex.monitor.cursor import Cursor, has_place
+from apex.core.files import disk_fault, replace_file
+from apex.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
 from apex.report.csv_log import CsvLog, last_row, not_ours, read_rows
 from apex.report.history import History, Row, shown_columns
-from apex.report.outputs import Outputs
 from apex.report.page import render_page
 from apex.report.plot import draw_rewards
 from apex.report.tables import Table
 from apex.report.tensorboard import TensorBoard
-from apex.run.events import Stream
+from apex.run.events import Event, Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
+from apex.store.keys import key
+
+
+class Outputs:
+    """Warns when an output starts to fail, and says when it works again."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, str] = {}
+
+    @contextmanager
+    def attempt(self, task: str) -> Iterator[None]:
+        """`task` completes "cannot ...". Only errors of the server or of the run get out."""
+        try:
+            yield
+        except (StoreError, NotFoundError, ReplacedError, StoppedError):
+            raise
+        except Exception as error:
+            is_news = task not in self._failures
+            self._failures[task] = f"cannot {task}: {_explain(error)}"
+            if is_news:
+                log.warning("%s. Training does not depend on it", self._failures[task])
+        else:
+            if self._failures.pop(task, None):
+                log.info("can %s again", task)
+
+    def check(self) -> None:
+        """Raises if any task failed when it was last attempted."""
+        if self._failures:
+            raise ApexError("; ".join(self._failures.values()))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return disk_fault(error.__cause__ if isinstance(error.__cause__, OSError) else error)
+    return str(error) if isinstance(error, ApexError) else f"{type(error).__name__}: {error}"
+
+
+_PAGE = 2000
+
+
+def has_place(row: Row) -> bool:
+    """Whether a row from a file says which event it is."""
+    return bool(re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19} [0-9]{1,19}", f"{row.get('event')} {row.get('number')}"))
+
+
+class Cursor:
+    """Starts after the row `last`, or if that has no place, at the oldest event."""
+
+    def __init__(self, run: Run, stream: Stream, last: Row | None = None) -> None:
+        self._run = run
+        self._stream = stream
+        self._position, self.number = "0-0", 0
+        if last:
+            self.move_to(last)
+
+    def move_to(self, row: Row) -> None:
+        if has_place(row):
+            self._position, self.number = row["event"], int(row["number"])
+
+    def pages(self) -> Iterator[list[Row]]:
+        """The new events, as rows. It passes a page only once the next is asked for, so one that failed comes again."""
+        self._find_place()
+        while events := self._run.events(self._stream, after=self._position, limit=_PAGE):
+            yield (rows := [self._row(event) for event in events])
+            self.move_to(rows[-1])
+            if len(events) < _PAGE:
+                return
+
+    def _find_place(self) -> None:
+        """A server whose clock is behind its predecessor's gives new events earlier ids than the file's last."""
+        for newest in self._run.latest_events(self._stream, 1):
+            if _moment(newest.id) < _moment(self._position):
+                self._position = "0-0"
+                while page := self._run.events(self._stream, after=self._position, limit=_PAGE):
+                    if not (written := [event for event in page if event.number <= self.number]):
+                        return
+                    self._position = written[-1].id
+
+    def _row(self, event: Event) -> Row:
+        seconds = event.seconds(self._run.manifest.created)
+        counters = {"time": seconds, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
+        return {**counters, **event.data, "number": event.number, "event": event.id}
+
+
+def _moment(event_id: str) -> tuple[int, ...]:
+    return tuple(map(int, event_id.split("-")))
+
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +130,7 @@ class FolderRecorder:
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
-        self._recorder: Recorder | None = None
+        self._recorder: RunRecorder | None = None
         self._take_over(is_first=True)
 
     @property
@@ -57,14 +147,14 @@ class FolderRecorder:
         run, folder = self._run, self._folder
         with self.outputs.attempt(f"lock the CSV files in {folder.path}"):
             if folder.try_lock("files"):
-                self._recorder = Recorder(
+                self._recorder = RunRecorder(
                     run, folder, plot_every=self._plot_every, tensorboard=self._tensorboard, outputs=self.outputs
                 )
             elif is_first:
                 log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
 
 
-class Recorder:
+class RunRecorder:
     """Each output reads the streams by itself, so one that fails holds up no other, and later catches up.
 
     The caller holds the folder's lock.
@@ -196,3 +286,16 @@ class _Scalars:
                 return
         for rows in self._cursor.pages():
             self._board.add(self._stream, rows)
+
+
+def seconds_trained(run: Run, folder: RunFolder) -> float:
+    """The time from which a learner that takes the run over counts on.
+
+    The folder is ahead of a server that has lost data. The events tell for a run whose learners did not count.
+    """
+    known = [float(run.store.call("HGET", key(run.name, "state"), "time") or 0)]
+    for stream in get_args(Stream):
+        known += [event.seconds(run.manifest.created) for event in run.latest_events(stream, 1)]
+        with suppress(KeyError, ValueError):  # The file is missing, or someone has changed it.
+            known.append(float((last_row(folder.csv(stream)) or {})["time"]))
+    return max(filter(math.isfinite, known))

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from apex.errors import ApexError, NotFoundError
-from apex.monitor.recorder import FolderRecorder, Recorder
 from apex.report.csv_log import last_row
+from apex.report.recorder import FolderRecorder, RunRecorder
 from apex.run import events
 from apex.run.catalog import remove
 from apex.run.folder import Label, RunFolder
@@ -29,7 +29,7 @@ def lease(store, name):
 
 
 def record(lease, path):
-    Recorder(lease.run, RunFolder(path), plot_every=1000).step()
+    RunRecorder(lease.run, RunFolder(path), plot_every=1000).step()
     return returns(path)
 
 
@@ -96,7 +96,7 @@ def test_a_foreign_file_is_left_alone_with_one_warning_and_continued_once_restor
     record(lease, tmp_path)
     path = tmp_path / "episodes.csv"
     path.write_text(changed := damage(sound := path.read_text()))
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000)
     for score in (2, 3):
         report_episodes(lease, [score])
         recorder.step()
@@ -113,7 +113,7 @@ def test_a_damaged_row_is_left_out_of_the_curve_and_the_file_goes_on(lease, tmp_
     path = tmp_path / "episodes.csv"
     path.write_text(path.read_text().replace(",1.5,", ",x,"))
     report_episodes(lease, [3])
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000)
     recorder.step()
     assert ([row["return"] for row in read_csv(path)], drawn(recorder)) == (["x", "2", "3"], 2)
     assert "line 2: 'x' is not a number" in caplog.text
@@ -140,7 +140,7 @@ def test_an_output_that_is_blocked_holds_up_no_other_and_catches_up(lease, tmp_p
 
 
 def test_rows_that_a_full_disk_cut_short_are_written_once(lease, tmp_path):
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
     report_episodes(lease, range(100))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     logging.disable()  # The test's own log may be a file too.
@@ -156,8 +156,8 @@ def test_rows_that_a_full_disk_cut_short_are_written_once(lease, tmp_path):
 
 
 def test_a_bug_in_a_report_is_a_warning_but_a_lost_run_is_not(lease, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("apex.monitor.recorder.draw_rewards", lambda *arguments: 1 / 0)
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=0)
+    monkeypatch.setattr("apex.report.recorder.draw_rewards", lambda *arguments: 1 / 0)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=0)
     recorder.step()
     assert "reward.png: ZeroDivisionError" in caplog.text
     remove(lease.run.store, lease.run.name, replay_only=False)
@@ -178,7 +178,7 @@ def test_a_monitor_that_could_not_write_its_files_fails_after_writing_the_others
 def test_the_largest_floats_are_recorded_and_drawn_also_after_a_resume(lease, tmp_path, caplog):
     for values in ([1, LARGEST], [LARGEST, -LARGEST, math.inf]):
         lease.report({}, env_steps=10, events=[{"actor": 0, "return": x, "length": 1, "info_x": x} for x in values])
-        recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
+        recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
         recorder.step(is_last=True)
     assert not warnings(caplog)
     assert [part.mean for part in recorder.history.episodes["info_x"].bins()] == [LARGEST / 2, 0]
@@ -188,11 +188,11 @@ def test_the_largest_floats_are_recorded_and_drawn_also_after_a_resume(lease, tm
 
 
 def test_a_new_tensorboard_gets_the_rows_that_only_the_file_has(lease, tmp_path, monkeypatch):
-    monkeypatch.setattr("apex.monitor.recorder._EARLIER_ROWS_PER_STEP", 2)
+    monkeypatch.setattr("apex.report.recorder._EARLIER_ROWS_PER_STEP", 2)
     report_episodes(lease, range(5))
     record(lease, tmp_path)
     lease.run.store.call("XTRIM", lease.run.stream_key("episodes"), "MAXLEN", 1)
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True)
     report_episodes(lease, [5])
     for _ in range(3):
         recorder.step()
@@ -203,7 +203,7 @@ def test_a_new_tensorboard_gets_the_rows_that_only_the_file_has(lease, tmp_path,
 def test_tensorboard_goes_on_from_its_own_last_row_in_the_next_process(lease, tmp_path, lost):
     def start(score, *, tensorboard):
         report_episodes(lease, [score])
-        Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=tensorboard).step()
+        RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=tensorboard).step()
 
     start(1, tensorboard=True)
     (tmp_path / lost).unlink()
@@ -218,7 +218,7 @@ def test_a_long_file_is_drawn_whole_and_widened_in_less_memory_than_its_size(lea
     monkeypatch.setattr("apex.report.tables._PAGE_CHARACTERS", 1 << 14)  # Fixed costs shrink with the file.
     path = write_episodes(tmp_path / "episodes.csv", 40_000)
     lease.report({}, events=[{"actor": 0, "return": 2, "length": 1, "frames": 4}])
-    recorder = Recorder(lease.run, RunFolder(tmp_path), plot_every=1000)
+    recorder = RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000)
     assert peak_memory(recorder.step) < 0.7 * path.stat().st_size
     assert (drawn(recorder), last_row(path)["frames"]) == (40_001, "4")
 
@@ -250,7 +250,7 @@ def test_evaluations_that_go_back_in_steps_all_reach_tensorboard(lease, tmp_path
         lease.report({}, stream="evaluations", events=[row])
     if is_from_file:
         record(lease, tmp_path)
-    Recorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True).step()
+    RunRecorder(lease.run, RunFolder(tmp_path), plot_every=1000, tensorboard=True).step()
 
     scores = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("evaluations/score")
     assert [(each.step, each.value) for each in scores] == [(100, 9), (300, 3), (100, 7)]

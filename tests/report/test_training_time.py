@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import apex
-from apex.monitor.recorder import Recorder
+from apex.report.recorder import RunRecorder
 from apex.run.catalog import remove
 from apex.run.folder import RunFolder
 from apex.run.state import Run
@@ -57,7 +57,7 @@ def test_a_pause_counts_neither_in_the_learners_files_nor_in_a_monitors(url, sto
     assert_goes_on(folder, lambda: apex.train(steps=500, out=folder, **options))
 
     (monitor := tmp_path / "monitor").mkdir()
-    Recorder(Run.open(store, name), RunFolder(monitor), plot_every=1000).step()
+    RunRecorder(Run.open(store, name), RunFolder(monitor), plot_every=1000).step()
     seen = times(monitor / "episodes.csv")
     assert len(seen) and list(seen) == list(times(folder / "episodes.csv")[-len(seen) :])
 
