@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from apex.api import train
     from apex.api.evaluation import evaluate
     from apex.api.results import Progress
-    from apex.demos.recorder import Recorder
+    from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
     from apex.tools.load_policy import load_policy
 
@@ -28,7 +28,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     Progress="api.results",
-    Recorder="demos.recorder",
+    Recorder="demos.recording",
     evaluate="api.evaluation",
     load_policy="tools.load_policy",
     register_agent="agents.registry",

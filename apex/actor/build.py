@@ -37,13 +37,13 @@ from apex.core.waiting import Waiting
 from apex.envs.goals import Hindsight
 from apex.envs.registry import find_spec
 from apex.envs.settings import REMOTE
-from apex.envs.stalls import own_board
+from apex.envs.watchdog import own_board
 from apex.errors import ApexError, ReplacedError
 from apex.remote.describing import describe_if_asked
 from apex.remote.open_episodes import OpenEpisodes
 from apex.run.clients import Mailbox
 from apex.run.connecting import RunAddress, join_run
-from apex.run.kept import open_kept
+from apex.run.demo_buffers import open_kept
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.progress_client import ProgressClient
 from apex.run.shared_weights import SharedWeights

@@ -5,7 +5,8 @@ from typing import Any
 
 from apex.config.settings import Settings
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.registry import is_built_in, make_envs
+from apex.envs.make import make_envs
+from apex.envs.registry import is_built_in
 from apex.envs.vector import VectorEnv
 from apex.errors import UsageError
 from apex.run.manifest import RunManifest

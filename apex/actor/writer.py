@@ -16,7 +16,7 @@ from apex.core.stopwatch import Stopwatch
 from apex.errors import ApexError, UsageError
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
-from apex.run.kept import create_kept
+from apex.run.demo_buffers import create_kept
 from apex.run.lease import Lease
 
 _LENGTHS = struct.Struct("<QQ")

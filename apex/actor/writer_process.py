@@ -23,7 +23,7 @@ import psutil
 from apex import errors
 from apex.actor.writer import Flush, Writer
 from apex.core.host import is_orphaned, start_module
-from apex.envs.stalls import CallBoard, own_board
+from apex.envs.watchdog import CallBoard, own_board
 from apex.errors import ApexError, NotFoundError
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import Run

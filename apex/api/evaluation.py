@@ -9,9 +9,8 @@ from pathlib import Path
 from apex.agents.devices import keeping_torch
 from apex.api.caller import as_texts, stop_on_interrupt
 from apex.api.results import Evaluation
-from apex.envs.hosting import hosting
-from apex.envs.objects import EnvSource, named
-from apex.envs.user_code import import_user_code
+from apex.envs.isolation import hosting, import_user_code
+from apex.envs.registry import EnvSource, named
 from apex.errors import UsageError
 from apex.evaluator.build import evaluate_checkpoint
 from apex.run.folder import RunFolder

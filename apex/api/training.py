@@ -16,8 +16,8 @@ from apex.config.request import Request
 from apex.config.settings import Values, dotted
 from apex.config.sources import normalised, parse_duration
 from apex.core.files import anchored
-from apex.envs.hosting import hosting
-from apex.envs.objects import EnvSource, named
+from apex.envs.isolation import hosting
+from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
 from apex.launch import train as supervisor
 from apex.launch.code import packed, registrations

@@ -114,7 +114,7 @@ def evaluate(
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
         with importing_torch():
-            from apex.envs.user_code import import_user_code
+            from apex.envs.isolation import import_user_code
             from apex.evaluator.build import evaluate_checkpoint, follow_weights
             from apex.run.connecting import RunAddress
 

@@ -129,7 +129,7 @@ def actor(
     """Join a run, and act in it. The settings come from the run."""
     role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
     with until_signalled(role, deadline=12 if count else 9, user_code=not count) as stop:
-        from apex.envs.user_code import import_user_code
+        from apex.envs.isolation import import_user_code
         from apex.launch.fleet import role_arguments, run_fleet
         from apex.run.connecting import RunAddress
 

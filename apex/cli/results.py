@@ -53,7 +53,7 @@ def export(
     """Write the greedy policy to FILE as ONNX, checked in onnxruntime."""
     with errors_as_exit_codes("export", user_code=True):
         with importing_torch():
-            from apex.envs.user_code import import_user_code
+            from apex.envs.isolation import import_user_code
             from apex.tools.export_onnx import export_policy
 
         import_user_code(imports)

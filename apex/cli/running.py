@@ -96,7 +96,7 @@ def importing_torch() -> Iterator[None]:
 
 
 def _host_user_code(stack: ExitStack, role: str, stop: Stop) -> None:
-    from apex.envs.hosting import hosting
+    from apex.envs.isolation import hosting
     from apex.envs.watchdog import watchdog
 
     own_output()
@@ -116,7 +116,7 @@ def _start_anew(stop: Stop, started: float, cause: str) -> None:
     """
     import psutil
 
-    from apex.envs.boundary import boundary
+    from apex.envs.isolation import boundary
     from apex.envs.watchdog import NEEDS_WORKERS, needs_workers, watchdog
 
     def leave() -> None:
@@ -150,7 +150,7 @@ def _rescue(stop: Stop) -> None:
 
 def _limit_stop(stop: Stop) -> None:
     """A simulator that does not return must not hold up a stop."""
-    from apex.envs.boundary import boundary
+    from apex.envs.isolation import boundary
 
     def leave() -> None:
         if time.monotonic() - boundary.crossed_at > _SECONDS_TO_RETURN:
@@ -167,8 +167,7 @@ def _limit_stop(stop: Stop) -> None:
 
 def _limit_exit(code: int, cause: str) -> None:
     """The work is done. A `close()` that hangs in C, a thread or an exit handler must not keep the process alive."""
-    from apex.envs.boundary import boundary
-    from apex.envs.vector import SECONDS_TO_CLOSE
+    from apex.envs.isolation import SECONDS_TO_CLOSE, boundary
 
     def watch(done_at: float) -> None:
         while time.monotonic() - max(done_at, boundary.crossed_at) < SECONDS_TO_CLOSE + 1:

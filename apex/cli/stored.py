@@ -68,9 +68,9 @@ def replay() -> None:
 def export(file: Path, run_dir: Path | None, overwrite: bool, url: str | None, name: str | None) -> None:
     """Write the stored transitions or sequences to FILE, a NumPy .npz."""
     with errors_as_exit_codes("export"), _unwinding_on_signals():
+        from apex.demos.loading import export_items
         from apex.replay.storage import Storage
         from apex.run.connecting import RunAddress, readable
-        from apex.tools.import_data import export_items
 
         with readable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
             storage = address.open(store).storage if run_dir else Storage.open(store, address.name)
@@ -91,8 +91,8 @@ def import_(
 ) -> None:
     """Add SOURCE to a run's replay. It is a .npz of steps, an export, or the id of a Minari dataset."""
     with errors_as_exit_codes("import"), _unwinding_on_signals():
+        from apex.demos.loading import import_demos, import_into
         from apex.run.connecting import RunAddress, readable, writable
-        from apex.tools.import_data import import_demos, import_into
 
         found = RunAddress.find(url, name, run_dir, wait=0)
         with (readable if as_demos else writable)(found) as address, closing(address.connect()) as store:
@@ -110,7 +110,7 @@ def import_(
 def repair(file: Path) -> None:
     """Finish a recording that was cut off, so that NumPy can read it."""
     with errors_as_exit_codes("repair"):
-        from apex.demos.journal import finish, is_journal
+        from apex.demos.recording import finish, is_journal
 
         if is_journal(file):
             click.echo(f"{file} has {finish(file):,} steps")

@@ -15,9 +15,9 @@ from apex.config.settings import Settings, Values, is_read, matches, section_cla
 from apex.config.sources import read_preset
 from apex.config.writing import inline
 from apex.core.spaces import EnvironmentSpec
+from apex.envs.layers import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
 from apex.envs.registry import family
 from apex.envs.settings import EnvSettings
-from apex.envs.statistics import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
 from apex.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,9 @@ from apex.config.settings import Settings, Values, matches
 from apex.config.sources import read_assignments, read_file
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.fingerprint import fingerprint
-from apex.envs.registry import find_spec
+from apex.envs.isolation import import_user_code
+from apex.envs.registry import find_spec, fingerprint
 from apex.envs.settings import OBJECT_PREFIX
-from apex.envs.user_code import import_user_code
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,16 @@ from apex.config.memory import estimate_item_bytes
 from apex.config.request import Request
 from apex.config.settings import Settings, Values, check_shared_sections, matches
 from apex.config.sources import read_file, read_preset
+from apex.core.lazy import import_extra
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.probing import probe
-from apex.envs.registry import find_spec, import_extra
+from apex.envs.make import probe
+from apex.envs.registry import find_spec
 from apex.envs.settings import OBJECT_PREFIX, REMOTE
 from apex.errors import UsageError
 from apex.replay.ids import MAX_SHARDS
 from apex.replay.manifest import Manifest
 from apex.run.checkpoints import load_checkpoint
-from apex.run.demo_files import demo_files
+from apex.run.demo_buffers import demo_files
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import read_manifest

@@ -2,8 +2,13 @@
 
 import importlib
 import random
+import shlex
 from collections.abc import Callable
+from importlib import metadata
+from types import ModuleType
 from typing import Any
+
+from apex.errors import UsageError
 
 
 def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
@@ -19,3 +24,18 @@ def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
             random.setstate(state)
 
     return find
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{error}: {install_hint(extra)}") from None
+
+
+def install_hint(extra: str) -> str:
+    """By the libraries' own names, since apex may have come from a clone, a wheel or a URL."""
+    needed = (
+        each.partition(";")[0] for each in metadata.requires("apex-replay") or () if f"extra == '{extra}'" in each
+    )
+    return f"the extra {extra!r} has it, so run `{shlex.join(['pip', 'install', *map(str.strip, needed)])}`"

@@ -11,8 +11,7 @@ from apex.adders.frames import field_name
 from apex.adders.sequences import NO_ACTION, SequenceSpec
 from apex.config.settings import Settings
 from apex.core.arrays import Array
-from apex.core.boxes import BoxCheck
-from apex.core.spaces import MASK, EnvironmentSpec
+from apex.core.spaces import MASK, BoxCheck, EnvironmentSpec
 from apex.replay.fields import conform, nest
 from apex.replay.npz import array_names, read_comment, read_pages
 from apex.replay.priorities import check_priorities

@@ -4,11 +4,9 @@ import re
 import traceback
 from pathlib import Path
 
-from apex.envs.stalls import Hung
+from apex.envs.watchdog import Hung
 from apex.errors import ApexError, UsageError
 
-FAILURES = (Exception, SystemExit, Hung)
-"""What the user's code may raise, or have raised inside it."""
 ONE_PER_PROCESS = "set actor.envs to 1, or give each a process of its own by setting env.workers to actor.envs"
 
 _APEX = Path(__file__).parents[1]

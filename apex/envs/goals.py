@@ -17,9 +17,9 @@ import numpy as np
 from apex.core.arrays import Array
 from apex.core.spaces import ACHIEVED_GOAL, DESIRED_GOAL, EnvironmentSpec
 from apex.core.steps import Relabelling
-from apex.envs.closing import Env
+from apex.envs.convert import reward_of
+from apex.envs.isolation import Env
 from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
-from apex.envs.observer import reward_of
 from apex.envs.tally import SUCCESS
 from apex.envs.vector import VectorEnv
 from apex.errors import UsageError

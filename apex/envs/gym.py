@@ -11,16 +11,14 @@ import numpy as np
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
-from apex.envs.boundary import Generators, boundary
-from apex.envs.closing import Env, close_all
-from apex.envs.failing import FAILURES, FailureCount, HangCount, cause_of, old_api, one_simulator, refuse_if_lasting
+from apex.envs.convert import NotFiniteError
+from apex.envs.failing import FailureCount, HangCount, cause_of, old_api, one_simulator, refuse_if_lasting
 from apex.envs.goals import Hindsight
+from apex.envs.isolation import Env, Generators, boundary, close_all
 from apex.envs.multi_agent import MultiAgentEnv, WorldPlayer
-from apex.envs.observer import NotFiniteError
 from apex.envs.players import EnvAdapter, SinglePlayer, Truncating
 from apex.envs.settings import EnvSettings
-from apex.envs.stalls import Call, Hung, own_board
-from apex.envs.watchdog import watchdog
+from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact
 

@@ -1,12 +1,21 @@
 """The layers of a wrapped environment, and a look at what passes between them."""
 
+import time
+import warnings
+from collections import deque
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from inspect import getattr_static
+from numbers import Number
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from apex.envs.closing import Env
+from apex.envs.isolation import Env, Generators
+from apex.envs.watchdog import FAILURES
+from apex.errors import UsageError
 
 
 def layers_of(env: Env) -> list[Env]:
@@ -57,3 +66,160 @@ class StepSpy:
         self.parts = {key: deepcopy(seen[key]) for key in self._keys if key in seen}
         self.reward, self.terminated = deepcopy(reward), bool(terminated)
         return returned
+
+
+OBSERVATION_NORMALIZER, REWARD_NORMALIZER = NormalizeObservation.__name__, NormalizeReward.__name__
+
+_DROPPED = "_apex_dropped_wrappers"
+_HISTORY, _PAUSE, _COMPARED = 128, 16, 4
+"""The steps of a trial's three episodes. What a wrapper merely forgot to reset has faded by the last."""
+_SECONDS_PER_TRIAL = 2.0
+_PLAIN = (type(None), Number, np.generic, np.ndarray, np.dtype, np.random.Generator, gymnasium.Space)
+_BOOKKEEPING = ("env", "_cached_spec", "_metadata", "_saved_kwargs")
+
+
+def without_statistics(env: Env, known: Collection[str] | None) -> Env:
+    """Take Gymnasium's normalising wrappers out. Raises `UsageError` for statistics that cannot be taken out.
+
+    `known` names the wrappers that an existing run goes without. Then nothing else is changed or refused.
+    """
+    *wrappers, base = layers_of(env)
+    kept: list[Any] = []
+    dropped = []
+    for wrapper in wrappers:
+        name = type(wrapper).__name__
+        if _is_normalizer(wrapper) and (known is None or name in known):
+            if blocking := next((outer for outer in kept if not _passes_on(outer, name)), None):
+                raise _refusal(name, f", and {type(blocking).__name__} around it relies on them", "both")
+            dropped.append(name)
+        elif known is None and _keeps_statistics(wrapper):
+            raise _refusal(name, "", "it")
+        else:
+            kept.append(wrapper)
+    if not dropped:
+        return env
+    for outer, inner in zip(kept, [*kept[1:], base], strict=False):
+        outer.env = inner
+    setattr(base, _DROPPED, tuple(sorted(dropped)))
+    return kept[0] if kept else base
+
+
+def dropped_wrappers(env: Env) -> tuple[str, ...]:
+    """The names of those that `without_statistics` has taken out."""
+    return vars(layers_of(env)[-1]).get(_DROPPED, ())  # type: ignore[no-any-return]
+
+
+def _refusal(name: str, complication: str, which: str) -> UsageError:
+    return UsageError(
+        f"the wrapper {name} carries statistics from one episode into the next{complication}. Each copy of the "
+        "environment would have its own and no checkpoint would hold them, so a policy would not play as it was "
+        f"trained. Remove {which}, since apex normalises observations and rewards by itself, or use fixed statistics"
+    )
+
+
+def _is_normalizer(wrapper: Any) -> bool:
+    """A subclass may do more than normalise, and frozen statistics are the same in every copy."""
+    return type(wrapper) in (NormalizeObservation, NormalizeReward) and wrapper.update_running_mean
+
+
+def _passes_on(wrapper: Env, normalizer: str) -> bool:
+    """Whether this wrapper does the same with and without that normaliser inside it."""
+    unconcerned = gymnasium.RewardWrapper if normalizer == OBSERVATION_NORMALIZER else gymnasium.ObservationWrapper
+    return has_plain_step(wrapper) or type(wrapper).step is unconcerned.step
+
+
+def _keeps_statistics(wrapper: Any) -> bool:
+    """Whether the observations or rewards that it gives depend on those of episodes long past.
+
+    Copies of it play made-up episodes, so the simulator takes no step. Noise, a schedule and a bonus for new states
+    do not count. One that could reach outside itself, or that needs the real environment, is not tried.
+    """
+    state = [value for name, value in vars(wrapper).items() if name not in _BOOKKEEPING]
+    if has_plain_step(wrapper) or not _is_plain_data(state):
+        return False
+    (generators := Generators()).store()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            seen, paid = _trial(wrapper, generators, observation_seed=0, reward_seed=0)
+            seen_again, paid_again = _trial(wrapper, generators, observation_seed=0, reward_seed=0)
+            other_seen, _ = _trial(wrapper, generators, observation_seed=1, reward_seed=0)
+            _, other_paid = _trial(wrapper, generators, observation_seed=0, reward_seed=1)
+    except FAILURES:
+        return False
+    finally:
+        generators.install()
+    follows_observations = _is_close(seen, seen_again) and not _is_close(seen, other_seen)
+    follows_rewards = _is_close(paid, paid_again) and not _is_close(paid, other_paid)
+    return follows_observations or follows_rewards
+
+
+def _is_plain_data(value: Any, depth: int = 6) -> bool:
+    """Numbers and words, in any containers or objects. A function, a handle, a path or an address is not."""
+    if isinstance(value, _PLAIN):
+        return True
+    if isinstance(value, str):
+        return value.isidentifier()
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif not isinstance(value, list | tuple | set | deque):
+        if isinstance(value, gymnasium.Env) or not getattr(value, "__dict__", None) or hasattr(value, "__name__"):
+            return False
+        value = list(vars(value).values())
+    return depth > 0 and all(_is_plain_data(inner, depth - 1) for inner in value)
+
+
+def _trial(wrapper: Any, generators: Generators, *, observation_seed: int, reward_seed: int) -> tuple[Any, Any]:
+    """The observations and the rewards of a copy's last episode. The seeds are those of its first episode."""
+    generators.install()
+    source = _MadeUp(wrapper.env)
+    copy = deepcopy(wrapper, {id(wrapper.env): source})
+    (actions := deepcopy(wrapper.action_space)).seed(0)
+    deadline = time.monotonic() + _SECONDS_PER_TRIAL
+    for length, seeds in ((_HISTORY, (observation_seed, reward_seed)), (_PAUSE, (2, 2)), (_COMPARED, (3, 3))):
+        source.begin(*seeds)
+        copy.reset(seed=0)
+        steps = []
+        for _ in range(length):
+            steps.append(deepcopy(copy.step(actions.sample())[:2]))
+            if time.monotonic() > deadline:
+                raise TimeoutError
+    return [observation for observation, _ in steps], [reward for _, reward in steps]
+
+
+class _MadeUp(gymnasium.Env[Any, Any]):
+    """Gives random observations and rewards, in the spaces of another environment."""
+
+    def __init__(self, like: Env) -> None:
+        self.observation_space = deepcopy(like.observation_space)
+        self.action_space = deepcopy(like.action_space)
+
+    def begin(self, observation_seed: int, reward_seed: int) -> None:
+        self.observation_space.seed(observation_seed)
+        self.action_space.seed(0)
+        self._rewards = np.random.default_rng(reward_seed)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        return _moderate(self.observation_space.sample()), {}
+
+    def step(self, action: Any) -> Any:
+        return _moderate(self.observation_space.sample()), self._rewards.normal(), False, False, {}
+
+
+def _moderate(sample: Any) -> Any:
+    """Some spaces have the largest float as their bound, and statistics of such samples would overflow."""
+    if isinstance(sample, dict):
+        return {key: _moderate(inner) for key, inner in sample.items()}
+    if isinstance(sample, tuple):
+        return tuple(map(_moderate, sample))
+    return np.fmod(sample, 999_983) if isinstance(sample, np.ndarray) and sample.dtype.kind == "f" else sample
+
+
+def _is_close(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(_is_close(inner, other.get(key)) for key, inner in one.items())
+    if isinstance(one, Sequence) and not isinstance(one, str):
+        return all(map(_is_close, one, other))
+    if np.asarray(one).dtype.kind != "f":
+        return np.array_equal(one, other)
+    return np.shape(one) == np.shape(other) and np.allclose(one, other, rtol=1e-4, atol=0, equal_nan=True)

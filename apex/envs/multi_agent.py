@@ -14,9 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import Ending, Episode, TimeStep
-from apex.envs.closing import Env
-from apex.envs.describing import describe
-from apex.envs.observer import executed_action, observe, reward_of
+from apex.envs.convert import describe, executed_action, observe, reward_of
+from apex.envs.isolation import Env
 from apex.envs.players import check_no_late_mask, checked, own_action
 from apex.envs.settings import EnvSettings
 from apex.envs.tally import EpisodeStatistics

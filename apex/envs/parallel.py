@@ -23,12 +23,21 @@ from apex.core.arrays import Array
 from apex.core.files import absolute
 from apex.core.host import is_orphaned, start_module
 from apex.core.steps import TimeStep
-from apex.envs.boundary import boundary
 from apex.envs.failing import FailureCount, HangCount
+from apex.envs.isolation import SECONDS_TO_CLOSE, boundary
 from apex.envs.settings import EnvSettings
-from apex.envs.stalls import Call, CallBoard, CallTimer, Limits, own_board
-from apex.envs.vector import SECONDS_TO_CLOSE, VectorEnv
-from apex.envs.watchdog import INTERRUPT, NEEDS_WORKERS, PREEMPT, interrupt_handler
+from apex.envs.vector import VectorEnv
+from apex.envs.watchdog import (
+    INTERRUPT,
+    NEEDS_WORKERS,
+    PREEMPT,
+    Call,
+    CallBoard,
+    CallTimer,
+    Limits,
+    interrupt_handler,
+    own_board,
+)
 from apex.errors import ApexError
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,11 @@ import gymnasium
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import Ending, TimeStep
-from apex.envs.closing import Env
-from apex.envs.describing import describe
+from apex.envs.convert import DiscreteAction, describe, executed_action, observe, reward_of
 from apex.envs.goals import Hindsight, Relabeller, has_goals
-from apex.envs.observer import executed_action, observe, reward_of
+from apex.envs.isolation import Env
 from apex.envs.settings import EnvSettings
 from apex.envs.tally import EpisodeStatistics
-from apex.envs.values import DiscreteAction
 
 _STEP = ("observation", "reward", "terminated", "truncated", "info")
 

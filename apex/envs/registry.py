@@ -1,63 +1,69 @@
-"""From an environment's id to the environments themselves."""
+"""Gives an environment's class, or a function that makes one, an id for the length of a call."""
 
-import importlib
-import pickle
-import shlex
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import KW_ONLY, dataclass, replace
+import dis
+import hashlib
+import re
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import Enum
 from functools import partial
-from importlib import metadata
-from types import ModuleType
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal
 
-import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
-from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.action_spaces import may_be_masked
-from apex.envs.closing import Env, close_all, idle_envs
-from apex.envs.failing import FAILURES, refuse_if_lasting
-from apex.envs.goals import Hindsight
-from apex.envs.gym import GymEnvs
-from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium, pettingzoo_specs
-from apex.envs.parallel import ParallelEnvs
-from apex.envs.settings import OBJECT_PREFIX, REMOTE, AtariSettings, EnvSettings
-from apex.envs.sharing import refuse_shared_simulator
-from apex.envs.statistics import dropped_wrappers, without_statistics
-from apex.envs.user_code import import_user_code, imported_so_far
-from apex.envs.values import ListOrTuple
-from apex.envs.vector import VectorEnv
-from apex.envs.watchdog import needs_workers
-from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
-from apex.errors import ApexError, UnknownEnvError, UsageError, unknown
-from apex.run.withheld import redact, refuse_withheld
+from apex.core.lazy import import_extra
+from apex.envs.multi_agent import pettingzoo_specs
+from apex.envs.settings import OBJECT_PREFIX, REMOTE, EnvSettings
+from apex.envs.wrappers import is_built_in_wrapper
+from apex.errors import UnknownEnvError, UsageError, unknown
+
+EnvSource = str | Callable[..., Any]
+
+_registry_lock = threading.RLock()
+"""Calls on several threads may give different objects one id, so they take turns."""
+
+
+@contextmanager
+def named(env: EnvSource | None) -> Iterator[str | None]:
+    """The id comes from the object's name, so a resume with the same class or function finds the same id."""
+    with _registry_lock:
+        if env is None or isinstance(env, str):
+            yield env
+            return
+        if not callable(env) or isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"env is {str(env)[:100]}, but each actor builds environments of its own: pass an id, a class, "
+                "or a function that makes one, such as `lambda: MyEnv(size=5)`"
+            )
+        name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
+        env_id = OBJECT_PREFIX + (re.sub(r"\W", "", name) or "env")
+        earlier, gymnasium.registry[env_id] = gymnasium.registry.get(env_id), EnvSpec(env_id, env)
+        try:
+            yield env_id
+        finally:
+            del gymnasium.registry[env_id]
+            if earlier:
+                gymnasium.registry[env_id] = earlier
+
 
 Family = Literal["atari", "minatar", "other"]
 
+
 _FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
-_NOT_FOR_ATARI = ("kwargs", "wrappers", "frame_stack", "info_last", "info_sum", "workers", "seed_limit")
+
+
 _KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
 
 
 def family(env_id: str) -> Family:
     return _FAMILIES.get(env_id.partition("/")[0], "other")
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(f"{error}: {_install_hint(extra)}") from None
-
-
-def _install_hint(extra: str) -> str:
-    """By the libraries' own names, since apex may have come from a clone, a wheel or a URL."""
-    needed = (
-        each.partition(";")[0] for each in metadata.requires("apex-replay") or () if f"extra == '{extra}'" in each
-    )
-    return f"the extra {extra!r} has it, so run `{shlex.join(['pip', 'install', *map(str.strip, needed)])}`"
 
 
 def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
@@ -100,175 +106,6 @@ def may_never_end(env: EnvSettings) -> bool:
     return not (env.max_episode_steps or find_spec(env.id).max_episode_steps or is_wrapped or family(env.id) != "other")
 
 
-def make_envs(
-    env: EnvSettings,
-    atari: AtariSettings,
-    *,
-    seeds: list[int],
-    threads: int = 1,
-    render: bool = False,
-    actor: int = 0,
-    first_env: int = 0,
-    stored: EnvironmentSpec | None = None,
-    timed: bool = False,
-    hindsight: Hindsight | None = None,
-) -> VectorEnv:
-    """One environment per seed. They are those from `first_env` on of this `actor`.
-
-    A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
-    A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
-    """
-    spec = find_spec(env.id)
-    in_workers = not render and (env.workers or (timed and env.step_timeout) or needs_workers())
-    if family(env.id) == "atari":
-        from apex.envs.atari import AtariEnvs
-
-        if unused := [name for name in _NOT_FOR_ATARI if getattr(env, name) != getattr(EnvSettings(), name)]:
-            raise UsageError(
-                f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
-            )
-        make = partial(
-            AtariEnvs, spec.kwargs["game"], atari, max_steps=env.max_episode_steps, threads=threads, render=render
-        )
-        return ParallelEnvs(env, lambda _, seeds: make(seeds=seeds), seeds=seeds) if in_workers else make(seeds=seeds)
-
-    asks_method = env.action_masks and (stored is None or stored.mask == "info")
-    dropped = stored.dropped_wrappers if stored else None
-    builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight, dropped=dropped)
-    if in_workers:
-        idle_envs.close()
-        by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored, hindsight=hindsight)
-        return ParallelEnvs(env, _for_workers(builder, by_id), seeds=seeds, first_env=first_env)
-    return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
-
-
-def _for_workers(builder: "Builder", by_id: Callable[..., VectorEnv]) -> Callable[[int, list[int]], VectorEnv]:
-    """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
-    imports, pickled = imported_so_far(), None
-    try:
-        pickled = cloudpickle.dumps(builder)
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-        if not imports:
-            raise UsageError(
-                f"{builder.settings.id} cannot be sent to a worker process ({error}): register it in a module, "
-                "and name that with --import or `imports`"
-            ) from None
-
-    def make(first_env: int, seeds: list[int]) -> VectorEnv:
-        import_user_code(imports)
-        return pickle.loads(pickled).envs(first_env, seeds) if pickled else by_id(seeds=seeds, first_env=first_env)
-
-    return make
-
-
-@dataclass(frozen=True)
-class Builder:
-    """All that it takes to build an environment, in this process or in a worker."""
-
-    settings: EnvSettings
-    spec: gymnasium.envs.registration.EnvSpec
-    wrappers: list[tuple[Callable[..., Env], dict[str, Any]]]
-    _: KW_ONLY
-    render: bool
-    actor: int
-    asks_method: bool
-    hindsight: Hindsight | None = None
-    dropped: tuple[str, ...] | None = None
-    """The wrappers with running statistics that the run goes without. None for a new run, which looks for them."""
-
-    @classmethod
-    def of(cls, env: EnvSettings, **options: Any) -> "Builder":
-        return cls(env, find_spec(env.id), [find_wrapper(entry, env.info_sum) for entry in env.wrappers], **options)
-
-    def env(self, index: int) -> Env:
-        built = self._build(index)
-        try:
-            return self._with_mask(without_statistics(built, self.dropped))
-        except UsageError:
-            close_all([built])
-            raise
-
-    def envs(self, first_env: int, seeds: list[int], *, is_built_in: bool = False) -> GymEnvs:
-        dropped: set[str] = set()
-
-        def build(index: int) -> Env:
-            idle = idle_envs.take(self._recipe(first_env + index))
-            env = self.env(first_env + index) if idle is None else idle
-            dropped.update(dropped_wrappers(env))
-            return env
-
-        def release(envs: list[Env]) -> None:
-            idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
-
-        were_tried = idle_envs.has(self._recipe(first_env + 1))
-        if len(seeds) > 1 and not (is_built_in or were_tried):
-            refuse_shared_simulator(self.settings, build)
-        envs = GymEnvs(
-            self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
-        )
-        envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
-        if self.hindsight and self.hindsight.is_probe and envs.spaces.has_goals:
-            with ExitStack() as on_failure:
-                on_failure.callback(envs.close)
-                envs.spaces = replace(envs.spaces, has_goals=self.hindsight.is_borne_out(envs))
-                on_failure.pop_all()
-        return envs
-
-    def _recipe(self, index: int) -> str:
-        env = self.settings
-        own = self.wrappers, self.render, self.actor, index
-        return repr((env.id, env.kwargs, env.max_episode_steps, *own))
-
-    def _with_mask(self, env: Env) -> Env:
-        return MaskFromMethod.if_needed(env) if self.asks_method else env
-
-    def _build(self, index: int) -> Env:
-        refuse_withheld(self.settings.kwargs, self.settings.wrappers)
-        env, spec, known = self.settings, self.spec, {"$actor": self.actor, "$env": index}
-        options = _filled_in(env.kwargs, known, ListOrTuple) | ({"render_mode": "rgb_array"} if self.render else {})
-        try:
-            # Through the spec, since `make` would take some names for itself.
-            create: Any = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
-            spec = replace(spec, entry_point=as_gymnasium(create), kwargs=spec.kwargs | options)
-            built = gymnasium.make(spec, env.max_episode_steps, True)
-            if isinstance(built.unwrapped, MultiAgentEnv) and self.wrappers:
-                raise UsageError("env.wrappers do not apply to PettingZoo: wrap it in the function that you register")
-            has_mask = _observes_mask(built)
-            for wrapper, arguments in self.wrappers:
-                built = wrapper(self._with_mask(built), **_filled_in(arguments, known, list))
-        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-            extra = next((name for name in ("box2d", "mujoco") if name in str(spec.entry_point)), None)
-            hint = _install_hint(extra) if extra else error
-            raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
-        except FAILURES as error:
-            refuse_if_lasting(env.id, error)
-            kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
-            cause = redact(f"{type(error).__name__}: {error}", env.kwargs, env.wrappers)
-            raise kind(f"{env.id} could not be built: {cause}") from error
-        if env.action_masks and has_mask and any(entry["name"] == "DelayObservation" for entry in env.wrappers):
-            close_all([built])
-            raise UsageError(f"DelayObservation would delay the observation's {MASK} too: give the mask in info")
-        if env.action_masks and has_mask and not _observes_mask(built):
-            close_all([built])
-            raise UsageError(
-                f"env.wrappers take the {MASK} out of the observation: leave it, or set env.action_masks=false"
-            )
-        return built
-
-
-def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
-    seen = env.observation_space
-    return may_be_masked(env.action_space) and isinstance(seen, gymnasium.spaces.Dict) and MASK in seen.spaces
-
-
-def _filled_in(value: Any, known: dict[str, int], array: type[list[Any]]) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled_in(inner, known, array) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return (array if isinstance(value, list) else tuple)(_filled_in(inner, known, array) for inner in value)
-    return known.get(value, value) if isinstance(value, str) else value
-
-
 def _is_usable(env_id: str, spec: gymnasium.envs.registration.EnvSpec) -> bool:
     return family(env_id) == "atari" or not str(spec.entry_point).startswith("ale_py")
 
@@ -278,3 +115,131 @@ def _register(name: Family) -> None:
         import_extra("ale_py", "atari")
     elif name == "minatar" and "MinAtar/Breakout-v0" not in gymnasium.registry:
         import_extra("minatar.gym", "minatar").register_envs()
+
+
+_DEEPEST = 8
+_INCIDENTAL = ("CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME")
+"""Instructions that come and go with the place where the same source is compiled."""
+_READS_NAME = ("LOAD_GLOBAL", "LOAD_DEREF")
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+def fingerprint(make: object) -> str:
+    home = getattr(getattr(make, "func", make), "__module__", None)
+    return hashlib.sha256(repr(_Describer(home).describe(make, ())).encode()).hexdigest()[:12]
+
+
+class _Describer:
+    """Turns a value into nested lists of text. Functions of modules other than `home` count by their names."""
+
+    def __init__(self, home: str | None) -> None:
+        self._home = home
+
+    def describe(self, value: Any, path: tuple[int, ...]) -> Any:
+        """`path` has the identities of the objects that led here."""
+        if value is None or isinstance(value, str | bytes | int | float | complex | range | Enum | PurePath):
+            return repr(value)
+        if id(value) in path or len(path) > _DEEPEST:
+            return _name(type(value))
+        inner = partial(self.describe, path=(*path, id(value)))
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if isinstance(value, type):
+            if "<locals>" not in value.__qualname__:
+                return _name(value)
+            return [_name(value), inner(value.__bases__), inner(_members(value))]
+        if isinstance(value, FunctionType):
+            if value.__module__ != self._home and "<" not in value.__qualname__:
+                return _name(value)
+            return [_instructions(value.__code__), inner((value.__defaults__, value.__kwdefaults__, _inputs(value)))]
+        if isinstance(value, MethodType):
+            return inner((value.__func__, value.__self__))
+        if isinstance(value, partial):
+            return inner((value.func, value.args, value.keywords))
+        if isinstance(value, Mapping):
+            return sorted(repr((inner(key), inner(each))) for key, each in value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(repr(inner(each)) for each in value)
+        if isinstance(value, list | tuple):
+            return [inner(each) for each in value]
+        return self._describe_object(value, inner)
+
+    def _describe_object(self, value: Any, inner: Callable[[Any], Any]) -> Any:
+        """The state of a lock, a logger or another object of the standard library says nothing of the environment."""
+        if hasattr(type(value), "__array__"):
+            with suppress(TypeError, ValueError, RuntimeError):
+                array = np.asarray(value)
+                if array.dtype.hasobject:
+                    return inner(array.tolist())
+                return [array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+        is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+        if is_standard and not isinstance(value, Namespace | SimpleNamespace):
+            return [_name(type(value)), getattr(value, "__qualname__", "")]
+        return [inner(type(value)), inner(_members(value))]
+
+
+def _name(value: Any) -> str:
+    return f"{value.__module__}.{value.__qualname__}"
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Its attributes, without those that Python adds or caches."""
+    names = {*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())}
+    own = (name for name in names if name == "__init__" or not name.startswith(("__", "_abc_", "_np_random")))
+    return {name: getattr(value, name, None) for name in own}
+
+
+def _essential(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _INCIDENTAL]
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """What the code does, without its file, its lines, or the places in its tables."""
+    described: list[Any] = []
+    for each in _essential(code):
+        argument = each.argval
+        if isinstance(argument, CodeType):
+            argument = _instructions(argument)
+        elif each.opname == "KW_NAMES":
+            argument = code.co_consts[each.arg or 0]
+        elif isinstance(argument, frozenset):
+            argument = sorted(map(repr, argument))
+        elif each.opcode in dis.hasjrel:
+            argument = None
+        described.append(("LOAD_ATTR" if each.opname in _READS_ATTRIBUTE else each.opname, argument))
+    return described
+
+
+def _inputs(function: FunctionType) -> list[Any]:
+    """The values that it reads from its closure and its module."""
+    scope = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            scope[name] = cell.cell_contents
+    return list(_read_by(function.__code__, scope))
+
+
+def _read_by(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    scope = {name: value for name, value in scope.items() if name not in code.co_cellvars}
+    instructions = _essential(code)
+    for at, each in enumerate(instructions):
+        if isinstance(each.argval, CodeType):
+            yield from _read_by(each.argval, scope)
+        elif each.opname in _READS_NAME and each.argval in scope:
+            yield _narrowed(scope[each.argval], instructions[at + 1 :])
+
+
+def _narrowed(value: Any, following: list[dis.Instruction]) -> Any:
+    """Of `args.size` or `config["size"]`, only the size counts. The number of steps beside it may change."""
+    if len(following) < 2:
+        return value
+    first, second = following[:2]
+    if first.opname in _READS_ATTRIBUTE and first.argval in getattr(value, "__dict__", ()):
+        member = vars(value)[first.argval]
+        # A library's classes and functions are already named by the code, and move between its versions.
+        if not (isinstance(value, type) or (isinstance(value, ModuleType) and callable(member))):
+            return _narrowed(member, following[1:])
+    is_lookup = first.opname == "LOAD_CONST" and (second.opname == "BINARY_SUBSCR" or second.argrepr == "[]")
+    if is_lookup and isinstance(value, dict) and first.argval in value:
+        return _narrowed(value[first.argval], following[2:])
+    return value

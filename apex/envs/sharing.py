@@ -21,11 +21,11 @@ import numpy as np
 
 from apex.core.arrays import Array
 from apex.core.steps import TimeStep
-from apex.envs.closing import Env, interrupted_after
 from apex.envs.failing import ONE_PER_PROCESS, one_simulator
 from apex.envs.gym import GymEnvs, refuse_one_object
+from apex.envs.isolation import Env, interrupted_after
 from apex.envs.settings import EnvSettings
-from apex.envs.stalls import Hung
+from apex.envs.watchdog import Hung
 from apex.errors import ApexError, UsageError
 
 log = logging.getLogger(__name__)

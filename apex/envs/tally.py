@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from apex.core.steps import INTERVENTION_SHARE, Episode
-from apex.envs.observer import numbers_in
+from apex.envs.convert import numbers_in
 from apex.envs.settings import EnvSettings
 
 SUCCESS = "is_success"

@@ -6,8 +6,6 @@ from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
 
-SECONDS_TO_CLOSE = 5.0
-
 
 class VectorEnv(Protocol):
     """A batch of environments that reset by themselves, within the step that ends an episode."""

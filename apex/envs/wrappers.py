@@ -11,8 +11,7 @@ import numpy as np
 
 from apex.core.actions import flatten_mask
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.action_spaces import describe_actions, is_continuous, may_be_masked
-from apex.envs.observer import INTERVENTION, numbers_in, reward_of
+from apex.envs.convert import INTERVENTION, describe_actions, is_continuous, may_be_masked, numbers_in, reward_of
 from apex.errors import UsageError, unknown
 
 Env = gymnasium.Env[Any, Any]

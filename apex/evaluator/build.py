@@ -23,7 +23,7 @@ from apex.core.scores import metric_values, summarise, with_interval
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode
 from apex.core.waiting import Waiting
-from apex.demos.recorder import StepsFile
+from apex.demos.recording import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.errors import ApexError, UsageError
 from apex.evaluator.loop import Evaluator

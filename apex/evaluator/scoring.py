@@ -9,7 +9,7 @@ from functools import partial
 
 from apex.agents.policy import Policy
 from apex.core.steps import Episode, Step
-from apex.demos.recorder import PlayedStep, StepsFile
+from apex.demos.recording import PlayedStep, StepsFile
 from apex.envs.vector import VectorEnv
 from apex.errors import ApexError
 

@@ -22,7 +22,7 @@ from apex.agents.registry import find_agent, find_encoder, register_agent, regis
 from apex.config.settings import Settings, Values
 from apex.core.host import start_module
 from apex.core.signals import REGISTERED
-from apex.envs.boundary import boundary
+from apex.envs.isolation import boundary
 from apex.envs.registry import family, find_spec, is_built_in
 from apex.envs.settings import REMOTE
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper

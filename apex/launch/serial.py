@@ -7,7 +7,7 @@ from apex.actor.build import open_actor
 from apex.config.resolving import RunSpec
 from apex.core.background import BackgroundTasks
 from apex.core.signals import Stop
-from apex.envs.boundary import boundary
+from apex.envs.isolation import boundary
 from apex.learner.build import open_learner
 from apex.report.view import OnProgress, View
 from apex.run.folder import RunFolder

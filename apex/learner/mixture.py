@@ -11,7 +11,7 @@ from apex.agents.training.transfer import to_device
 from apex.core.arrays import Array
 from apex.learner.prefetcher import Drawn, Prefetcher
 from apex.replay.storage import Storage
-from apex.run.kept import KINDS, Kind, open_kept
+from apex.run.demo_buffers import KINDS, Kind, open_kept
 from apex.run.state import Run
 
 _SECONDS_BETWEEN_LOOKS, _BATCHES_BETWEEN_LOOKS = 1.0, 32

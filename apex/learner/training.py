@@ -21,7 +21,7 @@ from apex.replay.item_cache import fits_in_memory
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
-from apex.run.kept import KINDS, Kind
+from apex.run.demo_buffers import KINDS, Kind
 from apex.run.state import Run
 
 _IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}

@@ -13,8 +13,8 @@ import numpy as np
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.observer import observe
-from apex.envs.probing import probe
+from apex.envs.convert import observe
+from apex.envs.make import probe
 from apex.envs.settings import REMOTE
 from apex.errors import ApexError, StoppedError, StoreError
 from apex.remote.wire import Declaration, read_envelope

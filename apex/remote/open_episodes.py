@@ -16,7 +16,7 @@ from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import Ending, Episode, check_reward
-from apex.envs.observer import executed_action, observe
+from apex.envs.convert import executed_action, observe
 from apex.envs.players import check_no_late_mask
 from apex.envs.tally import EpisodeStatistics
 from apex.remote.wire import Declaration, Message, read_envelope

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from apex.client import MAX_HEADER_BYTES, PROTOCOL
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.describing import describe
+from apex.envs.convert import describe
 from apex.envs.settings import EnvSettings
 from apex.replay.blocks import MAX_ITEM_BYTES
 

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from apex.envs.registry import import_extra
+from apex.core.lazy import import_extra
 from apex.errors import UnreachableError, UsageError
 from apex.report.page import render_page
 from apex.report.recorder import FolderRecorder

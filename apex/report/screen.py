@@ -8,7 +8,7 @@ from typing import Protocol
 
 from apex.core.arrays import Array
 from apex.core.files import Output, writing
-from apex.envs.registry import import_extra
+from apex.core.lazy import import_extra
 from apex.errors import UsageError
 
 _SMALLEST_SIDE = 320

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from apex.core.files import replace_file
-from apex.envs.registry import import_extra
+from apex.core.lazy import import_extra
 from apex.run.events import TEXT_COLUMNS
 
 _NOT_SCALARS = ("time", "env_steps", "actor", "number", *TEXT_COLUMNS)

@@ -8,9 +8,9 @@ from statistics import mean
 from typing import Any
 
 from apex.run.bottleneck import find_bottleneck, mean_shares
+from apex.run.demo_buffers import KINDS, kept_sizes
 from apex.run.events import RETURN_WINDOW, Event
 from apex.run.findings import ROWS, find_faults
-from apex.run.kept import KINDS, kept_sizes
 from apex.run.manifest import RunManifest
 from apex.run.progress import Progress
 from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Run, probe_key, read_manifest, server_time

@@ -18,7 +18,8 @@ from apex.config.settings import Settings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Episode
 from apex.envs.goals import Hindsight
-from apex.envs.registry import make_envs, may_never_end
+from apex.envs.make import make_envs
+from apex.envs.registry import may_never_end
 from apex.learner.sizing import check_size
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader

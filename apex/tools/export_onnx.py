@@ -13,8 +13,8 @@ from apex.agents.deployed import Deployed
 from apex.core.actions import nested
 from apex.core.arrays import Array
 from apex.core.files import Output
+from apex.core.lazy import import_extra
 from apex.core.spaces import MASK, ArraySpec, EnvironmentSpec
-from apex.envs.registry import import_extra
 from apex.errors import ApexError, UsageError
 from apex.tools.load_policy import load_deployed
 

@@ -13,10 +13,10 @@ from apex.agents.devices import choose_device
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, Array, with_prefix
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.as_trained import LIFE_LOST, hidden_differences, make_as_trained
-from apex.envs.objects import EnvSource, named
-from apex.envs.observer import observe, reward_of
-from apex.envs.user_code import import_user_code
+from apex.envs.convert import observe, reward_of
+from apex.envs.isolation import import_user_code
+from apex.envs.make import LIFE_LOST, hidden_differences, make_as_trained
+from apex.envs.registry import EnvSource, named
 from apex.errors import UsageError
 from apex.run.checkpoints import load_checkpoint
 

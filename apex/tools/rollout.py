@@ -11,16 +11,15 @@ from typing import Any
 from apex.client import Client, Episode, RefusedError, RunEndedError
 from apex.config.request import Request
 from apex.config.settings import Settings
-from apex.envs.boundary import boundary
-from apex.envs.closing import Env, close_all
-from apex.envs.failing import FAILURES, FailureCount, cause_of, refuse_if_lasting
+from apex.envs.convert import DiscreteAction
+from apex.envs.failing import FailureCount, cause_of, refuse_if_lasting
+from apex.envs.isolation import Env, boundary, close_all
+from apex.envs.make import Builder
 from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.players import checked
-from apex.envs.registry import Builder, is_built_in
+from apex.envs.registry import is_built_in
 from apex.envs.sharing import refuse_shared_simulator
-from apex.envs.stalls import Call, own_board
-from apex.envs.values import DiscreteAction
-from apex.envs.watchdog import watchdog
+from apex.envs.watchdog import FAILURES, Call, own_board, watchdog
 from apex.errors import ApexError, UsageError
 from apex.run.connecting import RunAddress
 from apex.run.withheld import redact

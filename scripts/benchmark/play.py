@@ -10,7 +10,7 @@ import numpy as np
 from apex.adders.adder import Items
 from apex.adders.nstep import NStepAdder, transition_fields
 from apex.core.steps import PolicyOutput
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from apex.actor.statistics import ActorStatistics, ObtainedReturns
 from apex.core.steps import Ending, TimeStep
-from apex.envs.action_spaces import describe_actions
+from apex.envs.convert import describe_actions
 
 
 def obtained(rewards, *, terminal, gamma=0.5):

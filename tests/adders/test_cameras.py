@@ -8,7 +8,7 @@ from apex.config.memory import estimate_item_bytes
 from apex.config.settings import Settings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Ending, PolicyOutput, TimeStep
-from apex.envs.observer import observe
+from apex.envs.convert import observe
 from apex.replay.blocks import MAX_BODY_BYTES, Layout, allocated_bytes
 from apex.replay.inserter import Inserter
 from apex.replay.manifest import Manifest

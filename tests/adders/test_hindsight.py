@@ -16,7 +16,7 @@ from apex.config.resolving import resolve
 from apex.core.steps import PolicyOutput
 from apex.envs import goals
 from apex.envs.goals import Hindsight
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.wrappers import ActionRepeat
 

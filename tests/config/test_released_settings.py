@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 import pytest
 
 from apex.config.resolving import resolve, saved_settings
-from apex.envs.user_code import import_user_code
+from apex.envs.isolation import import_user_code
 from apex.run.folder import RunFolder
 from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, request_of
 

@@ -7,7 +7,7 @@ from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.demos.loading import add_demos
 from apex.errors import StoppedError, UsageError
-from apex.run.demo_files import demo_files
+from apex.run.demo_buffers import demo_files
 from apex.run.folder import Label, RunFolder
 from tests.support.processes import wait_for
 from tests.support.runs import create_run

@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from apex.demos.journal import finish
-from apex.demos.recorder import Recorder
+from apex.demos.loading import import_into
+from apex.demos.recording import Recorder, finish
 from apex.errors import FormatError, UsageError
-from apex.tools.import_data import import_into
 from tests.support.runs import create_run
 
 
@@ -139,7 +138,7 @@ def test_a_full_disk_is_an_error_that_loses_no_written_episode(tmp_path):
 
 
 def test_memory_stays_flat_within_a_long_episode(tmp_path, monkeypatch):
-    monkeypatch.setattr("apex.demos.journal._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("apex.demos.recording._PIECE_BYTES", 100_000)
     tracemalloc.start()
     with Recorder(Counter(length=10_000, size=2_500), path := tmp_path / "play.npz") as env:
         play(env, 500)  # 10 MB

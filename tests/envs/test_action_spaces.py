@@ -4,12 +4,10 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.action_spaces import describe_actions
-from apex.envs.describing import describe
-from apex.envs.observer import observe
+from apex.demos.loading import import_into
+from apex.envs.convert import describe, describe_actions, observe
 from apex.envs.wrappers import DiscretizeBoxes
 from apex.replay.export import export_replay
-from apex.tools.import_data import import_into
 from tests.support.runs import create_run
 from tests.support.toy_envs import Console
 

@@ -9,7 +9,7 @@ from apex.core.steps import PolicyOutput
 from apex.envs import atari
 from apex.envs.atari import Game
 from apex.envs.atari_scores import score_shares
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from apex.envs.gym import GymEnvs
+from apex.envs.make import make_envs
 from apex.envs.multi_agent import MultiAgentEnv
-from apex.envs.registry import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from tests.envs.test_multi_agent import Relay
 

@@ -8,8 +8,7 @@ import pytest
 import apex
 from apex.config.request import Request
 from apex.config.resolving import resolve
-from apex.envs.fingerprint import fingerprint
-from apex.envs.objects import named
+from apex.envs.registry import fingerprint, named
 
 START = """
 import argparse, functools, logging, threading
@@ -74,7 +73,7 @@ def test_a_new_process_finds_the_same_fingerprint():
 lock, log, tags, space = threading.Lock(), logging.getLogger(), {'a', 'b', 'c'}, gymnasium.spaces.Discrete(2)
 def make(): return Env(lock, log, tags, space, object, 'a' in {'a', 'b', 'c'}, make)
 """
-    program = f"{START}{cell}from apex.envs.fingerprint import fingerprint\nprint(fingerprint(make))"
+    program = f"{START}{cell}from apex.envs.registry import fingerprint\nprint(fingerprint(make))"
     printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "1"})
     assert printed.decode().strip() == of_cells(cell)
 

@@ -6,7 +6,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from apex.envs.gym import GymEnvs
-from apex.envs.registry import find_spec, make_envs
+from apex.envs.make import make_envs
+from apex.envs.registry import find_spec
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
 

@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 import tests.support.stuck_envs  # noqa: F401
-from apex.envs import stalls
-from apex.envs.hosting import hosting
-from apex.envs.registry import make_envs
+from apex.envs import watchdog
+from apex.envs.isolation import hosting
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
-from apex.envs.stalls import Call, CallBoard, CallTimer, Limits, own_board
+from apex.envs.watchdog import Call, CallBoard, CallTimer, Limits, own_board
 from apex.errors import UsageError
 from tests.support.processes import wait_for
 
@@ -26,7 +26,7 @@ class Simulation:
 
     def __init__(self, monkeypatch):
         self.now, self.board = 0, CallBoard()
-        monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.timer = CallTimer(self.board, "Sim-v0", Limits(None))
 
     def given_up_after(self, call, seconds=math.inf):
@@ -126,7 +126,7 @@ def test_a_reset_that_hangs_costs_no_step(make):
 
 
 def test_a_build_that_hangs_is_tried_again(make, monkeypatch, caplog):
-    monkeypatch.setattr(stalls, "_EXTRA_SECONDS_TO_BUILD", 3)
+    monkeypatch.setattr(watchdog, "_EXTRA_SECONDS_TO_BUILD", 3)
     with make(workers=1, call="build") as envs:
         assert envs.step(ACTION).steps == 1
     assert "it hung for more than 3.2 s in a build" in caplog.text

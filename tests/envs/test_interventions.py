@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from apex.actor.env_groups import EnvGroup, as_executed
 from apex.config.request import Request
 from apex.config.resolving import resolve
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
 
 
 class Overridden(gymnasium.Env):

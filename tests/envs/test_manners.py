@@ -14,14 +14,12 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 
 from apex.core.spaces import EnvironmentSpec
-from apex.envs import closing
-from apex.envs.describing import describe
+from apex.envs import isolation
+from apex.envs.convert import DiscreteAction, ListOrTuple, describe, observe
 from apex.envs.failing import FailureCount
-from apex.envs.hosting import hosting
-from apex.envs.observer import observe
-from apex.envs.registry import make_envs
+from apex.envs.isolation import hosting
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
-from apex.envs.values import DiscreteAction, ListOrTuple
 from apex.errors import ApexError, UsageError
 
 
@@ -140,7 +138,7 @@ def test_a_simulator_that_seeds_torch_does_not_repeat_our_noise(make):
 
 
 def test_a_command_builds_an_environment_once_and_closes_it_last_and_briefly(make, monkeypatch, caplog):
-    monkeypatch.setattr(closing, "SECONDS_TO_CLOSE", 0.1)
+    monkeypatch.setattr(isolation, "SECONDS_TO_CLOSE", 0.1)
     calls = []
     methods = {
         "__init__": lambda self: calls.append("built"),

@@ -11,9 +11,8 @@ from apex.config.settings import Settings
 from apex.config.sources import read_file
 from apex.config.writing import to_toml
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.describing import describe
-from apex.envs.observer import observe
-from apex.envs.registry import make_envs
+from apex.envs.convert import describe, observe
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
 from tests.support import toy_envs  # noqa: F401 (it registers them)

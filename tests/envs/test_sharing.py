@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Discrete
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.envs import sharing
-from apex.envs.objects import named
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
+from apex.envs.registry import named
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
 from apex.tools.check_env import check

@@ -20,7 +20,7 @@ from gymnasium.wrappers import (
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.registry import make_envs
+from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from apex.demos import intervention_files
+from apex.demos import syncing
 from apex.demos.syncing import DemoLoader
 from apex.replay.export import export_replay
 from apex.run import catalog
+from apex.run.demo_buffers import create_kept, open_kept
 from apex.run.folder import RunFolder
-from apex.run.kept import create_kept, open_kept
 from apex.store.connection import Store
 from tests.learner.test_mixture import fill
 from tests.support.runs import create_run
@@ -61,7 +61,7 @@ def test_they_come_back_on_an_empty_server_beside_those_that_arrived_first(store
 def test_a_server_that_restarts_from_an_older_save_gets_the_newest_and_the_folder_is_bounded(
     own_server, name, folder, monkeypatch
 ):
-    monkeypatch.setattr(intervention_files, "_ITEMS_PER_FILE", 20)
+    monkeypatch.setattr(syncing, "_ITEMS_PER_FILE", 20)
     run = create_run(Store(own_server.url, patience=30), name, "replay.intervention_capacity=300")
     loader = DemoLoader(run, folder)
     for first in range(0, 1000, 10):

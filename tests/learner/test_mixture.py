@@ -8,7 +8,7 @@ from apex.learner.prefetcher import Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.sampler import Sampler
-from apex.run.kept import create_kept
+from apex.run.demo_buffers import create_kept
 from tests.support.runs import create_run
 
 

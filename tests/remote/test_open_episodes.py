@@ -13,8 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from apex import client as client_module
 from apex.client import Client, RefusedError, RunEndedError, ending_note, queue_key
 from apex.config.settings import Settings
-from apex.envs.describing import describe
-from apex.envs.observer import observe
+from apex.envs.convert import describe, observe
 from apex.remote.open_episodes import OpenEpisodes
 from apex.run.clients import Mailbox, announce_ending
 

@@ -20,7 +20,7 @@ import apex as library
 from apex.config.request import Request
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
-from apex.envs.user_code import import_user_code
+from apex.envs.isolation import import_user_code
 from tests.support.processes import QUICK
 from tests.support.released import RELEASED, find_command
 from tests.support.servers import free_port

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import apex as library
-from apex.envs.user_code import import_user_code
+from apex.envs.isolation import import_user_code
 from apex.replay import Replay
 from apex.replay.fields import flatten
 from apex.tools.export_onnx import export_policy

@@ -9,7 +9,7 @@ import pytest
 
 from apex import Recorder
 from apex.replay.sampler import Sampler
-from apex.run.kept import open_kept
+from apex.run.demo_buffers import open_kept
 from apex.run.state import Run
 from scripts import sparse_tasks
 from tests.support.processes import QUICK, TOY_ENVS, read_csv

@@ -7,9 +7,9 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from apex.config.settings import Settings
+from apex.demos.loading import export_items, import_into
 from apex.errors import FormatError, UsageError
 from apex.replay.export import export_replay
-from apex.tools.import_data import export_items, import_into
 from tests.support.runs import create_run
 
 OBS = np.arange(7.0)[:, None].repeat(4, axis=1).astype(np.float32)
@@ -98,7 +98,7 @@ def test_a_minari_dataset_is_read(run, tmp_path, monkeypatch):
     ],
 )
 def test_a_bad_file_is_refused_and_nothing_is_stored(run, tmp_path, monkeypatch, change, message):
-    monkeypatch.setattr("apex.demos.recorded_items._BLOCKS_PER_PAGE", 1)
+    monkeypatch.setattr("apex.demos.sources._BLOCKS_PER_PAGE", 1)
     np.savez(tmp_path / "bad.npz", **{name: array for name, array in (STEPS | change).items() if array is not None})
     with pytest.raises(UsageError, match=message):
         import_into(run, str(tmp_path / "bad.npz"))

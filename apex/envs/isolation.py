@@ -4,17 +4,27 @@ Every call of the user's code goes through `boundary.crossed`. Inside, the simul
 the modes of NumPy and torch as it left them. Outside, apex finds its own, and has its signals back.
 """
 
+import importlib
+import logging
 import os
 import random
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
+
+from apex.core.files import absolute, anchored
+from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
+from apex.errors import UsageError
+
+SECONDS_TO_CLOSE = 5.0
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OUR_MODES: dict[str, Any] = {
@@ -172,3 +182,137 @@ def _switch_modes(wanted: dict[str, Any]) -> dict[str, Any]:
 
 boundary = Boundary()
 """There is one, as there is one process."""
+
+
+log = logging.getLogger(__name__)
+
+Env = gymnasium.Env[Any, Any]
+
+
+def close_all(envs: Iterable[Env]) -> None:
+    """A failure is a warning. After one that hangs, the others are left alone, since they would too."""
+    for env in envs:
+        try:
+            with boundary.crossed(), own_board().during(Call.CLOSE), interrupted_after(SECONDS_TO_CLOSE):
+                env.close()
+        except Hung:
+            log.warning("the environment's close() did not return within %g s: going on without it", SECONDS_TO_CLOSE)
+            return
+        except (Exception, SystemExit) as error:
+            log.warning("the environment's close() failed: %r", error)
+
+
+@contextmanager
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """Raises `Hung` in the block if it lasts longer.
+
+    That takes a signal. The block cannot go to another thread, because a window or a GL context belongs to its own.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise Hung
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+
+
+class IdleEnvs:
+    """Keeps environments that are out of use, each under what it was built from, for whoever asks for the same."""
+
+    def __init__(self) -> None:
+        self._envs: dict[str, Env] | None = None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """For the length of a command, whose results are thus safe before anything is closed."""
+        outer, self._envs = self._envs, {}
+        try:
+            yield
+        finally:
+            self.close()
+            self._envs = outer
+
+    def put(self, envs: dict[str, Env]) -> None:
+        if self._envs is None or self._envs.keys() & envs.keys():
+            close_all(envs.values())
+        else:
+            self._envs |= envs
+
+    def has(self, recipe: str) -> bool:
+        return recipe in (self._envs or {})
+
+    def take(self, recipe: str) -> Env | None:
+        """If there is none, all others are closed, since the one that is built instead may need their ports."""
+        if self._envs and recipe in self._envs:
+            return self._envs.pop(recipe)
+        self.close()
+        return None
+
+    def close(self) -> None:
+        if self._envs:
+            envs, self._envs = self._envs, {}
+            close_all(envs.values())
+
+
+idle_envs = IdleEnvs()
+
+
+_imported: list[list[str]] = []
+
+
+@contextmanager
+def remembering_imports() -> Iterator[None]:
+    _imported.append([])
+    try:
+        yield
+    finally:
+        _imported.pop()
+
+
+def imported_so_far() -> list[str]:
+    """Within `remembering_imports`: what a worker must import to know the same names as this process."""
+    return list(dict.fromkeys(_imported[-1])) if _imported else []
+
+
+def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None:
+    """Each is a .py file, or a module's name. That is also looked for here, or in a folder put before it.
+
+    With a `seed`, what they draw from the global generators is the same each time.
+    """
+    generators = Generators(seed)
+    for module in modules:
+        file = absolute(module).resolve() if module.endswith(".py") else None
+        if file and not file.is_file():
+            raise UsageError(f"cannot import {module!r}: there is no such file")
+        folder, name = (
+            (file.parent, file.stem) if file else (absolute(Path(module).parent).resolve(), Path(module).name)
+        )
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        try:
+            with boundary.crossed(generators):
+                found = getattr(importlib.import_module(name), "__file__", None)
+        except FAILURES as error:
+            kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+            raise UsageError(f"cannot import {module!r}: {kind}{error}") from error
+        if file and (found is None or Path(found).resolve() != file):
+            raise UsageError(f"cannot import {module!r}: another module is named {name!r}, so rename the file")
+        if _imported:
+            _imported[-1].append(module)
+
+
+@contextmanager
+def hosting() -> Iterator[None]:
+    """Around a whole command. Its environments are closed at its end, and the process is then as it was found."""
+    with anchored(), boundary.drawn(), watchdog.on_duty(), idle_envs.kept(), remembering_imports():
+        yield
