@@ -27,10 +27,10 @@ from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.learner.prefetcher import Prefetcher
 from apex.replay.blocks import Block
-from apex.replay.ids import split_ids
 from apex.replay.inserter import Inserter
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
+from apex.replay.shard import split_ids
 from apex.replay.storage import Storage
 from apex.run.folder import RunFolder
 from apex.run.lease import Lease

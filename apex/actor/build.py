@@ -40,15 +40,13 @@ from apex.envs.settings import REMOTE
 from apex.envs.watchdog import own_board
 from apex.errors import ApexError, ReplacedError
 from apex.remote.describing import describe_if_asked
+from apex.remote.mailbox import Mailbox
 from apex.remote.open_episodes import OpenEpisodes
-from apex.run.clients import Mailbox
 from apex.run.connecting import RunAddress, join_run
 from apex.run.demo_buffers import open_kept
 from apex.run.lease import RENEW_SECONDS, Lease
-from apex.run.progress_client import ProgressClient
-from apex.run.shared_weights import SharedWeights
-from apex.run.state import ACTOR, Run
-from apex.run.weights import SHARED_WEIGHTS, WeightClient
+from apex.run.state import ACTOR, ProgressClient, Run
+from apex.run.weights import SHARED_WEIGHTS, SharedWeights, WeightClient
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,8 @@ from apex.actor.trials import TrialClient
 from apex.core.steps import TimeStep
 from apex.core.waiting import Waiting
 from apex.envs.vector import VectorEnv
-from apex.run.progress import Progress
-from apex.run.progress_client import ProgressClient
 from apex.run.rate_limiter import RateLimiter
+from apex.run.state import Progress, ProgressClient
 from apex.run.weights import WeightClient
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from apex.actor.env_groups import EnvGroups
 from apex.core.arrays import Tensors
 from apex.run.evaluation import Trial
-from apex.run.progress_client import ProgressClient, SettingsChangedError
-from apex.run.state import Run
+from apex.run.state import ProgressClient, Run, SettingsChangedError
 
 
 class TrialClient:

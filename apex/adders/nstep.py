@@ -12,8 +12,7 @@ from apex.adders.frames import field_name, frame_indices, frames, needed_frames,
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import PolicyOutput, TimeStep
-from apex.replay.blocks import Layout
-from apex.replay.fields import Field
+from apex.replay.blocks import Field, Layout
 
 
 def transition_fields(spaces: EnvironmentSpec) -> dict[str, Field]:

@@ -11,7 +11,7 @@ from apex.adders.frames import field_name, frame_indices, frames, pool_name
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import PolicyOutput, TimeStep
-from apex.replay.fields import Field
+from apex.replay.blocks import Field
 
 NO_ACTION = -1
 """The last action, at an episode's start."""

@@ -13,7 +13,7 @@ from apex.agents.networks.encoders import Observations
 from apex.agents.networks.weights import load_weights
 from apex.core.arrays import Tensors
 from apex.core.spaces import EnvironmentSpec
-from apex.replay.fields import nest
+from apex.replay.blocks import nest
 
 STATE, REWARD, NEXT_STATE = "recurrent_state", "last_reward", "next_recurrent_state"
 N = TypeVar("N", bound=nn.Module)

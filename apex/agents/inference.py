@@ -10,7 +10,7 @@ from apex.core.arrays import Array
 from apex.jit.compiler import Compiler
 from apex.jit.function import CompiledFunction
 from apex.jit.recording import TensorFunction
-from apex.replay.fields import nest
+from apex.replay.blocks import nest
 
 
 class Inference:

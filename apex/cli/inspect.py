@@ -63,7 +63,7 @@ def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | Non
     """Show who is alive, and who waits for whom."""
     with errors_as_exit_codes("status"):
         from apex.run.connecting import RunAddress
-        from apex.tools.status import look_up_status
+        from apex.run.status import look_up_status
 
         found = look_up_status(RunAddress.find(url, name, run_dir, wait=0))
         click.echo(json.dumps(found, indent=2) if as_json else status_text(found))

@@ -82,9 +82,9 @@ def learner(
 ) -> None:
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
     with until_signalled("learner", goes_last=True, user_code=True) as stop:
+        from apex.run.catalog import bring_replay
         from apex.run.connecting import RunAddress
-        from apex.run.moving import bring_replay
-        from apex.run.no_progress import NoProgressError
+        from apex.run.status import NoProgressError
 
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request

@@ -11,7 +11,7 @@ from apex.core.arrays import Array
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import FormatError, NotFoundError, StoreError
 from apex.replay.blocks import LZ4_SHARE, Layout, allocated_bytes
-from apex.replay.manifest import Manifest
+from apex.replay.storage import Manifest
 from apex.report.text import size_text
 from apex.run.catalog import stored_names
 from apex.run.state import Run

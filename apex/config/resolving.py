@@ -20,8 +20,8 @@ from apex.envs.make import probe
 from apex.envs.registry import find_spec
 from apex.envs.settings import OBJECT_PREFIX, REMOTE
 from apex.errors import UsageError
-from apex.replay.ids import MAX_SHARDS
-from apex.replay.manifest import Manifest
+from apex.replay.shard import MAX_SHARDS
+from apex.replay.storage import Manifest
 from apex.run.checkpoints import load_checkpoint
 from apex.run.demo_buffers import demo_files
 from apex.run.folder import RunFolder

@@ -25,7 +25,7 @@ from apex.core.spaces import EnvironmentSpec
 from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
 from apex.envs.tally import SUCCESS
 from apex.errors import UsageError, suggest
-from apex.replay.fields import Field
+from apex.replay.blocks import Field
 from apex.run.rate_limiter import RateLimiter
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from apex.adders.sequences import NO_ACTION, SequenceSpec
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, BoxCheck, EnvironmentSpec
-from apex.replay.fields import conform, nest
+from apex.replay.blocks import conform, nest
 from apex.replay.npz import array_names, read_comment, read_pages
-from apex.replay.priorities import check_priorities
+from apex.replay.shard import check_priorities
 
 Columns = dict[str, Array]
 

@@ -15,8 +15,8 @@ from apex.demos.exported_items import ReturnSettings
 from apex.demos.sources import Source
 from apex.errors import StoppedError, UsageError
 from apex.replay.blocks import Block, Layout
-from apex.replay.export import export_replay
 from apex.replay.inserter import Inserter
+from apex.replay.npz import export_replay
 from apex.replay.storage import Storage
 from apex.run.demo_buffers import MAX_DEMOS, DemoFile, demo_files, fields_text, stage, staging_path
 from apex.run.folder import RunFolder

@@ -25,10 +25,8 @@ from apex.demos.exported_items import ItemFile
 from apex.demos.recording import is_journal, read_journal
 from apex.envs.convert import look_up, observe
 from apex.errors import UsageError
-from apex.replay.blocks import Block, Layout
-from apex.replay.fields import nest
-from apex.replay.npz import array_names, read_pages, row_count
-from apex.replay.packing import pack_pages
+from apex.replay.blocks import Block, Layout, nest
+from apex.replay.npz import array_names, pack_pages, read_pages, row_count
 
 
 class RecordedStep(NamedTuple):

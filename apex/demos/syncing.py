@@ -19,7 +19,7 @@ from apex.replay.storage import Storage
 from apex.run.demo_buffers import DemoFile, create_kept, demo_files, fields_text, open_kept, stage
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.store.keys import key
+from apex.store.address import key
 
 _ITEMS_PER_FILE = 256
 _ITEMS_PER_READ = 256

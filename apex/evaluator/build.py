@@ -34,8 +34,7 @@ from apex.run.connecting import RunAddress, join_run
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
-from apex.run.progress_client import ProgressClient
-from apex.run.state import ACTOR, EVALUATOR, Run
+from apex.run.state import ACTOR, EVALUATOR, ProgressClient, Run
 from apex.run.weights import WeightClient
 
 log = logging.getLogger(__name__)

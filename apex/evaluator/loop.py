@@ -10,7 +10,7 @@ from apex.core.steps import Episode
 from apex.core.waiting import Waiting
 from apex.evaluator.scoring import EndlessEpisodeError
 from apex.run.lease import Lease
-from apex.run.progress_client import ProgressClient
+from apex.run.state import ProgressClient
 from apex.run.weights import WeightClient
 
 log = logging.getLogger(__name__)

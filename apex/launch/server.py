@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 from apex.core.files import try_lock, writing
 from apex.errors import StoreError, UsageError
+from apex.store.address import ROOT
 from apex.store.connection import Store
-from apex.store.keys import ROOT
 from apex.store.rdb import RdbSaver, serving_rdb
 from apex.store.server import had_server, saving_config, saving_into
 

@@ -28,14 +28,13 @@ from apex.launch.children import Child, stop_children
 from apex.launch.fleet import role_arguments, running_actors
 from apex.remote.describing import wait_for_spaces
 from apex.report.view import OnProgress, View, open_view
+from apex.run.catalog import bring_replay
 from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
-from apex.run.moving import bring_replay
 from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
-from apex.store.address import connection_options
+from apex.store.address import MAX_NAME_LENGTH, check_name, connection_options
 from apex.store.connection import Store
-from apex.store.keys import MAX_NAME_LENGTH, check_name
 from apex.store.private_server import PrivateServer
 from apex.store.programs import find_server
 from apex.store.server import is_private

@@ -36,7 +36,7 @@ from apex.report.recorder import FolderRecorder
 from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
-from apex.run.no_progress import likely_cause, require_progress
+from apex.run.status import likely_cause, require_progress
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
-from apex.run.progress import Counters, Progress
+from apex.run.state import Counters, Progress
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, names: list[str | int], *, keep: int) -> None:

@@ -10,8 +10,8 @@ from apex.learner.publisher import Publisher
 from apex.learner.selection import Selector
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater
-from apex.run.progress import Progress
 from apex.run.rate_limiter import RateLimiter
+from apex.run.state import Progress
 
 log = logging.getLogger(__name__)
 

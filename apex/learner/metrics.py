@@ -11,10 +11,9 @@ from apex.agents.settings import AgentSettings
 from apex.core.stopwatch import Rates
 from apex.learner.loop import Learner
 from apex.report.recorder import Outputs
-from apex.run.bottleneck import mean_shares
 from apex.run.lease import Lease
-from apex.run.progress import Progress
-from apex.run.state import ACTOR
+from apex.run.state import ACTOR, Progress
+from apex.run.status import mean_shares
 
 
 class MetricsReporter:

@@ -13,9 +13,8 @@ from apex.core.waiting import Waiting
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater
 from apex.run.lease import Lease
-from apex.run.progress import Progress
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import ACTOR, EVALUATOR
+from apex.run.state import ACTOR, EVALUATOR, Progress
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,7 @@ from apex.run.evaluation import Score, scores_state
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
-from apex.run.progress import Counters, Progress
-from apex.run.state import LEARNER, Run, read_manifest, server_time
+from apex.run.state import LEARNER, Counters, Progress, Run, read_manifest, server_time
 from apex.run.withheld import PRIVATE_SETTINGS
 from apex.store.connection import Store
 

@@ -14,7 +14,7 @@ from apex.learner.trials import Trials
 from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score, scores_state
 from apex.run.lease import Lease
-from apex.run.progress import Progress
+from apex.run.state import Progress
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import time
 from apex.config.sections import RunSettings
 from apex.report.text import number_text
 from apex.run.evaluation import Score
-from apex.run.progress import Progress
 from apex.run.rate_limiter import RateLimiter
+from apex.run.state import Progress
 
 _LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
 """How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""

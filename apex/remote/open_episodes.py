@@ -19,8 +19,8 @@ from apex.core.steps import Ending, Episode, check_reward
 from apex.envs.convert import executed_action, observe
 from apex.envs.players import check_no_late_mask
 from apex.envs.tally import EpisodeStatistics
+from apex.remote.mailbox import STARTS, Mailbox
 from apex.remote.wire import Declaration, Message, read_envelope
-from apex.run.clients import STARTS, Mailbox
 
 log = logging.getLogger(__name__)
 

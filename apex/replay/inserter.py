@@ -9,9 +9,7 @@ import numpy as np
 
 from apex.core.arrays import Array
 from apex.replay.blocks import Block
-from apex.replay.ids import make_ids
-from apex.replay.priorities import check_priorities, check_stored
-from apex.replay.shard import ENTRY, MAX_CALL_ITEMS
+from apex.replay.shard import ENTRY, MAX_CALL_ITEMS, check_priorities, check_stored, make_ids
 from apex.replay.storage import Storage
 
 _MAX_CALL_BYTES = 8 << 20

@@ -4,18 +4,25 @@ import io
 import json
 import math
 import sys
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from apex.core.arrays import Array
+from apex.core.files import Output
 from apex.errors import UsageError, check_format
-from apex.replay.blocks import MAX_ITEM_BYTES
+from apex.replay.blocks import MAX_ITEM_BYTES, Block, Layout
+from apex.replay.reader import Reader
+from apex.replay.shard import Shard
+from apex.replay.storage import Storage
 
 FORMAT = 1
 """Of an export."""
@@ -127,3 +134,108 @@ def _header(name: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype
         return read_header(header)
     except Exception:  # It is parsed as Python, which fails in many ways, MemoryError among them.
         raise ValueError(f"the header of {name!r} is damaged") from None
+
+
+_EXPORT_PAGE_BYTES = 32 << 20
+_MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
+"""The end of a zip file with an export's comment."""
+
+
+def export_replay(
+    storage: Storage, path: Path, *, returns: Mapping[str, Any] | None = None, overwrite: bool = False
+) -> int:
+    """Write an array per field, and `priority`: shard by shard, oldest first. Returns the number of items.
+
+    The replay may be in use: items that are evicted before their turn are left out.
+    For a run's replay, `returns` holds the settings that its items were made with, which an import checks.
+    """
+    layout, reader = storage.layout, Reader(storage.layout)
+    if "priority" in layout.fields:
+        raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
+    page_items = min(4096, max(storage.manifest.block_items, _EXPORT_PAGE_BYTES // layout.item_bytes))
+    with Output(path, _MARK, overwrite).open() as file, tempfile.TemporaryFile(dir=path.parent) as spool:
+        # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
+        count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.comment = json.dumps({"format": FORMAT} | ({"returns": returns} if returns else {})).encode()
+            for name, field in layout.fields.items():
+                pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
+                write_column(archive, name, (count, *field.shape), field.dtype, pages)
+            priorities = (entries["priority"] for _, entries in _pages(spool))
+            write_column(archive, "priority", (count,), "float32", priorities)
+    return count
+
+
+def _spool_shard(shard: Shard, page_items: int, spool: IO[bytes]) -> int:
+    look = shard.look()
+    counter, count = look.oldest, 0
+    while counter < look.next:
+        slot = counter % shard.capacity
+        entries = shard.read_table(slot, min(shard.capacity, slot + page_items, slot + look.next - counter))
+        counters = np.arange(counter, counter + max(1, len(entries)))
+        counter += len(counters)
+        firsts, block_of = np.unique(counters - entries["offset"], return_inverse=True)
+        blocks = shard.store.ask(shard.fetching(look.epoch, firsts))
+        # Only an item that is still live now was surely read before its slot was used again.
+        live = (counters >= shard.look().oldest) & np.array([block is not None for block in blocks])[block_of]
+        if live.any():
+            np.save(spool, entries[live])
+            np.save(spool, block_of[live])
+            np.save(spool, [len(block or b"") for block in blocks])
+            spool.write(b"".join(block or b"" for block in blocks))
+            count += int(live.sum())
+    return count
+
+
+def _pages(spool: IO[bytes]) -> Iterator[tuple[list[bytes], Array]]:
+    """The block and the table entry of each spooled item."""
+    end = spool.seek(0, 2)
+    spool.seek(0)
+    while spool.tell() < end:
+        entries, block_of, lengths = (np.load(spool) for _ in range(3))
+        blocks = [spool.read(length) for length in lengths]
+        yield [blocks[index] for index in block_of], entries
+
+
+Page = tuple[dict[str, Array], Array | None]
+"""The columns of some items, and their priorities if they have any."""
+
+
+class _Item(NamedTuple):
+    columns: dict[str, Array]
+    priority: float | None
+    frames: set[int]
+    """The hashes of its rows in the widest pool."""
+
+
+def pack_pages(layout: Layout, pages: Iterable[Page], block_items: int) -> Iterator[tuple[list[Block], Array | None]]:
+    """Blocks and their priorities, in the order of the items. A page may hold fewer of a camera's than a block does."""
+    if not layout.is_camera:
+        yield from ((layout.pack_all(columns, block_items), priorities) for columns, priorities in pages)
+        return
+    items = (item for page in pages for item in _split(layout, *page))
+    waiting = deque(islice(items, block_items))
+    while waiting:
+        run = [waiting.popleft() for _ in range(_first_break(list(waiting)))]
+        columns = {name: np.concatenate([item.columns[name] for item in run]) for name in layout.fields}
+        priorities = None if run[0].priority is None else np.array([item.priority for item in run])
+        yield layout.pack_all(columns, len(run)), priorities
+        waiting += islice(items, len(run))
+
+
+def _split(layout: Layout, columns: dict[str, Array], priorities: Array | None) -> Iterator[_Item]:
+    widest = max(layout.pools.values(), key=lambda field: field.row_bytes)
+    names = [name for name, field in layout.fields.items() if field.pool == widest.pool]
+    for at in range(len(columns[names[0]])):
+        yield _Item(
+            {name: column[at : at + 1] for name, column in columns.items()},
+            None if priorities is None else float(priorities[at]),
+            {hash(row.tobytes()) for name in names for row in columns[name][at].reshape(-1, *widest.row_shape)},
+        )
+
+
+def _first_break(items: list[_Item]) -> int:
+    """The fewest leading items that share no frame with the others."""
+    last_use = {frame: at for at, item in enumerate(items) for frame in item.frames}
+    reach = np.maximum.accumulate([max(last_use[frame] for frame in item.frames) for item in items])
+    return int((reach == np.arange(len(items))).argmax()) + 1

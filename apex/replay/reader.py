@@ -3,18 +3,94 @@
 import math
 import operator
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
+import cramjam
 import numpy as np
 
 from apex.core.arrays import Array
 from apex.core.host import cores
-from apex.replay.blocks import Layout
-from apex.replay.buffers import Buffers
-from apex.replay.unpacking import unpack
+from apex.replay.blocks import CRC_BYTES, LZ4, Layout
+
+_WORTH_KEEPING = 128 << 10
+_MAX_SPARES = 8
+
+
+class Buffers:
+    """A buffer returns by itself once no array refers to it. `allocate` makes one, as a vector of bytes."""
+
+    def __init__(self, allocate: Callable[[int], Array] | None = None) -> None:
+        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
+        self._spares: deque[Array] = deque(maxlen=_MAX_SPARES)
+
+    def take(self, *shape: int) -> Array:
+        """An array of bytes, with anything in it."""
+        size = math.prod(shape)
+        if size < _WORTH_KEEPING:
+            return np.empty(shape, np.uint8)
+        buffer = self._spare(size)
+        # Since this array's base is no array, every view that is ever made of it keeps it alive.
+        lent = np.frombuffer(buffer.data, np.uint8)
+        weakref.finalize(lent, self._spares.append, buffer)
+        return lent.reshape(shape)
+
+    def _spare(self, size: int) -> Array:
+        with suppress(IndexError):  # Another thread has taken the last one.
+            for _ in range(len(self._spares)):
+                if len(buffer := self._spares.pop()) == size:
+                    return buffer
+                self._spares.appendleft(buffer)
+        return self._allocate(size)
+
+
+_WORTH_ALIGNING = 1024
+_MEGABYTE = 1 << 20
+
+
+def unpack(
+    layout: Layout, blocks: Sequence[bytes], headers: Array, sizes: Array, scratch: Buffers
+) -> tuple[bytes | Array, Array]:
+    """The bodies of checked blocks in one buffer, and where each begins."""
+    head, codecs = layout.header.itemsize, headers["codec"]
+    lengths = np.fromiter(map(len, blocks), np.int64, len(blocks))
+    is_sound = ((codecs == LZ4) | ((codecs == 0) & (lengths == head + sizes + CRC_BYTES))).all()
+    if is_sound and not codecs.any():
+        return b"".join(blocks), lengths.cumsum() - lengths + head
+    if is_sound:
+        ends = (_gaps(layout, headers, sizes) + sizes).cumsum()
+        data = scratch.take(int(ends[-1] + -ends[-1] % _MEGABYTE))[: ends[-1]]
+        view, spans = data.data, zip(blocks, ends.tolist(), sizes.tolist(), strict=True)
+        with suppress(cramjam.DecompressionError):
+            if all(
+                _unpack_into(view[end - size : end], block[head:-CRC_BYTES], block[1]) for block, end, size in spans
+            ):
+                return data, ends - sizes
+    # This way names what is wrong.
+    return b"".join(map(layout.body, blocks, sizes.tolist())), sizes.cumsum() - sizes
+
+
+def _gaps(layout: Layout, headers: Array, sizes: Array) -> Array:
+    """Room before each body, so that its widest pool begins on a multiple of a row, and can be indexed as rows."""
+    widths = [field.row_bytes for field in layout.pools.values()]
+    if (widest := max(widths, default=0)) < _WORTH_ALIGNING:
+        return np.zeros_like(sizes)
+    before = layout.pool_starts(headers)[:, widths.index(widest)]
+    gaps: Array = -np.concatenate([before[:1], (sizes - before)[:-1] + before[1:]]) % widest
+    return gaps
+
+
+def _unpack_into(out: memoryview, body: bytes, codec: int) -> bool:
+    if codec == LZ4:
+        return cramjam.lz4.decompress_block_into(body, out, len(out)) == len(out)
+    out[:] = body
+    return True
+
 
 Columns = dict[str, Any]
 """An array, or `Stacks`, for each field."""

@@ -1,20 +1,49 @@
 """The replay's public face."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from apex.core.arrays import Array
-from apex.replay.fields import conform, flatten, nest
-from apex.replay.forks import PerProcess
+from apex.replay.blocks import conform, flatten, nest
 from apex.replay.inserter import Inserter
-from apex.replay.manifest import Manifest
-from apex.replay.priorities import check_priorities
 from apex.replay.sampler import Batch, Sampler
-from apex.replay.storage import Storage
+from apex.replay.shard import check_priorities
+from apex.replay.storage import Manifest, Storage
 from apex.store.connection import Store
+
+T = TypeVar("T")
+
+Descent = tuple[int, ...]
+"""The way from one process down to another: (2, 1) is the first child of its second child."""
+
+_forks = [0]  # How often each ancestor had forked when it made the next, and then how often this process has.
+
+
+def _count_fork() -> None:
+    _forks[-1] += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_child=lambda: _forks.append(0))
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes at its first use. `make` gets its descent from the process that made this."""
+
+    def __init__(self, make: Callable[[Descent], T]) -> None:
+        self._make = make
+        self._depth = len(_forks) - 1
+        self._values: dict[Descent, T] = {}
+
+    def get(self) -> T:
+        descent = tuple(_forks[self._depth : -1])
+        if descent not in self._values:
+            self._values.setdefault(descent, self._make(descent))  # Of threads that race, all use the first one's.
+        return self._values[descent]
+
 
 _PATIENCE = 30.0
 

@@ -1,17 +1,45 @@
 """One shard's keys, and a method for each operation on them. Those that shards do side by side return requests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from apex.core.arrays import Array
-from apex.replay.priorities import check_stored
-from apex.store.connection import Request, Store
-from apex.store.keys import key
-from apex.store.lua import Script
-from apex.store.node import Command
+from apex.errors import FormatError, UsageError
+from apex.store.address import key
+from apex.store.connection import Request, Script, Store
+from apex.store.topology import Command
+
+FLOOR = 1e-8
+"""Keeps an item of priority 0 drawable, and the total above 0."""
+_CEILING = float(np.finfo(np.float32).max)
+
+
+def check_priorities(priorities: ArrayLike, count: int) -> Array:
+    """Priorities as they are stored: float32, and at least `FLOOR`."""
+    values = np.asarray(priorities)
+    if values.shape != (count,) or values.dtype.kind not in "biuf":
+        raise UsageError(f"expected {count} numbers as priorities, not {values.dtype} of shape {values.shape}")
+    values = values.astype(np.float64)
+    valid = (values >= 0) & (values <= _CEILING)
+    if not valid.all():
+        at = int(valid.argmin())
+        raise UsageError(f"priority {at} is {values[at]}: priorities must be finite in float32, and not negative")
+    floored: Array = np.maximum(values, FLOOR)
+    return floored.astype("<f4")
+
+
+def check_stored(priorities: Array, part: str) -> None:
+    """Refuse what no writer stores. A slot that was never written has 0."""
+    if not (priorities.min(initial=0) >= 0 and priorities.max(initial=0) <= _CEILING):
+        raise FormatError(
+            f"the replay's {part} is damaged (a priority is negative or not finite): "
+            "restore the server's data, or start anew"
+        )
+
 
 ENTRY = np.dtype([("priority", "<f4"), ("offset", "u1"), ("items", "u1")])
 """An item's row in the table: its priority, its place in its block, and that block's length."""
@@ -145,3 +173,21 @@ def _parse_change(entry_id: bytes, fields: list[bytes]) -> Change:
     updated, priorities = np.frombuffer(counters, "<f8").astype(np.int64), np.frombuffer(values, "<f4")
     check_stored(priorities, "journal")
     return Change(position, False, int(oldest), updated, priorities)
+
+
+_COUNTER_BITS = 40
+MAX_SHARDS = 256
+
+
+def make_ids(epoch: int, shard: int, counters: Array) -> Array:
+    return counters + ((epoch * MAX_SHARDS + shard) << _COUNTER_BITS)
+
+
+def split_ids(ids: Array) -> Iterator[tuple[int, int, Array, Array]]:
+    """For each epoch and shard among `ids`: those two, the positions of its ids, and their counters."""
+    origins = ids >> _COUNTER_BITS
+    distinct = origins[:1] if (origins == origins[:1]).all() else np.unique(origins)
+    for origin in distinct.tolist():
+        positions = np.flatnonzero(origins == origin)
+        epoch, shard = divmod(origin, MAX_SHARDS)
+        yield epoch, shard, positions, ids[positions] & ((1 << _COUNTER_BITS) - 1)

@@ -22,7 +22,7 @@ from apex.run.events import Event, Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
-from apex.store.keys import key
+from apex.store.address import key
 
 
 class Outputs:

@@ -11,7 +11,7 @@ from apex.core.files import replace_file, writing
 from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
 from apex.run.evaluation import Score
 from apex.run.manifest import RunManifest
-from apex.run.progress import Counters
+from apex.run.state import Counters
 from apex.run.withheld import restore
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,9 @@ from pathlib import Path
 
 from apex.errors import ApexError, NotFoundError, UsageError
 from apex.run.folder import RunFolder
-from apex.run.progress_client import SettingsChangedError
-from apex.run.state import Run
-from apex.store.address import DEFAULT_URL, connection_options
+from apex.run.state import Run, SettingsChangedError
+from apex.store.address import DEFAULT_URL, check_name, connection_options
 from apex.store.connection import Store
-from apex.store.keys import check_name
 from apex.store.server import has_server, is_private, saving_into
 
 log = logging.getLogger(__name__)

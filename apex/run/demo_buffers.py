@@ -16,10 +16,9 @@ import lz4.frame
 from apex.core.files import writing
 from apex.errors import FormatError, NotFoundError, check_format
 from apex.replay.blocks import MAX_BODY_BYTES, Block, Layout
-from apex.replay.manifest import Manifest
-from apex.replay.storage import Storage
+from apex.replay.storage import Manifest, Storage
 from apex.run.state import Run
-from apex.store.keys import key
+from apex.store.address import key
 
 Kind = Literal["demos", "interventions"]
 KINDS: tuple[Kind, ...] = ("demos", "interventions")

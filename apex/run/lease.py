@@ -11,14 +11,14 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, count, islice
 from typing import Any
 
-from apex.errors import ApexError, StoppedError
+from apex.client import queue_key
+from apex.errors import ApexError, StoppedError, StoreError
 from apex.replay.shard import Fence
-from apex.run.clients import announce_ending
 from apex.run.evaluation import Trial
 from apex.run.events import STREAM_LENGTHS, Stream
 from apex.run.state import ACTOR, LEASE_SECONDS, Run
-from apex.store.lua import Script
-from apex.store.node import Argument
+from apex.store.connection import Script, Store
+from apex.store.topology import Argument
 
 log = logging.getLogger(__name__)
 
@@ -117,3 +117,15 @@ class Lease:
 
     def _call(self, script: Script, keys: Sequence[str], *arguments: Argument) -> None:
         self.run.store.run(script, keys, self.run.uid, self.member, 1000 * LEASE_SECONDS, self.generation, *arguments)
+
+
+def announce_ending(store: Store, run: str, reason: str) -> None:
+    """Leave word for clients that come later of why the run has ended. An empty reason takes it back."""
+    key = queue_key(run, "ended")
+    if not reason:
+        store.call("UNLINK", key)
+        return
+    try:
+        store.call("HSET", key, "reason", reason)
+    except StoreError as error:  # A full server must not keep the learner from saving.
+        log.warning("clients that come later will not be told that the run has ended: %s", error)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from apex.errors import UsageError
-from apex.run.progress import Baseline, Progress
+from apex.run.state import Baseline, Progress
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,66 @@
 """A run as it lies in Redis. Anyone may read it through `Run`; writing takes a `Lease`."""
 
 import json
+import math
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 from apex.core.arrays import Tensors, decode
-from apex.errors import NotFoundError
-from apex.replay.storage import Storage
+from apex.errors import ApexError, NotFoundError
+from apex.replay.storage import Stats, Storage
 from apex.run.evaluation import Score, Trial, score_from_json
 from apex.run.events import RETURN_WINDOW, Event, Stream
 from apex.run.manifest import RunManifest
-from apex.run.progress import Baseline, Progress
-from apex.store.connection import Store, as_dict
-from apex.store.keys import key
-from apex.store.lua import Script
+from apex.store.address import key
+from apex.store.connection import Script, Store, as_dict
+
+
+class Baseline(NamedTuple):
+    """The counters at the moment from which the throttle keeps the ratio."""
+
+    inserted: int
+    learner_steps: int
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The counts that a run carries over when it is restored into an empty server."""
+
+    env_steps: int = 0
+    learner_steps: int = 0
+    sampled: int = 0
+    episodes: int = 0
+
+
+@dataclass(frozen=True)
+class Progress:
+    env_steps: int
+    learner_steps: int
+    sampled: int
+    """The items that the learner has trained on."""
+    episodes: int
+    anchor: Baseline | None
+    """None while the replay fills."""
+    weights_version: int
+    """0 until there are trained weights."""
+    revision: str
+    """Changes when a learner resumes the run with other settings. Empty until the first learner is ready."""
+    finished: str
+    """Why the run ended, or empty."""
+    learner_is_alive: bool
+    replay: Stats
+    now: float
+    """Unix time, by the server's clock."""
+    trial: Trial | None = None
+    """The evaluation that actors are asked to play."""
+    stop_request: str = ""
+    """Why someone has asked the learner to end the run."""
+
+    def counts_behind(self, **known: int) -> dict[str, int]:
+        """Those of the `known` counts that the server has not reached, because it lost data."""
+        return {name: count for name, count in known.items() if count > getattr(self, name)}
+
 
 LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
 """The names of a run's members. An actor's has its id after it."""
@@ -195,3 +241,28 @@ def _is_current(lease: dict[str, Any], now: float) -> bool:
 
 def _seconds(time_reply: list[bytes]) -> float:
     return int(time_reply[0]) + int(time_reply[1]) / 1e6
+
+
+class SettingsChangedError(ApexError):
+    """A learner has resumed the run with other settings. Whoever built parts from the old ones joins again."""
+
+
+class ProgressClient:
+    """`patience` is how many seconds the run may be without a learner."""
+
+    def __init__(self, run: Run, *, patience: float = math.inf) -> None:
+        self.latest: Progress = run.progress()
+        self._run = run
+        self._revision = run.manifest.revision
+        self._patience = patience
+        self._learner_seen = self.latest.now
+
+    def poll(self) -> Progress:
+        self.latest = progress = self._run.progress()
+        if progress.revision != self._revision:
+            raise SettingsChangedError("the learner has changed the run's settings")
+        if progress.learner_is_alive or progress.finished:
+            self._learner_seen = progress.now
+        elif progress.now - self._learner_seen > self._patience:
+            raise ApexError(f"run {self._run.name!r} has had no learner for {self._patience:g} s: start one")
+        return progress

@@ -2,19 +2,94 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict
-from statistics import mean
+from statistics import fmean, mean
 from typing import Any
 
-from apex.run.bottleneck import find_bottleneck, mean_shares
+from apex.errors import ApexError
+from apex.run.connecting import RunAddress, readable
 from apex.run.demo_buffers import KINDS, kept_sizes
 from apex.run.events import RETURN_WINDOW, Event
-from apex.run.findings import ROWS, find_faults
 from apex.run.manifest import RunManifest
-from apex.run.progress import Progress
-from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Run, probe_key, read_manifest, server_time
+from apex.run.rate_limiter import RateLimiter
+from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Progress, Run, probe_key, read_manifest, server_time
 from apex.store.connection import Store
+
+ROWS = 4
+_UPDATES = 300
+"""Before this many, a network is still much as it was drawn."""
+_STEPS_WITHOUT_REWARD = 5000
+_MEAN_OF_LADDER = 0.062
+_COLLAPSED, _RUNAWAY, _CONCENTRATED = 0.98, 5, 0.01
+
+
+def find_faults(events: Sequence[Event], agent: dict[str, Any]) -> dict[str, str]:
+    """By their kinds. `events` are oldest first, and `agent` is that section of the settings."""
+
+    def column(name: str) -> list[float]:
+        values = [event.data.get(name) for event in events if event.learner_steps >= _UPDATES]
+        return known if len(known := [value for value in values if value is not None]) >= ROWS - 1 else []
+
+    found, limits = {}, column("value_limit")
+    if limits and not any(limits) and not any(column("mean_return")) and events[-1].env_steps >= _STEPS_WITHOUT_REWARD:
+        found["no_reward"] = (
+            f"no reward has been seen in {events[-1].env_steps:,} steps, so there is nothing to learn from: "
+            "check that the environment pays, and if it pays rarely, try --demos"
+        )
+    epsilon = _MEAN_OF_LADDER if agent.get("epsilon_ladder") else agent.get("epsilon", 0)
+    if epsilon < 0.4 and (shares := column("action_top_share")) and min(shares) >= _COLLAPSED * (1 - epsilon):
+        found["one_action"] = (
+            f"the policy has collapsed to one action, which it takes {shares[-1]:.0%} of the time: unless that is "
+            "right here, check the rewards, lower optimizer.learning_rate, or raise agent.epsilon"
+        )
+    if any(limits) and (values := column("value")) and min(map(abs, values)) > _RUNAWAY * max(limits):
+        found["runaway_values"] = (
+            f"the values are running away: they are near {values[-1]:,.3g}, and the rewards so far allow at most "
+            f"{max(limits):,.3g}. Lower optimizer.learning_rate, or refresh the target network more slowly"
+        )
+    if (shares := column("effective_share")) and max(shares) < _CONCENTRATED:
+        found["concentrated_priorities"] = (
+            f"a few items hold most of the priority, so the learner in effect draws from {shares[-1]:.2%} of the "
+            "replay: look for outliers among the rewards and observations, or start again with a lower replay.alpha"
+        )
+    return found
+
+
+ACTOR_REMEDIES = {
+    "environment": "add actors, or raise env.workers, or for Atari actor.threads",
+    "inference": "add actors, raise actor.envs, or give actors --device cuda",
+    "experience": "add actors",
+    "queue": "raise actor.flush, so that each request to Redis carries more",
+    "weights": "raise actor.pull_every, or set learner.publish_half",
+}
+LEARNER_REMEDIES = {
+    "sample": "set learner.resident, or bring Redis nearer to the learner",
+    "update": "give the learner a GPU or more learner.threads, or lower replay.samples_per_insert",
+    "publish": "raise learner.publish_every and checkpoint.every",
+}
+
+Shares = Mapping[str, float]
+
+
+def mean_shares(members: Iterable[Shares | None]) -> dict[str, float]:
+    known = [shares for shares in members if shares]
+    stages = dict.fromkeys(stage for shares in known for stage in shares)
+    return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in stages}
+
+
+def find_bottleneck(learner: Shares | None, actors: Shares) -> dict[str, str | float] | None:
+    """The longest stage of the side that waits less. Without a throttle neither waits, and it is the learner's."""
+    if not learner or not actors:
+        return None
+    is_learner = learner.get("throttle", 0) <= actors.get("throttle", 0)
+    role, shares, remedies = (
+        ("learner", learner, LEARNER_REMEDIES) if is_learner else ("actors", actors, ACTOR_REMEDIES)
+    )
+    stage = max(remedies, key=lambda stage: shares.get(stage, 0))
+    return {"role": role, "stage": stage, "share": shares.get(stage, 0), "remedy": remedies[stage]}
+
 
 Status = dict[str, Any]
 
@@ -174,3 +249,31 @@ def _explain(
     if any(actor["waiting_for"] and not actor["seconds_without_step"] for actor in actors):
         return "running", "actors wait for the learner, which sets the pace"
     return "running", "nobody waits"
+
+
+class NoProgressError(ApexError):
+    """The run has ended in good order, but has nothing to show for its time."""
+
+
+def likely_cause(run: Run) -> str:
+    """Why the run takes no steps, if it takes none. Ask before the run is marked as finished, and its actors leave."""
+    status = read_status(run)
+    errors = [actor["error"] for actor in status["actors"] if actor["error"]]
+    return str(errors[0] if errors else status["reason"])
+
+
+def require_progress(before: Progress, after: Progress, throttle: RateLimiter, cause: str) -> None:
+    """Raise unless there are new steps. Updates count too, where the learner needs no new steps for them."""
+    if after.env_steps > before.env_steps:
+        return
+    needs_no_steps = not throttle.samples_per_insert or throttle.budget_is_spent(after)
+    if needs_no_steps and after.learner_steps > before.learner_steps:
+        return
+    raise NoProgressError(f"the time limit was reached without a single new step: {cause}")
+
+
+def look_up_status(address: RunAddress) -> Status:
+    with readable(address) as reachable, closing(reachable.connect()) as store:
+        if address.folder is None and read_manifest(store, address.name) is None:
+            return status_without_run(store, address.name)
+        return read_status(reachable.open(store))

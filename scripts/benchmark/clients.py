@@ -14,8 +14,7 @@ from typing import Any
 import gymnasium
 
 from apex.client import Client
-from apex.run.progress import Progress
-from apex.run.state import Run, read_manifest
+from apex.run.state import Progress, Run, read_manifest
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results

@@ -13,8 +13,7 @@ from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.inserter import Inserter
-from apex.replay.manifest import Manifest
-from apex.replay.storage import Storage
+from apex.replay.storage import Manifest, Storage
 from apex.store.connection import Store
 
 ENVS = 8

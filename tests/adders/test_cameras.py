@@ -11,11 +11,10 @@ from apex.core.steps import Ending, PolicyOutput, TimeStep
 from apex.envs.convert import observe
 from apex.replay.blocks import MAX_BODY_BYTES, Layout, allocated_bytes
 from apex.replay.inserter import Inserter
-from apex.replay.manifest import Manifest
-from apex.replay.packing import pack_pages
+from apex.replay.npz import pack_pages
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
-from apex.replay.storage import Storage
+from apex.replay.storage import Manifest, Storage
 
 SIDE = 64, 64, 3
 

@@ -7,7 +7,7 @@ from apex.core.spaces import EnvironmentSpec
 from apex.demos.loading import import_into
 from apex.envs.convert import describe, describe_actions, observe
 from apex.envs.wrappers import DiscretizeBoxes
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from tests.support.runs import create_run
 from tests.support.toy_envs import Console
 

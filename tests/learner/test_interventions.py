@@ -5,7 +5,7 @@ import pytest
 
 from apex.demos import syncing
 from apex.demos.syncing import DemoLoader
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.run import catalog
 from apex.run.demo_buffers import create_kept, open_kept
 from apex.run.folder import RunFolder

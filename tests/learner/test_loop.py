@@ -16,7 +16,7 @@ from apex.core.arrays import STATISTICS, DivergedError
 from apex.core.signals import Stop
 from apex.errors import ReplacedError
 from apex.learner.build import open_learner
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from tests.support.processes import QUICK

@@ -6,7 +6,7 @@ import pytest
 from apex.core.background import InlineExecutor
 from apex.learner.prefetcher import Prefetcher
 from apex.replay import Field, Replay
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.replay.sampler import Sampler
 
 

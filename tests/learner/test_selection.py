@@ -11,7 +11,7 @@ from apex.config.sections import EvalSettings, RunSettings
 from apex.core.steps import Episode
 from apex.learner.selection import Selector
 from apex.run.checkpoints import Checkpoint
-from apex.run.progress import Counters
+from apex.run.state import Counters
 
 
 def run(true_means, rng, goal=None):

@@ -14,8 +14,9 @@ from apex import client as client_module
 from apex.client import Client, RefusedError, RunEndedError, ending_note, queue_key
 from apex.config.settings import Settings
 from apex.envs.convert import describe, observe
+from apex.remote.mailbox import Mailbox
 from apex.remote.open_episodes import OpenEpisodes
-from apex.run.clients import Mailbox, announce_ending
+from apex.run.lease import announce_ending
 
 SEEN, ACTIONS = Box(-9, 9, (2,)), Discrete(3, start=5)
 DECLARED = {"observation": {"type": "Box", "shape": [2]}, "action": {"type": "Discrete", "n": 3, "start": 5}}

@@ -8,8 +8,7 @@ from apex.agents.training.transfer import DeviceTransfer
 from apex.errors import FormatError
 from apex.replay import Field
 from apex.replay.blocks import Layout
-from apex.replay.buffers import Buffers
-from apex.replay.reader import Reader
+from apex.replay.reader import Buffers, Reader
 
 
 def sample_block(side):

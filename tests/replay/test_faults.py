@@ -10,7 +10,7 @@ import pytest
 
 from apex.errors import FormatError, StoreError
 from apex.replay import Replay
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.replay.shard import ENTRY, Fence
 from apex.store.connection import Store
 from tests.replay.test_replay import add, create

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from apex.replay import Field, Replay
-from apex.replay.ids import split_ids
-from apex.replay.priorities import FLOOR
+from apex.replay.shard import FLOOR, split_ids
 
 FIELDS = {"serial": Field((), "int64"), "noise": Field((3,), "float32")}
 

@@ -9,7 +9,7 @@ import pytest
 
 from apex.errors import ReplacedError, StoreError
 from apex.replay import Field, Replay
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.replay.shard import Fence
 from tests.support.servers import Proxy
 

@@ -12,7 +12,7 @@ from apex.report.recorder import RunRecorder
 from apex.run.catalog import remove
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.store.keys import key
+from apex.store.address import key
 from tests.support.processes import read_csv
 from tests.support.released import RELEASED, STORED_AGENT, STORED_ENVS
 

@@ -10,7 +10,7 @@ from apex.errors import FormatError, ReplacedError, UsageError
 from apex.run import checkpoints
 from apex.run.checkpoints import Checkpoint, Checkpoints
 from apex.run.manifest import RunManifest
-from apex.run.progress import Counters
+from apex.run.state import Counters
 
 
 def save(folder, step, *names, value=1.0):

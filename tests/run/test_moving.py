@@ -9,12 +9,12 @@ import pytest
 
 from apex.errors import UsageError
 from apex.replay import Field, Replay
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from apex.run import catalog
+from apex.run.catalog import bring_replay
 from apex.run.folder import Label, RunFolder
-from apex.run.moving import bring_replay
 from apex.run.state import Run
-from apex.store import copying
+from apex.store import snapshot as copying
 from apex.store.connection import Store
 from tests.learner.test_mixture import fill
 from tests.support.runs import claim, create_run, report_episodes

@@ -6,8 +6,8 @@ import pytest
 
 from apex import train
 from apex.errors import ApexError
-from apex.run.no_progress import likely_cause, require_progress
 from apex.run.rate_limiter import RateLimiter
+from apex.run.status import likely_cause, require_progress
 from tests.support.runs import claim, create_run
 
 THROTTLE = RateLimiter(samples_per_insert=1, batch_size=8, min_size=8, flush=8, slack=64, step_budget=100)

@@ -1,7 +1,7 @@
 import os
 import tempfile
 
-from apex.run.shared_weights import SharedWeights
+from apex.run.weights import SharedWeights
 from tests.support.runs import claim, create_run
 
 

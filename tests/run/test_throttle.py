@@ -5,8 +5,8 @@ import pytest
 
 from apex.errors import UsageError
 from apex.replay.storage import Stats
-from apex.run.progress import Baseline, Progress
 from apex.run.rate_limiter import RateLimiter
+from apex.run.state import Baseline, Progress
 
 THROTTLE = RateLimiter(samples_per_insert=4, batch_size=32, min_size=100, flush=8, slack=20, step_budget=None)
 

@@ -1,8 +1,7 @@
 import pytest
 
 from apex.errors import UsageError
-from apex.store.address import connection_options, without_password
-from apex.store.keys import check_name, key, name_in
+from apex.store.address import check_name, connection_options, key, name_in, without_password
 
 
 @pytest.mark.parametrize(

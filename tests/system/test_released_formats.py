@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import apex as library
 from apex.envs.isolation import import_user_code
 from apex.replay import Replay
-from apex.replay.fields import flatten
+from apex.replay.blocks import flatten
 from apex.tools.export_onnx import export_policy
 from tests.support.processes import TOY_ENVS, read_csv
 from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, run_here

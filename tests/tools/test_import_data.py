@@ -9,7 +9,7 @@ from minari.data_collector import EpisodeBuffer
 from apex.config.settings import Settings
 from apex.demos.loading import export_items, import_into
 from apex.errors import FormatError, UsageError
-from apex.replay.export import export_replay
+from apex.replay.npz import export_replay
 from tests.support.runs import create_run
 
 OBS = np.arange(7.0)[:, None].repeat(4, axis=1).astype(np.float32)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from apex.agents.networks.encoders import Observations
 from apex.core.arrays import Array, Tensors
 from apex.errors import FormatError
-from apex.replay.fields import nest
+from apex.replay.blocks import nest
 
 
 def export_weights(network: nn.Module, *, without: tuple[str, ...] = ()) -> Tensors:

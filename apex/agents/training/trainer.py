@@ -22,7 +22,7 @@ from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_pr
 from apex.jit.compiler import Compiler
 from apex.jit.function import CompiledFunction
 from apex.jit.recording import TensorFunction
-from apex.replay.fields import nest
+from apex.replay.blocks import nest
 from apex.run.events import metric_name
 
 Due = tuple[str, ...]

@@ -8,25 +8,13 @@ from typing import Any
 from apex.client import QUEUE_SECONDS, queue_key
 from apex.errors import StoreError, UnreachableError
 from apex.store.connection import Store
-from apex.store.node import Command
+from apex.store.topology import Command
 
 log = logging.getLogger(__name__)
 
 STARTS = "starts"
 _MOST_MESSAGES = 512
 _MOST_UNREAD = 4096
-
-
-def announce_ending(store: Store, run: str, reason: str) -> None:
-    """Leave word for clients that come later of why the run has ended. An empty reason takes it back."""
-    key = queue_key(run, "ended")
-    if not reason:
-        store.call("UNLINK", key)
-        return
-    try:
-        store.call("HSET", key, "reason", reason)
-    except StoreError as error:  # A full server must not keep the learner from saving.
-        log.warning("clients that come later will not be told that the run has ended: %s", error)
 
 
 class Mailbox:
