@@ -29,11 +29,9 @@ from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import find_agent, find_encoder
 from apex.config.settings import Settings
-from apex.core.background import BackgroundTasks, InlineExecutor
+from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, InlineExecutor, Stopwatch, Waiting
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
-from apex.core.stopwatch import Stopwatch
-from apex.core.waiting import Waiting
 from apex.envs.goals import Hindsight
 from apex.envs.registry import find_spec
 from apex.envs.settings import REMOTE
@@ -224,7 +222,7 @@ def _assemble(
         progress,
         weights,
         trials,
-        Waiting(sleeps=not serial and isinstance(first, EnvGroup), says=not serial),
+        Waiting(THREADED if not serial and isinstance(first, EnvGroup) else INLINE, says=not serial),
     )
     gate = (
         RealTimeGate(*parts, first.envs) if isinstance(first, EnvGroup) and between_episodes else ThrottleGate(*parts)

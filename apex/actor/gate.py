@@ -1,8 +1,8 @@
 """The actor's side of the throttle."""
 
 from apex.actor.trials import TrialClient
+from apex.core.scheduler import Waiting
 from apex.core.steps import TimeStep
-from apex.core.waiting import Waiting
 from apex.envs.vector import VectorEnv
 from apex.run.rate_limiter import RateLimiter
 from apex.run.state import Progress, ProgressClient

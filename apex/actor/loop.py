@@ -7,7 +7,7 @@ from apex.actor.gate import ThrottleGate
 from apex.actor.outbox import Outbox
 from apex.actor.statistics import ActorStatistics
 from apex.actor.trials import TrialClient
-from apex.core.stopwatch import Stopwatch
+from apex.core.scheduler import Stopwatch
 from apex.run.weights import WeightClient
 
 STAGES = ("throttle", "weights", "inference", "environment", "experience", "queue")

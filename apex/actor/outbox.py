@@ -11,9 +11,9 @@ import numpy as np
 from apex.actor.writer import Flush
 from apex.adders.adder import Items
 from apex.config.settings import Settings
+from apex.core.scheduler import Rates
 from apex.core.scores import evaluation_row
 from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
-from apex.core.stopwatch import Rates
 from apex.replay.blocks import Layout
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from apex.core.arrays import Array
-from apex.core.stopwatch import Stopwatch
+from apex.core.scheduler import Stopwatch
 from apex.errors import ApexError, UsageError
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter

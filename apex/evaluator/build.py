@@ -17,12 +17,11 @@ from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
-from apex.core.background import BackgroundTasks
 from apex.core.files import absolute
+from apex.core.scheduler import BackgroundTasks, Waiting
 from apex.core.scores import metric_values, summarise, with_interval
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode
-from apex.core.waiting import Waiting
 from apex.demos.recording import StepsFile
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.errors import ApexError, UsageError

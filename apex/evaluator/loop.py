@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from apex.core.scheduler import Waiting
 from apex.core.scores import evaluation_row
 from apex.core.steps import Episode
-from apex.core.waiting import Waiting
 from apex.evaluator.scoring import EndlessEpisodeError
 from apex.run.lease import Lease
 from apex.run.state import ProgressClient

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from apex.actor.build import open_actor
 from apex.config.resolving import RunSpec
-from apex.core.background import BackgroundTasks
+from apex.core.scheduler import BackgroundTasks
 from apex.core.signals import Stop
 from apex.envs.isolation import boundary
 from apex.learner.build import open_learner

@@ -13,9 +13,8 @@ from apex.actor.compiling import compiling
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
 from apex.core.arrays import DivergedError
-from apex.core.background import BackgroundTasks
+from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Waiting
 from apex.core.signals import STARTED
-from apex.core.waiting import Waiting
 from apex.demos.loading import add_demos
 from apex.demos.syncing import DemoLoader
 from apex.errors import NotFoundError, ReplacedError, StoreError, UnknownEnvError, UsageError
@@ -85,6 +84,7 @@ def open_learner(
     settings, throttle = spec.settings, spec.settings.throttle()
     if (batch_size := settings.learner.batch_size) % ranks.size:
         raise UsageError(f"learner.batch_size = {batch_size} cannot be split evenly over {ranks.size} ranks")
+    scheduler = INLINE if serial else THREADED
     trainer, transfer = build_trainer(settings, spec.spaces, seed=settings.run.seed, serial=serial)
     with ExitStack() as stack:
         stack.callback(folder.unlock, "files")
@@ -122,7 +122,7 @@ def open_learner(
             selector,
             StopConditions(settings.run, throttle, started=started or time.monotonic()),
             throttle,
-            Waiting(sleeps=not serial),
+            Waiting(scheduler),
             BackgroundTasks(),
         )
 
@@ -140,8 +140,10 @@ def open_learner(
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 
         with _saved_at_the_end(learner), closing(learner.background) as tasks:
-            tasks.add(learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, inline=serial)
-            tasks.add(selector.poll, every=0.05, inline=serial)
+            tasks.add(
+                learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, scheduler=scheduler
+            )
+            tasks.add(selector.poll, every=0.05, scheduler=scheduler)
             tasks.add(demos.load_new, every=1)
             tasks.add(metrics.report, every=RENEW_SECONDS)
             tasks.add(files.step, every=1)

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from apex.core.background import BackgroundTasks
-from apex.core.waiting import Waiting
+from apex.core.scheduler import BackgroundTasks, Waiting
 from apex.learner.checkpointer import Checkpointer
 from apex.learner.publisher import Publisher
 from apex.learner.selection import Selector

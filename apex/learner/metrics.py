@@ -8,7 +8,7 @@ from statistics import mean
 from typing import Any
 
 from apex.agents.settings import AgentSettings
-from apex.core.stopwatch import Rates
+from apex.core.scheduler import Rates
 from apex.learner.loop import Learner
 from apex.report.recorder import Outputs
 from apex.run.lease import Lease

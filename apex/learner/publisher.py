@@ -9,7 +9,7 @@ from dataclasses import replace
 from apex.agents.training.trainer import Trainer
 from apex.config.sections import LearnerSettings
 from apex.core.arrays import Tensors, encode, halved
-from apex.core.waiting import Waiting
+from apex.core.scheduler import Waiting
 from apex.learner.stopping import StopConditions
 from apex.learner.updater import Updater
 from apex.run.lease import Lease

@@ -10,8 +10,8 @@ from apex.agents.devices import choose_device, choose_precision, set_up_cuda_tra
 from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import DeviceTransfer
 from apex.config.settings import Settings, is_read
-from apex.core.background import InlineExecutor
 from apex.core.host import half_the_cores
+from apex.core.scheduler import InlineExecutor
 from apex.core.spaces import EnvironmentSpec
 from apex.errors import UsageError
 from apex.learner.mixture import Mixture

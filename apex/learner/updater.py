@@ -8,7 +8,7 @@ from apex.agents.training.trainer import Trainer
 from apex.agents.training.transfer import PendingResult
 from apex.config.sections import ReplaySettings
 from apex.core.arrays import Array, DivergedError
-from apex.core.stopwatch import Stopwatch
+from apex.core.scheduler import Stopwatch
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Drawn
 from apex.learner.ranks import Ranks, Vote

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
 
 from apex.core.arrays import Tensors
-from apex.core.background import InlineExecutor
+from apex.core.scheduler import InlineExecutor
 from apex.run.state import ProgressClient, Published, Run, Weights
 
 _HEADER = struct.Struct("<32sqqq")  # The run's uid, the version, its learner step, and the bytes that follow.

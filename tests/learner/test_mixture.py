@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.core.background import InlineExecutor
+from apex.core.scheduler import InlineExecutor
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Prefetcher
 from apex.replay.blocks import Block

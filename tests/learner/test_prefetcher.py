@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from apex.core.background import InlineExecutor
+from apex.core.scheduler import InlineExecutor
 from apex.learner.prefetcher import Prefetcher
 from apex.replay import Field, Replay
 from apex.replay.npz import export_replay

@@ -5,7 +5,7 @@ import pytest
 
 from apex.actor.writer import Flush, Writer
 from apex.agents.settings import AgentSettings
-from apex.core.stopwatch import Stopwatch
+from apex.core.scheduler import Stopwatch
 from apex.learner.metrics import MetricsReporter
 from apex.report.history import History
 from apex.report.page import render_page
