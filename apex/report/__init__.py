@@ -1,1 +1,1 @@
-"""CSV files, plots and terminal views."""
+"""What a run shows: its CSV files, plots, page and progress view, and `apex monitor`, which keeps them."""

@@ -68,7 +68,7 @@ def _restored(values: Array) -> Array:
 
 
 def interquartile_mean(values: Array) -> Array:
-    """Over the first axis. A quarter of the values, rounded down, is dropped at each end."""
+    """Average over the first axis. A quarter of the values, rounded down, is dropped at each end."""
     dropped = len(values) // 4
     mean: Array = np.sort(values, axis=0)[dropped : len(values) - dropped].mean(axis=0)
     return mean
@@ -135,5 +135,5 @@ def _write_table(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run these as formulas."""
+    """Quote a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

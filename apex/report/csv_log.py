@@ -38,7 +38,7 @@ def not_ours(path: Path, cause: str) -> FormatError:
 
 
 class CsvLog:
-    """The file starts with `columns`. A row with a new name adds a column, which earlier rows leave empty.
+    """Appends rows to a file that starts with `columns`. A new name adds a column, which earlier rows leave empty.
 
     A file that someone else wrote raises FormatError, and is left alone. After any error, open the file anew.
     """
@@ -47,7 +47,7 @@ class CsvLog:
         self._path = path
         self._columns: list[str] = []
         self.last_row: dict[str, str] | None = None
-        """As it was on opening."""
+        """The file's last row when it was opened."""
         if not _is_unwritten(path, columns):
             header = _header(path)
             if missing := [name for name in columns if name not in header]:
@@ -115,15 +115,16 @@ def _last_row(path: Path, header: list[str]) -> dict[str, str] | None:
 
 
 def _drop_torn_line(path: Path) -> int:
-    """Returns the size that is left."""
+    """Cut off a last line that a crash left unfinished. Return the size that is left."""
     start, tail = _tail(path)
-    if (size := start + len(tail)) < path.stat().st_size:
+    size = start + len(tail)
+    if size < path.stat().st_size:
         os.truncate(path, size)
     return size
 
 
 def _padded_rows(path: Path, cells: int) -> Iterator[bytes]:
-    """No cell holds a line break, so each line is a row, and none needs parsing."""
+    """Yield the rows with empty cells added. No cell holds a line break, so no line needs parsing."""
     with _open(path) as file:
         next(csv.reader(_lines(file)))
         while text := file.read(_LONGEST_LINE):

@@ -1,4 +1,4 @@
-"""What the report shows of a run's rows, in constant memory."""
+"""The curves of a run's plot and page, summarised in constant memory however long the run."""
 
 import math
 from collections import defaultdict
@@ -18,14 +18,14 @@ _LARGEST_DRAWN = 1e300
 
 
 def drawable(values: ArrayLike) -> Array:
-    """An axis needs room beyond its values, for margins and ticks."""
+    """Clip huge values, since an axis needs room beyond them for margins and ticks."""
     clipped: Array = np.clip(values, -_LARGEST_DRAWN, _LARGEST_DRAWN)
     return clipped
 
 
 @dataclass
 class Bin:
-    """It holds no sums or squares, which large scores would overflow."""
+    """Summarises the values in one stretch of a curve. It holds no sums or squares, which could overflow."""
 
     count: int = 0
     steps: float = 0.0
@@ -63,7 +63,7 @@ class Curve:
         self._bins: dict[int, Bin] = {}
 
     def add(self, env_steps: ArrayLike, scores: ArrayLike) -> None:
-        """One episode or many. Those whose score is no finite number are left out."""
+        """Add one point or many. Those that are not finite are left out."""
         x, y = np.atleast_1d(np.asarray(env_steps, float), np.asarray(scores, float))
         usable = np.isfinite(y) & (x >= 0) & (x < 2**63)
         x, y = x[usable], y[usable]
@@ -75,8 +75,9 @@ class Curve:
             self._bins.setdefault(int(indices[start]), Bin()).absorb(Bin.of(x[start:end], y[start:end]))
 
     def bins(self) -> list[Bin]:
-        """In order, and wide enough for about 4 episodes each, so that each has a spread."""
-        bins, episodes = self._bins, sum(part.count for part in self._bins.values())
+        """Return the bins in order, merged to about 4 points each, so that each has a spread."""
+        bins = self._bins
+        episodes = sum(part.count for part in bins.values())
         while len(bins) > max(8, episodes / 4):
             bins = _halved(bins)
         return [bins[index] for index in sorted(bins)]
@@ -134,7 +135,7 @@ class History:
         self.add_columns(stream, {name: np.array([row.get(name) for row in rows], float) for name in names})
 
     def add_columns(self, stream: Stream, columns: Mapping[str, Array]) -> None:
-        """They are the `shown_columns`, with NaN for an empty cell."""
+        """Add rows of a stream, given as its `shown_columns`, with NaN for an empty cell."""
         if stream == "evaluations":
             scores = columns.get("score", np.full(len(columns["env_steps"]), np.nan))
             self.evaluations += map(EvaluationPoint, *(columns[name].tolist() for name in _EVALUATION), scores.tolist())

@@ -1,4 +1,4 @@
-"""The monitor's loop. It only reads from Redis."""
+"""`apex monitor`: shows a run's progress, and keeps its CSV files, plot and page. It only reads from Redis."""
 
 import logging
 import tempfile
@@ -17,6 +17,8 @@ from apex.run.folder import Label, RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Monitor:
@@ -26,8 +28,9 @@ class Monitor:
     server: PageServer | None
 
     def step(self, *, is_last: bool = False) -> bool:
-        """Returns whether the run has finished, and its learner has left."""
-        self.show(status := read_status(self.run))
+        """Show and record what is new. Return whether the run has finished, and its learner has left."""
+        status = read_status(self.run)
+        self.show(status)
         if self.files:
             self.files.step(is_last=is_last)
             if self.server:
@@ -36,13 +39,10 @@ class Monitor:
         return status["state"] == "finished" and not status["learner"]
 
 
-log = logging.getLogger(__name__)
-
-
 def serve_monitor(
     address: RunAddress, out: RunFolder | None, stop: threading.Event, *, port: int, tensorboard: bool
 ) -> None:
-    """The page stays up after the run has ended, until this is stopped."""
+    """Monitor a run, and serve its page. The page stays up after the run has ended, until `stop` is set."""
     with PageServer(port) as server, tempfile.TemporaryDirectory(prefix="apex-") as scratch:
         log.info("serving %s", server.url)
         try:

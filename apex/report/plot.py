@@ -1,4 +1,4 @@
-"""reward.png"""
+"""Draws reward.png: a run's returns and evaluations against its steps."""
 
 import gc
 from collections.abc import Sequence

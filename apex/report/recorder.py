@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import get_args
@@ -24,6 +25,17 @@ from apex.run.state import Run
 from apex.run.status import read_status
 from apex.store.address import key
 
+log = logging.getLogger(__name__)
+
+_COUNTERS = ("time", "env_steps", "learner_steps")
+_COLUMNS: dict[Stream, tuple[str, ...]] = {
+    "episodes": (*_COUNTERS, "actor", "return", "length", "number", "event"),
+    "metrics": (*_COUNTERS, "number", "event"),
+    "evaluations": (*_COUNTERS, "mean_return", "ci_low", "ci_high", "episodes", "number", "event"),
+}
+_EVENTS_PER_PAGE = 2000
+_EARLIER_ROWS_PER_STEP = 5000
+
 
 class Outputs:
     """Warns when an output starts to fail, and says when it works again."""
@@ -33,7 +45,7 @@ class Outputs:
 
     @contextmanager
     def attempt(self, task: str) -> Iterator[None]:
-        """`task` completes "cannot ...". Only errors of the server or of the run get out."""
+        """Turn a failure of the block into the warning "cannot TASK". Errors of the server or of the run get out."""
         try:
             yield
         except (StoreError, NotFoundError, ReplacedError, StoppedError):
@@ -59,44 +71,48 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, ApexError) else f"{type(error).__name__}: {error}"
 
 
-_PAGE = 2000
-
-
-def has_place(row: Row) -> bool:
+def names_event(row: Row) -> bool:
     """Whether a row from a file says which event it is."""
     return bool(re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19} [0-9]{1,19}", f"{row.get('event')} {row.get('number')}"))
 
 
 class Cursor:
-    """Starts after the row `last`, or if that has no place, at the oldest event."""
+    """Reads one of a run's streams, from after the row `last`. If that names no event, it starts at the oldest."""
 
     def __init__(self, run: Run, stream: Stream, last: Row | None = None) -> None:
         self._run = run
         self._stream = stream
-        self._position, self.number = "0-0", 0
+        self._position = "0-0"
+        self.number = 0
         if last:
             self.move_to(last)
 
     def move_to(self, row: Row) -> None:
-        if has_place(row):
-            self._position, self.number = row["event"], int(row["number"])
+        if names_event(row):
+            self._position = row["event"]
+            self.number = int(row["number"])
 
     def pages(self) -> Iterator[list[Row]]:
-        """The new events, as rows. It passes a page only once the next is asked for, so one that failed comes again."""
+        """Yield the new events as rows. The cursor moves when the next page is asked for, so a failed page repeats."""
         self._find_place()
-        while events := self._run.events(self._stream, after=self._position, limit=_PAGE):
-            yield (rows := [self._row(event) for event in events])
+        while events := self._run.events(self._stream, after=self._position, limit=_EVENTS_PER_PAGE):
+            rows = [self._row(event) for event in events]
+            yield rows
             self.move_to(rows[-1])
-            if len(events) < _PAGE:
+            if len(events) < _EVENTS_PER_PAGE:
                 return
 
     def _find_place(self) -> None:
-        """A server whose clock is behind its predecessor's gives new events earlier ids than the file's last."""
+        """Find the position again by the events' numbers, if the newest event has an earlier id than the cursor.
+
+        That happens on a server whose clock is behind that of the server before it.
+        """
         for newest in self._run.latest_events(self._stream, 1):
             if _moment(newest.id) < _moment(self._position):
                 self._position = "0-0"
-                while page := self._run.events(self._stream, after=self._position, limit=_PAGE):
-                    if not (written := [event for event in page if event.number <= self.number]):
+                while page := self._run.events(self._stream, after=self._position, limit=_EVENTS_PER_PAGE):
+                    written = [event for event in page if event.number <= self.number]
+                    if not written:
                         return
                     self._position = written[-1].id
 
@@ -108,17 +124,6 @@ class Cursor:
 
 def _moment(event_id: str) -> tuple[int, ...]:
     return tuple(map(int, event_id.split("-")))
-
-
-log = logging.getLogger(__name__)
-
-_COUNTERS = ("time", "env_steps", "learner_steps")
-_COLUMNS: dict[Stream, tuple[str, ...]] = {
-    "episodes": (*_COUNTERS, "actor", "return", "length", "number", "event"),
-    "metrics": (*_COUNTERS, "number", "event"),
-    "evaluations": (*_COUNTERS, "mean_return", "ci_low", "ci_high", "episodes", "number", "event"),
-}
-_EARLIER_ROWS_PER_STEP = 5000
 
 
 class FolderRecorder:
@@ -144,20 +149,20 @@ class FolderRecorder:
             self._recorder.step(is_last=is_last)
 
     def _take_over(self, *, is_first: bool = False) -> None:
-        run, folder = self._run, self._folder
+        folder = self._folder
         with self.outputs.attempt(f"lock the CSV files in {folder.path}"):
             if folder.try_lock("files"):
                 self._recorder = RunRecorder(
-                    run, folder, plot_every=self._plot_every, tensorboard=self._tensorboard, outputs=self.outputs
+                    self._run, folder, plot_every=self._plot_every, tensorboard=self._tensorboard, outputs=self.outputs
                 )
             elif is_first:
                 log.warning("another process is writing the CSV files in %s: leaving them to it", folder.path)
 
 
 class RunRecorder:
-    """Each output reads the streams by itself, so one that fails holds up no other, and later catches up.
+    """Writes a run's CSV files, plot, report and TensorBoard events. The caller holds the folder's lock.
 
-    The caller holds the folder's lock.
+    Each output reads the streams by itself, so one that fails holds up no other, and later catches up.
     """
 
     def __init__(
@@ -184,7 +189,8 @@ class RunRecorder:
         self._is_first = True
 
     def step(self, *, is_last: bool = False) -> None:
-        attempt, folder = self._outputs.attempt, self._folder
+        attempt = self._outputs.attempt
+        folder = self._folder
         is_due = is_last or time.monotonic() - self._plotted_at >= self._plot_every
         for stream in _COLUMNS:
             with attempt(f"write {folder.csv(stream)}"):
@@ -203,10 +209,13 @@ class RunRecorder:
         self._is_first = False
 
     def _draw(self) -> None:
-        manifest, history, folder = self._run.manifest, self.history, self._folder
+        manifest = self._run.manifest
+        history = self.history
+        folder = self._folder
         with self._outputs.attempt(f"write {folder.plot}"):
-            title, frames_per_step = manifest.settings["env"]["id"], manifest.spaces["frames_per_step"]
-            draw_rewards(folder.plot, title, history.episodes["return"], history.evaluations, frames_per_step)
+            title = manifest.settings["env"]["id"]
+            returns = history.episodes["return"]
+            draw_rewards(folder.plot, title, returns, history.evaluations, manifest.spaces["frames_per_step"])
         with self._outputs.attempt(f"write {folder.report}"):
             page = render_page(read_status(Run(self._run.storage, manifest)), history)
             replace_file(folder.report, page.encode(errors="replace"))
@@ -214,21 +223,22 @@ class RunRecorder:
 
 
 def _continue_file(run: Run, stream: Stream, path: Path) -> None:
-    """Only the file says where to go on, so no event is written twice, whatever has happened to it since."""
+    """Append a stream's new events to its CSV file. The file's last row says where to go on, so none is repeated."""
     if stream == "evaluations" and not (path.exists() or run.latest_events(stream, 1)):
-        return  # Most runs have no evaluations, and get no file for them.
+        return  # A run without evaluations gets no file for them.
     file = CsvLog(path, _COLUMNS[stream])
-    if file.last_row and not has_place(file.last_row):
+    if file.last_row and not names_event(file.last_row):
         raise not_ours(path, "its last line has no event's number and id")
     cursor = Cursor(run, stream, file.last_row)
     for rows in cursor.pages():
         file.append(rows)
-        if (missed := rows[0]["number"] - cursor.number - 1) > 0:
+        missed = rows[0]["number"] - cursor.number - 1
+        if missed > 0:
             log.warning("%s lacks %d rows that the server had trimmed or lost", path, missed)
 
 
 class _Curves:
-    """One stream's part of a history. Until its file can be read, that is what the server still has."""
+    """Adds one stream to a history: first the rows of its CSV file, and then the server's newer events."""
 
     def __init__(self, run: Run, stream: Stream, path: Path, history: History) -> None:
         self.path = path
@@ -238,9 +248,14 @@ class _Curves:
         self._has_read_file = False
 
     def read_file(self) -> None:
-        if self._has_read_file or not has_place(last := last_row(self.path) or {}):
+        if self._has_read_file:
             return
-        table, earlier, damage = Table(self.path), History(), _Damage()
+        last = last_row(self.path) or {}
+        if not names_event(last):
+            return
+        table = Table(self.path)
+        earlier = History()
+        damage = _Damage()
         for columns in table.pages(shown_columns(self._stream, table.names), skip=damage.note):
             earlier.add_columns(self._stream, columns)
         if damage.rows:
@@ -254,25 +269,31 @@ class _Curves:
             self._history.add_rows(self._stream, rows)
 
 
+@dataclass
 class _Damage:
-    def __init__(self) -> None:
-        self.rows, self.first = 0, ""
+    """Counts the rows of a file that cannot be read, and keeps the first reason."""
+
+    rows: int = 0
+    first: str = ""
 
     def note(self, reason: str) -> None:
-        self.rows, self.first = self.rows + 1, self.first or reason
+        self.rows += 1
+        self.first = self.first or reason
 
 
 class _Scalars:
-    """One stream in TensorBoard. A board that is behind the file first gets the file's rows, a part at each step."""
+    """Copies one stream to TensorBoard. A board that is behind the CSV file first gets its rows, some at each step."""
 
     def __init__(self, run: Run, stream: Stream, path: Path, board: TensorBoard) -> None:
         self._stream = stream
         self._board = board
-        self._cursor = Cursor(run, stream, written := board.written.get(stream, {}))
+        written = board.written.get(stream, {})
+        self._cursor = Cursor(run, stream, written)
         self._earlier: Iterator[Row] = iter(())
-        if has_place(last := last_row(path) or {}) and int(last["number"]) > self._cursor.number:
+        last = last_row(path) or {}
+        if names_event(last) and int(last["number"]) > self._cursor.number:
             self._earlier = read_rows(path, ("event",))
-            if has_place(written):
+            if names_event(written):
                 self._earlier = islice(dropwhile(lambda row: row["event"] != written["event"], self._earlier), 1, None)
         self._unwritten: list[Row] = []
 

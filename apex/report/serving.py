@@ -34,7 +34,7 @@ def is_own_connection(client: Address, server: Address) -> bool:
 
 
 def _owner_of_socket(local: Address, remote: Address) -> int | None:
-    """From Linux's tables of sockets. Unlike a process's own list, they also tell of an SSH tunnel's end."""
+    """Look a socket's user up in Linux's tables. Unlike a process's own list, they include an SSH tunnel's end."""
     for table, prefix in (("tcp", b""), ("tcp6", _IPV4_IN_IPV6)):
         ends = [_as_in_table(prefix + socket.inet_aton(host), port) for host, port in (local, remote)]
         with suppress(FileNotFoundError):  # IPv6 may be turned off.
@@ -61,7 +61,7 @@ def _is_held_by_own_process(local: Address, remote: Address) -> bool:
 
 
 class PageServer(ThreadingHTTPServer):
-    """Set `page` to change what it shows."""
+    """Serves `page` from a thread of its own."""
 
     def __init__(self, port: int) -> None:
         try:

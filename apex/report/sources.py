@@ -56,7 +56,7 @@ class CurveSource:
 
 
 class _Monitors(CurveSource):
-    """A vector environment writes a file for each of its environments. Together they are one run."""
+    """Reads Stable-Baselines3's monitor files, of which there is one for each environment, as one run."""
 
     def __init__(self, tables: list[Table]) -> None:
         super().__init__(tables[0])
@@ -74,17 +74,19 @@ class _Monitors(CurveSource):
         ]
 
     def _merged(self, names: list[str]) -> list[Array]:
-        starts, parts = list(map(_start_time, self._tables)), []
+        starts = list(map(_start_time, self._tables))
+        parts = []
         for table, start in zip(self._tables, starts, strict=True):
-            parts.append(part := _read(table, ["t", *names]))
+            part = _read(table, ["t", *names])
             part[0] += start - min(starts)
+            parts.append(part)
         times, *columns = map(np.concatenate, zip(*parts, strict=True))
         order = times.argsort(kind="stable")
         return [column[order] for column in columns]
 
 
 def _read(table: Table, names: Sequence[str]) -> list[Array]:
-    """A name that is given twice gets the same array twice."""
+    """Read columns in the order of `names`, which may repeat."""
     found = [table.find(name) or name for name in names]
     columns = table.read(found)
     return [columns[name] for name in found]
@@ -104,7 +106,7 @@ class SettingChange(NamedTuple):
 
 
 def read_changes(path: Path) -> list[SettingChange]:
-    """Oldest first. A run that was never changed has no such file."""
+    """Read changes.csv, which has a row for each setting that a resume changed, oldest first. It may be missing."""
     if not path.is_file():
         return []
     with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:

@@ -36,7 +36,7 @@ def read_table(path: Path) -> dict[str, Array]:
 
 
 class Table:
-    """Its header is the line near the top that has most of the `expected` names. Without those, it is the first."""
+    """Reads a CSV file. The header is the line near the top with most of the `expected` names, or else the first."""
 
     def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
         self.path = path
@@ -68,10 +68,12 @@ class Table:
         return {name: np.frombuffer(column) for name, column in columns.items()}
 
     def pages(self, names: Sequence[str], skip: Callable[[str], None] | None = None) -> Iterator[dict[str, Array]]:
-        """A row that cannot be read is refused, or if there is `skip`, left out after calling that with the reason."""
+        """Yield the columns page by page. A bad row is an error, unless `skip` is given, which is told the reason."""
         if twice := [name for name in names if self._header.count(name) > 1]:
             raise UsageError(f"{self.path} has two columns named {twice[0]!r}: rename one")
-        places, done, mark = {name: self._header.index(name) for name in names}, 0, ""
+        places = {name: self._header.index(name) for name in names}
+        done = 0
+        mark = ""
         for page in self._pages_of_lines():
             lines = page[max(0, len(self.title) + 1 - done) :]
             done += len(page)
@@ -83,10 +85,11 @@ class Table:
                     yield self._read_by_row(lines, done - len(lines), places, mark, skip)
 
     def _pages_of_lines(self) -> Iterator[list[str]]:
-        """A last line that has no end ends with a carriage return here, since a run may be writing it."""
+        """Yield lists of lines. A carriage return marks a last line without an end, which a run may be writing."""
         with self.path.open(encoding=self._encoding, errors="replace") as file:
             while text := file.read(_PAGE_CHARACTERS) + file.readline(MAX_LINE + 1):
-                quotes, more = text.count('"'), list[str]()
+                quotes = text.count('"')
+                more: list[str] = []
                 while quotes % 2 and len(more) < 100 and (line := file.readline(MAX_LINE + 1)):  # A cell of many lines.
                     quotes += line.count('"')
                     more.append(line)
@@ -97,8 +100,9 @@ class Table:
                 yield lines
 
     def _read_at_once(self, lines: list[str], places: dict[str, int], mark: str) -> dict[str, Array]:
-        """NumPy reads much faster than `_read_by_row`, but raises ValueError for anything unusual."""
-        delimiter, wanted = self._delimiter, set(places.values())
+        """Read with NumPy, which is much faster than `_read_by_row`, but raises ValueError for anything unusual."""
+        delimiter = self._delimiter
+        wanted = set(places.values())
         if mark == ",":
             lines = "\n".join(lines).translate(_SWAPPED_MARKS).split("\n")
             delimiter = delimiter.translate(_SWAPPED_MARKS)
@@ -113,7 +117,8 @@ class Table:
     def _read_by_row(
         self, lines: list[str], before: int, places: dict[str, int], mark: str, skip: Callable[[str], None] | None
     ) -> dict[str, Array]:
-        reader, rows = csv.reader(lines, delimiter=self._delimiter), []
+        reader = csv.reader(lines, delimiter=self._delimiter)
+        rows = []
         while reader.line_num < len(lines):
             try:
                 cells = [cell.strip() for cell in next(reader)]
@@ -135,11 +140,11 @@ class Table:
 
 
 class _BadRowError(Exception):
-    """Its arguments are the cause, and perhaps the column."""
+    """A row cannot be read. The arguments are the cause, and perhaps the column."""
 
 
 def _filled(lines: list[str], delimiter: str) -> list[str]:
-    """With "nan" in each empty cell. A row's first stays empty, since the whole row may be, and is then no row."""
+    """Put "nan" in each empty cell. An empty first cell is refused, since its whole row may be empty."""
     text = "\n".join([*lines, ""])
     for empty in (delimiter * 2, delimiter * 2, f"{delimiter}\n"):  # Twice, since neighbours share a delimiter.
         text = text.replace(empty, f"{delimiter}nan{empty[1]}")
@@ -153,15 +158,18 @@ def _plain(name: str) -> str:
 
 
 def _find_header(top: list[str], expected: Collection[str]) -> tuple[int, str, list[str]]:
-    """Its index, its delimiter and its names. Where none is as expected, the line with most words serves for advice."""
-    rows, hinted, wanted = [], "", set(map(_plain, expected))
+    """Return the header's index, delimiter and names. If no line has an expected name, take that with most words."""
+    rows = []
+    hinted = ""
+    wanted = set(map(_plain, expected))
     for index, line in enumerate(top):
         if hint := re.fullmatch(r'"?sep=(.)"?', line):
             hinted = hint[1]
             continue
         delimiter = hinted or max(",;\t", key=line.count)
         with suppress(csv.Error):
-            if any(names := [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]):
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+            if any(names):
                 rows.append((index, delimiter, names))
 
     def likeness(row: tuple[int, str, list[str]]) -> tuple[int, int]:
@@ -171,7 +179,7 @@ def _find_header(top: list[str], expected: Collection[str]) -> tuple[int, str, l
 
 
 def _decimal_mark(lines: list[str], delimiter: str) -> str:
-    """The mark of a number that cannot be read as thousands. If there is none, the one that suits the delimiter."""
+    """Find the decimal mark, from a number in which it cannot separate thousands, or else from the delimiter."""
     with suppress(csv.Error):
         for cell in chain.from_iterable(csv.reader(lines, delimiter=delimiter)):
             if number := re.fullmatch(r"\s*[-+\N{MINUS SIGN}]?(\d*)([.,])(\d+)([eE][-+]?\d+)?\s*", cell):

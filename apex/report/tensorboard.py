@@ -22,13 +22,13 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class TensorBoard:
-    """Steps are environment steps, or for a learner without actors, updates.
+    """Writes rows as scalars, against environment steps, or for a learner without actors, against updates.
 
     TensorBoard's own file writer is of no use here: it fails on a thread, and does not tell which events it wrote.
     """
 
     def __init__(self, folder: Path, created: float, last_rows: Mapping[str, Mapping[str, Any]]) -> None:
-        """Events that came without a record of how far they go are taken to reach the `last_rows` of the CSV files."""
+        """Open a new event file. If the record of what is written is lost, assume that it was up to `last_rows`."""
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{secrets.token_hex(4)}"
         self._record = folder / ".written.json"
         self._created = created
@@ -47,7 +47,8 @@ class TensorBoard:
         events = [] if size else [event(wall_time=time.time(), file_version="brain.Event:2")]
         for row in rows:
             with suppress(ValueError):  # A row of a file that someone has changed.
-                step, moment = int(row["env_steps"]) or int(row["learner_steps"]), self._created + float(row["time"])
+                step = int(row["env_steps"]) or int(row["learner_steps"])
+                moment = self._created + float(row["time"])
                 events.append(event(wall_time=moment, step=step, summary={"value": list(_scalars(stream, row))}))
         written = self.written | _places({stream: rows[-1]})
         try:

@@ -1,10 +1,12 @@
-"""A run's status in words."""
+"""Statuses, scores, evaluations and numbers as text."""
 
 from datetime import timedelta
 from typing import Any
 
 from apex.run.status import Status
 
+_MOST_CLIENTS = 20
+_YEAR = 365 * 24 * 3600
 _EXTRAS = {
     "return_5min": "after 5 minutes: {:,.1f}",
     "return_30min": "after 30 minutes: {:,.1f}",
@@ -23,7 +25,8 @@ def evaluation_text(result: dict[str, Any]) -> str:
     ]
     if result["horizon"]:
         lines.append(f"horizon: episodes are cut at {result['horizon']:,} steps")
-    if (score := result["score"])["metric"] != "return":
+    score = result["score"]
+    if score["metric"] != "return":
         lines.insert(1, f"score: {score['metric']} {number_text(score['mean'])}{_interval(score)}")
     for name, mean in result["extras"].items():
         if name == "info_is_success":
@@ -35,7 +38,7 @@ def evaluation_text(result: dict[str, Any]) -> str:
 
 
 def score_text(score: dict[str, Any]) -> str:
-    """Such as "487.2 ± 9.1 at step 12,000"."""
+    """Describe a score, as in "487.2 ± 9.1 at step 12,000"."""
     words = [number_text(score["mean"])]
     if score["episodes"] > 1:
         words.append(f"± {number_text(score['ci_high'] - score['mean'])}")
@@ -60,14 +63,10 @@ def _interval(result: dict[str, Any]) -> str:
 
 
 def number_text(value: float) -> str:
-    """At least 3 significant digits, as in 0.0213, 9.57, 475.0, 12,345.6 and 1.8e+308."""
+    """Write a number with at least 3 significant digits, as in 0.0213, 9.57, 475.0, 12,345.6 and 1.8e+308."""
     if abs(value) >= 1e15:
         return f"{value:.3g}"
     return f"{value:,.1f}" if abs(value) >= 10 else str(float(f"{value:.3g}"))
-
-
-_MOST_CLIENTS = 20
-_YEAR = 365 * 24 * 3600
 
 
 def progress_line(status: Status) -> str:
@@ -79,7 +78,9 @@ def progress_line(status: Status) -> str:
 
 
 def status_facts(status: Status) -> dict[str, str]:
-    replay, server = status["replay"], status["server"]
+    """Return the rows of `apex status`, by their names."""
+    replay = status["replay"]
+    server = status["server"]
     facts = {"run": f"{status['run']} ({status['env']})" if status["env"] else status["run"]}
     facts |= _score_facts(status) if status["env"] else {}
     facts[status["state"]] = status["reason"]
@@ -104,11 +105,12 @@ def status_facts(status: Status) -> dict[str, str]:
         )
         facts[f"actor {actor['id']}"] = _member([f"{number_text(actor['steps_per_second'])} steps/s", weights], actor)
     for number, client in enumerate(status["clients"][:_MOST_CLIENTS], 1):
-        silence = f", silent for {client['seconds_silent']:,.0f} s" * (client["seconds_silent"] >= 2)
+        silence = f", silent for {client['seconds_silent']:,.0f} s" if client["seconds_silent"] >= 2 else ""
         facts[f"client {number}"] = (
             f"{client['episodes']:,} open episodes, {client['steps']:,} steps{silence}, {client['name']}"
         )
-    if (others := len(status["clients"]) - _MOST_CLIENTS) > 0:
+    others = len(status["clients"]) - _MOST_CLIENTS
+    if others > 0:
         facts["clients"] = f"{others:,} more, which --json lists"
     return {name: printable(value) for name, value in facts.items()}
 
@@ -123,7 +125,7 @@ def facts_text(facts: dict[str, str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Names and errors come from users and other hosts. A control character in one must not steer the terminal."""
+    """Escape control characters, so that a name or an error from another host cannot steer the terminal."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -140,7 +142,8 @@ def runs_text(lines: list[dict[str, Any]], address: str) -> str:
 
 
 def silence_text(actor: dict[str, Any]) -> str | None:
-    return f"has not stepped for {seconds:,.0f} s" if (seconds := actor.get("seconds_without_step")) else None
+    seconds = actor.get("seconds_without_step")
+    return f"has not stepped for {seconds:,.0f} s" if seconds else None
 
 
 def size_text(size: float) -> str:
@@ -156,8 +159,10 @@ def _score_facts(status: Status) -> dict[str, str]:
 
 
 def _training_facts(status: Status) -> dict[str, str]:
-    learner, steps, budget = status["learner"] or {}, status["env_steps"], status["step_budget"]
-    facts = {"steps": f"{steps:,}" + (f" of {budget:,}" if budget else "")}
+    learner = status["learner"] or {}
+    facts = {"steps": f"{status['env_steps']:,}"}
+    if status["step_budget"]:
+        facts["steps"] += f" of {status['step_budget']:,}"
     if status["frames"]:
         facts["frames"] = f"{status['frames']:,}"
     if status["mean_return"] is not None:

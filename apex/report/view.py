@@ -21,36 +21,20 @@ from apex.run.status import Status
 _CELL = '<td style="text-align: left; padding: 0 1em 0 0">{}</td>'
 
 
-def cell_view() -> Callable[[Status], None] | None:
-    """None outside a kernel. IPython is never imported for this."""
-    ipython = sys.modules.get("IPython")
-    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
-        return None
-    handle = ipython.display.display({"text/plain": "starting"}, raw=True, display_id=True)
-
-    def show(status: Status) -> None:
-        facts = status_facts(status)
-        rows = "".join(f"<tr>{''.join(_CELL.format(escape(text)) for text in fact)}</tr>" for fact in facts.items())
-        bar = f'<progress max="{status["step_budget"]}" value="{status["env_steps"]}" style="width: 30em"></progress>'
-        html = f'{bar * bool(status["step_budget"])}<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
-        handle.update({"text/html": html, "text/plain": f"steps {facts.get('steps', 0)}"}, raw=True)
-
-    return show
-
-
 log = logging.getLogger(__name__)
 
 View = Callable[[Status], None]
 OnProgress = Callable[[Status], str | None]
-"""It may return a reason to end the run."""
+"""Is called with each status, and may return a reason to end the run."""
 
 _SECONDS_PER_LINE = 5
 
 
 @contextmanager
 def open_view(output: TextIO | None = None) -> Iterator[View]:
-    """A view that fails, as when its reader has gone, says so once and shows no more."""
-    output, has_failed = output or sys.stdout, False
+    """Yield the view that suits the output. If it fails, as when its reader has gone, it warns and shows no more."""
+    output = output or sys.stdout
+    has_failed = False
 
     def show(status: Status) -> None:
         nonlocal has_failed
@@ -63,13 +47,15 @@ def open_view(output: TextIO | None = None) -> Iterator[View]:
 
     stack = ExitStack()
     try:
-        if output is sys.stdout and (in_cell := cell_view()):
+        in_cell = _cell_view() if output is sys.stdout else None
+        if in_cell:
             draw: View = in_cell
         elif output.isatty():
             live = stack.enter_context(Live(console=Console(file=output), auto_refresh=False))
             draw = lambda status: live.update(_panel(status), refresh=True)  # noqa: E731
         else:
-            stack.callback((lines := _Lines(output)).flush)
+            lines = _Lines(output)
+            stack.callback(lines.flush)
             draw = lines.show
         yield show
     finally:
@@ -101,3 +87,22 @@ def _panel(status: Status) -> RenderableType:
     for name, value in status_facts(status).items():
         table.add_row(name, Text(value, style="bold" if name == "score" else ""))
     return Group(ProgressBar(total=status["step_budget"], completed=status["env_steps"], width=70), "\n", table)
+
+
+def _cell_view() -> Callable[[Status], None] | None:
+    """Return a view that draws in a notebook's cell, or None outside a notebook. It never imports IPython."""
+    ipython = sys.modules.get("IPython")
+    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
+        return None
+    handle = ipython.display.display({"text/plain": "starting"}, raw=True, display_id=True)
+
+    def show(status: Status) -> None:
+        facts = status_facts(status)
+        rows = "".join(f"<tr>{''.join(_CELL.format(escape(text)) for text in fact)}</tr>" for fact in facts.items())
+        bar = f'<progress max="{status["step_budget"]}" value="{status["env_steps"]}" style="width: 30em"></progress>'
+        html = f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+        if status["step_budget"]:
+            html = bar + html
+        handle.update({"text/html": html, "text/plain": f"steps {facts.get('steps', 0)}"}, raw=True)
+
+    return show

@@ -63,7 +63,7 @@ def compare(
     by: Sequence[str] = (),
     overwrite: bool = False,
 ) -> list[str]:
-    """Returns what there is to say."""
+    """Group runs by their settings, and write the groups' curves to `out`. Return the lines to print."""
     aliases: dict[str, str] = {}
     found = dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path))
     runs = [_load(run, by, aliases) for run in found]
@@ -87,10 +87,7 @@ def compare(
     if not bands:
         raise UsageError(f"no run has a row with {y!r} yet")
     write_bands(output, bands, x, y)
-    ends = [
-        f"{each.label}: {each.middle[-1]:,.4g} at {x} {each.x[-1]:,.0f}, over {each.runs} run{'s' * (each.runs > 1)}"
-        for each in bands
-    ]
+    ends = [_end_of(each, x) for each in bands]
     changes = [
         f"{run.name} changed {change.setting} from {change.before} to {change.after} at {change.env_steps:,} steps"
         for run in runs
@@ -99,6 +96,11 @@ def compare(
     if any(alias in each.label for alias in aliases.values() for each in bands):
         log.info("an environment's argument may be a secret: to show its text, add --by env.kwargs or env.wrappers")
     return [*map(printable, changes + ends), f"wrote {out}"]
+
+
+def _end_of(band: Band, x: str) -> str:
+    runs = "1 run" if band.runs == 1 else f"{band.runs} runs"
+    return f"{band.label}: {band.middle[-1]:,.4g} at {x} {band.x[-1]:,.0f}, over {runs}"
 
 
 def _check_out(out: Path, runs: list[_Run]) -> None:
@@ -162,14 +164,14 @@ def _is_experimental(name: str) -> bool:
 
 
 def _values_of(name: str, last: object, changes: list[SettingChange]) -> str:
-    """Steps are rounded to 2 digits, so that seeds which were changed at nearly the same step stay together."""
+    """Describe a setting's values over a run. Steps are rounded, so that seeds changed at nearly one step match."""
     own = [change for change in changes if change.setting == name]
     later = [f", then {change.after} from step {float(f'{change.env_steps:.2g}'):,.0f}" for change in own]
     return f"{own[0].before if own else last}{''.join(later)}"
 
 
 def _names(groups: list[_Run]) -> list[str]:
-    """It takes one run of each group."""
+    """Name each group, given as one of its runs, by the settings that tell it from the others."""
     known = [run.compared for run in groups if run.compared]
     differing = _differing(known)
     if len(differing) > 3:  # Another preset or environment brings many differences with it.
@@ -188,7 +190,7 @@ def _names(groups: list[_Run]) -> list[str]:
 
 
 def _differing(settings: Sequence[Values]) -> list[str]:
-    """An agent's own settings are compared only among the runs that have them."""
+    """Return the settings that differ. An agent's own are compared only among the runs that have them."""
     names = dict.fromkeys(name for each in settings for name in each)
     return [name for name in names if len({repr(each[name]) for each in settings if name in each}) > 1]
 
@@ -214,7 +216,8 @@ def _name_short_runs(label: str, curves: list[_Curve], x: str) -> None:
 def _curve(run: _Run, x: str, y: str, smooth: int | None) -> _Curve | None:
     source = find_source(run.path, x, y)
     places, values = source.read([x, y])
-    if not (usable := np.isfinite(places) & np.isfinite(values)).any():
+    usable = np.isfinite(places) & np.isfinite(values)
+    if not usable.any():
         log.warning("%s has no row with %r yet, and is left out", run.name, y)
         return None
     if not usable.all():
