@@ -30,6 +30,7 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "loops": loops.on_the_cpu,
     "clients": clients.clients,
     "train": training.whole_runs,
+    "evaluating": training.cost_of_evaluating,
     "updates": training.against_sbx,
     "race": partial(race.race, peer="SBX"),
     "race-sb3": partial(race.race, peer="SB3"),

@@ -49,6 +49,15 @@ def whole_runs(results: Results) -> None:
                 results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns[name])
 
 
+def cost_of_evaluating(results: Results) -> None:
+    """Compare runs with and without evaluations, once where the learner sets the pace and once where the actor does."""
+    fill_cache("CartPole-v1")
+    for slower, steps, options in (("learner", 80_000, []), ("actor", 200_000, ["--set=replay.samples_per_insert=2"])):
+        run = partial(_mean_steps_per_second, "CartPole-v1", steps, *options)
+        turns = results.take_turns({"with": run, "without": partial(run, "--set=eval.share=0")}, warms_up=False)
+        results.add(f"CartPole, bound by the {slower}", "steps/s", turns["with"], "not evaluated", turns["without"])
+
+
 def against_sbx(results: Results) -> None:
     """With the width of the `control` preset, and with SBX's own."""
     for width in (128, 256):
@@ -85,6 +94,14 @@ def _steps_per_second(env: str, steps: int, tree: Path, options: Sequence[str]) 
         rows = read_table(Path(folder, "metrics.csv"))
     is_training = rows["learner_steps"] > rows["learner_steps"][-1] / 3
     return statistics.median(rows["produced_per_second"][is_training][:-1].tolist())
+
+
+def _mean_steps_per_second(env: str, steps: int, *options: str) -> float:
+    """Return the rate from the first episode to the last. A median of rows could miss the evaluations altogether."""
+    with tempfile.TemporaryDirectory() as folder:
+        _train(ROOT, folder, f"--env={env}", f"--steps={steps}", *options)
+        rows = read_table(Path(folder, "episodes.csv"))
+    return float((rows["env_steps"][-1] - rows["env_steps"][0]) / (rows["time"][-1] - rows["time"][0]))
 
 
 def _train(tree: Path, folder: str, *options: str) -> None:
