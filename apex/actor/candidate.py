@@ -8,7 +8,7 @@ import numpy as np
 from apex.agents.policy import Policy
 from apex.core.arrays import Array, Tensors
 from apex.core.steps import Episode, PolicyOutput, TimeStep
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 from apex.run.evaluation import Trial
 
 

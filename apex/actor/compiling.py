@@ -8,7 +8,7 @@ import torch
 
 from apex.agents.registry import find_agent
 from apex.config.settings import Settings
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 
 _HEAVY_ENCODERS = ("nature", "impala")
 """A CPU spends its time on their convolutions, which compiling does not change."""

@@ -124,14 +124,6 @@ def _has_bfloat16(device: "torch.device") -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def matmul_precision(device: "torch.device") -> str:
-    """What `torch.get_float32_matmul_precision` would say. That one raises once `fp32_precision` has been set."""
-    import torch
-
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return {"tf32": "high", "bf16": "medium"}.get(backend.matmul.fp32_precision, "highest")
-
-
 def set_up_cuda_training(*, repeatable: bool) -> None:
     """Has cuDNN time its algorithms and take the fastest, or else makes every kernel give the same result each time.
 

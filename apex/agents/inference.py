@@ -7,14 +7,12 @@ from torch import Tensor
 
 from apex.agents.networks.weights import to_tensors
 from apex.core.arrays import Array
-from apex.jit.compiler import Compiler
-from apex.jit.function import CompiledFunction
-from apex.jit.recording import TensorFunction
+from apex.jit import Compiler, TensorFunction
 from apex.replay.blocks import nest
 
 
 class Inference:
-    """`function` takes observations and further tensors. `owners` are as for `CompiledFunction`."""
+    """`function` takes observations and further tensors. `owners` are as for `Compiler.jit`."""
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], device: torch.device, *owners: object) -> None:
         self._function = function
@@ -24,7 +22,7 @@ class Inference:
         self._run: TensorFunction = self._on_flat_tensors
 
     def compile(self, compiler: Compiler) -> None:
-        self._run = CompiledFunction(self._on_flat_tensors, compiler, self._owners)
+        self._run = compiler.jit(self._on_flat_tensors, self._owners)
 
     def __call__(self, observations: Array, *others: Array) -> Sequence[Tensor]:
         self._parts = observations.dtype.names or ()

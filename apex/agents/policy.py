@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from apex.agents.contract import Choice, ContractError, check_choice, choice_as_arrays
 from apex.agents.exploration import Exploration, of_slots
@@ -19,8 +18,7 @@ from apex.core.arrays import Array, Tensors
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import PolicyOutput, TimeStep
 from apex.errors import UsageError
-from apex.jit.compiler import Compiler
-from apex.jit.recording import record
+from apex.jit import Compiler, tensors_used
 
 
 class Policy(Protocol):
@@ -130,7 +128,7 @@ class ActPolicy:
             values.append(self._choose(observations, positions)[1])
             return []
 
-        used = {tensor.data_ptr() for tensor in record(choose, [])[1].state}
+        used = {tensor.data_ptr() for tensor in tensors_used(choose)}
         tensors = self._network.state_dict()
         used -= {tensor.data_ptr() for name, tensor in tensors.items() if not name.startswith(self._unpublished)}
         for name, tensor in tensors.items():
@@ -149,6 +147,10 @@ class ActPolicy:
         return choice_as_arrays(self._name, choice, observations, self._spaces)
 
     def _checked(self, observations: Observations, positions: Tensor | None) -> Choice:
-        count = len(tree_leaves(observations)[0])
+        count = _rows(observations)
         check_choice(self._name, choice := self._act(self._network, observations, positions), count, self._spaces)
         return choice
+
+
+def _rows(observations: Observations) -> int:
+    return len(observations) if isinstance(observations, Tensor) else _rows(next(iter(observations.values())))

@@ -1,4 +1,4 @@
-"""Where compiled graphs are kept, and what it takes to make them. Only `package_path` needs torch."""
+"""Where compiled graphs are kept, and what a machine needs to make them. `apex doctor` checks these things."""
 
 import hashlib
 import importlib.util
@@ -15,13 +15,18 @@ FORMAT = 1
 """Part of each file's name, so that no version loads a file of another layout."""
 MOST_PACKAGES = 64
 
+# Words of the log, which the doctor looks for.
+REPLAYED = "is replayed as a CUDA graph"
+NOT_REPLAYED = "is not replayed as a CUDA graph"
+NOT_COMPILED = "is not compiled"
+
 
 def packages_folder() -> Path:
     return cache_folder() / "compiled"
 
 
 def package_path(*description: object) -> Path:
-    """The code is made for this very kind of processor, and machines of several kinds may share a home folder."""
+    """The file for a graph's code. Its name covers the processor, since several kinds may share a home folder."""
     import torch
 
     processor = sorted(item for item in torch.cpu.get_capabilities().items() if not item[0].startswith("num_"))
@@ -42,7 +47,7 @@ def find_compiler() -> str | None:
 
 
 def has_cuda_toolkit() -> bool:
-    """Where torch looks for it. Compiling for a GPU also needs Triton."""
+    """Whether the toolkit is where torch looks for it, and Triton is installed."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or shutil.which("nvcc")
     return bool((home or Path("/usr/local/cuda").exists()) and importlib.util.find_spec("triton"))
 

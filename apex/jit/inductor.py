@@ -1,4 +1,4 @@
-"""Turns a recorded graph into a package of machine code, with torch's ahead-of-time compiler, AOTInductor."""
+"""Turns a traced graph into a package of machine code, with torch's ahead-of-time compiler, AOTInductor."""
 
 from contextlib import AbstractContextManager
 from functools import reduce
@@ -12,7 +12,7 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.inductor_prims import force_stride_order
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from apex.jit.recording import Graph, Variable
+from apex.jit.tracing import Graph, Variable
 
 _OPTIONS = {
     "fallback_random": True,  # The same draws as without compiling.
@@ -76,7 +76,7 @@ def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torc
 
 
 def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: float, **_: object) -> None:
-    """torch's fused Adam is opaque to Inductor. Spelt out, it joins the kernels that finish each gradient."""
+    """Adam spelt out, so that it joins the kernels that finish each gradient. Inductor cannot see into torch's."""
     parameters, gradients, means, squares, _unused, steps = lists
     counts = torch.stack(steps).double()
     scalars = torch.stack([lr / (1 - beta1**counts), (1 - beta2**counts).rsqrt()], 1).float()
@@ -88,7 +88,7 @@ def _adam(*lists: list[Tensor], lr: Tensor, beta1: float, beta2: float, eps: flo
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    """Apart from the product, the bias joins the next kernel, and is not first copied into every row."""
+    """Adds the bias after the product, so that it joins the next kernel and is not first copied into every row."""
     return alpha * (left @ right) + (beta * bias if beta else 0)
 
 

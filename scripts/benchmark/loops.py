@@ -13,7 +13,7 @@ from apex.actor.environments import envs_of
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.core.signals import Stop
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 from apex.learner.training import build_trainer
 from apex.replay.sampler import Sampler
 from scripts.benchmark.measure import Results

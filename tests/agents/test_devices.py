@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from apex.agents.devices import check_device, choose_device, keeping_torch, matmul_precision, set_up_torch
+from apex.agents.devices import check_device, choose_device, keeping_torch, set_up_torch
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.errors import UsageError
-from apex.jit.compiler import Compiler
-from apex.jit.recording import record
+from apex.jit import Compiler
+from apex.jit.backend import matmul_precision
+from apex.jit.tracing import trace
 from apex.launch.train import _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -105,7 +106,7 @@ def test_a_precision_that_is_set_in_torchs_newer_way_is_kept_and_breaks_nothing(
     cpu = torch.device("cpu")
     with keeping_torch(), closing(Compiler("it", cpu)) as compiler:
         set_up_torch(threads=1, seed=0)
-        assert compiler.find(record(lambda x: [x + 1], [torch.ones(1)])[1].graph) is None
+        assert compiler.backend.find(trace(lambda x: [x + 1], [torch.ones(1)])[1].graph) is None
     assert backend.fp32_precision == "tf32"
     assert matmul_precision(cpu) == ("highest" if backend is torch.backends.cuda.matmul else "high")
 

@@ -15,7 +15,7 @@ import torch
 from apex.config import presets
 from apex.config.request import Request
 from apex.config.resolving import resolve
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 from apex.learner.training import build_trainer
 from tests.support.agents import played_batch, update
 from tests.support.simulated_cuda.streams import watching

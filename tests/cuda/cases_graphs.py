@@ -5,9 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from apex.jit import recording
-from apex.jit.compiler import Compiler
-from apex.jit.function import CompiledFunction
+from apex.jit import Compiler, tracing
 from tests.support.simulated_cuda.streams import watching
 
 DEVICE = torch.device("cuda:1")
@@ -18,7 +16,7 @@ def run_eight_times(function, compiler):
     """Checks each output against the function's own."""
     inputs = [torch.eye(2, device=DEVICE) + step for step in range(8)]
     with closing(compiler), watching() as activity:
-        compiled = CompiledFunction(lambda x: [function(x)], compiler, [])
+        compiled = compiler.jit(lambda x: [function(x)], [])
         for seed, x in enumerate(inputs):
             torch.manual_seed(seed)
             found = compiled(x)[0].cpu()
@@ -64,7 +62,7 @@ def test_replays_go_on_after_an_audit(monkeypatch):
 
 
 def test_a_graph_that_is_too_long_to_compile_is_replayed(monkeypatch, caplog):
-    monkeypatch.setattr(recording, "MOST_CALLS", 2)
+    monkeypatch.setattr(tracing, "MOST_CALLS", 2)
     compiled, _ = run_eight_times(lambda x: x.sin().cos().exp(), Compiler("it", DEVICE))
     assert compiled.is_replayed and "it is not compiled, which is slower: it has more than 2 operators" in caplog.text
 
@@ -74,7 +72,7 @@ class WithCode(Compiler):
 
     def __init__(self, code):
         super().__init__("it", DEVICE)
-        self.find = lambda graph: code
+        self.backend.find = lambda graph: code
 
 
 def test_compiled_code_is_replayed_too():
@@ -90,9 +88,9 @@ def test_when_compiled_code_fails_the_eager_function_is_replayed(caplog):
 def test_ranks_on_devices_of_one_model_share_their_compiled_code(monkeypatch):
     def package_for(name):
         device = torch.device(name)
-        _, recorded = recording.record(lambda x: [x + torch.randn(2, device=device)], [torch.ones(2, device=device)])
+        _, recorded = tracing.trace(lambda x: [x + torch.randn(2, device=device)], [torch.ones(2, device=device)])
         with closing(Compiler("it", device)) as compiler:
-            return compiler._path(compiler._job(recorded.graph))
+            return compiler.backend._path(compiler.backend._job(recorded.graph))
 
     first = package_for("cuda:0")
     assert package_for("cuda:1") == first != package_for("cpu")

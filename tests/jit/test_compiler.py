@@ -11,9 +11,7 @@ import pytest
 import torch
 
 from apex.agents.settings import OptimizerSettings
-from apex.jit import cache
-from apex.jit.compiler import Compiler
-from apex.jit.function import CompiledFunction
+from apex.jit import Compiler, cache
 from tests.agents.test_own_agents import Sac, own_registry, trainer_of  # noqa: F401
 from tests.support.agents import LEVERS, VECTORS, make_agent, random_batch, update
 from tests.support.processes import is_gone, wait_for
@@ -69,7 +67,7 @@ def test_so_does_a_users_agent_whose_optimizers_step_at_different_updates(compil
 
 def accumulator(compiler):
     total = torch.zeros(3)
-    return CompiledFunction(lambda x: [total.add_(x) * 2], compiler, [])
+    return compiler.jit(lambda x: [total.add_(x) * 2], [])
 
 
 def assert_accumulates(run, calls=6):
@@ -79,8 +77,8 @@ def assert_accumulates(run, calls=6):
 def test_it_compiles_aside_over_a_damaged_file_and_then_needs_no_compiler(compiler, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("apex.jit.function.SECONDS_BEFORE_COMPILING", 0)
-    monkeypatch.setattr("apex.jit.compiler._NICENESS", 0)  # Or the other tests would starve it.
-    monkeypatch.setattr("apex.jit.compiler.package_path", lambda *_: path)
+    monkeypatch.setattr("apex.jit.backend._NICENESS", 0)  # Or the other tests would starve it.
+    monkeypatch.setattr("apex.jit.backend.package_path", lambda *_: path)
     (path := cache.packages_folder() / "it.pt2").parent.mkdir(parents=True)
     path.write_bytes(b"half a file")
     with closing(Compiler("it", CPU)) as background:
@@ -144,7 +142,7 @@ def test_code_that_fails_gives_way_to_the_function(monkeypatch, caplog):
     def broken(inputs):
         raise RuntimeError("no such instruction\nand a long trace")
 
-    monkeypatch.setattr(Compiler, "find", lambda *_: broken)
+    monkeypatch.setattr("apex.jit.backend.Backend.find", lambda *_: broken)
     with waiting() as compiler:
         assert_accumulates(accumulator(compiler))
     assert caplog.messages == ["it is not compiled, which is slower: no such instruction"]

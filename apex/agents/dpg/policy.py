@@ -13,7 +13,7 @@ from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.core.arrays import Array, Tensors
 from apex.core.steps import PolicyOutput, TimeStep
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 
 
 class DpgPolicy:

@@ -15,7 +15,7 @@ from apex.agents.networks.weights import load_weights, to_tensors
 from apex.agents.settings import AgentSettings
 from apex.core.arrays import Array, Tensors
 from apex.core.steps import PolicyOutput, TimeStep
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 
 
 class QPolicy:

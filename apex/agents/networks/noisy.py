@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from apex.jit import foreach
+
 
 class NoisyLinear(nn.Module):
     """The noise changes only when it is redrawn. It does not depend on `train()` or `eval()`."""
@@ -32,7 +34,7 @@ class NoisyLinear(nn.Module):
         """For acting: add the noise to the weights now, not at every step. Repeat after changing either."""
         with torch.no_grad():
             if self._folded:  # In place, for a compiled policy.
-                torch._foreach_copy_(self._folded, self._noisy_parameters())
+                foreach("copy_", self._folded, self._noisy_parameters())
             else:
                 self._folded = self._noisy_parameters()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 from apex.errors import ApexError
+from apex.jit import foreach
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def average(tensors: list[Tensor]) -> None:
         with _collective():
             distributed.all_reduce(flat, async_op=True).wait()
         parts = torch.split(flat.div_(distributed.get_world_size()), [tensor.numel() for tensor in tensors])
-        torch._foreach_copy_(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
+        foreach("copy_", tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
 
 
 def lowest(*values: float) -> list[float]:

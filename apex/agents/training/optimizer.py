@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 from apex.agents.contract import OptimizerSpec
 from apex.agents.networks.weights import to_array
 from apex.agents.settings import OptimizerSettings
 from apex.core.arrays import Tensors
+from apex.jit import foreach
 
 Gradients = dict[int, Tensor]
 """By the number of the parameter, for those that the loss reaches."""
@@ -62,13 +64,22 @@ class Optimizer:
         first, second, steps = ([state[name] for state in states] for name in (*_MOMENTS[settings.name], "step"))
         if settings.clip_norm:
             norm = torch.nn.utils.get_total_norm(gradients, foreach=not parameters[0].is_mps)
-            torch._foreach_mul_(gradients, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
-        torch._foreach_add_(steps, 1)
+            foreach("mul_", gradients, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
         if settings.name == "adam":
-            torch._fused_adam_(
-                parameters, gradients, first, second, [], steps, lr=self._rate, eps=settings.epsilon, **_ADAM
+            adam(
+                parameters,
+                gradients,
+                first,
+                second,
+                [],
+                steps,
+                fused=True,
+                lr=self._rate,
+                eps=settings.epsilon,
+                **_ADAM,
             )
         else:
+            foreach("add_", steps, 1)
             self._rmsprop(parameters, gradients, first, second)
 
     def _forget_gradients(self) -> None:
@@ -80,11 +91,11 @@ class Optimizer:
     ) -> None:
         """Centered, as in torch, whose own would read the rate's value."""
         share = 1 - self._settings.rmsprop_decay
-        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), share)
-        torch._foreach_lerp_(means, gradients, share)
-        deviations = torch._foreach_sqrt(torch._foreach_addcmul(squares, means, means, value=-1))
-        torch._foreach_add_(deviations, self._settings.epsilon)
-        torch._foreach_addcdiv_(parameters, torch._foreach_mul(gradients, self._rate), deviations, value=-1)
+        foreach("lerp_", squares, foreach("mul", gradients, gradients), share)
+        foreach("lerp_", means, gradients, share)
+        deviations = foreach("sqrt", foreach("addcmul", squares, means, means, value=-1))
+        foreach("add_", deviations, self._settings.epsilon)
+        foreach("addcdiv_", parameters, foreach("mul", gradients, self._rate), deviations, value=-1)
 
     def state(self) -> Tensors:
         return {

@@ -19,9 +19,7 @@ from apex.agents.training.normalizer import Normalizer
 from apex.agents.training.optimizer import Gradients, Optimizer
 from apex.agents.training.transfer import PendingResult, to_device
 from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
-from apex.jit.compiler import Compiler
-from apex.jit.function import CompiledFunction
-from apex.jit.recording import TensorFunction
+from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed
 from apex.replay.blocks import nest
 from apex.run.events import metric_name
 
@@ -72,13 +70,13 @@ class Trainer:
     @property
     def is_compiled(self) -> bool:
         functions = self._functions.values()
-        return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_compiled for each in functions)
+        return bool(functions) and all(map(is_compiled, functions))
 
     @property
     def is_replayed(self) -> bool:
         """Whether the updates are now replays of CUDA graphs."""
         functions = self._functions.values()
-        return bool(functions) and all(isinstance(each, CompiledFunction) and each.is_replayed for each in functions)
+        return bool(functions) and all(map(is_replayed, functions))
 
     def update(self, data: dict[str, Any], weights: Array, step: int, ids: Array | None = None) -> PendingResult:
         """Learn from flat columns with these importance weights. `step` is the number of updates before this one.
@@ -132,7 +130,7 @@ class Trainer:
             function: TensorFunction = partial(self._learn, due, columns)
             if self._compiler:
                 agent = getattr(self._loss, "__self__", None)
-                function = CompiledFunction(function, self._compiler, owners=[agent, self.online, self.target])
+                function = self._compiler.jit(function, owners=[agent, self.online, self.target])
             self._functions[key] = function
         return self._functions[key]
 
@@ -197,7 +195,7 @@ class Trainer:
     def _refresh_target(self) -> None:
         ours: list[Tensor] = list(self.target.parameters())
         theirs: list[Tensor] = list(self.online.parameters())
-        torch._foreach_lerp_(ours, theirs, self._settings.target_rate)
+        foreach("lerp_", ours, theirs, self._settings.target_rate)
         self._copy_buffers()
 
     def _copy_buffers(self) -> None:

@@ -19,7 +19,7 @@ from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve
 from apex.core.arrays import STATISTICS, Array
 from apex.envs.make import make_envs
-from apex.jit.compiler import Compiler
+from apex.jit import Compiler
 from apex.learner.training import build_trainer
 from apex.replay.blocks import Layout
 from apex.replay.reader import Columns, Reader

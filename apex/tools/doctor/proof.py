@@ -15,7 +15,7 @@ import numpy as np
 
 from apex.agents.devices import check_device
 from apex.errors import ApexError
-from apex.jit.compiler import NOT_COMPILED, NOT_REPLAYED, REPLAYED
+from apex.jit.cache import NOT_COMPILED, NOT_REPLAYED, REPLAYED
 from apex.report.tables import read_table
 from apex.run.checkpoints import load_checkpoint
 from apex.tools.doctor.findings import Finding

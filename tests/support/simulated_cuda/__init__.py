@@ -30,14 +30,14 @@ def install():
     assert "torch" not in sys.modules
     backend = ctypes.CDLL(_built_backend())
 
-    from apex.jit import purity
+    from apex.jit import tracing
     from tests.support.simulated_cuda import api, kernels, recurrent, streams
 
     ctypes.c_void_p.in_dll(backend, "on_wait").value = ctypes.cast(streams.on_wait, ctypes.c_void_p).value
     kernels.register()
     recurrent.register()
     api.replace_torch_cuda()
-    purity._LIBRARIES.add("tests")  # The variables of these kernels count as torch's own, and not as a user's.
+    tracing._LIBRARIES.add("tests")  # The variables of these kernels count as torch's own, and not as a user's.
 
 
 def _built_backend():

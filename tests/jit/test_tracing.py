@@ -1,4 +1,4 @@
-"""A recording must stand in for the function, or say why it cannot. Nothing here needs a compiler."""
+"""A trace must stand in for the function, or say why it cannot. Nothing here needs a compiler."""
 
 import itertools
 import logging
@@ -12,24 +12,11 @@ import torch
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.core.spaces import EnvironmentSpec
-from apex.jit.compiler import Compiler
-from apex.jit.function import CompiledFunction
-from apex.jit.recording import record
+from apex.jit.tracing import trace
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update, windows
+from tests.support.jit import Interpreting
 
 FRAMES = EnvironmentSpec((4, 36, 36), "uint8", 3, stacked=True)
-
-
-class Interpreting(Compiler):
-    """Runs a recording as the compiler's process does before it traces it."""
-
-    def __init__(self):
-        super().__init__("it", torch.device("cpu"))
-
-    def find(self, graph):
-        from apex.jit.inductor import Interpreter
-
-        return torch.no_grad()(lambda inputs: list(Interpreter(graph)(*inputs)))
 
 
 def of_preset(preset):
@@ -143,7 +130,7 @@ def test_what_a_graph_would_get_wrong_runs_eagerly_and_says_why(function, reason
     caplog.set_level(logging.INFO, "apex")
     owner, calls = Owner(), torch.zeros(())
     with closing(Interpreting()) as compiler:
-        run = CompiledFunction(lambda x: [function(owner, x), calls.add_(1)][:1], compiler, [owner])
+        run = compiler.jit(lambda x: [function(owner, x), calls.add_(1)][:1], [owner])
         for _ in range(6):
             run(torch.ones(3))
     assert calls == 6 and not run.is_compiled
@@ -190,7 +177,7 @@ class WarmedUpByItsClass:
 )
 def test_so_does_a_counter_that_matters_only_later_wherever_it_is_kept(function, name, caplog):
     caplog.set_level(logging.INFO, "apex")
-    run = CompiledFunction(lambda x: [function(x)], Interpreting(), [function])
+    run = Interpreting().jit(lambda x: [function(x)], [function])
     outputs = [run(torch.ones(1))[0].item() for _ in range(1010)]
     assert outputs[-1] == 1 and f" {name}, w" in caplog.text
 
@@ -198,7 +185,7 @@ def test_so_does_a_counter_that_matters_only_later_wherever_it_is_kept(function,
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 def test_a_change_from_outside_is_noticed_at_the_next_audit(kind, monkeypatch):
     monkeypatch.setitem(WEIGHT, "now", kind(1.0))
-    run = CompiledFunction(lambda x: [x * WEIGHT["now"]], Interpreting(), [])
+    run = Interpreting().jit(lambda x: [x * WEIGHT["now"]], [])
     assert [run(torch.ones(1))[0].item() for _ in range(9)] == [1] * 9 and run.is_compiled
     WEIGHT["now"] = kind(2.0)
     assert [run(torch.ones(1))[0].item() for _ in range(2)] == [2, 2] and not run.is_compiled
@@ -210,14 +197,14 @@ def test_constants_distributions_inner_functions_and_other_shapes_are_no_obstacl
         normal = torch.distributions.Normal(mean, torch.tensor([1.0, 2.0, 3.0]))
         return [normal.log_prob(torch.from_numpy(np.ones(3, np.float32)))]
 
-    run = CompiledFunction(function, Interpreting(), [])
+    run = Interpreting().jit(function, [])
     for x in (*torch.rand(5, 2, 3), torch.rand(3, 2).T, torch.rand(7, 3)):
         torch.testing.assert_close(run(x), function(x))
     assert run.is_compiled and torch.distributions.Distribution._validate_args
 
 
-def test_a_recording_tells_numbers_apart_but_not_the_values_of_its_state():
+def test_a_trace_tells_numbers_apart_but_not_the_values_of_its_state():
     def graph(factor, weight):
-        return repr(record(lambda x: [factor * x * weight], [torch.rand(2)])[1].graph)
+        return repr(trace(lambda x: [factor * x * weight], [torch.rand(2)])[1].graph)
 
     assert graph(2, torch.ones(2)) == graph(2, torch.zeros(2)) != graph(3, torch.ones(2))

@@ -1,5 +1,6 @@
-"""Gets the machine code for a recorded graph: from the cache, or else from a child process."""
+"""Gets the machine code for a traced graph, from the cache or else from a child process, and loads it."""
 
+import ctypes
 import logging
 import os
 import pickle
@@ -7,34 +8,46 @@ import signal
 import subprocess
 import tempfile
 import threading
+import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from apex.agents.devices import matmul_precision
 from apex.core.files import try_lock
 from apex.core.host import free_memory, start_module
 from apex.errors import ApexError
-from apex.jit.cache import cache_fault, find_compiler, has_cuda_toolkit, package_path
-from apex.jit.loading import Kernel, load_package
-from apex.jit.recording import Graph
+from apex.jit.cache import (
+    NOT_COMPILED,
+    NOT_REPLAYED,
+    REPLAYED,
+    cache_fault,
+    find_compiler,
+    has_cuda_toolkit,
+    package_path,
+)
+from apex.jit.tracing import Graph
 
 log = logging.getLogger(__name__)
+
+CompiledGraph = Callable[[list[Tensor]], list[Tensor]]
 
 _NICENESS = 10
 """On a busy core, this leaves nine tenths of the time to training."""
 _MEMORY = 2 << 30
-REPLAYED, NOT_REPLAYED, NOT_COMPILED = (
-    "is replayed as a CUDA graph",
-    "is not replayed as a CUDA graph",
-    "is not compiled",
+
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-"""Words of the log, which the doctor looks for."""
+_capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 
 
 class CompileError(ApexError):
@@ -50,12 +63,8 @@ class Job(NamedTuple):
     deterministic: bool
 
 
-class Compiler:
-    """Compiles one graph at a time. `what` names the graphs in the log.
-
-    With `wait`, a caller waits for its graph, and calls that again and again until it returns false. Without, the
-    graph is compiled in the background.
-    """
+class Backend:
+    """Compiles one graph at a time, and says each thing about that once. It takes the arguments of `Compiler`."""
 
     def __init__(self, what: str, device: torch.device, *, wait: Callable[[], bool] | None = None) -> None:
         self.device = device
@@ -65,11 +74,11 @@ class Compiler:
         self._closed = threading.Event()
         self._said: set[str] = set()
 
-    def find(self, graph: Graph) -> Kernel | None:
+    def find(self, graph: Graph) -> CompiledGraph | None:
         """The code, if the cache has it."""
         return self._load(self._job(graph))
 
-    def submit(self, graph: Graph) -> Future[Kernel]:
+    def submit(self, graph: Graph) -> Future[CompiledGraph]:
         return self._executor.submit(self._make, self._job(graph))
 
     def close(self) -> None:
@@ -91,16 +100,16 @@ class Compiler:
         return Job(graph, torch.get_num_threads(), matmul_precision(self.device), deterministic)
 
     def _path(self, job: Job) -> Path:
-        """GPUs of one model share their code, so of several ranks only one compiles."""
+        """The job's file in the cache. GPUs of one model share it, so of several ranks only one compiles."""
         if self.device.type != "cuda":
             return package_path(job)
         model = torch.cuda.get_device_name(self.device)
         return package_path(tree_map_only(torch.device, lambda each: model if each == self.device else each, job))
 
-    def _load(self, job: Job) -> Kernel | None:
+    def _load(self, job: Job) -> CompiledGraph | None:
         path = self._path(job)
         try:
-            kernel = load_package(path, self.device, outputs=len(job.graph.outputs))
+            code = _load_package(path, self.device, outputs=len(job.graph.outputs))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except Exception as error:
@@ -109,9 +118,9 @@ class Compiler:
         with suppress(OSError):
             os.utime(path)
         self._say_once(f"{self._what} runs as compiled code")
-        return kernel
+        return code
 
-    def _make(self, job: Job) -> Kernel:
+    def _make(self, job: Job) -> CompiledGraph:
         if not find_compiler():
             raise CompileError("there is no C++ compiler. Install g++, or name one in CXX")
         if self.device.type == "cuda" and not has_cuda_toolkit():
@@ -122,18 +131,20 @@ class Compiler:
             raise CompileError(f"compiling needs {_MEMORY >> 30} GiB of free memory")
         meanwhile = "training waits for it" if self.wait else "training goes on meanwhile"
         self._say_once(f"compiling {self._what}, which takes a minute or more and is then cached; {meanwhile}")
-        lock_path = (path := self._path(job)).with_suffix(".lock")
+        path = self._path(job)
+        lock_path = path.with_suffix(".lock")
         while not (lock := try_lock(lock_path)):  # Another rank or run is compiling the same.
             self._pause()
         with lock:
             try:
-                if not (kernel := self._load(job)):
-                    self._run_child(path, job._asdict())
+                if code := self._load(job):
+                    return code
+                self._run_child(path, job._asdict())
             finally:
                 lock_path.unlink(missing_ok=True)
-        if not (kernel := kernel or self._load(job)):
-            raise CompileError("the compiler has left no code that loads")
-        return kernel
+        if code := self._load(job):
+            return code
+        raise CompileError("the compiler has left no code that loads")
 
     def _run_child(self, path: Path, arguments: dict[str, Any]) -> None:
         message, niceness = pickle.dumps(arguments), 0 if self.wait else _NICENESS
@@ -164,3 +175,54 @@ class Compiler:
         if message not in self._said:
             self._said.add(message)
             log.log(logging.WARNING if is_warning else logging.INFO, "%s", message)
+
+
+def matmul_precision(device: torch.device) -> str:
+    """What `torch.get_float32_matmul_precision` would say. That one raises once `fp32_precision` has been set."""
+    library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": "high", "bf16": "medium"}.get(library.matmul.fp32_precision, "highest")
+
+
+def _load_package(path: Path, device: torch.device, *, outputs: int) -> CompiledGraph:
+    """Loads a package as a function of tensors. A damaged file raises before any of its code has run."""
+    with zipfile.ZipFile(path) as package:
+        if damaged := package.testzip():
+            raise zipfile.BadZipFile(f"{damaged} has a wrong checksum")
+        names = package.namelist()
+        # That file lists the operators that the code can call only with the help of torch's loader.
+        if device.type == "cpu" and not any(name.endswith("wrapper.json") for name in names):
+            (library,) = (name for name in names if name.endswith(".so"))
+            return _UnlockedGraph(package.read(library), outputs)
+    # The public `aoti_load_package` would import the compiler, which takes seconds.
+    index = -1 if device.index is None else device.index
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).run
+
+
+class _UnlockedGraph:
+    """Calls the code through AOTInductor's C interface, without the interpreter lock.
+
+    torch's loader holds that lock, so sampling and renewing the lease would stand still during every update.
+    """
+
+    def __init__(self, code: bytes, outputs: int) -> None:
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(code)
+            file.flush()
+            library = ctypes.CDLL(file.name)
+        self._to_capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+        self._to_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
+        self._model = ctypes.c_void_p()
+        self._run = library.AOTInductorModelContainerRunSingleThreaded
+        pointer, size = ctypes.c_void_p, ctypes.c_size_t
+        self._run.argtypes = [pointer, pointer, size, pointer, size, pointer, pointer]
+        self._outputs = (ctypes.c_void_p * outputs)()
+        if library.AOTInductorModelContainerCreateWithDevice(ctypes.byref(self._model), size(1), b"cpu", None):
+            raise RuntimeError("the compiled code could not be set up")
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        handles = (ctypes.c_void_p * len(inputs))()
+        handles[:] = list(map(_pointer_in, self._to_capsules(inputs), repeat(None)))
+        if self._run(self._model, handles, len(inputs), self._outputs, len(self._outputs), None, None):
+            raise RuntimeError("the compiled code has failed")
+        outputs = [_capsule_of(handle, None, None) for handle in self._outputs]
+        return self._to_tensors(outputs)
