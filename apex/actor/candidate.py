@@ -170,5 +170,5 @@ class ActorPolicy:
 
 def with_actions(decision: PolicyOutput, actions: Array, observations: Array, policy: Policy) -> PolicyOutput:
     """One of this policy's decisions with other actions, and their values."""
-    values = policy.revalue(observations, PolicyOutput(actions, decision.extras))
-    return PolicyOutput(actions, decision.extras | {"action_values": values})
+    decision = decision._replace(actions=actions)
+    return decision._replace(action_values=policy.revalue(observations, decision))

@@ -17,6 +17,7 @@ from apex.core.steps import PolicyOutput, Step, TimeStep
 from apex.remote.open_episodes import Arrival, OpenEpisode, OpenEpisodes
 
 _SECONDS_IDLE, _SECONDS_HOLDING, _SECONDS_ALONE = 0.05, 0.005, 5.0
+_NO_DECISION = PolicyOutput(np.empty(0), np.empty(0), np.empty(0))
 
 
 class RemoteGroup:
@@ -49,7 +50,7 @@ class RemoteGroup:
         """The episodes that are not greedy. Without any, the actor cannot play a trial."""
         self._had_episode_at = time.monotonic()
         self._decided: dict[str, Array] = {}
-        """The last decision of each slot: its action, under "", and its extras."""
+        """The last decision of each slot, by the fields of `PolicyOutput`."""
 
     def load(self, weights: Tensors) -> None:
         self.policy.exploring.load(weights)
@@ -68,7 +69,7 @@ class RemoteGroup:
     def decide(self) -> PolicyOutput:
         asking, holds = self._episodes.asking, self.gate.holds
         self._deciding = [each for each in asking if not (each.is_greedy or holds(is_start=not each.tally.length))]
-        return self._act(self.policy, self._deciding) if self._deciding else PolicyOutput(np.empty(0), {})
+        return self._act(self.policy, self._deciding) if self._deciding else _NO_DECISION
 
     def step(self, decision: PolicyOutput) -> Step:
         self._give(self._deciding, decision)
@@ -86,9 +87,9 @@ class RemoteGroup:
         if self._greedy:
             self._greedy.observe(apart := self._outcome(scored, [each for each in cut if each.is_greedy]))
             outcome = replace(outcome, greedy_episodes=apart.episodes, greedy_steps=apart.steps)
-        extras = {name: array[outcome.row_slots] for name, array in self._decided.items()}
+        fields = {name: array[outcome.row_slots] for name, array in self._decided.items()}
         before = self._batch([each.before for each in played])
-        return Step(before, PolicyOutput(extras.pop("", np.empty(0)), extras), outcome)
+        return Step(before, _NO_DECISION._replace(**fields), outcome)
 
     def _act(self, policy: Policy | ActorPolicy, episodes: list[OpenEpisode]) -> PolicyOutput:
         return policy.act(self._batch([each.observation for each in episodes]), _slots(episodes))
@@ -98,7 +99,9 @@ class RemoteGroup:
             self._episodes.give(episode, action)
 
     def _remember(self, slots: Array, decision: PolicyOutput) -> None:
-        for name, rows in {"": decision.actions, **decision.extras}.items() if len(slots) else ():
+        for name, rows in decision._asdict().items() if len(slots) else ():
+            if rows is None:
+                continue
             if len(kept := self._decided.get(name, rows[:0])) <= slots.max():
                 kept = self._decided[name] = np.resize(kept, (2 * slots.max() + 1, *rows.shape[1:]))
             kept[slots] = rows

@@ -49,7 +49,7 @@ class _Windows(NamedTuple):
 
 
 class NStepAdder(TrajectoryAdder[Trajectory]):
-    """An `Adder` for a policy whose decisions carry `action_values` and `state_values` as extras.
+    """An `Adder` of n-step transitions.
 
     `evaluate` gives the state values of observations that the policy never acted on: an episode's last.
     A first priority is `|squash(target) - squash(action_value)|`, where the return in the target has been
@@ -90,8 +90,8 @@ class NStepAdder(TrajectoryAdder[Trajectory]):
             outcome.row_slots,
             decision.actions.tolist(),
             self._shape_rewards(outcome.rewards).tolist(),
-            decision.extras["action_values"].tolist(),
-            decision.extras["state_values"].tolist(),
+            decision.action_values.tolist(),
+            decision.state_values.tolist(),
             strict=True,
         )
         for row, (slot, action, reward, action_value, state_value) in enumerate(steps):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,19 +10,8 @@ from apex.adders.adder import Items, TrajectoryAdder
 from apex.adders.frames import field_name, frame_indices, frames, pool_name
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import PolicyOutput, TimeStep
+from apex.core.steps import NO_ACTION, Memory, PolicyOutput, TimeStep
 from apex.replay.blocks import Field
-
-NO_ACTION = -1
-"""The last action, at an episode's start."""
-
-
-class Memory(NamedTuple):
-    """What a recurrent policy brings to an observation. Each array has a row per environment."""
-
-    states: Array
-    last_actions: Array
-    last_rewards: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +67,7 @@ class _Trail:
 
 
 class SequenceAdder(TrajectoryAdder[_Trail]):
-    """An `Adder` for decisions that carry `action_values`, `state_values`, `states` and `next_states` as extras.
+    """An `Adder` for a recurrent policy.
 
     A sequence starts at every `period`-th step of an episode, and is a block by itself. `evaluate` gives the state
     value of an episode's last observation. A first priority mixes the highest and the mean of the squashed TD errors.
@@ -110,21 +99,22 @@ class SequenceAdder(TrajectoryAdder[_Trail]):
     def add(self, observations: Array, decision: PolicyOutput, outcome: TimeStep) -> list[Items]:
         if not len(observations):
             return self._cut(outcome.cut_slots)
-        blocks, extras = [], decision.extras
+        assert decision.states is not None and decision.next_states is not None
+        blocks = []
         actions, rewards = decision.actions.tolist(), self._shape_rewards(outcome.rewards).tolist()
-        action_values, state_values = extras["action_values"].tolist(), extras["state_values"].tolist()
+        action_values, state_values = decision.action_values.tolist(), decision.state_values.tolist()
         for row, (slot, action) in enumerate(zip(outcome.row_slots, actions, strict=True)):
             if row in outcome.idle:
                 continue
             if slot not in self._trails:
-                self._trails[slot] = _Trail([observations[row]], [extras["states"][row]], [self._no_action], [0.0])
+                self._trails[slot] = _Trail([observations[row]], [decision.states[row]], [self._no_action], [0.0])
             trail = self._trails[slot]
             if row in outcome.failures:
                 blocks += self._end(slot, last_value=state_values[row], terminal=False)
                 continue
             ending = outcome.endings.get(row)
             trail.observations.append(ending.observation if ending else outcome.observations[row])
-            trail.states.append(extras["next_states"][row])
+            trail.states.append(decision.next_states[row])
             trail.last_actions.append(action)
             trail.last_rewards.append(rewards[row])
             trail.action_values.append(action_values[row])

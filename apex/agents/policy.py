@@ -92,11 +92,11 @@ class ActPolicy:
             actions[at_random] = self._spaces.random_actions(observations[at_random], self._rng)
         if values is None:
             values = self.state_values(observations)
-        return PolicyOutput(actions, {"action_values": values, "state_values": values})
+        return PolicyOutput(actions, values, values)
 
     def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         if self._value_of is None:
-            return decision.extras["action_values"]
+            return decision.action_values
         with torch.no_grad():
             inputs = (to_tensors(each, self._device) for each in (observations, decision.actions))
             return self._value_of(self._network, *inputs).cpu().numpy()

@@ -8,15 +8,32 @@ from apex.core.arrays import Array
 
 MAX_REWARD = 1e30  # Sums of rewards must still fit float32.
 INTERVENTION_SHARE = "intervention_share"
+NO_ACTION = -1
+"""The last action, at an episode's start."""
 
 
-@dataclass(frozen=True)
-class PolicyOutput:
-    """A policy's answer for a batch of observations."""
+class PolicyOutput(NamedTuple):
+    """A policy's answer for a batch of observations, with a row for each."""
 
     actions: Array
-    extras: dict[str, Array]
-    """What the agent's own adder needs. The loops pass it on unread."""
+    action_values: Array
+    """The return expected after the chosen action. Initial priorities come from these and `state_values`."""
+    state_values: Array
+    """The return expected under the best action. A policy without values gives zeros for both."""
+    q_values: Array | None = None
+    """[rows, actions], from a policy that values every action. No mask has been applied."""
+    states: Array | None = None
+    next_states: Array | None = None
+    """A recurrent policy's state before and after the observation."""
+
+
+class Memory(NamedTuple):
+    """What a recurrent policy brings to an observation. Each array has a row per environment."""
+
+    states: Array
+    last_actions: Array
+    last_rewards: Array
+    """After clipping and scaling."""
 
 
 @dataclass(frozen=True)

@@ -200,22 +200,22 @@ def _clipped(step: RecordedStep, spaces: EnvironmentSpec, clipped: Counter[str])
     return step
 
 
-def _unvalued_adder(settings: Settings, spaces: EnvironmentSpec, block_items: int) -> tuple[Adder, dict[str, Array]]:
-    """With the extras of its decisions. No policy has seen the steps, so values and recurrent states are 0."""
+def _unvalued_adder(settings: Settings, spaces: EnvironmentSpec, block_items: int) -> tuple[Adder, PolicyOutput]:
+    """With an output to put each action in. No policy has seen the steps, so values and recurrent states are 0."""
     agent, zeros = settings.agent, np.zeros(1)
     shared: dict[str, Any] = {"gamma": agent.gamma, "shape_rewards": agent.shape_rewards, "evaluate": lambda *_: zeros}
-    extras = {"action_values": zeros, "state_values": zeros}
+    blank = PolicyOutput(zeros, zeros, zeros)
     if windows := settings.windows():
-        states = dict.fromkeys(("states", "next_states"), np.zeros((1, windows.state_size)))
-        return SequenceAdder(spaces, windows, max_share=1, **shared), extras | states
-    return NStepAdder(spaces, n=agent.n_step, block_items=block_items, **shared), extras
+        states = np.zeros((1, windows.state_size))
+        return SequenceAdder(spaces, windows, max_share=1, **shared), blank._replace(states=states, next_states=states)
+    return NStepAdder(spaces, n=agent.n_step, block_items=block_items, **shared), blank
 
 
 def _from_steps(
     steps: Iterator[RecordedStep], layout: Layout, block_items: int, spaces: EnvironmentSpec, settings: Settings
 ) -> Iterator[Page]:
     """They get the highest priority seen."""
-    adder, extras = _unvalued_adder(settings, spaces, block_items)
+    adder, blank = _unvalued_adder(settings, spaces, block_items)
 
     def page(waiting: list[Items]) -> Page:
         return [items.pack(layout) for items in waiting], None
@@ -230,7 +230,8 @@ def _from_steps(
                 current = alone
             elif (alone != observe(spaces, before.next_observation, before.next_info, None)).any():
                 raise ValueError("obs is not the next_obs of the step before: mark where play breaks off as truncated")
-            decision, outcome = PolicyOutput(_action(step, current, spaces), extras), _outcome(step, current, spaces)
+            decision = blank._replace(actions=_action(step, current, spaces))
+            outcome = _outcome(step, current, spaces)
         except ValueError as error:
             raise ValueError(f"in step {number:,}, {error}") from None
         boxes.add({part.name: part.of(alone) for part in spaces.leaves})

@@ -26,8 +26,8 @@ class Recording:
         with closing(make_envs(EnvSettings(env), AtariSettings(), seeds=list(range(ENVS)), threads=2)) as envs:
             self.spaces = envs.spaces
             for _ in range(items // ENVS):
-                values = {"action_values": rng.random(ENVS), "state_values": rng.random(ENVS)}
-                decision = PolicyOutput(rng.integers(envs.spaces.actions, size=ENVS), values)
+                values = rng.random((2, ENVS))
+                decision = PolicyOutput(rng.integers(envs.spaces.actions, size=ENVS), *values)
                 self.steps.append((envs.observations, decision, envs.step(decision.actions)))
 
     def save(self, path: Path) -> None:

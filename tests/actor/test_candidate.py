@@ -17,7 +17,7 @@ class Constant:
         self.action, self.overridden = action, 0
 
     def act(self, observations, slots=None):
-        return PolicyOutput(np.full(len(observations), self.action), {})
+        return PolicyOutput(np.full(len(observations), self.action), *np.zeros((2, len(observations))))
 
     def revalue(self, observations, decision):
         return decision.actions * 10
@@ -66,7 +66,7 @@ def play_trials(count, *, action, episodes):
         while len(policy.played) < episodes:
             decision = policy.act(envs.observations)
             if decision.actions.any():
-                np.testing.assert_array_equal(decision.extras["action_values"], 10 * decision.actions)
+                np.testing.assert_array_equal(decision.action_values, 10 * decision.actions)
             greedy_steps += np.count_nonzero(decision.actions)
             of_training += policy.observe(envs.step(decision.actions)).episodes
         played += policy.played

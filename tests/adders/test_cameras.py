@@ -56,11 +56,11 @@ def manifest_of(spaces, name="camera", capacity=10_000):
 def play(spaces, seen, n=3):
     """The blocks of an episode. Each action is its step's number."""
     adder = NStepAdder(spaces, n=n, gamma=0.9, block_items=manifest_of(spaces).block_items, evaluate=np.zeros_like)
-    layout, extras = Layout(transition_fields(spaces)), dict.fromkeys(("action_values", "state_values"), np.zeros(1))
+    layout = Layout(transition_fields(spaces))
     for step in range(len(seen) - 1):
         endings = {0: Ending(seen[-1], terminal=True)} if step == len(seen) - 2 else {}
         outcome = TimeStep(seen[step + 1][None], np.ones(1), endings, [])
-        for items in adder.add(seen[step][None], PolicyOutput(np.array([step]), extras), outcome):
+        for items in adder.add(seen[step][None], PolicyOutput(np.array([step]), np.zeros(1), np.zeros(1)), outcome):
             yield items.pack(layout)
 
 

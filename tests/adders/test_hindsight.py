@@ -71,7 +71,7 @@ def play(steps, *, env_id="Road-v0", limit=None, workers=0, block_items=3, **kwa
     with closing(make_envs(settings, AtariSettings(), seeds=[0], hindsight=Hindsight(goals=8, n=3))) as envs:
         options = {"n": 3, "gamma": 0.5, "block_items": block_items, "evaluate": lambda seen: np.zeros(len(seen))}
         adder, blocks, held = HindsightAdder(envs.spaces, **options), [], 0
-        decision = PolicyOutput(np.zeros(1, int), dict.fromkeys(("action_values", "state_values"), np.zeros(1)))
+        decision = PolicyOutput(np.zeros(1, int), np.zeros(1), np.zeros(1))
         for step in range(1, steps + 1):
             blocks += adder.add(envs.observations, decision, envs.step(decision.actions))
             held = max(held, step - sum(len(block.priorities) for block in blocks) // 9)

@@ -71,7 +71,7 @@ def test_closing_blocks_early_changes_no_transition():
 def test_a_window_stops_at_a_truncation_and_keeps_the_final_observation():
     spaces = EnvironmentSpec((2,), "float32", 2)
     adder = NStepAdder(spaces, n=3, gamma=0.5, block_items=8, evaluate=value, shape_rewards=np.sign)
-    decision = PolicyOutput(np.array([0]), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+    decision = PolicyOutput(np.array([0]), np.zeros(1), np.zeros(1))
     first, second, final, reset = (np.array([[x, 0]], np.float32) for x in (0, 1, 2, 100))
     assert adder.add(first, decision, TimeStep(second, np.array([9.0]), {}, [])) == []
     blocks = adder.add(second, decision, TimeStep(reset, np.array([9.0]), {0: Ending(final[0], terminal=False)}, []))
@@ -82,7 +82,7 @@ def test_a_window_stops_at_a_truncation_and_keeps_the_final_observation():
 
 def test_an_endless_episode_leaves_only_a_block_and_a_window_in_the_adder():
     adder = NStepAdder(EnvironmentSpec((2,), "float32", 2), n=3, gamma=0.9, block_items=8, evaluate=value)
-    decision = PolicyOutput(np.array([0]), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+    decision = PolicyOutput(np.array([0]), np.zeros(1), np.zeros(1))
     observations = np.zeros((1, 2), np.float32)
     for _ in range(1000):
         adder.add(observations, decision, TimeStep(observations, np.ones(1), {}, []))

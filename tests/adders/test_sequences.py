@@ -77,8 +77,8 @@ def test_an_endless_episode_gives_a_sequence_per_period_and_leaves_only_a_window
     adder = SequenceAdder(
         EnvironmentSpec((1,), "float32", 2), windows, gamma=0.9, max_share=0.9, evaluate=lambda *_: [0]
     )
-    extras = {"action_values": zeros[0], "state_values": zeros[0], "states": zeros, "next_states": zeros}
-    step = zeros, PolicyOutput(np.array([0]), extras), TimeStep(zeros, np.ones(1), {}, [])
+    output = PolicyOutput(np.array([0]), zeros[0], zeros[0], states=zeros, next_states=zeros)
+    step = zeros, output, TimeStep(zeros, np.ones(1), {}, [])
     assert [t for t in range(1, 1001) if adder.add(*step)] == list(range(85, 1001, 40))
     assert len(adder._trails[0].observations) <= windows.size
     assert len(adder.finish()) == 2

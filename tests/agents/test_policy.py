@@ -42,7 +42,7 @@ def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
     network = agent.build_network()
     network.encoder.body.extend([torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.5)])
     policy = QPolicy(network, agent._head, agent._common, epsilons=np.zeros(200), noise_every=1, seed=0)
-    first = policy.act(SAME).extras["state_values"]
+    first = policy.act(SAME).state_values
     policy.observe(None)
     assert np.ptp(first) < 1e-6 < abs(first[0] - policy.state_values(SAME)[0])
     assert network.encoder.body[1].num_batches_tracked == 0

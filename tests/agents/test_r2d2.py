@@ -85,11 +85,11 @@ def test_gradients_reach_back_through_the_learnt_steps_but_not_into_the_burn_in(
 
 def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
     policy, same = make_agent(r2d2={}, **PLAIN).make_greedy_policy(epsilon=0, seed=0), np.ones((3, 3), np.float32)
-    fresh = policy.act(same).extras["state_values"][0]
+    fresh = policy.act(same).state_values[0]
     policy.observe(TimeStep(same, np.ones(3), {0: Ending(same[0], terminal=False)}, [], {1: "broken"}))
-    assert np.isclose(policy.act(same).extras["state_values"], fresh).tolist() == [True, True, False]
+    assert np.isclose(policy.act(same).state_values, fresh).tolist() == [True, True, False]
     policy.reset()
-    assert policy.act(same[:2]).extras["state_values"] == pytest.approx([fresh] * 2)
+    assert policy.act(same[:2]).state_values == pytest.approx([fresh] * 2)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,6 @@ def test_the_deployed_policy_follows_the_greedy_one_through_an_episode(r2d2, mem
         observations, rewards = rng.normal(size=(2, 3)).astype("f4"), rng.normal(size=2).astype("f4")
         decision, (actions, values, *state) = policy.act(observations), module(torch.from_numpy(observations), *carried)
         assert actions.tolist() == decision.actions.tolist()
-        np.testing.assert_allclose(values.amax(1), decision.extras["state_values"], atol=1e-6)
+        np.testing.assert_allclose(values.amax(1), decision.state_values, atol=1e-6)
         policy.observe(TimeStep(observations, rewards, {}, []))
         carried = [*state, torch.from_numpy(rewards)][: len(memory)]

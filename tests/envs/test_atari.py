@@ -47,7 +47,7 @@ def test_the_learner_gets_the_very_bytes_that_the_policy_saw(settings):
     seen, blocks, endings = [], [], 0
     for _ in range(400):
         observations = envs.observations
-        decision = PolicyOutput(rng.integers(18, size=1), {"action_values": np.zeros(1), "state_values": np.zeros(1)})
+        decision = PolicyOutput(rng.integers(18, size=1), np.zeros(1), np.zeros(1))
         outcome = envs.step(decision.actions)
         following = outcome.endings[0].observation if outcome.endings else outcome.observations[0]
         seen.append((observations[0].copy(), following.copy()))

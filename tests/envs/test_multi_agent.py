@@ -60,7 +60,7 @@ def test_agents_come_and_go(workers):
         for _ in range(5):
             before, decision = (
                 envs.observations,
-                PolicyOutput(np.zeros(6, int), {"action_values": zeros, "state_values": zeros}),
+                PolicyOutput(np.zeros(6, int), zeros, zeros),
             )
             outcome = envs.step(decision.actions)
             blocks += adder.add(before, decision, outcome)

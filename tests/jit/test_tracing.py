@@ -80,7 +80,7 @@ def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
             policy.load(weights[step // 7])
             decision = policy.act(seen := random_batch(VECTORS, 4, step)["obs"])
             policy.observe(TimeStep(seen, np.ones(4), {}, []))
-            decisions[-1].append((decision.actions, decision.extras))
+            decisions[-1].append(decision)
     assert policy._inference._run.is_compiled
     torch.testing.assert_close(*decisions, rtol=1e-4, atol=1e-5)
 

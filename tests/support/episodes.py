@@ -49,6 +49,6 @@ class Script:
             if event != "step":
                 self.current[env] = self._begin(env)
         states = observations.reshape(count, -1)[:, -2:]  # A recurrent state that tells which step it is of.
-        extras = {"action_values": values, "state_values": value(observations)}
-        decision = PolicyOutput(actions, extras | {"states": states, "next_states": states + np.float32([1, 0])})
+        next_states = states + np.float32([1, 0])
+        decision = PolicyOutput(actions, values, value(observations), states=states, next_states=next_states)
         return observations, decision, TimeStep(self.observations(), rewards, endings, [], failures)

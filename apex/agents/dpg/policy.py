@@ -38,7 +38,7 @@ class DpgPolicy:
         with torch.inference_mode():
             outputs = self._inference(observations, *self._draws(len(observations), slots))
         actions, values = (each.cpu().numpy() for each in outputs)
-        return PolicyOutput(actions, {"action_values": values[0], "state_values": values[1]})
+        return PolicyOutput(actions, values[0], values[1])
 
     def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
         with torch.inference_mode():

@@ -52,7 +52,8 @@ class QPolicy:
         return self._choose(values.cpu().numpy(), slots)
 
     def revalue(self, observations: Array, decision: PolicyOutput) -> Array:
-        return self._of(decision.extras["values"], decision.actions)
+        assert decision.q_values is not None
+        return self._of(decision.q_values, decision.actions)
 
     def observe(self, outcome: TimeStep) -> None:
         self._noise.step()
@@ -81,8 +82,7 @@ class QPolicy:
         if np.count_nonzero(explore := self._exploration.at_random(best.shape, self._rng, slots)):
             at_random = spaces.best_actions(np.where(values == -np.inf, -1, self._rng.random(values.shape)))
             actions = np.where(explore, at_random, best)
-        extras = {"action_values": self._of(values, actions), "state_values": self._of(values, best)}
-        return PolicyOutput(actions, extras | {"values": values})
+        return PolicyOutput(actions, self._of(values, actions), self._of(values, best), values)
 
     def _of(self, values: Array, actions: Array) -> Array:
         if actions.ndim == 1:

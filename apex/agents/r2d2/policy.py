@@ -4,13 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.adders.sequences import NO_ACTION, Memory
 from apex.agents.dqn.policy import QPolicy
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.weights import to_tensors
 from apex.agents.r2d2.network import RecurrentQNetwork
 from apex.core.arrays import Array
-from apex.core.steps import PolicyOutput, TimeStep
+from apex.core.steps import NO_ACTION, Memory, PolicyOutput, TimeStep
 
 
 class RecurrentPolicy(QPolicy):
@@ -27,7 +26,7 @@ class RecurrentPolicy(QPolicy):
             values, states = (each.cpu().numpy() for each in self._inference(observations, *_arrays(before)))
         decision = self._choose(values, slots)
         memory.states[at], memory.last_actions[at] = states, decision.actions
-        return PolicyOutput(decision.actions, decision.extras | {"states": before.states, "next_states": states})
+        return decision._replace(states=before.states, next_states=states)
 
     def observe(self, outcome: TimeStep) -> None:
         super().observe(outcome)
