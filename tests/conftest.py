@@ -81,6 +81,8 @@ def users_compiler(tmp_path_factory):
     """Only the tests that ask for `compiler` compile, and none touches the user's cache or installs a server."""
     found, server = find_compiler(), Path(find_server()).parent
     os.environ.update(PATH=f"{os.environ['PATH']}{os.pathsep}{server}", APEX_NO_INSTALL="1")
+    os.environ.pop("APEX_REDIS_URL", None)  # A test that names no server must not find the user's.
+    os.environ.pop("APEX_RUN", None)
     os.environ.update(CXX="no-compiler", XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
     os.environ.update(XDG_STATE_HOME=str(tmp_path_factory.mktemp("state")))
     return found

@@ -90,5 +90,11 @@ def test_actions_with_parts_are_learnt_under_their_masks_and_exported_as_the_env
     ids=str,
 )
 def test_the_other_q_learners_take_actions_with_parts(settings, tmp_path):
-    policy, _ = train_and_resume("Console-v0", settings | {"replay.samples_per_insert": 2}, 600, tmp_path)
-    assert Console.action_space.contains(policy.act(*Console().reset(seed=0)))
+    """Console raises on an action that is masked or outside its space."""
+    settings = SMALL | settings | {"replay.samples_per_insert": 2}
+    results = apex.train("Console-v0", steps=300, settings=settings, out=tmp_path, serial=True)
+    assert results.learner_steps > 0 and np.isfinite(results.metrics["loss"][-1])
+    policy, env = apex.load_policy(tmp_path), Console()
+    for seed in range(10):
+        policy.reset()
+        env.step(policy.act(*env.reset(seed=seed)))

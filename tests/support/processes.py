@@ -10,10 +10,12 @@ from pathlib import Path
 
 import psutil
 
+import apex
 from apex.errors import NotFoundError
 from apex.run.state import Run
 from apex.run.status import read_status, status_without_run
 from apex.store.connection import Store
+from tests.support.cli import run_here
 
 TOY_ENVS = str(Path(__file__).with_name("toy_envs.py"))
 
@@ -27,6 +29,8 @@ QUICK = [
     "--set=actor.envs=4",
 ]
 """Settings for tests of the plumbing, in which nothing has to be learned."""
+QUICK_SETTINGS = dict(option.removeprefix("--set=").split("=") for option in QUICK)
+"""The same, for `apex.train`."""
 PACED = "--set=env.kwargs.pause=1e-3"
 
 
@@ -85,6 +89,14 @@ class Process:
                         return process
         return None
 
+    def command_lines(self):
+        """Those of its descendants, less any that end meanwhile."""
+        lines = []
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess):
+                lines.append(" ".join(process.cmdline()))
+        return lines
+
     def says(self, text):
         wait_for(lambda: text in self.output or not self.is_running, repr(text))
         assert text in self.output
@@ -123,6 +135,17 @@ class Commands:
 
     def actor(self, actor_id=0, *arguments, **variables):
         return self.start("actor", f"--id={actor_id}", f"--import={TOY_ENVS}", *arguments, **variables)
+
+    def train_here(self, env=None, settings=None, *, out="run", **options):
+        """Trains serially in the test's process, on the shared server. It is for tests that are not about processes."""
+        where = {"out": self.folder / out, "redis": self.url, "run": self.name}
+        return apex.train(env, settings=settings, serial=True, imports=[TOY_ENVS], **where | options)
+
+    def export(self, run_folder=None):
+        """Exports the replay of the run on the server, or of the run in this folder. Returns the file's path."""
+        source = [self.folder / run_folder] if run_folder else [f"--redis={self.url}", f"--run={self.name}"]
+        run_here("replay", "export", self.folder / "all.npz", *source)
+        return self.folder / "all.npz"
 
     def store(self):
         return Store(self.url, patience=30)

@@ -1,17 +1,36 @@
 """Servers and networks that fail on purpose, all on this machine."""
 
+import secrets
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from apex.store.connection import Store
 from apex.store.server import LocalServer, loading_config
 
+_PORTS = range(25_000, 32_000)
+_MOST_CLAIMS = 50
+"""Older ones are given up, so that a long session does not run out of descriptors."""
+_claims = []
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+
+def free_port(count=1):
+    """The first of `count` ports in a row that nothing listens on, and that nothing will take before the caller does.
+
+    A port that the kernel chooses may go to any outgoing connection while the test's server is yet to start, or is
+    restarting. So these lie below the kernel's range, and a UDP socket on each keeps other test processes away.
+    """
+    while True:
+        first = secrets.choice(_PORTS)
+        with suppress(OSError), ExitStack() as claims:
+            for port in range(first, first + count):
+                claims.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+                socket.create_server(("127.0.0.1", port)).close()
+            _claims.append(claims.pop_all())
+            if len(_claims) > _MOST_CLAIMS:
+                _claims.pop(0).close()
+            return first
 
 
 class RestartableServer:

@@ -49,13 +49,13 @@ def test_steps_arrive_once_on_a_cluster_though_a_client_and_an_actor_die(apex, c
     learner.popen.terminate()
     learner.ends(143)
 
-    apex.run("replay", "export", "all.npz")
-    stored = audit_counting(apex.folder / "all.npz", may_be_cut=True)
+    stored = audit_counting(apex.export(), may_be_cut=True)
     whole = Counter(count for episode, count in stored.items() if count == episode_length(episode))
     reported = Counter(int(row["length"]) for row in read_csv(apex.out / "episodes.csv"))
     assert reported and reported <= whole
 
 
+@pytest.mark.full
 def test_a_client_learns_and_its_greedy_episodes_are_scored_apart(apex):
     settings = "--set=eval.episodes=20", "--set=eval.share=0"  # So that the greedy episodes are the only evaluation.
     train = apex.start("train", "--env=remote", "--steps=1e9", *settings, f"--out={apex.out}")
@@ -88,6 +88,7 @@ def test_memory_masks_stacks_and_logged_values_reach_a_client(apex):
     assert {row["info_parts/t"] for row in read_csv(apex.out / "episodes.csv")} == {"5.0"}
 
 
+@pytest.mark.full
 def test_the_documented_client_runs_from_a_copy_with_the_documented_acl(apex, each_server):
     port = free_port()
     with LocalServer({"port": str(port), "bind": "127.0.0.1", "requirepass": "admin"}) as server:
@@ -115,6 +116,7 @@ def test_the_documented_client_runs_from_a_copy_with_the_documented_acl(apex, ea
             client.start(np.zeros(3)).action(5)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not shutil.which("node"), reason="there is no Node")
 def test_the_javascript_client_plays(apex, own_server):
     apex.url = own_server.url
@@ -124,6 +126,7 @@ def test_the_javascript_client_plays(apex, own_server):
     assert sum(int(row["length"]) for row in read_csv(apex.folder / "run" / "episodes.csv")) > 1000
 
 
+@pytest.mark.full
 def test_a_learner_without_the_simulator_gets_the_spaces_from_an_actor(apex):
     arguments = ["learner", "--env=Gated-v0", *QUICK]
     assert "--spaces-from-actor" in apex.run(*arguments, code=2)

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import pytest
 import trustme
 
 from apex.run.state import Run
@@ -28,8 +29,7 @@ def test_a_run_goes_on_through_a_migration_a_failover_and_a_lost_shard(apex, clu
     cluster.migrate(run.keys[0])
     cluster.migrate(shards[0].state_key)
     apex.trains(100)
-    apex.run("replay", "export", "all.npz")
-    assert len(np.load(apex.folder / "all.npz")["action"]) > 3000
+    assert len(np.load(apex.export())["action"]) > 3000
 
     primary = cluster.owner(run.keys[0])
     apex.url = cluster.add_replica(primary).url
@@ -79,6 +79,7 @@ def test_the_documented_acl_is_enough_and_no_more_over_tls_without_config(apex, 
         assert "enough rights" in apex.run("runs", code=1)
 
 
+@pytest.mark.full
 def test_actors_take_free_ids_and_a_fleet_is_supervised(apex):
     learner = apex.learner("--set=replay.capacity=3e6")
     fleet, lone = apex.actor(1, "--count=2"), apex.start("actor", f"--import={TOY_ENVS}")
@@ -97,8 +98,7 @@ def test_actors_take_free_ids_and_a_fleet_is_supervised(apex):
         process.signal(signal.SIGTERM)
         process.ends(143)
     wait_for(lambda: all(map(is_gone, children)), "the fleet's processes to end")
-    apex.run("replay", "export", "all.npz")
-    audit_counting(apex.folder / "all.npz")
+    audit_counting(apex.export())
 
 
 def test_an_actor_of_another_format_or_with_other_spaces_is_refused(apex, store):

@@ -1,8 +1,9 @@
 """The commands as people combine them."""
 
+import io
 import json
 import os
-import pty
+import re
 import signal
 import subprocess
 import sys
@@ -12,11 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from apex.report.view import open_view
+from apex.run.status import read_status
 from tests.support.processes import PACED, QUICK, TOY_ENVS, is_gone, read_csv, wait_for
-from tests.support.runs import create_run
+from tests.support.runs import claim, create_run
 from tests.support.servers import free_port
 
 
+@pytest.mark.full
 def test_five_terminals_start_in_any_order_and_a_password_shows_nowhere(apex):
     port, password = free_port(), "hunter2"
     (apex.folder / "password").write_text(f"{password}\r\n")
@@ -35,7 +39,7 @@ def test_five_terminals_start_in_any_order_and_a_password_shows_nowhere(apex):
     shown = apex.run("status")
     assert all(word in shown for word in ("running", "actor 0", "actor 1", "steps/s", "updates", "items", "in use"))
     for process in (*early, late, server):
-        assert not any(password in " ".join(child.cmdline()) for child in process.descendants())
+        assert not any(password in line for line in process.command_lines())
 
     learner.signal(signal.SIGINT)
     learner.ends(130)
@@ -90,25 +94,37 @@ def test_light_commands_and_the_writer_do_without_torch(apex, store):
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(apex):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "apex", "train", *QUICK, "--steps=1e7", f"--redis={apex.url}", "--out=run"]
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "PYTHONIOENCODING": "utf-8"}
-    with subprocess.Popen([*command, f"--run={apex.name}"], cwd=apex.folder, env=environment, stdout=theirs) as train:
-        os.close(theirs)
-        shown = b""
-        try:
-            while not all(word in shown for word in (b"time left", b"ratio", b"consumed", "━".encode())):
-                shown += os.read(ours, 1 << 16)
-        finally:
-            train.send_signal(signal.SIGINT)
-        with suppress(OSError):  # The terminal closes.
-            while os.read(ours, 1 << 16):
-                pass
-    assert train.returncode == 130
+def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(store, name, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("NO_COLOR", "1")  # The part of the bar that is yet to come is then left blank.
+    run = create_run(store, name, "run.steps=7000")
+    claim(run, "actor 0").report({}, env_steps=3500)
+    rates = {"produced_per_second": 100, "received_per_second": 100, "consumed_per_second": 800}
+    claim(run, "learner").report(rates | {"updates_per_second": 25})
+
+    terminal = Terminal()
+    with open_view(terminal) as show:
+        show(read_status(run))
+
+    shown = re.sub(r"\x1b\[[?\d;]*\w", "", terminal.getvalue())
+    assert set(re.findall("━+", shown)) == {35 * "━"}
+    assert re.search(r"time left +0:00:35", shown)
+    assert "800 consumed" in shown and "ratio" in shown
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.full),
+        pytest.param(signal.SIGTERM, 143, marks=pytest.mark.full),
+        (signal.SIGKILL, -9),
+    ],
+)
 def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number, code):
     saving = ["--save-every=1s"] if number == signal.SIGKILL else []
     out, arguments = apex.folder / "run", [f"--import={TOY_ENVS}", "--out=run"]
@@ -146,6 +162,7 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
     assert len({row["number"] for row in after}) == len(after)
 
 
+@pytest.mark.full
 def test_a_second_ctrl_c_exits_at_once(apex):
     train = apex.start("train", *QUICK, "--steps=1e9", "--out=run")
     apex.trains()
@@ -160,6 +177,7 @@ def test_a_second_ctrl_c_exits_at_once(apex):
     wait_for(lambda: all(map(is_gone, family)), "the children to follow")
 
 
+@pytest.mark.full
 def test_runs_never_overwrite_or_continue_each_other(apex):
     arguments = ["train", "--serial", *QUICK, "--steps=300"]
     for process in [apex.start(*arguments, private=True) for _ in range(2)]:
@@ -196,8 +214,8 @@ def test_runs_are_listed_and_removed_one_at_a_time(apex, own_server):
     assert repr(other.name) in apex.run("rm", f"{apex.name}.othe", "--yes", code=1)
 
     apex.run("rm", apex.name, "--replay-only", "--yes")
-    replay = apex.trains()["replay"]
-    assert 200 <= replay["size"] < replay["inserted"] - 200
+    apex.until(lambda status: 200 <= status["replay"]["size"] < status["replay"]["inserted"] - 200, "a refill")
+    apex.trains()
     learner.signal(signal.SIGTERM)
     learner.ends(143)
     apex.run("rm", apex.name, "--yes")

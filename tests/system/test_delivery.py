@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from tests.support.audit import audit_counting
-from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
+from tests.support.processes import QUICK, QUICK_SETTINGS, TOY_ENVS, read_csv, wait_for
 from tests.support.toy_envs import episode_length
 
 
-@pytest.mark.parametrize(("actors", "shards"), [(1, 1), (3, 2)])
+@pytest.mark.parametrize(("actors", "shards"), [pytest.param(1, 1, marks=pytest.mark.full), (3, 2)])
 def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
     helpers = [apex.actor(number) for number in range(actors)]
     for actor in helpers:
@@ -24,8 +24,7 @@ def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
         actor.ends()
 
     status = json.loads(apex.run("status", "--json"))
-    apex.run("replay", "export", "all.npz")
-    stored = audit_counting(apex.folder / "all.npz", n=4, gamma=0.5)
+    stored = audit_counting(apex.export(), n=4, gamma=0.5)
     assert (status["state"], status["actors"]) == ("finished", [])
     assert 20_000 <= status["env_steps"] == status["replay"]["inserted"] == sum(stored.values())
     assert status["replay"]["sampled"] / (status["replay"]["inserted"] - 200) == pytest.approx(2, rel=0.05)
@@ -59,6 +58,7 @@ def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
     assert score["mean"] >= 0.9
 
 
+@pytest.mark.full
 def test_train_evaluates_on_a_schedule(apex):
     train = apex.start("train", *QUICK, "--steps=1e9", "--set=eval.every=1000", "--set=eval.episodes=3", "--out=run")
     path = apex.folder / "run" / "evaluations.csv"
@@ -69,14 +69,14 @@ def test_train_evaluates_on_a_schedule(apex):
     train.says(" at step ")
 
 
+@pytest.mark.full
 def test_atari_frames_take_the_same_path_and_can_be_watched(apex):
     settings = ["replay.min_size=200", "actor.envs=2", "learner.batch_size=8", "replay.samples_per_insert=0.5"]
     settings += ["env.max_episode_steps=150"]
     arguments = ["--env=ALE/Pong-v5", "--steps=700", "--device=cpu", "--out=run", *(f"--set={s}" for s in settings)]
     output = apex.run("train", *arguments, private=True)
     assert all(words in output for words in (" | frames ", "% of human", "% of record"))
-    apex.run("replay", "export", "all.npz", "run", private=True)
-    data = np.load(apex.folder / "all.npz")
+    data = np.load(apex.export("run"))
     assert (data["obs"].shape[1:], data["obs"].dtype, data["action"].max()) == ((4, 84, 84), np.uint8, 17)
     assert len(data["obs"]) >= 700
     assert len(np.unique(data["next_obs"][:, -1], axis=0)) > 300
@@ -90,14 +90,14 @@ def test_atari_frames_take_the_same_path_and_can_be_watched(apex):
 
 
 def test_a_serial_run_repeats_itself_given_its_seed(apex):
-    arguments = ["train", "--serial", *QUICK, "--steps=4500", "--set=eval.every=2000", "--set=eval.episodes=2"]
-    runs = {"a": 1, "b": 1, "c": 2}
-    for process in [
-        apex.start(*arguments, f"--seed={seed}", f"--out={out}", private=True) for out, seed in runs.items()
-    ]:
-        process.ends()
+    """One of the runs has a process of its own, so that nothing may depend on an address or a string's hash."""
+    schedule = ["--set=eval.every=2000", "--set=eval.episodes=2"]
+    apex.run("train", "--serial", *QUICK, *schedule, "--steps=4500", "--seed=1", "--out=a", private=True)
+    settings = QUICK_SETTINGS | {"eval.every": 2000, "eval.episodes": 2}
+    for out, seed in (("b", 1), ("c", 2)):
+        apex.train_here(settings=settings, steps=4500, seed=seed, out=out, run=f"{apex.name}-{out}")
     a, b, c = (
-        [{**row, "time": "", "event": ""} for row in read_csv(apex.folder / out / "episodes.csv")] for out in runs
+        [{**row, "time": "", "event": ""} for row in read_csv(apex.folder / out / "episodes.csv")] for out in "abc"
     )
     assert len(a) > 20
     assert int(a[-1]["learner_steps"]) > 100

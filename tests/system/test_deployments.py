@@ -6,11 +6,19 @@ Container paths move into a scratch folder, the server moves to loopback, and th
 import os
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
+from apex.run.folder import RunFolder
+from apex.run.state import Run
+from apex.run.status import read_status
+from apex.store.connection import Store
+from apex.store.server import LocalServer, loading_config
+from tests.support.cli import find_command
 from tests.support.processes import QUICK, read_csv, wait_for
 from tests.support.servers import free_port
 
@@ -50,6 +58,25 @@ def test_each_image_is_built_by_one_service():
 
 
 @pytest.mark.parametrize("read", [compose, kubernetes])
+def test_each_container_runs_the_command_of_its_role_on_one_server(read, tmp_path):
+    (tmp_path / "password").touch()
+    roles = read()
+    parsed = {}
+    for role, (words, _) in roles.items():
+        command, arguments = find_command(re.sub("=/run/secrets.*/", f"={tmp_path}/", word) for word in words[1:])
+        assert command.name == {"redis": "server", "check": "runs"}.get(role, role)
+        parsed[role] = command.make_context("apex", arguments).params
+
+    assert roles.keys() >= {"redis", "check", "learner", "actor"}
+    assert parsed["redis"]["password_file"] and parsed["redis"]["bind"] != "127.0.0.1"
+    assert parsed["redis"]["folder"].is_relative_to("/data")
+    assert parsed["actor"]["actor_id"] is None  # Each replica takes a free one.
+    (url,) = {variables["APEX_REDIS_URL"] for role, (_, variables) in roles.items() if role in ("learner", "actor")}
+    assert (urlsplit(url).password, urlsplit(url).port) == ("secret", parsed["redis"]["port"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("read", [compose, kubernetes])
 def test_the_containers_commands_make_a_run(apex, read):
     roles, port = read(), free_port()
     (apex.folder / "password").write_text("secret")
@@ -76,6 +103,7 @@ def test_the_containers_commands_make_a_run(apex, read):
     assert all(read_csv(folder / "episodes.csv") for folder in folders)
 
 
+@pytest.mark.full
 def test_the_slurm_script_makes_a_run_and_saves_it_when_its_time_is_up(apex):
     stand_ins = {
         "srun": 'echo $$ >step; while [ "$1" != apex ]; do shift; done; exec "$@"',
@@ -90,5 +118,9 @@ def test_the_slurm_script_makes_a_run_and_saves_it_when_its_time_is_up(apex):
     wait_for(lambda: read_csv(apex.folder / "job" / "run" / "episodes.csv"), "episodes")
     script.popen.terminate()
     script.ends(143)
-    assert (apex.folder / "job" / "redis" / "dump.rdb").exists()
-    assert (apex.folder / "job" / "run" / "checkpoints" / "last.safetensors").exists()
+    folder = apex.folder / "job"
+    with LocalServer(loading_config(folder / "redis" / "dump.rdb")) as server, closing(Store(server.url)) as store:
+        saved = read_status(Run.open(store, "default"))
+    assert saved["episodes"] == len(read_csv(folder / "run" / "episodes.csv"))
+    assert saved["replay"]["inserted"] == saved["env_steps"]
+    assert saved["learner_steps"] == RunFolder(folder / "run").checkpoints.load("last").counters.learner_steps

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.support.processes import QUICK, TOY_ENVS, read_csv
+from tests.support.cli import run_here
+from tests.support.processes import QUICK_SETTINGS, TOY_ENVS, read_csv
 
 COMMON = ["train", "--serial", f"--import={TOY_ENVS}", "--set=learner.report_every=0.1", "--out=run"]
-SMALL = [*QUICK, "--set=replay.samples_per_insert=4"]
+SMALL = QUICK_SETTINGS | {"replay.samples_per_insert": 4, "learner.report_every": 0.1}
 FAULTS = {
     "no_reward": ("no reward has been seen", "Valve-v0", ["env.kwargs.reward=0"]),
     "one_action": (
@@ -34,14 +35,23 @@ FAULTS = {
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_is_named(apex, kind):
-    words, env, settings = FAULTS[kind]
-    train = apex.start(*COMMON, *SMALL, f"--env={env}", "--steps=1e9", *(f"--set={each}" for each in settings))
-    apex.until(lambda status: kind in status["findings"], kind)
-    assert words in apex.run("status")
-    assert train.is_running
+    words, env, assignments = FAULTS[kind]
+    settings = SMALL | dict(each.split("=") for each in assignments)
+    reports = []
+
+    def stop_once_named(progress):
+        if any(words in finding for finding in progress.findings):
+            reports.append((apex.status(), run_here("status", f"--redis={apex.url}", f"--run={apex.name}")))
+        return any(kind in status["findings"] and words in text for status, text in reports)
+
+    results = apex.train_here(env, settings, steps=10**9, time_limit=90, callback=stop_once_named)
+    assert results.reason == "the callback stopped it"
 
 
-@pytest.mark.parametrize("options", [[], ["--env=Valve-v0", "--set=env.kwargs.is_box=true", "--preset=dpg"]])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--env=Valve-v0", "--set=env.kwargs.is_box=true", "--preset=dpg"], marks=pytest.mark.full)],
+)
 def test_a_healthy_run_has_no_finding_and_explains_itself(apex, options):
     settings = ["--set=replay.capacity=4000", "--set=replay.alpha=0.3", "--set=agent.gamma=0.9"]
     settings += ["--set=replay.min_size=500", "--set=learner.batch_size=32", "--set=replay.samples_per_insert=4"]

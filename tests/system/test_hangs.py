@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import QUICK, TOY_ENVS, read_csv
 
 CODE = f"--import={Path(TOY_ENVS).with_name('stuck_envs.py')}"
@@ -22,6 +24,7 @@ def test_a_serial_run_and_its_evaluation_go_on_after_a_deadlock_that_holds_the_i
     assert json.loads(output[output.rindex("\n{") :])["returns"] == [5] * 50
 
 
+@pytest.mark.full
 def test_status_says_what_an_actor_waits_for(apex):
     waits = ["--set=env.kwargs.how=person", "--set=env.kwargs.call=reset", "--set=env.kwargs.after=5"]
     train = apex.start("train", *STUCK, *waits, "--actors=1", "--steps=100")

@@ -8,6 +8,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from apex.core.arrays import STATISTICS
 from apex.run.folder import RunFolder
 from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
@@ -23,6 +25,7 @@ def stdout_of(apex, *arguments):
     return result.stdout
 
 
+@pytest.mark.full
 def test_a_serial_run_repeats_learns_and_is_scored_as_it_was_trained(apex):
     learns = ["--set=agent.gamma=0", "--set=replay.samples_per_insert=8", "--set=optimizer.learning_rate=0.01"]
     arguments = ["train", *RUDE, *learns, "--serial", "--steps=1000", "--set=eval.every=900", "--set=eval.episodes=2"]
@@ -46,6 +49,7 @@ def test_the_printed_settings_are_toml_and_pass_the_check(apex):
     assert stdout_of(apex, "check", CODE, "--config=rude.toml", "--seconds=0.1").startswith("env ")
 
 
+@pytest.mark.full
 def test_ctrl_c_saves_a_run_whose_simulator_takes_the_signals_and_never_closes(apex):
     train = apex.start("train", *RUDE, '--set=env.kwargs.hangs=["close", "exit"]', "--steps=1e9", "--out=run")
     steps = apex.trains(5)["learner_steps"]
@@ -65,6 +69,7 @@ def test_sigterm_saves_a_serial_run_that_hangs_in_a_step(apex):
     assert apex.status()["replay"]["inserted"] == 699
 
 
+@pytest.mark.full
 def test_a_simulator_that_asks_for_input_fails_at_once_with_the_way_out(apex):
     (apex.folder / "manual.py").write_text(
         "import gymnasium, gymnasium.envs.classic_control as control\n"

@@ -1,8 +1,8 @@
 """The guide, the examples and the page, as a user meets them."""
 
-import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -10,11 +10,14 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.processes import read_csv, wait_for
+import apex as library
+from tests.support.processes import QUICK_SETTINGS, read_csv, wait_for
 from tests.support.runs import claim, create_run
 from tests.support.servers import free_port
 
@@ -22,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
+@pytest.mark.full
 @pytest.mark.timeout(700)
 def test_the_guide_leads_from_an_environment_to_a_policy(apex):
     guide = (ROOT / "docs" / "your-environment.md").read_text()
@@ -35,6 +39,7 @@ def test_the_guide_leads_from_an_environment_to_a_policy(apex):
     assert apex.run("-c", python[1], program=[sys.executable]).split() == ["True"] * 10
 
 
+@pytest.mark.full
 def test_the_guide_leads_to_an_agent_of_the_users(apex):
     guide = (ROOT / "docs" / "own-agent.md").read_text()
     python, shell = (re.search(rf"```{kind}\n(.*?)```", guide, re.S)[1] for kind in ("python", "sh"))
@@ -44,16 +49,57 @@ def test_the_guide_leads_to_an_agent_of_the_users(apex):
     assert "temperature = 0.2" in (apex.folder / "runs" / "sarsa" / "config.toml").read_text()
 
 
-def test_the_example_agent_learns(apex):
-    code = [f"--import={ROOT}/examples/own_agent.py", f"--config={ROOT}/examples/own_agent.toml"]
-    output = apex.run("train", *code, "--stop-at-return=40", "--serial", "--out=run", private=True)
-    assert "the score reached" in output
-    assert max(float(row["disagreement"] or 0) for row in read_csv(apex.folder / "run" / "metrics.csv")) > 0
+class Chain(gymnasium.Env):
+    """Action 0 leads from the first state to the second for a reward of 1. There the actions pay 1 and 4."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+    STATES = np.eye(2, dtype=np.float32)
+    REWARDS = ((1.0, -1.0), (1.0, 4.0))
+
+    def reset(self, *, seed=None, options=None):
+        self._state = 0
+        return self.STATES[0].copy(), {}
+
+    def step(self, action):
+        reward = self.REWARDS[self._state][action]
+        is_over = self._state == 1 or action == 1
+        self._state = 1
+        return self.STATES[1].copy(), reward, bool(is_over), False, {}
 
 
+def test_each_member_of_the_example_agent_learns_the_values_of_a_chain(apex):
+    example = runpy.run_path(str(ROOT / "examples" / "own_agent.py"))
+    agent_class, networks = example["BootstrappedDqn"], []
+
+    class Watched(agent_class):
+        def make_trainer(self, *arguments, **options):
+            trainer = super().make_trainer(*arguments, **options)
+            networks.append(trainer.online)
+            return trainer
+
+    library.register_agent("ensemble", Watched)
+    settings = QUICK_SETTINGS | {"agent.gamma": 0.5, "agent.n_step": 1, "agent.epsilon": 0.5, "agent.target_every": 20}
+    settings |= {
+        "agent.normalize_rewards": False,
+        "network.normalize_observations": False,
+        "replay.samples_per_insert": 8,
+    }
+    settings |= {"optimizer.learning_rate": 0.02, "optimizer.decay_updates": 500}
+    del settings["agent.quantiles"]
+    results = apex.train_here(Chain, settings, config=ROOT / "examples" / "own_agent.toml", steps=2400)
+
+    values = networks[-1](torch.from_numpy(Chain.STATES)).detach()  # [states, members, actions]
+    for member in values.unbind(1):
+        np.testing.assert_allclose(member, [[1 + 0.5 * 4, -1], [1, 4]], atol=0.1)
+    assert np.nanmax(results.metrics["disagreement"]) > 0
+    assert results.score == 5
+
+
+@pytest.mark.full
 def test_the_driving_example_learns_through_its_simulators_crashes(apex):
     settings = {"run.steps": 60_000, "run.stop_at_return": 20, "run.tensorboard": True, "env.kwargs.crash_chance": 1e-3}
-    settings["env.kwargs.first_port"] = free_port()
+    settings["env.kwargs.first_port"] = free_port(count=4)
     arguments = {
         "config": f"{ROOT}/examples/driving.toml",
         "imports": ["driving"],
@@ -71,15 +117,15 @@ def test_the_driving_example_learns_through_its_simulators_crashes(apex):
 
 
 def test_r2d2_remembers_the_cue_of_the_memory_example(apex):
-    code = f"--import={ROOT}/examples/memory.py"
-    sizes = ["env.kwargs.delay=5", "r2d2.size=16", "r2d2.length=6", "r2d2.period=3", "r2d2.burn_in=3"]
-    options = [f"--set={setting}" for setting in (*sizes, "replay.samples_per_insert=4")]
-    stop = ["--steps=150000", "--stop-at-return=0.93", "--actors=1", "--out=run"]
-    output = apex.run("train", code, "--env=Cue-v0", "--preset=r2d2-small", *options, *stop, private=True)
-    assert "the score reached" in output
-    assert json.loads(apex.run("eval", "run", code, "--episodes=100", "--json"))["mean"] >= 0.95
+    runpy.run_path(str(ROOT / "examples" / "memory.py"))
+    settings = {"r2d2.size": 16, "r2d2.length": 6, "r2d2.period": 3, "r2d2.burn_in": 3}
+    settings |= {"env.kwargs.delay": 5, "replay.samples_per_insert": 4}
+    results = apex.train_here("Cue-v0", settings, preset="r2d2-small", steps=150_000, stop_at_return=0.93)
+    assert "the score reached" in results.reason
+    assert library.evaluate(results.folder, episodes=100).mean >= 0.95
 
 
+@pytest.mark.full
 def test_the_replay_alone_serves_the_example_learner(apex):
     output = apex.run(str(ROOT / "examples" / "own_learner.py"), program=[sys.executable])
     learned, best = map(float, re.findall(r"0\.\d+", output))

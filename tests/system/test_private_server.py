@@ -14,6 +14,7 @@ import pytest
 
 from apex.run.state import Run
 from tests.support.audit import audit_counting
+from tests.support.cli import run_here
 from tests.support.processes import PACED, QUICK, TOY_ENVS, read_csv, wait_for
 
 CODE = f"--import={TOY_ENVS}"
@@ -30,17 +31,28 @@ def start_training(apex, *arguments):
 
 
 def stored(apex, folder="run"):
-    return json.loads(apex.run("status", folder, "--json", private=True))
+    return json.loads(run_here("status", apex.folder / folder, "--json"))
 
 
+def server_process(apex):
+    with closing(apex.store()) as store:
+        (info,) = store.primaries().values()
+    return psutil.Process(int(info["process_id"]))
+
+
+@pytest.mark.full
 def test_a_restart_waits_for_the_server_of_a_killed_train_to_save(apex):
     train = start_training(apex, "--save-every=1h")
-    with closing(apex.store()) as store:
-        store.call("CONFIG", "SET", "rdb-key-save-delay", 400_000)
     inserted = apex.status()["replay"]["inserted"]
-    train.signal(signal.SIGKILL)
-    output = apex.run("train", CODE, "--out=run", "--steps=1", "--actors=0", private=True)
-    assert "waiting for the last server" in output and "has lost" not in output
+    saver = train.descendant("apex.store.private_server")
+    saver.suspend()  # It cannot be done saving before the restart has come, however long that takes.
+    try:
+        train.signal(signal.SIGKILL)
+        restart = apex.start("train", CODE, "--out=run", "--steps=1", "--actors=0", private=True)
+        restart.says("waiting for the last server")
+    finally:
+        saver.resume()
+    assert "has lost" not in restart.ends()
     assert stored(apex)["replay"]["size"] >= inserted
 
 
@@ -51,12 +63,12 @@ def test_sigterm_to_every_process_loses_no_step_and_no_episode(apex):
             process.terminate()
     train.ends(143)
     status = stored(apex)
-    apex.run("replay", "export", "all.npz", "run", private=True)
-    assert sum(audit_counting(apex.folder / "all.npz").values()) == status["env_steps"]
+    assert sum(audit_counting(apex.export("run")).values()) == status["env_steps"]
     assert len(read_csv(apex.folder / "run" / "episodes.csv")) == status["episodes"]
     assert (apex.folder / "run" / "report.html").exists()
 
 
+@pytest.mark.full
 def test_a_save_that_fails_is_a_warning_but_the_last_is_an_error(apex):
     train, snapshot = start_training(apex, "--serial", "--save-every=0.3"), apex.folder / "run" / "replay.aof"
 
@@ -74,20 +86,20 @@ def test_a_save_that_fails_is_a_warning_but_the_last_is_an_error(apex):
     assert f"cannot write {snapshot}" in last and "move that away" in last and "The replay is lost" in last
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["--serial", "--actors=1"])
 def test_a_killed_server_costs_only_what_came_after_its_last_save_and_a_copy_is_apart(apex, how):
     train, folder = start_training(apex, how, "--save-every=4s"), apex.folder / "run"
     (folder / "replay.aof").unlink(missing_ok=True)  # It may be from before the first item.
     saved = wait_for(lambda: (folder / "replay.aof").exists() and apex.status()["env_steps"], "a save")
+    server = server_process(apex)
     with closing(apex.store()) as store:
-        server = psutil.Process(int(store.call("INFO", "server").split(b"process_id:")[1].split()[0]))
         train.descendant("apex.store.private_server").suspend()  # No further save.
         if how == "--serial":
             shutil.copytree(
                 folder, apex.folder / "copy", ignore=shutil.ignore_patterns("*.partial", ".saving", "temp-*")
             )
-            apex.run("replay", "export", "copy.npz", "copy", private=True)
-            apex.run("replay", "import", "copy.npz", "copy", private=True)
+            run_here("replay", "import", apex.export("copy"), apex.folder / "copy")
             assert stored(apex, "copy")["replay"]["imported"] > Run.open(store, "run").progress().replay.imported == 0
     wait_for(lambda: int(read_csv(folder / "episodes.csv")[-1]["env_steps"]) > saved + 3000, "steps since the save")
     server.kill()
@@ -98,6 +110,7 @@ def test_a_killed_server_costs_only_what_came_after_its_last_save_and_a_copy_is_
     assert f"with a replay of {size:,} items" in output and "the replay has lost the last" in output and size > 0
 
 
+@pytest.mark.full
 def test_a_killed_or_frozen_learner_is_restarted_though_nobody_reads_the_output(apex):
     (apex.folder / "chatty.py").write_text(
         "import apex, gymnasium\n"
@@ -123,6 +136,7 @@ def test_a_killed_or_frozen_learner_is_restarted_though_nobody_reads_the_output(
     assert train.wait() == 143
 
 
+@pytest.mark.full
 def test_clients_go_on_when_their_run_is_resumed(apex):
     def has_played(steps):
         rows = read_csv(apex.folder / "run" / "episodes.csv")
@@ -141,6 +155,7 @@ def test_clients_go_on_when_their_run_is_resumed(apex):
     assert client.is_running
 
 
+@pytest.mark.full
 def test_a_run_moves_to_a_shared_server_with_its_replay_and_leaves_it_only_when_told(apex):
     resume = ["train", CODE, "--out=run", "--serial", "--set=eval.share=0"]
     apex.run(*resume, "--env=Counting-v0", *QUICK, "--steps=300", f"--run={apex.name}", private=True)

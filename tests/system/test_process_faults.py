@@ -20,8 +20,7 @@ def stop_and_audit(apex, *processes):
     for process in processes:
         process.signal(signal.SIGTERM)
         process.ends(143)
-    apex.run("replay", "export", "all.npz")
-    stored = sum(audit_counting(apex.folder / "all.npz").values())
+    stored = sum(audit_counting(apex.export()).values())
     assert stored == apex.status()["replay"]["inserted"]
     return stored
 
@@ -59,6 +58,7 @@ def test_a_killed_learner_resumes_from_whatever_is_left_and_its_actor_goes_on(ap
     assert stop_and_audit(apex, actor, learner) == apex.status()["env_steps"]
 
 
+@pytest.mark.full
 def test_a_double_is_refused_and_names_the_holder(apex):
     originals = [apex.learner(), apex.actor()]
     apex.trains()
@@ -117,6 +117,7 @@ def test_an_environment_that_raises_or_hangs_loses_one_episode_and_status_shows_
     assert stop_and_audit(apex, actor, learner) == apex.status()["env_steps"]
 
 
+@pytest.mark.full
 def test_a_step_of_20_seconds_is_not_taken_for_death_and_does_not_hold_up_a_stop(apex):
     learner, actor = apex.learner(ROOMY, env="Troubled-v0"), apex.actor()
     trouble = apex.folder / "trouble"
@@ -130,6 +131,7 @@ def test_a_step_of_20_seconds_is_not_taken_for_death_and_does_not_hold_up_a_stop
     assert stop_and_audit(apex, actor, learner) == apex.status()["env_steps"]
 
 
+@pytest.mark.full
 def test_a_loss_that_turns_nan_stops_train_with_the_cause(apex):
     train = apex.start(
         "train", f"--import={TOY_ENVS}", "--env=Counting-v0", *QUICK, "--set=optimizer.learning_rate=1e30"
@@ -137,6 +139,7 @@ def test_a_loss_that_turns_nan_stops_train_with_the_cause(apex):
     assert "training diverged" in train.ends(1).splitlines()[-1]
 
 
+@pytest.mark.full
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("options", [[], ["--clients"]])
 def test_a_short_storm_of_faults_passes_the_audit(tmp_path, options):

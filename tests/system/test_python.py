@@ -3,14 +3,18 @@
 import asyncio
 import json
 import os
+import runpy
 import sys
 from pathlib import Path
 
 import nbformat
+import optuna
 import pytest
 from nbclient import NotebookClient
 
-from tests.support.processes import read_csv
+import apex as library
+from apex.run.folder import RunFolder
+from tests.support.processes import QUICK_SETTINGS, read_csv
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PRELUDE = """
@@ -69,7 +73,7 @@ assert list((next_run.folder / "demos").iterdir()) and next_run.learner_steps
     assert "an object given to apex.train" in apex.run("eval", "run", code=2)
 
 
-@pytest.mark.parametrize("serial", [False, True])
+@pytest.mark.parametrize("serial", [pytest.param(False, marks=pytest.mark.full), True])
 def test_a_callback_that_raises_leaves_a_saved_run_and_no_trace(apex, serial):
     run_script(
         apex,
@@ -120,6 +124,7 @@ except ValueError as error:
     assert "each actor builds environments of its own" in output
 
 
+@pytest.mark.full
 def test_an_id_of_the_users_for_a_class_of_gymnasiums_and_an_encoder_for_clients_are_sent_too(apex):
     run_script(
         apex,
@@ -135,10 +140,28 @@ with subprocess.Popen([sys.executable, "-m", "apex", "rollout", *(f"--{{k}}={{v}
     )
 
 
-def test_the_sweep_runs(apex):
-    assert "best: " in apex.run(EXAMPLES / "sweep.py", "1", "1500", program=[sys.executable], private=True)
+def test_the_sweep_ends_a_trial_that_is_pruned_and_saves_its_run(tmp_path, monkeypatch):
+    train = library.train
+
+    def train_serially(*arguments, settings, **options):
+        return train(*arguments, settings=QUICK_SETTINGS | settings, serial=True, **options)
+
+    monkeypatch.setattr(library, "train", train_serially)
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "1", "100000"])
+    monkeypatch.chdir(tmp_path)
+    sweep = runpy.run_path(str(EXAMPLES / "sweep.py"))
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=501))
+    study.optimize(sweep["objective"], n_trials=1)
+
+    (trial,) = study.trials
+    assert trial.state == optuna.trial.TrialState.PRUNED
+    (reported,) = trial.intermediate_values.values()
+    folder = tmp_path / sweep["FOLDER"] / "0"
+    assert reported in [float(row["score"]) for row in read_csv(folder / "evaluations.csv")]
+    assert 10_000 <= RunFolder(folder).checkpoints.load("last").counters.env_steps < 100_000
 
 
+@pytest.mark.full
 def test_the_tutorial_runs_in_a_kernel_and_an_interrupt_saves(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(EXAMPLES / "tutorial.ipynb", 4)

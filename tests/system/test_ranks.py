@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from apex.learner.ranks import Ranks
+from apex.run.folder import RunFolder
 from tests.support.processes import QUICK, TOY_ENVS
 from tests.support.rank_probe import KINDS, train
 from tests.support.servers import free_port
@@ -34,6 +35,7 @@ def test_two_ranks_stay_identical_and_match_one_rank_on_the_same_data(apex):
             np.testing.assert_allclose(first[name], tensor, atol=1e-5)
 
 
+@pytest.mark.full
 def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(apex):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     arguments = [f"--import={TOY_ENVS}", "--env=Corridor-v0", "--steps=150000", "--stop-at-return=0.95"]
@@ -45,6 +47,7 @@ def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(ap
     assert status["replay"]["sampled"] / 16 == pytest.approx(status["replay"]["inserted"] - 1000, abs=700)
 
 
+@pytest.mark.full
 def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, own_server):
     apex.url, port = own_server.url, free_port()
     arguments = ["learner", *QUICK, "--steps=1e9"]
@@ -57,6 +60,7 @@ def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, ow
     assert "another rank of the learner has failed" in first.ends(1)
 
 
+@pytest.mark.full
 def test_an_error_in_the_middle_of_an_update_is_shown_and_ends_every_rank(apex):
     (apex.folder / "faulty.py").write_text(
         "import os, apex, torch\n"
@@ -73,11 +77,14 @@ def test_an_error_in_the_middle_of_an_update_is_shown_and_ends_every_rank(apex):
     assert "another rank of the learner has failed" in second.ends(1)
 
 
-def test_a_signal_to_any_rank_stops_all_with_a_checkpoint(apex):
+@pytest.mark.parametrize("signalled", [pytest.param(0, marks=pytest.mark.full), 1])
+def test_a_signal_to_any_rank_stops_all_with_a_checkpoint_of_the_last_update(apex, signalled):
     port = free_port()
-    ranks = [apex.start("learner", *QUICK, **meeting(rank, port)) for rank in (0, 1)]
-    apex.until(lambda status: status["learner"], "the learner")
-    ranks[1].signal(signal.SIGTERM)
+    ranks = [apex.start("learner", *QUICK, "--steps=1e9", **meeting(rank, port)) for rank in (0, 1)]
+    apex.actor()
+    seen = apex.trains()["learner_steps"]
+    ranks[signalled].signal(signal.SIGTERM)
     for rank in ranks:
         rank.ends(143)
-    assert (apex.out / "checkpoints" / "last.safetensors").exists()
+    last = RunFolder(apex.out).checkpoints.load("last")
+    assert seen <= last.counters.learner_steps == last.tensors["optimizer.0.step"] == apex.status()["learner_steps"]

@@ -21,8 +21,9 @@ from apex.config.request import Request
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.envs.isolation import import_user_code
+from tests.support.cli import find_command
 from tests.support.processes import QUICK
-from tests.support.released import RELEASED, find_command
+from tests.support.released import RELEASED
 from tests.support.servers import free_port
 
 DOCS = RELEASED / "docs"
@@ -177,7 +178,7 @@ def test_the_example_sweep_runs(monkeypatch):
     [
         ("own_agent", {"config": "examples/own_agent.toml"}),
         ("memory", {"env": "Cue-v0", "preset": "r2d2-small", "settings": {"replay.min_size": 10, "actor.envs": 2}}),
-        ("driving", {"config": "examples/driving.toml", "settings": {"env.kwargs.first_port": free_port()}}),
+        ("driving", {"config": "examples/driving.toml", "settings": {"env.kwargs.first_port": free_port(count=4)}}),
     ],
 )
 def test_an_example_trains(example, options):

@@ -18,8 +18,9 @@ from apex.envs.isolation import import_user_code
 from apex.replay import Replay
 from apex.replay.blocks import flatten
 from apex.tools.export_onnx import export_policy
+from tests.support.cli import run_here
 from tests.support.processes import TOY_ENVS, read_csv
-from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, run_here
+from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS
 from tests.support.servers import free_port
 
 OLDER = ["format-1", "format-1-nested", "format-1-dpg", "format-1-r2d2"]

@@ -86,6 +86,7 @@ def test_the_password_goes_to_no_other_server_on_that_port(server):
         assert b"cmdstat_auth" not in server.store.call("INFO", "commandstats")
 
 
+@pytest.mark.full
 def test_it_saves_by_default_and_a_kill_costs_only_what_came_after_the_last_save(server, apex):
     server.start()
     assert f"saving to {server.dump.relative_to(apex.folder)}" in server.process.output

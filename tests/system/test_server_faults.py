@@ -3,6 +3,7 @@
 import signal
 
 import numpy as np
+import pytest
 
 from apex.config.request import Request
 from apex.core.signals import Stop
@@ -23,8 +24,7 @@ def test_every_step_lands_once_though_replies_are_lost(apex, own_server):
     for process in (apex.learner("--steps=8000"), apex.actor()):
         process.ends()
     apex.url = own_server.url
-    apex.run("replay", "export", "all.npz")
-    assert sum(audit_counting(apex.folder / "all.npz").values()) == apex.status()["env_steps"] >= 8000
+    assert sum(audit_counting(apex.export()).values()) == apex.status()["env_steps"] >= 8000
     assert proxy.lost > 10
     proxy.close()
 
@@ -46,13 +46,13 @@ def test_a_run_goes_on_after_its_server_restarts_whole_older_or_empty(apex, own_
     for process in processes:
         process.signal(signal.SIGTERM)
         process.ends(143)
-    apex.run("replay", "export", "all.npz")
-    audit_counting(apex.folder / "all.npz")
+    audit_counting(apex.export())
     for folder in (apex.out, apex.folder / "seen"):
         events = [row["event"] for row in read_csv(folder / "episodes.csv")]
         assert len(set(events)) == len(events) > 0
 
 
+@pytest.mark.full
 def test_the_trained_policy_refills_an_empty_server(apex, own_server):
     apex.url = own_server.url
     wide = ["--set=network.width=64", "--set=replay.samples_per_insert=4", "--set=replay.min_size=1000"]
@@ -61,8 +61,7 @@ def test_the_trained_policy_refills_an_empty_server(apex, own_server):
     own_server.restart(empty=True)
     learner.says("with an empty replay")
     apex.until(lambda status: status["replay"]["size"] >= 1000, "the refill")
-    apex.run("replay", "export", "all.npz")
-    data = np.load(apex.folder / "all.npz")
+    data = np.load(apex.export())
     assert (data["action"] == data["obs"][:, :3].argmax(axis=1))[:200].mean() > 0.8  # At random it is a third.
     assert actor.is_running
 
@@ -85,14 +84,14 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
     assert len(set(map(id, learners))) == 2 and len(set(clocks)) == 1
 
 
+@pytest.mark.full
 def test_a_full_server_stops_the_actor_with_the_remedy_and_nothing_is_corrupted(apex, own_server):
     apex.url = own_server.url
     learner, actor = apex.learner("--set=replay.capacity=3e6"), apex.actor()
     apex.trains()
     own_server.call("CONFIG", "SET", "maxmemory", 1)
     assert "out of memory: raise its maxmemory" in actor.ends(1).splitlines()[-1]
-    apex.run("replay", "export", "all.npz")
-    assert sum(audit_counting(apex.folder / "all.npz").values()) == apex.status()["replay"]["inserted"]
+    assert sum(audit_counting(apex.export()).values()) == apex.status()["replay"]["inserted"]
     own_server.call("CONFIG", "SET", "maxmemory", 0)
     apex.actor()
     apex.trains(100)

@@ -7,15 +7,31 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import apex as library
 from apex import Recorder
+from apex.agents.training.trainer import Trainer
 from apex.replay.sampler import Sampler
 from apex.run.demo_buffers import open_kept
 from apex.run.state import Run
 from scripts import sparse_tasks
-from tests.support.processes import QUICK, TOY_ENVS, read_csv
+from tests.support.processes import QUICK, read_csv
 
 LOCK = ["--env=Lock-v0", f"--import={sparse_tasks.__file__}"]
 CODE = sparse_tasks.Lock.CODE
+MARK = 77.0
+
+
+def watch_share_of_marked_items(monkeypatch):
+    """Returns a list that gets, for each update, the share of its items that have the reward MARK."""
+    shares, update = [], Trainer.update
+
+    def watched(trainer, batch, *arguments, **options):
+        rewards = batch["reward"] if "reward" in batch else batch["n_step_return"]
+        shares.append(np.mean([(item == MARK).any() for item in np.asarray(rewards)]))
+        return update(trainer, batch, *arguments, **options)
+
+    monkeypatch.setattr(Trainer, "update", watched)
+    return shares
 
 
 def record(path, episodes=2):
@@ -28,20 +44,22 @@ def record(path, episodes=2):
 
 
 def test_demonstrations_solve_what_play_never_finds_and_outlast_the_replay(apex):
-    demos = record(apex.folder / "demos.npz", episodes=5)
-    arguments = [*LOCK, f"--demos={demos}", "--set=replay.capacity=2000", "--steps=20000", f"--out={apex.out}"]
-    apex.run("train", "--serial", *arguments)
+    options = {"demos": record(apex.folder / "demos.npz", episodes=5), "steps": 20_000}
+    results = apex.train_here("Lock-v0", {"replay.capacity": 2000}, **options)
     assert apex.status()["replay"]["demos"] == 75
-    score = apex.run("eval", apex.out, LOCK[1], "--episodes=3", "--json", "--record=again.npz")
+    score = apex.run("eval", "run", LOCK[1], "--episodes=3", "--json", "--record=again.npz")
     assert json.loads(score)["mean"] == 1
     assert np.load(apex.folder / "again.npz")["action"].tolist() == 3 * CODE
-    changed = ["train", "--serial", *arguments, "--set=agent.gamma=0.9", "--allow-change=agent.gamma"]
-    assert "give --demos again" in apex.run(*changed, code=2)
-    shutil.rmtree(apex.out / "demos")
-    apex.run(*changed)
+
+    changed = {"settings": {"agent.gamma": 0.9}, "allow_change": ["agent.gamma"], **options}
+    with pytest.raises(ValueError, match="give --demos again"):
+        apex.train_here(**changed)
+    shutil.rmtree(results.folder / "demos")
+    apex.train_here(**changed)
     assert apex.status()["replay"]["demos"] == 75
 
 
+@pytest.mark.full
 def test_demonstrations_survive_an_empty_server_and_a_move_and_can_be_added_live(apex, own_server):
     apex.url = own_server.url
     first, second = record(apex.folder / "first.npz"), record(apex.folder / "second.npz", episodes=1)
@@ -78,31 +96,34 @@ def test_a_source_that_does_not_fit_is_refused_with_its_row_before_anything_is_s
     assert not list(apex.folder.glob("run/demos/*")) and apex.status()["env"] is None
 
 
-@pytest.mark.parametrize(
-    ("env", "options"),
-    [("Aim-v0", ["--set=learner.batch_size=16"]), ("Gated-v0", ["--preset=r2d2-small"]), ("Console-v0", [])],
-)
-def test_every_agent_takes_what_another_run_has_recorded(apex, env, options):
-    common = [f"--env={env}", f"--import={TOY_ENVS}", "--serial", "--steps=400", *options]
-    common += ["--set=replay.min_size=50", "--set=replay.samples_per_insert=2"]
-    apex.run("train", *common, "--out=first", "--run=first" + apex.name)
-    apex.run("eval", "first", f"--import={TOY_ENVS}", "--episodes=3", "--record=play.npz")
-    apex.run("train", *common, "--demos=play.npz", "--out=second")
-    assert apex.status()["replay"]["demos"] >= 3 and apex.status()["learner_steps"] > 0
+@pytest.mark.parametrize(("env", "preset"), [("Aim-v0", None), ("Gated-v0", "r2d2-small"), ("Console-v0", None)])
+def test_every_agent_is_trained_on_what_another_run_has_recorded(apex, env, preset, monkeypatch):
+    """The recording's rewards are replaced by one that the environment never pays, which marks its items."""
+    settings = {"replay.min_size": 50, "replay.samples_per_insert": 2, "learner.batch_size": 16, "agent.n_step": 1}
+    first = apex.train_here(env, settings, preset=preset, steps=400, out="first", run=f"{apex.name}-first")
+    library.evaluate(first.folder, episodes=3, record=apex.folder / "play.npz")
+    steps = dict(np.load(apex.folder / "play.npz"))
+    steps["reward"][:] = MARK
+    np.savez(apex.folder / "marked.npz", **steps)
+
+    shares = watch_share_of_marked_items(monkeypatch)
+    apex.train_here(
+        env, settings | {"replay.demo_share": 0.25}, preset=preset, steps=400, demos=apex.folder / "marked.npz"
+    )
+    assert apex.status()["replay"]["demos"] >= 3
+    assert len(shares) > 0 and set(shares) == {0.25}
 
 
 def test_a_helper_that_corrects_every_mistake_becomes_idle(apex):
-    apex.run("train", "--serial", *LOCK, "--set=env.kwargs.watched=1", "--steps=12000", "--out=run")
-    shares = [float(row["intervention_share"]) for row in read_csv(apex.folder / "run" / "episodes.csv")]
-    assert np.mean(shares[-100:]) < 0.02
+    results = apex.train_here("Lock-v0", {"env.kwargs.watched": 1}, steps=12_000)
+    assert results.episodes["intervention_share"][-100:].mean() < 0.02
 
 
 @pytest.mark.parametrize("preset", ["control", "r2d2-small"])
 def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, preset):
-    settings = ["env.kwargs.watched=1", "replay.intervention_capacity=300", "replay.min_size=50"]
-    settings += ["replay.samples_per_insert=0.5", "agent.epsilon=0.5"]
-    arguments = [*LOCK, f"--preset={preset}", "--steps=9000", "--out=run", *(f"--set={each}" for each in settings)]
-    apex.run("train", "--serial", *arguments)
+    settings = {"env.kwargs.watched": 1, "replay.intervention_capacity": 300, "replay.min_size": 50}
+    settings |= {"replay.samples_per_insert": 0.5, "agent.epsilon": 0.5}
+    apex.train_here("Lock-v0", settings, preset=preset, steps=9000)
     assert 200 < apex.status()["replay"]["interventions"] <= 300
     shares = [float(row["intervention_share"]) for row in read_csv(apex.folder / "run" / "episodes.csv")]
     assert np.mean(shares[:10]) == pytest.approx(0.75, abs=0.15)
@@ -115,8 +136,7 @@ def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, pres
 
 
 def test_hindsight_is_on_by_default_and_the_ratio_counts_played_steps(apex):
-    arguments = ["--env=BitFlip-v0", LOCK[1], "--set=env.kwargs.bits=8", "--steps=20000", "--out=run"]
-    apex.run("train", "--serial", *arguments)
+    apex.train_here("BitFlip-v0", {"env.kwargs.bits": 8}, steps=20_000)
     status, rows = apex.status(), read_csv(apex.folder / "run" / "episodes.csv")
     assert status["replay"]["inserted"] == pytest.approx(5 * status["env_steps"], rel=0.05)
     assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(16, rel=0.1)
