@@ -30,7 +30,7 @@ SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "replay.samples_per_i
 
 def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tmp_path):
     settings = SMALL | {"env.frame_stack": 2, "agent.head": "iqn", "env.info_last": ["won"], "agent.gamma": 0}
-    results = apex.train("Gated-v0", steps=2500, settings=settings, out=tmp_path / "run")
+    results = apex.train("Gated-v0", steps=2500, settings=settings, serial=True, out=tmp_path / "run")
     assert "budget" in results.reason
     assert set(results.episodes["length"]) == {5} and results.episodes["info_won"].all()
     assert results.metrics["learner_steps"][-1] == results.learner_steps > 200
@@ -62,16 +62,16 @@ def test_the_deployed_impala_has_the_values_of_the_trained_one():
 def test_a_run_starts_from_the_weights_of_another_with_an_encoder_of_the_users(tmp_path):
     apex.register_encoder("wide", lambda shape, features: torch.nn.Linear(shape[0], features))
     settings = SMALL | {"network.encoder": "wide", "network.options": {"features": 7}}
-    first = apex.train(steps=300, settings=settings, out=tmp_path / "first")
+    first = apex.train(steps=300, settings=settings, serial=True, out=tmp_path / "first")
     settings = SMALL | {"run.start_from": first.folder, "replay.min_size": 5000}  # The network's are inherited.
-    second = apex.train(steps=100, seed=1, settings=settings, out=tmp_path / "second")
+    second = apex.train(steps=100, seed=1, settings=settings, serial=True, out=tmp_path / "second")
     ours, theirs = (RunFolder(run.folder).checkpoints.newest().tensors for run in (first, second))
     assert second.learner_steps == 0 < first.learner_steps
     assert ours["online.encoder.body.weight"].shape == (7, 4)
     np.testing.assert_array_equal(ours["online.encoder.body.weight"], theirs["target.encoder.body.weight"])
     with pytest.raises(ValueError, match=r"cannot start from.*size mismatch") as kept:
-        apex.train(settings=settings | {"network.options.features": 8}, out=tmp_path / "third")
-    assert kept.value and apex.train(steps=100, settings=settings, out=tmp_path / "third").env_steps
+        apex.train(settings=settings | {"network.options.features": 8}, serial=True, out=tmp_path / "third")
+    assert kept.value and apex.train(steps=100, settings=settings, serial=True, out=tmp_path / "third").env_steps
 
 
 def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
@@ -84,7 +84,7 @@ def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
     torch.set_default_dtype(torch.float64)
     try:
         before, settings = state(), SMALL | {"learner.threads": torch.get_num_threads() + 1, "actor.flush": 4}
-        apex.train("Gated-v0", steps=200, settings=settings, out=tmp_path)
+        apex.train("Gated-v0", steps=200, settings=settings, serial=True, out=tmp_path)
         assert state() == before
     finally:
         torch.set_default_dtype(torch.float32)

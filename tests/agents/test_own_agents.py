@@ -271,12 +271,14 @@ def test_a_restored_trainer_with_several_optimizers_goes_on_exactly():
 def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_without_its_code(tmp_path):
     apex.register_agent("mine", Plain)
     settings = SMALL | {"agent.kind": "mine", "mine.scale": 3, "replay.samples_per_insert": 2}
-    results = apex.train("Gated-v0", steps=2000, settings=settings, out=tmp_path / "a")
+    results = apex.train("Gated-v0", steps=2000, settings=settings, serial=True, out=tmp_path / "a")
     assert results.mean_return > 12  # The best legal action earns 13.3 on average, and a random one 10.
     assert results.metrics["agent_time"][-1] > 100 and "empty" not in results.metrics
     with pytest.raises(UsageError, match=r"--allow-change mine\.scale"):
-        apex.train(out=results.folder, settings={"mine.scale": 4})
-    second = apex.train("Gated-v0", steps=100, settings=SMALL | {"run.start_from": results.folder}, out=tmp_path / "b")
+        apex.train(serial=True, out=results.folder, settings={"mine.scale": 4})
+    second = apex.train(
+        "Gated-v0", steps=100, settings=SMALL | {"run.start_from": results.folder}, serial=True, out=tmp_path / "b"
+    )
     assert RunFolder(second.folder).checkpoints.header().manifest.settings["mine"]["scale"] == 3
     del registry._AGENTS["mine"]
     assert "wrote" in compare([tmp_path], tmp_path / "all.csv", labels=[], x="env_steps", y="return", smooth=1)[-1]
@@ -287,8 +289,8 @@ def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_wi
 def test_an_agent_for_a_box_learns_resumes_and_is_exported(tmp_path):
     apex.register_agent("mine", Sac)
     settings = SMALL | {"agent.kind": "mine", "replay.samples_per_insert": 6, "optimizer.learning_rate": 1e-2}
-    apex.train("Aim-v0", steps=800, settings=settings, out=tmp_path)
-    apex.train(steps=1600, out=tmp_path)
+    apex.train("Aim-v0", steps=800, settings=settings, serial=True, out=tmp_path)
+    apex.train(steps=1600, serial=True, out=tmp_path)
     export_policy(tmp_path, None, tmp_path / "it.onnx")
     policy, session = apex.load_policy(tmp_path), onnxruntime.InferenceSession(tmp_path / "it.onnx")
     for goal, wanted in enumerate(Aim.goals):

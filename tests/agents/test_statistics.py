@@ -118,9 +118,9 @@ def test_a_serial_run_in_units_of_other_powers_of_two_takes_the_same_actions(age
 def test_a_pressure_in_pascals_is_learnt_and_every_export_takes_it_raw(tmp_path):
     kwargs = {"unit": 100, "offset": 101_325, "reward": 1e4}
     settings = SMALL | {"env.kwargs": kwargs, "agent.gamma": 0, "agent.n_step": 1}
-    apex.train("Valve-v0", steps=3000, settings=settings, out=tmp_path / "first")
+    apex.train("Valve-v0", steps=3000, settings=settings, serial=True, out=tmp_path / "first")
     idle = settings | {"run.start_from": tmp_path / "first", "replay.min_size": 5000}
-    apex.train("Valve-v0", steps=50, settings=idle, out=tmp_path / "second")
+    apex.train("Valve-v0", steps=50, settings=idle, serial=True, out=tmp_path / "second")
     readings = np.float32([[101_255, 101_625], [101_395, 101_625]])
     for folder in (tmp_path / "first", tmp_path / "second"):
         assert [apex.load_policy(folder).act(reading) for reading in readings] == [-1, 1]

@@ -17,8 +17,8 @@ SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "net
 
 
 def train_and_resume(env, settings, steps, folder):
-    first = apex.train(env, steps=steps // 2, settings=SMALL | settings, out=folder)
-    second = apex.train(steps=steps, out=folder)
+    first = apex.train(env, steps=steps // 2, settings=SMALL | settings, out=folder, serial=True)
+    second = apex.train(steps=steps, out=folder, serial=True)
     assert 0 < first.learner_steps < second.learner_steps
     updates = second.metrics["learner_steps"]
     assert (np.diff(updates) >= 0).all() and np.isfinite(second.metrics["loss"][updates > first.learner_steps]).any()
