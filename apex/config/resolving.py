@@ -15,6 +15,7 @@ from apex.config.request import Request
 from apex.config.settings import Settings, Values, check_shared_sections, matches
 from apex.config.sources import read_file, read_preset
 from apex.core.lazy import import_extra
+from apex.core.migrations import complete_settings
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.make import probe
 from apex.envs.registry import find_spec
@@ -70,7 +71,9 @@ class RunSpec:
 
 
 def saved_settings(folder: RunFolder) -> Settings | None:
-    return Settings.from_values(read_file(folder.config)) if folder.label() and folder.config.exists() else None
+    if not (folder.label() and folder.config.exists()):
+        return None
+    return Settings.from_values(complete_settings(read_file(folder.config)))
 
 
 def resolve_in_folder(request: Request, folder: RunFolder | None) -> RunSpec:

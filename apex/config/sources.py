@@ -17,17 +17,9 @@ from apex.config.presets import FOLDER, preset_names
 from apex.config.schema import UNSET
 from apex.config.settings import SHARED_SECTIONS, Values, check_names, dotted
 from apex.config.tables import TABLES
-from apex.errors import UsageError, check_format, suggest
+from apex.core.migrations import upgrade_config
+from apex.errors import UsageError, suggest
 
-FORMAT = 1
-
-_ADDED_SWITCHES = {
-    "agent.normalize_rewards": False,
-    "network.normalize_observations": False,
-    "network.merge_width": 0,
-    "replay.hindsight": False,
-}
-"""A complete config that lacks these is older than they are. It keeps its meaning, whatever its preset says now."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -95,14 +87,11 @@ def _parse(text: str, what: str) -> Values:
         sections = load_toml(text, what)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{what} is not valid TOML: {error}{_line_of(error, text)}") from None
-    is_written_by_apex = "format" in sections
-    check_format(what, sections.pop("format", FORMAT), FORMAT)
     sections.pop("versions", None)  # A saved config records them for people. They set nothing.
     try:
-        values = normalised(dotted(sections))
+        return normalised(upgrade_config(dotted(sections), what))
     except UsageError as error:
         raise UsageError(f"{what}: {error}") from None
-    return _ADDED_SWITCHES | values if is_written_by_apex and "run.preset" in values else values
 
 
 def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:

@@ -9,8 +9,8 @@ import tomli_w
 
 from apex.config.schema import UNSET, help_text
 from apex.config.settings import Settings, is_read, section_class
-from apex.config.sources import FORMAT
 from apex.core.files import replace_file
+from apex.core.migrations import FORMAT
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest

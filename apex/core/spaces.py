@@ -6,7 +6,7 @@ A Dict or Tuple observation is a NumPy record with a field per part, so a batch 
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -246,26 +246,17 @@ class EnvironmentSpec:
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        for name in (
-            "left_out",
-            "agents",
-            "has_goals",
-            *(name for name in ("choices", "action_parts", "boxes", "dropped_wrappers") if not stored[name]),
-        ):
-            del stored[name]
-        for part in stored["parts"]:
-            if not part["keys"]:
-                del part["keys"]
-        return stored
+        return {name: value for name, value in stored.items() if name not in ("left_out", "agents", "has_goals")}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "EnvironmentSpec":
-        parts = tuple(ArraySpec(**_with_tuples(part)) for part in stored.get("parts", ()))
-        bounds = Bounds(**_with_tuples(stored["bounds"])) if stored.get("bounds") else None
-        action_parts = tuple(ActionPart(**_with_tuples(part)) for part in stored.get("action_parts", ()))
-        boxes = tuple(ObservationBox(**_with_tuples(box)) for box in stored.get("boxes", ()))
-        rebuilt = {"parts": parts, "bounds": bounds, "action_parts": action_parts, "boxes": boxes}
-        return cls(**{**_with_tuples(stored), **rebuilt})
+        nested = {
+            "parts": tuple(ArraySpec(**_with_tuples(part)) for part in stored["parts"]),
+            "bounds": Bounds(**_with_tuples(stored["bounds"])) if stored["bounds"] else None,
+            "action_parts": tuple(ActionPart(**_with_tuples(part)) for part in stored["action_parts"]),
+            "boxes": tuple(ObservationBox(**_with_tuples(box)) for box in stored["boxes"]),
+        }
+        return cls(**(_with_tuples(stored) | nested))
 
     def with_boxes_that_hold(self, observations: Array) -> "EnvironmentSpec":
         """Drop the bounds that the environment's own observations break, since many declare theirs carelessly."""
@@ -274,10 +265,10 @@ class EnvironmentSpec:
 
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
-        usual = EnvironmentSpec((), "", 0, first_action=self.first_action).to_dict()
-        usual.update(choices=[], action_parts=[])
-        ours, theirs = usual | replace(self, boxes=(), dropped_wrappers=()).to_dict(), usual | stored
-        return ", ".join(f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name])
+        ours = self.to_dict()
+        compared = [each.name for each in fields(self) if each.compare]
+        differing = [name for name in compared if ours[name] != stored[name]]
+        return ", ".join(f"{name} {ours[name]}, not {stored[name]}" for name in differing)
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:

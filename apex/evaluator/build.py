@@ -174,7 +174,7 @@ def _horizon(folder: RunFolder, checkpoint: Checkpoint) -> int | None:
     """The one over which the run has scored its policies, if it had to cut their episodes."""
     best = folder.checkpoints.path("best")
     score = checkpoint.score or (Checkpoint.read(best, header_only=True).score if best.is_file() else None)
-    return checkpoint.manifest.settings["eval"].get("horizon") or (score.horizon if score else None)
+    return checkpoint.manifest.settings["eval"]["horizon"] or (score.horizon if score else None)
 
 
 def _for_evaluation(

@@ -117,7 +117,7 @@ class Cursor:
                     self._position = written[-1].id
 
     def _row(self, event: Event) -> Row:
-        seconds = event.seconds(self._run.manifest.created)
+        seconds = event.time
         counters = {"time": seconds, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
         return {**counters, **event.data, "number": event.number, "event": event.id}
 
@@ -316,7 +316,7 @@ def seconds_trained(run: Run, folder: RunFolder) -> float:
     """
     known = [float(run.store.call("HGET", key(run.name, "state"), "time") or 0)]
     for stream in get_args(Stream):
-        known += [event.seconds(run.manifest.created) for event in run.latest_events(stream, 1)]
+        known += [event.time for event in run.latest_events(stream, 1)]
         with suppress(KeyError, ValueError):  # The file is missing, or someone has changed it.
             known.append(float((last_row(folder.csv(stream)) or {})["time"]))
     return max(filter(math.isfinite, known))

@@ -5,10 +5,12 @@ import logging
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from apex.core.arrays import Tensors, checksum, decode, encode
 from apex.core.files import replace_file, writing
-from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError, check_format
+from apex.core.migrations import FORMAT, upgrade_checkpoint
+from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError
 from apex.run.evaluation import Score
 from apex.run.manifest import RunManifest
 from apex.run.state import Counters
@@ -16,7 +18,6 @@ from apex.run.withheld import restore
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 _OWN_CHECKSUM = "description_crc32"
 _SUFFIX = ".safetensors"
@@ -30,40 +31,59 @@ class Checkpoint:
     tensors: Tensors
     score: Score | None = None
     """Of these very weights."""
-    format: int = FORMAT
-    """Of the file that it was read from."""
+    is_deliverable: bool = True
+    """False for one that cannot be trusted as a run's best, since it is from before evaluations chose that."""
 
     def to_bytes(self) -> bytes:
-        described = {"format": FORMAT, "manifest": json.loads(self.manifest.to_json())}
-        described |= {"counters": asdict(self.counters), "score": self.score and asdict(self.score)}
-        description = json.dumps(described | {_OWN_CHECKSUM: checksum({}, json.dumps(described))})
+        described = {
+            "format": FORMAT,
+            "manifest": json.loads(self.manifest.to_json()),
+            "counters": asdict(self.counters),
+            "score": asdict(self.score) if self.score else None,
+        }
+        description = json.dumps(described | {_OWN_CHECKSUM: _description_checksum(described)})
         return encode(self.tensors, {"apex": description, "crc32": checksum(self.tensors, description)})
 
     @classmethod
     def read(cls, path: Path, *, header_only: bool = False) -> "Checkpoint":
-        """The file is opened once, since a learner may replace it at any moment."""
+        """Read and verify a checkpoint of any format. With `header_only`, its tensors may be left out."""
         what = f"checkpoint {path}"
-        with path.open("rb") as file:
-            size = file.read(8)
-            header = file.read(min(int.from_bytes(size, "little"), _MAX_HEADER_BYTES))
-            header_only = header_only and _OWN_CHECKSUM.encode() in header  # Otherwise only the whole can be checked.
+        with path.open("rb") as file:  # Only once, since a learner may replace it at any moment.
+            try:
+                return cls._parse(file, path, what, header_only=header_only)
+            except (ValueError, KeyError, TypeError) as error:
+                raise FormatError(f"{what} is damaged, or was not written by apex: {error!r}") from None
+
+    @classmethod
+    def _parse(cls, file: BinaryIO, path: Path, what: str, *, header_only: bool) -> "Checkpoint":
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise ValueError("its header is too large")
+        metadata = json.loads(file.read(header_bytes))["__metadata__"]
+        stored = json.loads(metadata["apex"])
+        description = upgrade_checkpoint(stored, what)
+        if header_only and description[_OWN_CHECKSUM]:
+            tensors = {}
+            is_whole = description[_OWN_CHECKSUM] == _description_checksum(stored)
+        else:
             file.seek(0)
-            tensors = {} if header_only else decode(file.read(), what)
-        try:
-            metadata = json.loads(header)["__metadata__"]
-            stored = json.loads(metadata["apex"])
-            check_format(what, stored["format"], FORMAT)
-            if header_only:
-                is_whole = stored.pop(_OWN_CHECKSUM) == checksum({}, json.dumps(stored))
-            else:
-                is_whole = metadata["crc32"] == checksum(tensors, metadata["apex"])
-            if not is_whole:
-                raise FormatError(f"{what} is damaged: its checksum is wrong")
-            manifest = restore(RunManifest.from_json(json.dumps(stored["manifest"])), path)
-            score = Score(**stored["score"]) if stored.get("score") else None
-            return cls(manifest, Counters(**stored["counters"]), tensors, score, stored["format"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise FormatError(f"{what} is damaged, or was not written by apex: {error!r}") from None
+            tensors = decode(file.read(), what)
+            is_whole = metadata["crc32"] == checksum(tensors, metadata["apex"])
+        if not is_whole:
+            raise FormatError(f"{what} is damaged: its checksum is wrong")
+        return cls(
+            manifest=restore(RunManifest.from_json(json.dumps(description["manifest"])), path),
+            counters=Counters(**description["counters"]),
+            tensors=tensors,
+            score=Score(**description["score"]) if description["score"] else None,
+            is_deliverable=description["deliverable"],
+        )
+
+
+def _description_checksum(described: dict[str, Any]) -> str:
+    """A checksum of a description's other fields, which lets a reader trust them without reading the tensors."""
+    others = {name: value for name, value in described.items() if name != _OWN_CHECKSUM}
+    return checksum({}, json.dumps(others))
 
 
 class Checkpoints:
@@ -149,14 +169,12 @@ class Checkpoints:
         return None
 
     def delivered(self) -> str:
-        """The name of the checkpoint that is the run's result.
-
-        In format 1 the training returns chose `best`, and with evaluations turned off it may be of long ago.
-        """
-        if not self.path("best").is_file() or Checkpoint.read(self.path("best"), header_only=True).format == 1:
+        """The name of the checkpoint that is the run's result. Without evaluations, `best` may be of long ago."""
+        best = self.path("best")
+        if not best.is_file() or not Checkpoint.read(best, header_only=True).is_deliverable:
             return "last"
         newest = self.header()
-        return "last" if newest and newest.manifest.settings["eval"].get("share") == 0 else "best"
+        return "last" if newest and newest.manifest.settings["eval"]["share"] == 0 else "best"
 
     def names(self) -> list[str | int]:
         """Those that exist: last, best, then the periodic ones from the newest."""

@@ -24,11 +24,10 @@ Kind = Literal["demos", "interventions"]
 KINDS: tuple[Kind, ...] = ("demos", "interventions")
 MAX_DEMOS = 2_000_000
 """In items. The learner's sum tree for them is this large from the start."""
-_USUAL_INTERVENTIONS = 20_000
 
 
 def create_kept(run: Run, kind: Kind) -> Storage:
-    bound = run.manifest.settings["replay"].get("intervention_capacity", _USUAL_INTERVENTIONS)
+    bound = run.manifest.settings["replay"]["intervention_capacity"]
     main = run.storage.manifest
     wanted = Manifest(main.fields, MAX_DEMOS if kind == "demos" else bound, main.alpha, (f"{run.name}.{kind}",))
     storage = Storage.create(run.store, run.name, wanted, home=kind)

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Literal
 
+from apex.core.migrations import upgrade_event
 from apex.store.connection import as_dict
 
 Stream = Literal["episodes", "metrics", "evaluations"]
@@ -54,26 +55,19 @@ class Event:
     """Its place in the stream: the server's time in milliseconds, a dash and a count."""
     number: int
     """Counts the stream's events from 1, so that a reader can tell how many were trimmed."""
-    time: float | None
-    """The seconds for which the run had been trained. None if its learner was of a version that did not count them."""
+    time: float
+    """The seconds for which the run had been trained."""
     env_steps: int
     learner_steps: int
     data: dict[str, Any]
 
-    def seconds(self, run_created: float) -> float:
-        """The value of the column `time`. Without a training time, that is the age that the run had."""
-        if self.time is not None:
-            return self.time
-        milliseconds = int(self.id.partition("-")[0])
-        return round(milliseconds / 1000 - run_created, 3)
-
     @classmethod
-    def from_entry(cls, entry_id: bytes, entry: list[bytes]) -> "Event":
-        fields = as_dict(entry)
+    def from_entry(cls, entry_id: bytes, entry: list[bytes], run_created: float) -> "Event":
+        fields = upgrade_event(as_dict(entry), entry_id.decode(), run_created)
         return cls(
             id=entry_id.decode(),
             number=int(fields["number"]),
-            time=float(fields["time"]) if fields.get("time") else None,
+            time=float(fields["time"]),
             env_steps=int(fields["env_steps"]),
             learner_steps=int(fields["learner_steps"]),
             data=json.loads(fields["data"]),

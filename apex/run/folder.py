@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from apex.core.files import absolute, is_locked, replace_file, replacing, try_lock, writing
+from apex.core.migrations import FORMAT
 from apex.errors import FormatError, UsageError, check_format
 from apex.run.checkpoints import Checkpoints
 from apex.store.snapshot import Snapshot
-
-FORMAT = 1
-"""Covers run.json and the CSV files beside it."""
 
 
 @dataclass(frozen=True)

@@ -223,12 +223,12 @@ class Run:
 
     def events(self, stream: Stream, *, after: str, limit: int) -> list[Event]:
         entries = self.store.call("XRANGE", self.stream_key(stream), f"({after}", "+", "COUNT", limit)
-        return [Event.from_entry(*entry) for entry in entries]
+        return [Event.from_entry(entry_id, entry, self.manifest.created) for entry_id, entry in entries]
 
     def latest_events(self, stream: Stream, limit: int) -> list[Event]:
         """Newest first."""
         entries = self.store.call("XREVRANGE", self.stream_key(stream), "+", "-", "COUNT", limit)
-        return [Event.from_entry(*entry) for entry in entries]
+        return [Event.from_entry(entry_id, entry, self.manifest.created) for entry_id, entry in entries]
 
     def recent_returns(self) -> list[float]:
         return [event.data["return"] for event in self.latest_events("episodes", RETURN_WINDOW)]

@@ -121,7 +121,7 @@ def read_status(run: Run) -> Status:
         "env": settings["env"]["id"],
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
-        "step_budget": settings["run"].get("steps"),
+        "step_budget": settings["run"]["steps"],
         "seconds_left": _seconds_left(progress, learner, settings["run"]) if state == "running" and learner else None,
         "learner_steps": progress.learner_steps,
         "episodes": progress.episodes,
@@ -192,8 +192,8 @@ def _mean(episodes: list[Event], column: str) -> float | None:
 def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -> float | None:
     """Until the nearest limit, at the present rates."""
     budgets = (
-        (limits.get("steps"), progress.env_steps, learner.note.get("produced_per_second")),
-        (limits.get("updates"), progress.learner_steps, learner.note.get("updates_per_second")),
+        (limits["steps"], progress.env_steps, learner.note.get("produced_per_second")),
+        (limits["updates"], progress.learner_steps, learner.note.get("updates_per_second")),
     )
     times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
     times += [0.0 for budget, spent, _ in budgets if budget and spent >= budget]

@@ -87,7 +87,7 @@ def test_a_line_that_is_not_toml_is_shown_with_its_invisible_characters(tmp_path
 
 
 def test_a_config_of_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "new.toml").write_text("format = 2\n")
+    (tmp_path / "new.toml").write_text("format = 3\n")
     with pytest.raises(FormatError, match="upgrade apex"):
         read_file(tmp_path / "new.toml")
 

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,6 @@ from apex.learner.metrics import MetricsReporter
 from apex.report.history import History
 from apex.report.page import render_page
 from apex.report.text import evaluation_line, number_text, status_facts
-from apex.run.manifest import RunManifest
 from apex.run.status import read_status
 from tests.support.runs import claim, create_run, report_episodes
 
@@ -55,7 +55,7 @@ def test_the_time_left_is_until_the_nearest_limit(store, name, limits, seconds_l
 
 def test_an_advised_command_has_the_imports_of_the_run(store, name):
     run = create_run(store, name)
-    run.manifest = RunManifest(**vars(run.manifest) | {"imports": ("my sim.py",)})
+    run.manifest = replace(run.manifest, imports=("my sim.py",))
     claim(run, "learner").publish(run.manifest.state())
     assert "`apex actor --id 0 --import 'my sim.py'`" in read_status(run)["reason"]
 

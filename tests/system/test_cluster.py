@@ -107,5 +107,5 @@ def test_an_actor_of_another_format_or_with_other_spaces_is_refused(apex, store)
     other_spaces = stored | {"spaces": stored["spaces"] | {"actions": 5}}
     lease.publish(run.manifest.state() | {"manifest": json.dumps(other_spaces)})
     assert "actions 2, not 5" in apex.run("actor", code=2)
-    lease.publish({"manifest": json.dumps(stored | {"format": 2})})
+    lease.publish({"manifest": json.dumps(stored | {"format": 3})})
     assert "has format 2, and this apex reads up to 1" in apex.run("actor", code=1)
