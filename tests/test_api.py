@@ -50,12 +50,12 @@ def test_a_run_on_nested_masked_observations_gives_a_policy_that_onnx_matches(tm
         policy.act(observation)
 
 
-def test_the_deployed_impala_has_the_values_of_the_trained_one():
+def test_the_exported_impala_has_the_values_of_the_trained_one():
     spaces = EnvironmentSpec((4, 84, 84), "uint8", 3, stacked=True)
     agent = make_agent(spaces, NetworkSettings(encoder="impala", impala_scale=1))
     weights, images = agent.make_trainer(OptimizerSettings()).weights(), 200 * random_batch(spaces, 2)["obs"]
     (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)
-    values = agent.make_deployed(weights)(torch.from_numpy(images))[1]
+    values = agent.make_exported_policy(weights)(torch.from_numpy(images))[1]
     np.testing.assert_allclose(values.amax(1), policy.state_values(images), rtol=1e-5)
 
 

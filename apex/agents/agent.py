@@ -14,6 +14,7 @@ from apex.adders.adder import Adder
 from apex.adders.hindsight import HindsightAdder
 from apex.adders.nstep import NStepAdder
 from apex.agents.contract import (
+    CheckedAct,
     Choice,
     Losses,
     OptimizerSpec,
@@ -22,12 +23,13 @@ from apex.agents.contract import (
     check_unpublished,
     checked_optimizers,
 )
-from apex.agents.deployed import Deployed, DeployedAct
-from apex.agents.exploration import epsilons
+from apex.agents.exploration import Exploration, epsilons
+from apex.agents.export import ExportedPolicy
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.heads import make_head
 from apex.agents.networks.statistics import RewardStatistics
-from apex.agents.policy import ActPolicy, Policy
+from apex.agents.networks.weights import load_weights
+from apex.agents.policy import Policy, PolicyFn, PolicyTensors
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.training.trainer import Trainer
 from apex.agents.traits import Traits
@@ -36,7 +38,6 @@ from apex.core.spaces import MASK, EnvironmentSpec
 from apex.errors import UsageError
 
 N = TypeVar("N", bound=nn.Module)
-M = TypeVar("M", bound=nn.Module)
 
 
 class Agent(Traits, ABC, Generic[N]):
@@ -49,7 +50,6 @@ class Agent(Traits, ABC, Generic[N]):
     """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
     compiles = True
     """Whether the update and acting are compiled by default."""
-    _value_of: Callable[[Any, Observations, Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -73,10 +73,13 @@ class Agent(Traits, ABC, Generic[N]):
 
     @abstractmethod
     def loss(self, online: N, target: N, batch: Tree, step: Tensor) -> Losses:
-        """`batch` has obs, action, n_step_return, discount and next_obs. `step` counts the updates before this one."""
+        """The losses of one update, and the items' new priorities.
+
+        `batch` has obs, action, n_step_return, discount and next_obs. `step` counts the updates before this one.
+        """
 
     def act(self, network: N, observations: Observations, exploration: Tensor | None) -> Choice:
-        """Choose for each row by itself, since a batch may come from any of an actor's environments.
+        """Choose an action for each row by itself, since a batch may come from any of an actor's environments.
 
         `exploration` is None when the policy is to do its best. Otherwise it has a number in [0, 1) for each row, which
         is fixed for that environment, and evenly spread over all of the run's.
@@ -98,9 +101,13 @@ class Agent(Traits, ABC, Generic[N]):
     # The rest builds the parts that the loops use. It is not public, and only built-in agents override it.
 
     def make_network(self) -> N:
-        check_network(self._method("build_network"), network := self.build_network())
+        """Build the network and check it. It gets apex's own buffers, and is moved to the device."""
+        network = self.build_network()
+        check_network(self._method("build_network"), network)
         check_unpublished(self._method("unpublished"), self.unpublished, network)
-        return self._completed(network)
+        if self._common.normalize_rewards:
+            RewardStatistics.add_to(network)
+        return network.to(self.device)
 
     def make_trainer(self, optimizer: OptimizerSettings, precision: torch.dtype = torch.float32) -> Trainer:
         network = self.make_network()
@@ -112,15 +119,34 @@ class Agent(Traits, ABC, Generic[N]):
             network, self.loss, specs, self._common, optimizer, name=self._method("loss"), unpublished=self.unpublished
         )
 
+    def make_policy_fn(self, network: N, *, explores: bool) -> PolicyFn:
+        """The function by which this network acts, in an actor if it `explores`. By default that is `act`."""
+        act = CheckedAct(self._method("act"), self.act, self._spaces)
+
+        def call(network: N, observations: Observations, _: object, exploration: Tensor | None) -> PolicyTensors:
+            return PolicyTensors(*act(network, observations, exploration))
+
+        has_values = act.probe(network, self.unpublished, explores=explores)
+        return PolicyFn(call, has_values=has_values, check=act.check_numbers)
+
+    def make_exploration(self, epsilons: Array, positions: Array | None, seed: int) -> Exploration:
+        """The random choices that are made around that function. An evaluation has no `positions`."""
+        return Exploration(self._spaces, epsilons, seed, positions)
+
     def make_exploring_policy(self, *, positions: Array, noise_every: int, seed: int) -> Policy:
-        """For an actor, with each environment's position on the ladder of exploration."""
-        return self._act_policy(positions, epsilons(self._common, positions), noise_every, seed)
+        """The policy of an actor whose environments have these `ladder_positions`."""
+        exploration = self.make_exploration(epsilons(self._common, positions), positions, seed)
+        return self._make_policy(exploration, noise_every, explores=True)
 
     def make_greedy_policy(self, *, epsilon: float, seed: int) -> Policy:
-        return self._act_policy(None, np.array(epsilon), None, seed)
+        """The policy of an evaluation."""
+        return self._make_policy(self.make_exploration(np.array(epsilon), None, seed), None, explores=False)
 
-    def make_deployed(self, weights: Tensors) -> Deployed[N]:
-        return DeployedAct(self.make_network(), weights, self._spaces, self.act)
+    def make_exported_policy(self, weights: Tensors) -> ExportedPolicy:
+        """The policy with these weights, for use outside a run."""
+        network = self.make_network().eval().requires_grad_(False)
+        load_weights(network, weights)
+        return ExportedPolicy(network, self.make_policy_fn(network, explores=False), self._spaces, self._common)
 
     def make_adder(self, policy: Any, *, block_items: int, hindsight: bool = False) -> Adder:
         """For one of this agent's exploring policies."""
@@ -140,23 +166,11 @@ class Agent(Traits, ABC, Generic[N]):
             return np.asarray
         return partial(policy.returns.normalize, size=self._common.normalized_size)
 
-    def _completed(self, network: M) -> M:
-        if self._common.normalize_rewards:
-            RewardStatistics.add_to(network)
-        return network.to(self.device)
-
-    def _act_policy(self, positions: Array | None, chances: Array, noise_every: int | None, seed: int) -> ActPolicy:
-        return ActPolicy(
-            self.make_network(),
-            self.act,
-            self._spaces,
-            name=self._method("act"),
-            unpublished=self.unpublished,
-            positions=positions,
-            epsilons=chances,
-            noise_every=noise_every,
-            seed=seed,
-            value_of=self._value_of,
+    def _make_policy(self, exploration: Exploration, noise_every: int | None, *, explores: bool) -> Policy:
+        network = self.make_network().eval().requires_grad_(False)
+        fn = self.make_policy_fn(network, explores=explores)
+        return Policy(
+            network, fn, self._spaces, exploration, noise_every=noise_every, unpublished=self.unpublished, owner=self
         )
 
     def _method(self, name: str) -> str:

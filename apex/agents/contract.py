@@ -1,13 +1,15 @@
 """What an agent's methods return, and the checks that say how one has failed to."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from apex.agents.networks.weights import to_array, to_tensors
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.errors import UsageError
@@ -22,7 +24,7 @@ class Choice(NamedTuple):
     actions: Tensor
     """Integers from 0 for Discrete and MultiDiscrete, and floats in the space's own shape and units for a Box."""
     values: Tensor | None = None
-    """The return expected from each observation. First priorities come from these, or else are the highest seen."""
+    """The return expected from each observation. Initial priorities come from these, or else are the highest seen."""
 
 
 class Losses(NamedTuple):
@@ -49,6 +51,8 @@ class OptimizerSpec(NamedTuple):
 
 
 class ContractError(UsageError):
+    """One of an agent's methods has returned something else than it must."""
+
     def __init__(self, method: str, found: str, wanted: str) -> None:
         super().__init__(f"{method} returned {found}, but must return {wanted}")
 
@@ -83,18 +87,19 @@ def check_losses(method: str, losses: Any, batch_size: int) -> None:
 
 
 def check_names(method: str, names: Iterable[object]) -> None:
-    """They become columns of a CSV file, and names in a checkpoint."""
+    """Check the names of metrics, losses or optimizers. They become columns of a CSV file, and keys of a checkpoint."""
     for name in names:
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w/-]*", name)):
             raise ContractError(method, f"the name {name!r}", "names of letters, digits, _, - and /")
 
 
 def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str, OptimizerSpec]:
-    """With lists of the parameters that can be trained. The name "" has those that no other has taken."""
+    """Check what `Agent.optimizers` returned, and add the main optimizer, named "", with all other parameters."""
     if not isinstance(specs, Mapping):
         raise ContractError(method, _described(specs), "a dict of apex.agents.OptimizerSpec")
     check_names(method, specs)
-    free, checked = {id(parameter): parameter for parameter in network.parameters()}, {}
+    free = {id(parameter): parameter for parameter in network.parameters()}
+    checked = {}
     for name, spec in specs.items():
         if not isinstance(spec, OptimizerSpec):
             raise ContractError(method, f"{_described(spec)} for {name!r}", "apex.agents.OptimizerSpec(parameters)")
@@ -110,40 +115,111 @@ def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str,
     return {"": OptimizerSpec(list(free.values())), **checked}
 
 
-def check_choice(method: str, choice: Any, count: int, spaces: EnvironmentSpec) -> None:
-    if not isinstance(choice, Choice):
-        raise ContractError(method, _described(choice), "apex.agents.Choice(actions)")
-    _check_shape(method, "actions", choice.actions, (count, *spaces.action_shape))
-    if choice.values is not None:
-        _check_shape(method, "values", choice.values, (count,))
+class CheckedAct:
+    """An agent's `act`, with checks of all that it returns. `method` is its name in errors."""
+
+    def __init__(self, method: str, act: Callable[[Any, Any, Tensor | None], Any], spaces: EnvironmentSpec) -> None:
+        self._method = method
+        self._act = act
+        self._spaces = spaces
+
+    def __call__(self, network: nn.Module, observations: Any, exploration: Tensor | None) -> Choice:
+        """Call `act`, and check types and shapes. It reads no tensor's values, so it can be compiled."""
+        first_part = observations
+        while isinstance(first_part, dict):
+            first_part = next(iter(first_part.values()))
+        count = first_part.shape[0]
+
+        choice = self._act(network, observations, exploration)
+        if not isinstance(choice, Choice):
+            raise ContractError(self._method, _described(choice), "apex.agents.Choice(actions)")
+        actions, values = choice
+        _check_shape(self._method, "actions", actions, (count, *self._spaces.action_shape))
+        if self._spaces.bounds:
+            actions = actions.detach().float()
+        elif actions.is_floating_point():
+            raise ContractError(self._method, f"actions of {actions.dtype}", "integers for a Discrete space")
+        if values is not None:
+            _check_shape(self._method, "values", values, (count,))
+            values = values.detach().float()
+        return Choice(actions, values)
+
+    def check_numbers(self, actions: Array, values: Array | None, observations: Array) -> Array:
+        """Check that values are finite and actions legal. Returns the actions, clipped to the bounds of a Box."""
+        spaces = self._spaces
+        if values is not None:
+            self._check_finite("values", values)
+        if spaces.bounds:
+            self._check_finite("actions", actions)
+            clipped: Array = actions.clip(*spaces.bounds.stored_limits)
+            return clipped
+
+        actions = actions.astype(np.int64)
+        choices = actions.reshape(len(actions), -1)
+        last = np.subtract(spaces.choices or spaces.actions, 1)
+        is_outside = ((choices < 0) | (choices > last)).any(axis=1)
+        if is_outside.any():
+            raise ContractError(self._method, f"the action {actions[is_outside][0]}", f"one from 0 to {last}")
+        if spaces.mask:
+            is_legal = np.take_along_axis(observations[MASK], choices + spaces.branches.offsets, 1).all(axis=1)
+            if not is_legal.all():
+                wanted = "one that the mask allows: use self.legal"
+                raise ContractError(self._method, f"the action {actions[~is_legal][0]}", wanted)
+        return actions
+
+    def probe(self, network: nn.Module, unpublished: tuple[str, ...], *, explores: bool) -> bool:
+        """Try `act` on made-up observations, in both modes if it `explores`. Returns whether it gives values."""
+        device = next(network.parameters()).device
+        observations = np.ones_like(self._spaces.empty(2))
+
+        def gives_values(exploration: Tensor | None) -> bool:
+            with torch.no_grad(), _UnpublishedUses(network, unpublished) as uses:
+                actions, values = self(network, to_tensors(observations.copy(), device), exploration)
+            self.check_numbers(to_array(actions), None if values is None else to_array(values), observations)
+            if uses.names:
+                raise UsageError(
+                    f"{self._method} uses {uses.names[0]}, which actors never get: take it out of `unpublished`"
+                )
+            return values is not None
+
+        has_values = gives_values(None)
+        if explores and gives_values(torch.tensor([0.25, 0.75], device=device)) != has_values:
+            wanted = "them with and without exploration, or never"
+            raise ContractError(self._method, "values in only one of its modes", wanted)
+        return has_values
+
+    def _check_finite(self, what: str, array: Array) -> None:
+        if not np.isfinite(array).all():
+            raise ContractError(self._method, f"NaN or infinity in {what}", "finite numbers")
 
 
-def choice_as_arrays(
-    method: str, choice: Choice, observations: Array, spaces: EnvironmentSpec
-) -> tuple[Array, Array | None]:
-    """It checks what `check_choice` cannot: the numbers. A Box's actions are clipped to its bounds."""
-    values = None if choice.values is None else _finite(method, "values", choice.values)
-    if spaces.bounds:
-        return _finite(method, "actions", choice.actions).clip(*spaces.bounds.stored_limits), values
-    if choice.actions.is_floating_point():
-        raise ContractError(method, f"actions of {choice.actions.dtype}", "integers for a Discrete space")
-    actions = choice.actions.cpu().numpy().astype(np.int64)
-    rows, last = actions.reshape(len(actions), -1), np.subtract(spaces.choices or spaces.actions, 1)
-    if (outside := actions[((rows < 0) | (rows > last)).any(axis=1)]).size:
-        raise ContractError(method, f"the action {outside[0]}", f"one from 0 to {last}")
-    if spaces.mask:
-        is_legal = np.take_along_axis(observations[MASK], rows + spaces.branches.offsets, 1).all(axis=1)
-        if not is_legal.all():
-            raise ContractError(
-                method, f"the action {actions[~is_legal][0]}", "one that the mask allows: use self.legal"
-            )
-    return actions, values
+class _UnpublishedUses(TorchFunctionMode):
+    """Collects the `names` of the unpublished tensors that torch's functions compute with inside the block."""
 
+    _DESCRIPTIONS = (int, torch.Size, torch.dtype, torch.device)
+    """A call that returns one of these has only asked about a tensor."""
 
-def _finite(method: str, what: str, tensor: Tensor) -> Array:
-    if not np.isfinite(array := tensor.detach().to("cpu", torch.float32).numpy()).all():
-        raise ContractError(method, f"NaN or infinity in {what}", "finite numbers")
-    return array
+    def __init__(self, network: nn.Module, unpublished: tuple[str, ...]) -> None:
+        self.names: list[str] = []
+        tensors = network.state_dict(keep_vars=True)
+        published = {id(tensor) for name, tensor in tensors.items() if not name.startswith(unpublished)}
+        self._name_by_id = {id(tensor): name for name, tensor in tensors.items() if id(tensor) not in published}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not isinstance(result, self._DESCRIPTIONS):
+            self._note([*args, *kwargs.values()])
+        return result
+
+    def _note(self, arguments: Iterable[Any]) -> None:
+        for argument in arguments:
+            if isinstance(argument, list | tuple):
+                self._note(argument)
+            elif id(argument) in self._name_by_id:
+                self.names.append(self._name_by_id[id(argument)])
 
 
 def _check_shape(method: str, what: str, value: Any, shape: tuple[int, ...]) -> None:

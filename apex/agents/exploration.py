@@ -1,44 +1,82 @@
-"""How much each of an actor's environments explores."""
+"""How much each of an actor's environments explores, and the random actions that it takes."""
 
 import numpy as np
 
 from apex.agents.networks.statistics import LARGEST_RETURN
 from apex.agents.settings import AgentSettings
 from apex.core.arrays import Array, Tensors
+from apex.core.spaces import EnvironmentSpec
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def ladder_positions(*, actor: int, envs: int) -> Array:
-    """Each environment's position in [0, 1). Ape-X needs the number of actors for this, and the golden ratio none."""
+    """A position in [0, 1) for each of an actor's environments, which sets how much it explores.
+
+    Ape-X spaces them by the number of actors. Multiples of the golden ratio are evenly spread for any number.
+    """
     return (actor * envs + np.arange(envs)) * _GOLDEN_RATIO % 1
 
 
 def epsilons(settings: AgentSettings, positions: Array) -> Array:
+    """The chance of a random action at each position."""
     return 0.4 ** (1 + 7 * positions) if settings.epsilon_ladder else np.full(len(positions), settings.epsilon)
 
 
-def of_slots(values: Array, slots: Array | None) -> Array:
-    """From a value for each slot, or one for all."""
-    return values if slots is None or values.size == 1 else values[slots]
+def of_envs(values: Array, env_ids: Array | None) -> Array:
+    """The values of these environments. `values` has one for each environment, or one for all."""
+    return values if env_ids is None or values.size == 1 else values[env_ids]
 
 
 class Exploration:
-    """Decides when a policy acts at random. `epsilons` has a chance per environment, or is a scalar for evaluation.
+    """Replaces a policy's actions with random ones: always until it has weights, and then with a chance of epsilon.
 
-    Without weights it always does. While the learner has seen no reward, there is nothing to be greedy for, and its
-    noise withers. The chances are then spread from 1 downwards, if the run normalises rewards and so can tell.
+    `epsilons` has a chance for each environment, or is a scalar in an evaluation. `positions` are passed to the agent's
+    function, which may also explore by itself.
     """
 
-    def __init__(self, epsilons: Array) -> None:
-        self._epsilons = epsilons
-        self._chances: Array = np.ones(())
+    def __init__(self, spaces: EnvironmentSpec, epsilons: Array, seed: int, positions: Array | None = None) -> None:
+        self._spaces = spaces
+        self._set_epsilons = epsilons
+        self._epsilons: Array = np.ones(())
+        self._rng = np.random.default_rng(seed)
+        self._positions = None if positions is None else positions.astype(np.float32)
 
     def load(self, weights: Tensors) -> None:
-        self._chances = self._epsilons
-        if self._epsilons.ndim and not weights.get(LARGEST_RETURN, 1):
-            self._chances = np.maximum(self._epsilons, 1 - ladder_positions(actor=0, envs=len(self._epsilons)))
+        """Take note of new weights. In training, epsilon is raised until the first non-zero reward.
 
-    def at_random(self, shape: tuple[int, ...], rng: np.random.Generator, slots: Array | None = None) -> Array:
-        """The first axis is that of the environments, or of these `slots` among them."""
-        return (of_slots(self._chances, slots) > rng.random(shape).T).T
+        Before that reward, Q-values carry no signal and the noisy layers' sigma decays. Only weights from a run that
+        normalises rewards tell whether there has been one.
+        """
+        self._epsilons = self._set_epsilons
+        is_training = self._set_epsilons.ndim > 0
+        if is_training and weights.get(LARGEST_RETURN) == 0:
+            raised = 1 - ladder_positions(actor=0, envs=len(self._set_epsilons))
+            self._epsilons = np.maximum(self._set_epsilons, raised)
+
+    def inputs(self, count: int, env_ids: Array | None) -> Array | None:
+        """What the agent's function gets as `exploration`, for a batch of `count` rows."""
+        return None if self._positions is None else of_envs(self._positions, env_ids)
+
+    def randomize(self, actions: Array, observations: Array, env_ids: Array | None) -> Array:
+        """The actions to take. They are the given array itself if none was replaced."""
+        is_random = self.is_random((len(actions),), env_ids)
+        if not is_random.any():
+            return actions
+        actions = actions.copy()
+        actions[is_random] = self._spaces.random_actions(observations[is_random], self._rng)
+        return actions
+
+    def is_random(self, shape: tuple[int, ...], env_ids: Array | None = None) -> Array:
+        """Draw which choices are to be random. The first axis is that of the environments."""
+        return (of_envs(self._epsilons, env_ids) > self._rng.random(shape).T).T
+
+
+class BranchExploration(Exploration):
+    """Each branch of a discrete action is replaced by itself, so a random choice is tried among good ones."""
+
+    def randomize(self, actions: Array, observations: Array, env_ids: Array | None) -> Array:
+        is_random = self.is_random(actions.shape, env_ids)
+        if not np.count_nonzero(is_random):
+            return actions
+        return np.where(is_random, self._spaces.random_actions(observations, self._rng), actions)

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from apex.adders.frames import field_name
-from apex.adders.sequences import NO_ACTION, SequenceSpec
+from apex.adders.sequences import SequenceSpec
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, BoxCheck, EnvironmentSpec
+from apex.core.steps import NO_ACTION
 from apex.replay.blocks import conform, nest
 from apex.replay.npz import array_names, read_comment, read_pages
 from apex.replay.shard import check_priorities

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.agents.deployed import Deployed
+from apex.agents.export import ExportedPolicy
 from apex.core.actions import nested
 from apex.core.arrays import Array
 from apex.core.files import Output
 from apex.core.lazy import import_extra
 from apex.core.spaces import MASK, ArraySpec, EnvironmentSpec
 from apex.errors import ApexError, UsageError
-from apex.tools.load_policy import load_deployed
+from apex.tools.load_policy import load_exported
 
 FORMAT = 1
 _TOLERANCE = 1e-3
@@ -34,29 +34,29 @@ def export_policy(
     output = Output(file, _MARK, overwrite)
     output.check()
     runtime, _, onnx = (import_extra(module, "onnx") for module in ("onnxruntime", "onnxscript", "onnx"))
-    loaded = load_deployed(path, checkpoint, torch.device("cpu"))
-    module, spaces, differences = loaded.module, loaded.spaces, loaded.hidden_differences
+    loaded = load_exported(path, checkpoint, torch.device("cpu"))
+    differences = loaded.hidden_differences
     if differences and not as_trained:
         raise UsageError(
             f"this policy was trained {differences}, which an ONNX file does not do for it, so it would play the "
             "plain environment wrongly. Add --as-trained if your program does the same, as the environment from "
             "apex.load_policy(...).make_env() does"
         )
-    paths = {part.name: path or "observation" for path, part in spaces.inputs.items()}
-    inputs = {paths.get(part.name, MASK): part for part in spaces.leaves}
-    inputs |= {_free(name, inputs): ArraySpec(name, shape, "float32") for name, shape in module.memory.items()}
-    exported = _WithOwnActions(module, spaces)
-    outputs = [_free(name, inputs) for name in exported.outputs]
+    spaces = loaded.spaces
+    inputs = _inputs(loaded.module, spaces)
+    exported = _WithOwnActions(loaded.module, spaces)
+    outputs = [_unique(name, inputs) for name in exported.outputs]
     rng = np.random.default_rng(0)
-    example, checks = ({name: _random(part, count, rng, spaces) for name, part in inputs.items()} for count in (2, 16))
+    example = {name: _random_input(part, 2, rng, spaces) for name, part in inputs.items()}
+    checks = {name: _random_input(part, 16, rng, spaces) for name, part in inputs.items()}
 
     model = _traced(exported, example, outputs)
     notes = {"apex_trained": differences} if differences else {}
     onnx.helper.set_model_props(model, notes | {"apex_format": str(FORMAT)})
     content = model.SerializeToString()
     found = runtime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(outputs, checks)
-    wanted = [tensor.numpy() for tensor in module(*map(torch.from_numpy, checks.values()))]
-    if not _agree(exported.as_deployed(found), wanted, spaces):
+    wanted = [tensor.numpy() for tensor in loaded.module(*map(torch.from_numpy, checks.values()))]
+    if not _agree(exported.as_agents_actions(found), wanted, spaces):
         raise ApexError("onnxruntime does not give the policy's values and actions, so nothing was written")
     with output.open() as opened:
         opened.write(content)
@@ -66,7 +66,7 @@ def export_policy(
 class _WithOwnActions(torch.nn.Module):
     """Gives the action as the environment takes it, with an output for each part of a Dict or Tuple."""
 
-    def __init__(self, module: Deployed[Any], spaces: EnvironmentSpec) -> None:
+    def __init__(self, module: ExportedPolicy, spaces: EnvironmentSpec) -> None:
         super().__init__()
         self.module = module
         self._spaces = spaces
@@ -74,7 +74,8 @@ class _WithOwnActions(torch.nn.Module):
         self.eval()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        (actions, *others), parts = self.module(*inputs), self._spaces.action_parts
+        actions, *others = self.module(*inputs)
+        parts = self._spaces.action_parts
         if not parts:
             return actions if self._spaces.bounds else actions + self._spaces.first_action, *others
         own = []
@@ -82,19 +83,30 @@ class _WithOwnActions(torch.nn.Module):
             own.append((piece + piece.new_tensor(part.starts) if part.starts else piece).reshape(-1, *part.shape))
         return *own, *others
 
-    def as_deployed(self, outputs: list[Array]) -> list[Array]:
-        """Undoes that."""
+    def as_agents_actions(self, outputs: list[Array]) -> list[Array]:
+        """Turn its outputs back into those of the `ExportedPolicy`."""
         parts = self._spaces.action_parts
         count = len(parts) or 1
         rows = (nested(parts, row) if parts else row[0] for row in zip(*outputs[:count], strict=True))
         return [np.array([self._spaces.flattened(row) for row in rows]), *outputs[count:]]
 
 
-def _free(name: str, taken: dict[str, ArraySpec]) -> str:
-    return _free(f"{name}_", taken) if name in taken else name
+def _inputs(module: ExportedPolicy, spaces: EnvironmentSpec) -> dict[str, ArraySpec]:
+    """The file's inputs by their names, in the order in which the module takes them."""
+    paths = {part.name: path or "observation" for path, part in spaces.inputs.items()}
+    inputs = {paths.get(part.name, MASK): part for part in spaces.leaves}
+    for name, shape in module.memory.items():
+        inputs[_unique(name, inputs)] = ArraySpec(name, shape, "float32")
+    return inputs
+
+
+def _unique(name: str, taken: dict[str, ArraySpec]) -> str:
+    """The name, with underscores added until it is not taken."""
+    return _unique(f"{name}_", taken) if name in taken else name
 
 
 def _traced(module: torch.nn.Module, example: dict[str, Array], outputs: list[str]) -> Any:
+    """The module as an ONNX model that takes any size of batch."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -117,17 +129,23 @@ def _traced(module: torch.nn.Module, example: dict[str, Array], outputs: list[st
 
 
 def _agree(found: list[Array], wanted: list[Array], spaces: EnvironmentSpec) -> bool:
-    """Between Discrete actions of nearly equal value either choice will do, and the next state holds the choice."""
+    """Whether onnxruntime has `found` the actions, values and next states that torch gives.
+
+    Between Discrete actions of nearly equal value either choice will do. The next state holds the choice, so it is
+    compared only where both chose the same.
+    """
     if len(wanted) == 1:
         return _is_close(found[0], wanted[0]) if spaces.bounds else np.array_equal(found[0], wanted[0])
-    values, columns = (
-        wanted[1],
-        [each[0].reshape(len(each[0]), -1) + spaces.branches.offsets for each in (found, wanted)],
+    found_actions, found_values, *found_states = found
+    actions, values, *states = wanted
+    found_columns = found_actions.reshape(len(actions), -1) + spaces.branches.offsets
+    columns = actions.reshape(len(actions), -1) + spaces.branches.offsets
+    is_same = (found_columns == columns).all(axis=1)
+    return (
+        _is_close(found_values, values)
+        and _is_close(np.take_along_axis(values, found_columns, 1), np.take_along_axis(values, columns, 1), 2 * values)
+        and all(_is_close(one[is_same], other[is_same]) for one, other in zip(found_states, states, strict=True))
     )
-    is_same = (columns[0] == columns[1]).all(axis=1)
-    ours, theirs = (np.take_along_axis(values, each, 1) for each in columns)
-    states = (_is_close(one[is_same], other[is_same]) for one, other in zip(found[2:], wanted[2:], strict=True))
-    return _is_close(found[1], values) and _is_close(ours, theirs, scale=2 * values) and all(states)
 
 
 def _is_close(found: Array, wanted: Array, scale: Array | None = None) -> bool:
@@ -135,7 +153,8 @@ def _is_close(found: Array, wanted: Array, scale: Array | None = None) -> bool:
     return found.shape == wanted.shape and bool((np.abs(found - wanted) <= _TOLERANCE * size).all())
 
 
-def _random(part: ArraySpec, count: int, rng: np.random.Generator, spaces: EnvironmentSpec) -> Array:
+def _random_input(part: ArraySpec, count: int, rng: np.random.Generator, spaces: EnvironmentSpec) -> Array:
+    """A batch of valid values for one input. A mask allows at least the first choice of each branch."""
     if part.classes:
         firsts, counts = np.array(part.classes).T
         return np.reshape(firsts + rng.integers(counts, size=(count, len(counts))), (count, *part.shape))

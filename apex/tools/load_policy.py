@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from apex.agents.deployed import NEXT_STATE, REWARD, STATE, Deployed
 from apex.agents.devices import choose_device
+from apex.agents.export import NEXT_STATE, REWARD, STATE, ExportedPolicy
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, Array, with_prefix
 from apex.core.spaces import EnvironmentSpec
@@ -22,10 +22,10 @@ from apex.run.checkpoints import load_checkpoint
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedPolicy:
     """A checkpoint's network, and what it was trained on."""
 
-    module: Deployed[Any]
+    module: ExportedPolicy
     spaces: EnvironmentSpec
     settings: Settings
 
@@ -38,12 +38,12 @@ class Loaded:
 class TrainedPolicy:
     """Plays one environment greedily. It keeps frame stacks and memory itself: call `reset` when an episode begins."""
 
-    def __init__(self, loaded: Loaded, device: torch.device, *, as_trained: bool) -> None:
+    def __init__(self, loaded: LoadedPolicy, device: torch.device, *, as_trained: bool) -> None:
         self._module = loaded.module
         self._spaces = loaded.spaces
         self._settings = loaded.settings
         self._device = device
-        self._unmet = "" if as_trained else loaded.hidden_differences
+        self._differences = "" if as_trained else loaded.hidden_differences
         self.reset()
 
     def make_env(self, env: EnvSource | None = None, /, **kwargs: Any) -> Any:
@@ -59,23 +59,24 @@ class TrainedPolicy:
             arguments = trained.kwargs if env_id == trained.id else {}
             wanted = replace(trained, id=env_id, kwargs=arguments | kwargs)
             built = make_as_trained(wanted, self._settings.atari, self._spaces)
-        self._unmet = ""
+        self._differences = ""
         return built
 
     def reset(self) -> None:
+        """Forget the frames and the memory of the last episode."""
         self._previous: Array | None = None
         self._memory = {
             name: torch.zeros(1, *shape, device=self._device) for name, shape in self._module.memory.items()
         }
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, reward: float | None = None) -> Any:
-        """Take what the environment returned, after its wrappers. The action is one of its action space.
+        """Choose an action of the environment's action space, for what it returned after its wrappers.
 
         `info` is needed if it holds the action mask, and the last step's `reward` by a policy with memory.
         """
-        if self._unmet:
+        if self._differences:
             raise UsageError(
-                f"this policy was trained {self._unmet}, and would play the plain environment wrongly. Get the "
+                f"this policy was trained {self._differences}, and would play the plain environment wrongly. Get the "
                 "environment from policy.make_env(), or if yours is the same, pass as_trained=True to load_policy"
             )
         if self._settings.atari.life_loss and info and info.get(LIFE_LOST):
@@ -100,7 +101,8 @@ class TrainedPolicy:
         try:
             return observe(self._spaces, observation, info, self._previous).copy()
         except ValueError as error:
-            if not (names := [entry["name"] for entry in self._settings.env.wrappers]):
+            names = [entry["name"] for entry in self._settings.env.wrappers]
+            if not names:
                 raise
             raise ValueError(f"{error}. It was trained under {', '.join(names)}: see policy.make_env()") from None
 
@@ -114,15 +116,17 @@ def load_policy(
     or agent of your own must be registered first. `as_trained` says that your own environment has the run's wrappers
     or Atari settings, as the one from `make_env` does.
     """
-    place = choose_device(device)
+    torch_device = choose_device(device)
     name = None if checkpoint is None else str(checkpoint)
-    return TrainedPolicy(load_deployed(Path(path), name, place), place, as_trained=as_trained)
+    return TrainedPolicy(load_exported(Path(path), name, torch_device), torch_device, as_trained=as_trained)
 
 
-def load_deployed(path: Path, name: str | None, device: torch.device) -> Loaded:
+def load_exported(path: Path, name: str | None, device: torch.device) -> LoadedPolicy:
+    """Build the policy of the checkpoint at `path`, or of the one that has this `name` in a run's folder."""
     checkpoint = load_checkpoint(path, name)
     settings = Settings.from_sections(checkpoint.manifest.settings)
     spaces = EnvironmentSpec.from_dict(checkpoint.manifest.spaces)
     agent = settings.make_agent(spaces, device)
     with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not disturb the caller's draws.
-        return Loaded(agent.make_deployed(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX)), spaces, settings)
+        module = agent.make_exported_policy(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+    return LoadedPolicy(module, spaces, settings)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from apex.agents.networks.bodies import BODIES
+from apex.agents.networks.encoders import BODIES
 from apex.agents.settings import NetworkSettings
 
 

@@ -114,7 +114,7 @@ def test_only_the_weights_that_actors_use_are_published(first_priority, critics)
     agent = make_agent(LEVERS, dpg={"twin_critics": True}, first_priority=first_priority)
     trainer, other = agent.make_trainer(OptimizerSettings()), agent.make_trainer(OptimizerSettings())
     weights = trainer.weights()
-    assert weights.keys() == explorer(agent, np.zeros(1))._network.state_dict().keys()
+    assert explorer(agent, np.zeros(1)).has_values == bool(critics)
     assert {name[:9] for name in weights if name.startswith("critics")} == critics
     other.start_from(weights)
     np.testing.assert_equal(other.weights(), weights)
@@ -124,8 +124,9 @@ def test_only_the_weights_that_actors_use_are_published(first_priority, critics)
         other.start_from({name: array for name, array in weights.items() if not name.startswith("policy")})
 
 
-def test_a_twin_that_was_not_published_starts_near_the_first_critic():
-    agent = make_agent(LEVERS, dpg={"twin_critics": True}, head="scalar")
+@pytest.mark.parametrize("kind", [{"dpg": {"twin_critics": True}}, {"sac": {}}], ids=str)
+def test_a_twin_that_was_not_published_starts_near_the_first_critic(kind):
+    agent = make_agent(LEVERS, head="scalar", **kind)
     trainer, other = agent.make_trainer(OptimizerSettings()), agent.make_trainer(OptimizerSettings())
     trainer.online.critics[0][-1].bias.data.fill_(30)
     other.start_from(trainer.weights())
@@ -162,10 +163,10 @@ def test_actions_have_the_shape_and_dtype_of_any_box(bounds):
     assert np.isfinite(update(agent.make_trainer(OptimizerSettings()), random_batch(spaces, 5)).priorities).all()
 
 
-def test_the_deployed_policy_is_the_greedy_one():
+def test_the_exported_policy_is_the_greedy_one():
     agent = make_agent(LEVERS, dpg={})
     weights = agent.make_trainer(OptimizerSettings()).weights()
     (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)
-    (actions,) = agent.make_deployed(weights)(torch.from_numpy(BATCH["obs"]))
+    (actions,) = agent.make_exported_policy(weights)(torch.from_numpy(BATCH["obs"]))
     np.testing.assert_array_equal(actions, policy.act(BATCH["obs"]).actions)
     assert 0 < np.abs(actions.numpy() - MIDDLE).max() < 0.1

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.dqn.policy import QPolicy
 from apex.agents.exploration import epsilons, ladder_positions
 from apex.agents.settings import AgentSettings, OptimizerSettings
 from apex.core.steps import Ending, TimeStep
@@ -41,7 +40,8 @@ def test_acting_is_noisy_while_dropout_and_batch_norm_are_at_rest():
     agent = make_agent()
     network = agent.build_network()
     network.encoder.body.extend([torch.nn.BatchNorm1d(32), torch.nn.Dropout(0.5)])
-    policy = QPolicy(network, agent._head, agent._common, epsilons=np.zeros(200), noise_every=1, seed=0)
+    agent.build_network = lambda: network
+    policy = agent.make_exploring_policy(positions=np.zeros(200), noise_every=1, seed=0)
     first = policy.act(SAME).state_values
     policy.observe(None)
     assert np.ptp(first) < 1e-6 < abs(first[0] - policy.state_values(SAME)[0])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from apex.adders.sequences import sequence_fields
-from apex.agents.deployed import REWARD, STATE
+from apex.agents.export import REWARD, STATE
 from apex.agents.settings import OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
@@ -96,11 +96,11 @@ def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
     ("r2d2", "memory"),
     [({}, [STATE, REWARD]), ({"core": "gru", "sees_reward": False}, [STATE]), ({"core": None}, [])],
 )
-def test_the_deployed_policy_follows_the_greedy_one_through_an_episode(r2d2, memory):
+def test_the_exported_policy_follows_the_greedy_one_through_an_episode(r2d2, memory):
     agent, rng = make_agent(r2d2=r2d2, reward_clip=1, reward_scale=3), np.random.default_rng(0)
     weights = agent.make_trainer(OptimizerSettings()).weights()
     (policy := agent.make_greedy_policy(epsilon=0, seed=0)).load(weights)
-    module = agent.make_deployed(weights)
+    module = agent.make_exported_policy(weights)
     assert list(module.memory) == memory
     carried = [torch.zeros(2, *shape) for shape in module.memory.values()]
     for _ in range(6):

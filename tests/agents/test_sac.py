@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.sac.network import SacNetwork, tanh_gaussian
+from apex.agents.sac.agent import SacNetwork, tanh_gaussian
 from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import OptimizerSettings
 from apex.core.spaces import Bounds, EnvironmentSpec

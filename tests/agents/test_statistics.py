@@ -88,11 +88,11 @@ def test_statistics_are_shared_with_the_target_restored_and_published_with_all_t
 
 
 def test_exploration_stays_wide_until_a_reward_has_been_seen():
-    exploration, rng = Exploration(np.zeros(4)), np.random.default_rng(0)
+    exploration = Exploration(VECTORS, np.zeros(4), seed=0)
     exploration.load({LARGEST_RETURN: np.float32(0)})
-    np.testing.assert_allclose(exploration.at_random((4, 2000), rng).mean(1), [1, 0.38, 0.76, 0.15], atol=0.04)
+    np.testing.assert_allclose(exploration.is_random((4, 2000)).mean(1), [1, 0.38, 0.76, 0.15], atol=0.04)
     exploration.load({LARGEST_RETURN: np.float32(1e-9)})
-    assert not exploration.at_random((4, 2000), rng).any()
+    assert not exploration.is_random((4, 2000)).any()
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
             decision = policy.act(seen := random_batch(VECTORS, 4, step)["obs"])
             policy.observe(TimeStep(seen, np.ones(4), {}, []))
             decisions[-1].append(decision)
-    assert policy._inference._run.is_compiled
+    assert policy._step.is_compiled
     torch.testing.assert_close(*decisions, rtol=1e-4, atol=1e-5)
 
 

@@ -3,15 +3,18 @@
 Shapes: B is the batch, A the actions, and N a head's outputs per action.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from apex.agents.losses import project_categorical, quantile_huber_loss, rescale_value, unrescale_value
 from apex.agents.settings import AgentSettings
 from apex.core.arrays import Array
+from apex.core.spaces import EnvironmentSpec
 
 
 class Target(NamedTuple):
@@ -26,12 +29,15 @@ class Target(NamedTuple):
 
 
 def back_up(returns: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
-    """[B] and [B] onto atoms of [B, A, N]."""
+    """Apply the Bellman backup to atoms of [B, A, N], with returns and discounts of [B]."""
     return torch.addcmul(returns.view(-1, 1, 1), discounts.view(-1, 1, 1), atoms)
 
 
 class Head(ABC):
-    """With value rescaling, the network predicts squashed returns. Only `squash` and the losses see those."""
+    """Reads a network's outputs as a distribution of returns.
+
+    With value rescaling, the network predicts squashed returns. Only `squash` and the losses see those.
+    """
 
     def __init__(self, settings: AgentSettings) -> None:
         self._rescales = settings.rescale_values
@@ -58,12 +64,12 @@ class Head(ABC):
         return rescale_value(torch.from_numpy(returns)).numpy() if self._rescales else returns
 
     def td_errors(self, values: Tensor, target: Target) -> Tensor:
-        """[B], of the means and squashed."""
+        """The squashed target's mean less the squashed `values`: [B]."""
         return self.squash((target.policy * self.expect(target.atoms, target.outputs)).sum(1)) - self.squash(values)
 
     @abstractmethod
     def loss(self, outputs: Tensor, taus: Tensor | None, target: Target) -> Tensor:
-        """[B], from the outputs [B, N] for the actions that were taken."""
+        """The loss of each row, from the outputs [B, N] for the actions that were taken."""
 
     def _averaged(self, target: Target) -> Tensor:
         """The target's atoms, averaged over next actions and squashed: [B, N]."""
@@ -90,6 +96,18 @@ class QuantileHead(Head):
         return quantile_huber_loss(quantiles=outputs, taus=levels, targets=self._averaged(target), kappa=self._kappa)
 
 
+class QuantileLevels(nn.Module):
+    """The levels at which an implicit quantile network predicts: random, or evenly spaced for values that repeat."""
+
+    is_random = True
+
+    def forward(self, features: Tensor, samples: int) -> Tensor:
+        """[B, samples], for features of [B, width]."""
+        if self.is_random:
+            return torch.rand(features.shape[0], samples, dtype=features.dtype, device=features.device)
+        return ((torch.arange(samples, device=features.device) + 0.5) / samples).expand(features.shape[0], -1)
+
+
 class CategoricalHead(Head):
     """C51 (Bellemare et al., 2017). The loss is the KL divergence, so that as a priority it can reach 0."""
 
@@ -106,11 +124,60 @@ class CategoricalHead(Head):
     def loss(self, outputs: Tensor, taus: Tensor | None, target: Target) -> Tensor:
         probs = target.policy.unsqueeze(2) * target.outputs.softmax(-1)
         atoms = self.squash(target.atoms)
-        wanted = project_categorical(atoms=atoms.flatten(1), probs=probs.flatten(1), support=self._support)
-        return (torch.xlogy(wanted, wanted) - wanted * outputs.log_softmax(-1)).sum(-1)
+        projected = project_categorical(atoms=atoms.flatten(1), probs=probs.flatten(1), support=self._support)
+        return (torch.xlogy(projected, projected) - projected * outputs.log_softmax(-1)).sum(-1)
 
 
 def make_head(settings: AgentSettings, device: torch.device) -> Head:
     if settings.head == "scalar":
         return ScalarHead(settings)
     return CategoricalHead(settings, device) if settings.head == "c51" else QuantileHead(settings, device)
+
+
+class DiscreteActions(nn.Module):
+    """Relates actions to the columns of a network's outputs, of which there is one for each choice of each branch.
+
+    An action's value is the mean of its choices' values (Seyde et al., 2023), so the best is found branch by branch.
+    """
+
+    offsets: Tensor
+    owners: Tensor
+    table: Tensor
+    numbers: Tensor
+    is_padding: Tensor
+
+    def __init__(self, spaces: EnvironmentSpec) -> None:
+        super().__init__()
+        branches = spaces.branches
+        self._is_branched = bool(spaces.choices)
+        arrays = {name: getattr(branches, name) for name in ("offsets", "owners", "table")}
+        arrays["numbers"] = np.arange(spaces.actions) - branches.offsets[branches.owners]
+        arrays["is_padding"] = np.arange(branches.table.shape[1]) >= branches.counts[:, None]
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+
+    def best(self, values: Tensor) -> Tensor:
+        """The actions of the highest values, from values of [B, columns]."""
+        return values[:, self.table].argmax(2) if self._is_branched else values.argmax(1)
+
+    def taken(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """Pick the outputs of these actions: [B, columns, N] to [B, 1, N]."""
+        if not self._is_branched:
+            return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2]))
+        columns = (actions + self.offsets).unsqueeze(2).expand(-1, -1, outputs.shape[2])
+        return outputs.gather(1, columns).mean(1, keepdim=True)
+
+    def value_of(self, values: Tensor, actions: Tensor) -> Tensor:
+        """Pick the values of these actions: [B, columns] to [B]."""
+        return self.taken(values.unsqueeze(2), actions).flatten()
+
+    def log_softmax(self, scores: Tensor) -> Tensor:
+        """Log-probabilities of the choices within each branch, from scores of [B, columns]."""
+        if not self._is_branched:
+            return scores.log_softmax(1)
+        return scores - scores[:, self.table].masked_fill(self.is_padding, -math.inf).logsumexp(2)[:, self.owners]
+
+    def one_hot(self, actions: Tensor) -> Tensor:
+        """A row of columns for each action, with a 1 in each branch. A negative action gives all zeros."""
+        choices = actions[..., self.owners] if self._is_branched else actions.unsqueeze(-1)
+        return (choices == self.numbers).float()

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from apex.jit import foreach
-
 
 class NoisyLinear(nn.Module):
-    """The noise changes only when it is redrawn. It does not depend on `train()` or `eval()`."""
+    """A linear layer with learnt noise, which changes only when it is redrawn, whatever `train()` or `eval()` say."""
 
     weight_noise: Tensor
     bias_noise: Tensor
@@ -34,7 +32,8 @@ class NoisyLinear(nn.Module):
         """For acting: add the noise to the weights now, not at every step. Repeat after changing either."""
         with torch.no_grad():
             if self._folded:  # In place, for a compiled policy.
-                foreach("copy_", self._folded, self._noisy_parameters())
+                for folded, noisy in zip(self._folded, self._noisy_parameters(), strict=True):
+                    folded.copy_(noisy)
             else:
                 self._folded = self._noisy_parameters()
 
@@ -74,7 +73,7 @@ class ActingNoise:
             self._redraw()
 
     def fold(self) -> None:
-        """To be called whenever the weights have changed."""
+        """Add the noise to the weights. Call it whenever they have changed."""
         for layer in self._layers:
             layer.fold()
 
