@@ -95,7 +95,7 @@ def counters(cluster: Cluster) -> np.ndarray:
 def passes_audit(storage: Storage, recorded: list[Block], receipts: Path, count: int) -> bool:
     ids, places = np.concatenate([np.load(path) for path in receipts.glob("*.npy")], axis=1)
     for epoch, shard, positions, firsts in split_ids(ids):
-        stored = storage.store.ask(storage.shards[shard].fetching(epoch, firsts))
+        stored = storage.store.ask(storage.shards[shard].request_blocks(epoch, firsts))
         if stored.tolist() != [recorded[place].data for place in places[positions]]:
             return False
     return len(set(ids.tolist())) * BLOCK_ITEMS == count == storage.stats().inserted == storage.stats().size

@@ -250,7 +250,7 @@ class EnvironmentSpec:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "EnvironmentSpec":
-        nested = {
+        nested: dict[str, Any] = {
             "parts": tuple(ArraySpec(**_with_tuples(part)) for part in stored["parts"]),
             "bounds": Bounds(**_with_tuples(stored["bounds"])) if stored["bounds"] else None,
             "action_parts": tuple(ActionPart(**_with_tuples(part)) for part in stored["action_parts"]),

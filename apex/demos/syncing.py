@@ -14,7 +14,7 @@ from apex.core.files import writing
 from apex.errors import ApexError
 from apex.replay.blocks import FORMAT, RAW, Block, Layout
 from apex.replay.inserter import Inserter
-from apex.replay.shard import Look
+from apex.replay.shard import ShardState
 from apex.replay.storage import Storage
 from apex.run.demo_buffers import DemoFile, create_kept, demo_files, fields_text, open_kept, stage
 from apex.run.folder import RunFolder
@@ -85,20 +85,20 @@ class InterventionBackup:
         self._storage = storage = self._storage or open_kept(self._run, "interventions")
         if storage is None:
             return
-        look = storage.shards[0].look()
-        if look.epoch == self._epoch:
-            self._copy(storage, look, known=Counter())
+        state = storage.shards[0].state()
+        if state.epoch == self._epoch:
+            self._copy(storage, state, known=Counter())
             return
         self._copied_until = 0
-        on_server = self._copy(storage, look, known=Counter(map(_digest, self._files.blocks())))
+        on_server = self._copy(storage, state, known=Counter(map(_digest, self._files.blocks())))
         restored = self._restore(storage, on_server)
-        self._copy(storage, storage.shards[0].look(), known=restored)
-        self._epoch = look.epoch
+        self._copy(storage, storage.shards[0].state(), known=restored)
+        self._epoch = state.epoch
 
-    def _copy(self, storage: Storage, look: Look, known: Counter[bytes]) -> Counter[bytes]:
+    def _copy(self, storage: Storage, state: ShardState, known: Counter[bytes]) -> Counter[bytes]:
         """Append the server's further blocks to the folder, less those that are `known` there. Returns them all."""
         seen = Counter[bytes]()
-        for until, blocks in _pages(storage, look, max(self._copied_until, look.oldest)):
+        for until, blocks in _pages(storage, state, max(self._copied_until, state.oldest)):
             new = []
             for block in blocks:
                 seen[digest := _digest(block)] += 1
@@ -130,14 +130,14 @@ class InterventionBackup:
         return restored
 
 
-def _pages(storage: Storage, look: Look, start: int) -> Iterator[tuple[int, list[Block]]]:
+def _pages(storage: Storage, state: ShardState, start: int) -> Iterator[tuple[int, list[Block]]]:
     """The blocks from the counter `start` on. Each page comes with the counter at which it ends."""
     (shard,) = storage.shards
-    while start < look.next:
+    while start < state.next:
         slot = start % shard.capacity
-        count = min(_ITEMS_PER_READ, shard.capacity - slot, look.next - start)
+        count = min(_ITEMS_PER_READ, shard.capacity - slot, state.next - start)
         firsts = start + np.flatnonzero(shard.read_table(slot, slot + count)["offset"] == 0)
-        sealed = shard.store.ask(shard.fetching(look.epoch, firsts))
+        sealed = shard.store.ask(shard.request_blocks(state.epoch, firsts))
         start += count
         yield start, [_unsealed(storage.layout, block) for block in sealed if block is not None]
 

@@ -83,7 +83,7 @@ class Prefetcher:
         self._start_writing(due)
         self._finish_writing()
         batch = self.sampler.sample(
-            self._request_items(), beta=0, timeout=0, after_look=lambda: self._start_writing(len(self._updates))
+            self._request_items(), beta=0, timeout=0, after_sync=lambda: self._start_writing(len(self._updates))
         )
         self.largest_return = max(self.largest_return, float(np.abs(batch.data.get("n_step_return", 0)).max()))
         data, size = self._send(batch.data), self._batch_size

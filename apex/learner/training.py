@@ -17,8 +17,7 @@ from apex.errors import UsageError
 from apex.learner.mixture import Mixture
 from apex.learner.prefetcher import Prefetcher
 from apex.learner.sizing import check_publishable, check_size
-from apex.replay.item_cache import fits_in_memory
-from apex.replay.reader import Reader
+from apex.replay.reader import Reader, fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
 from apex.run.demo_buffers import KINDS, Kind

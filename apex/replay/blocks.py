@@ -1,7 +1,7 @@
-"""The unit of storage: an immutable, self-contained block of a few items. See docs/format.md.
+"""What an item consists of, and the unit in which items are stored: an immutable, self-contained block of a few.
 
-A block is a header, a body and a CRC-32. The body holds one record per item, then the pools. A record
-has the item's plain values and, for its pooled fields, indices into a pool.
+A block is a header, a body and a CRC-32. The body holds one record per item, then the pools. A record has the item's
+plain values and, for its pooled fields, indices into a pool. See docs/format.md.
 """
 
 import math
@@ -18,6 +18,23 @@ import numpy as np
 
 from apex.core.arrays import Array
 from apex.errors import FormatError, UsageError, check_format
+
+FORMAT = 1
+MAX_ITEM_BYTES = 64 << 20
+MAX_BODY_BYTES = 2 * MAX_ITEM_BYTES
+MAX_POOL_ROWS = 1 << 16
+
+RAW, LZ4 = 0, 1
+CRC_BYTES = 4
+LZ4_SHARE = 0.75
+"""A body is stored compressed if it shrinks below this share."""
+_CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes followed by their own CRC-32.
+_TARGET_BYTES = 64 << 10
+_SMALL_FRAME_BYTES = 8 << 10  # Up to this, as for Atari, a block's edges cost little, and a quick fetch comes first.
+MAX_ITEMS = 255
+_USUAL_N = 3
+_OVERHEAD_BYTES = 64  # A block's header and checksum, and the server's own header.
+_FRAMES_PER_ITEM = 1.45  # What a camera's full block may cost. The ends of episodes add a little.
 
 
 @dataclass(frozen=True)
@@ -62,76 +79,6 @@ class Field:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * np.dtype(self.dtype).itemsize
-
-
-def flatten(tree: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
-    """Turn `{"obs": {"camera": x}}` into `{"obs/camera": x}`."""
-    if not isinstance(tree, Mapping):
-        raise UsageError(f"expected a dict with an entry per field, not a {type(tree).__name__}")
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        if not isinstance(name, str) or not name or "/" in name:
-            raise UsageError(f"{name!r} is not a valid field name: use a string without '/'")
-        flat |= flatten(value, f"{parent}{name}/") if isinstance(value, Mapping) else {parent + name: value}
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
-    tree: dict[str, Any] = {}
-    for path, value in flat.items():
-        *parents, name = path.split("/")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = value
-    return tree
-
-
-def conform(fields: Mapping[str, Field], data: Mapping[str, Any]) -> dict[str, Array]:
-    """Check a batch against the fields, and return its columns in the declared dtypes."""
-    columns = flatten(data)
-    if columns.keys() != fields.keys():
-        raise UsageError(f"the data has the fields {sorted(columns)}, but the replay has {sorted(fields)}")
-    arrays = {name: _conform_column(name, field, columns[name]) for name, field in fields.items()}
-    lengths = {name: len(array) for name, array in arrays.items()}
-    if len(set(lengths.values())) > 1:
-        raise UsageError(f"the fields hold different numbers of items: {lengths}")
-    return arrays
-
-
-def _conform_column(name: str, field: Field, values: Any) -> Array:
-    array = np.asarray(values)
-    if array.ndim == 0 or array.shape[1:] != field.shape:
-        raise UsageError(f"field {name!r} has shape {array.shape}: expected a batch axis, then {field.shape}")
-    if array.dtype == field.dtype:
-        return array
-    if array.dtype.kind in "biuf":
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = array.astype(field.dtype)
-        # Floats may round. Any other change would make the stored item differ from the one that was added.
-        intact = np.isinf(cast) == np.isinf(array) if cast.dtype.kind == "f" else cast == array
-        if intact.all():
-            return cast
-    raise UsageError(f"field {name!r} has {array.dtype} values that {field.dtype} cannot hold")
-
-
-FORMAT = 1
-MAX_ITEM_BYTES = 64 << 20
-MAX_BODY_BYTES = 2 * MAX_ITEM_BYTES
-MAX_POOL_ROWS = 1 << 16
-
-RAW, LZ4 = 0, 1
-CRC_BYTES = 4
-LZ4_SHARE = 0.75
-"""A body is stored compressed if it shrinks below this share."""
-_CRC_RESIDUE = 0x2144DF1C  # The CRC-32 of any bytes followed by their own CRC-32.
-_TARGET_BYTES = 64 << 10
-_SMALL_FRAME_BYTES = 8 << 10  # Up to this, as for Atari, a block's edges cost little, and a quick fetch comes first.
-MAX_ITEMS = 255
-_USUAL_N = 3
-_OVERHEAD_BYTES = 64  # A block's header and checksum, and the server's own header.
-_FRAMES_PER_ITEM = 1.45  # What a camera's full block may cost. The ends of episodes add a little.
 
 
 class Block(NamedTuple):
@@ -199,13 +146,14 @@ class Layout:
         return max(1, min(by_size, MAX_POOL_ROWS // max(1, self._rows_per_item)))
 
     def body_bytes(self, items: int, n: int = _USUAL_N) -> int:
-        """Of a block of consecutive items, if the fields that share a pool lie `n` steps apart."""
+        """The size of a block of consecutive items, if the fields that share a pool lie `n` steps apart."""
         stacks = [field.index_shape[-1] if field.stack_axes else 1 for field in self.pools.values()]
         is_shared = np.bincount(np.array(list(self.pool_of.values()), int)) > 1
         return items * self._new_bytes + int((np.array(stacks) - 1 + n * is_shared) @ self._row_bytes)
 
     @property
     def _new_bytes(self) -> int:
+        """What an item adds to a block, if it follows the item before."""
         return self.record.itemsize + self.new_rows * int(self._row_bytes.sum())
 
     def _shares_enough(self, items: int) -> bool:
@@ -213,7 +161,7 @@ class Layout:
         return stored <= _FRAMES_PER_ITEM * items * self._new_bytes
 
     def pack(self, columns: Mapping[str, Array], pools: Mapping[str, Array]) -> bytes:
-        """An unsealed block. The column of a pooled field holds indices into its pool."""
+        """Pack items into an unsealed block. The column of a pooled field holds indices into its pool."""
         records = np.empty(len(next(iter(columns.values()))), self.record)
         for name in self.fields:
             records[name] = columns[name]
@@ -222,7 +170,7 @@ class Layout:
         return b"".join([header, records.tobytes(), *(pool.data for pool in rows)])
 
     def pack_values(self, columns: Mapping[str, Array]) -> bytes:
-        """An unsealed block from whole values, whose repeated rows are found by their bytes."""
+        """Pack whole values into an unsealed block. Repeated rows are found by their bytes."""
         seen: dict[str, dict[bytes, int]] = {name: {} for name in self.pools}
         indices = {name: np.empty((len(columns[name]), *f.index_shape), int) for name, f in self._pooled.items()}
         for name, field in self._pooled.items():
@@ -236,6 +184,7 @@ class Layout:
         return self.pack({**columns, **indices}, pools)
 
     def pack_all(self, columns: Mapping[str, Array], block_items: int) -> list[Block]:
+        """Pack any number of whole values into unsealed blocks of at most `block_items`."""
         count = len(next(iter(columns.values())))
         blocks = []
         for start in range(0, count, block_items):
@@ -255,7 +204,7 @@ class Layout:
         return b"".join([block, zlib.crc32(block).to_bytes(CRC_BYTES, "little")])
 
     def check(self, blocks: Sequence[bytes]) -> tuple[Array, Array]:
-        """The header of each sealed block, and the size of its body once decompressed."""
+        """Verify sealed blocks. Returns the header of each, and the size of its body once decompressed."""
         head = self.header.itemsize
         if set(map(zlib.crc32, blocks)) != {_CRC_RESIDUE} or min(map(len, blocks)) < head + CRC_BYTES:
             raise damaged("its checksum is wrong")
@@ -271,7 +220,7 @@ class Layout:
             raise damaged("it holds fewer items than the replay's table says")
 
     def check_indices(self, records: Array, rows: Array) -> None:
-        """`rows[i]` is the length of each pool in the block of `records[i]`."""
+        """Verify records' pool indices. `rows[i]` is the length of each pool in the block of `records[i]`."""
         for name, pool in self.pool_of.items():
             if (rows[:, pool] <= records[name].T).any():
                 raise damaged("an index points outside its pool")
@@ -284,7 +233,7 @@ class Layout:
         return starts
 
     def body(self, block: bytes, size: int) -> bytes:
-        """Of a block that has passed `check`, which gave its size."""
+        """Decompress a block that has passed `check`, which gave its size."""
         body = block[self.header.itemsize : -CRC_BYTES]
         if block[1] == LZ4:
             try:
@@ -294,6 +243,58 @@ class Layout:
         if len(body) != size or block[1] > LZ4:
             raise damaged("its size disagrees with its header")
         return body
+
+
+def flatten(tree: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    """Turn `{"obs": {"camera": x}}` into `{"obs/camera": x}`."""
+    if not isinstance(tree, Mapping):
+        raise UsageError(f"expected a dict with an entry per field, not a {type(tree).__name__}")
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        if not isinstance(name, str) or not name or "/" in name:
+            raise UsageError(f"{name!r} is not a valid field name: use a string without '/'")
+        flat |= flatten(value, f"{parent}{name}/") if isinstance(value, Mapping) else {parent + name: value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    tree: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, name = path.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = value
+    return tree
+
+
+def conform(fields: Mapping[str, Field], data: Mapping[str, Any]) -> dict[str, Array]:
+    """Check a batch against the fields, and return its columns in the declared dtypes."""
+    columns = flatten(data)
+    if columns.keys() != fields.keys():
+        raise UsageError(f"the data has the fields {sorted(columns)}, but the replay has {sorted(fields)}")
+    arrays = {name: _conform_column(name, field, columns[name]) for name, field in fields.items()}
+    lengths = {name: len(array) for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        raise UsageError(f"the fields hold different numbers of items: {lengths}")
+    return arrays
+
+
+def _conform_column(name: str, field: Field, values: Any) -> Array:
+    array = np.asarray(values)
+    if array.ndim == 0 or array.shape[1:] != field.shape:
+        raise UsageError(f"field {name!r} has shape {array.shape}: expected a batch axis, then {field.shape}")
+    if array.dtype == field.dtype:
+        return array
+    if array.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = array.astype(field.dtype)
+        # Floats may round. Any other change would make the stored item differ from the one that was added.
+        intact = np.isinf(cast) == np.isinf(array) if cast.dtype.kind == "f" else cast == array
+        if intact.all():
+            return cast
+    raise UsageError(f"field {name!r} has {array.dtype} values that {field.dtype} cannot hold")
 
 
 def allocated_bytes(size: int) -> int:

@@ -1,4 +1,4 @@
-"""Reads and writes a NumPy .npz file some rows at a time, so that it may be larger than memory."""
+"""Exports a replay to a NumPy .npz file, and reads such files into blocks. Both go by pages, in bounded memory."""
 
 import io
 import json
@@ -30,6 +30,83 @@ _PAGE_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only once it has read the header.
 _ENCRYPTED = 1  # A bit of a member's flags.
 
+_EXPORT_PAGE_BYTES = 32 << 20
+_MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
+"""The end of a zip file with an export's comment."""
+
+Page = tuple[dict[str, Array], Array | None]
+"""The columns of some items, and their priorities if they have any."""
+
+
+def export_replay(
+    storage: Storage, path: Path, *, returns: Mapping[str, Any] | None = None, overwrite: bool = False
+) -> int:
+    """Write an array per field, and `priority`: shard by shard, oldest first. Returns the number of items.
+
+    The replay may be in use: items that are evicted before their turn are left out.
+    For a run's replay, `returns` holds the settings that its items were made with, which an import checks.
+    """
+    layout = storage.layout
+    reader = Reader(layout)
+    if "priority" in layout.fields:
+        raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
+    page_items = min(4096, max(storage.manifest.block_items, _EXPORT_PAGE_BYTES // layout.item_bytes))
+    with Output(path, _MARK, overwrite).open() as file, tempfile.TemporaryFile(dir=path.parent) as spool:
+        # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
+        count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.comment = json.dumps({"format": FORMAT} | ({"returns": returns} if returns else {})).encode()
+            for name, field in layout.fields.items():
+                pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _spooled_pages(spool))
+                write_column(archive, name, (count, *field.shape), field.dtype, pages)
+            priorities = (entries["priority"] for _, entries in _spooled_pages(spool))
+            write_column(archive, "priority", (count,), "float32", priorities)
+    return count
+
+
+def _spool_shard(shard: Shard, page_items: int, spool: IO[bytes]) -> int:
+    """Copy a shard's live blocks and table entries into the spool. Returns the number of items."""
+    state = shard.state()
+    counter = state.oldest
+    count = 0
+    while counter < state.next:
+        slot = counter % shard.capacity
+        entries = shard.read_table(slot, min(shard.capacity, slot + page_items, slot + state.next - counter))
+        counters = np.arange(counter, counter + max(1, len(entries)))
+        counter += len(counters)
+        firsts, block_of = np.unique(counters - entries["offset"], return_inverse=True)
+        blocks = shard.store.ask(shard.request_blocks(state.epoch, firsts))
+        # Only an item that is still live now was surely read before its slot was used again.
+        live = (counters >= shard.state().oldest) & np.array([block is not None for block in blocks])[block_of]
+        if live.any():
+            np.save(spool, entries[live])
+            np.save(spool, block_of[live])
+            np.save(spool, [len(block or b"") for block in blocks])
+            spool.write(b"".join(block or b"" for block in blocks))
+            count += int(live.sum())
+    return count
+
+
+def _spooled_pages(spool: IO[bytes]) -> Iterator[tuple[list[bytes], Array]]:
+    """The block and the table entry of each spooled item."""
+    end = spool.seek(0, 2)
+    spool.seek(0)
+    while spool.tell() < end:
+        entries, block_of, lengths = (np.load(spool) for _ in range(3))
+        blocks = [spool.read(length) for length in lengths]
+        yield [blocks[index] for index in block_of], entries
+
+
+def write_column(
+    archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: str, pages: Iterable[Array]
+) -> None:
+    """Add an array to an open .npz file. Together, the pages must fill `shape`."""
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(member, header)
+        for page in pages:
+            member.write(page.tobytes())
+
 
 class _Column(NamedTuple):
     file: IO[bytes]
@@ -40,6 +117,9 @@ class _Column(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, rows: int) -> Array:
+        return np.frombuffer(self.file.read(rows * self.row_bytes), self.dtype).reshape(rows, *self.shape)
 
 
 def array_names(path: Path) -> set[str]:
@@ -60,31 +140,16 @@ def read_comment(path: Path) -> dict[str, Any]:
 
 
 def read_pages(path: Path, names: list[str]) -> Iterator[dict[str, Array]]:
+    """Read the named arrays side by side, some rows at a time."""
     with _opened(path) as archive, ExitStack() as stack:
         columns = {name: _column(name, archive, stack) for name in names}
         lengths = {name: column.length for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"its arrays differ in length: {lengths}")
         rows = min(4096, max(1, _PAGE_BYTES // max(1, sum(column.row_bytes for column in columns.values()))))
-        for start in range(0, total := lengths[names[0]], rows):
-            count = min(rows, total - start)
-            yield {
-                name: np.frombuffer(column.file.read(count * column.row_bytes), column.dtype).reshape(
-                    count, *column.shape
-                )
-                for name, column in columns.items()
-            }
-
-
-def write_column(
-    archive: zipfile.ZipFile, name: str, shape: tuple[int, ...], dtype: str, pages: Iterable[Array]
-) -> None:
-    """Add an array to an open .npz file. Together, the pages must fill `shape`."""
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(member, header)
-        for page in pages:
-            member.write(page.tobytes())
+        total = lengths[names[0]]
+        for start in range(0, total, rows):
+            yield {name: column.read(min(rows, total - start)) for name, column in columns.items()}
 
 
 @contextmanager
@@ -99,7 +164,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 def _comment(archive: zipfile.ZipFile) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
-        if isinstance(comment := json.loads(archive.comment), dict):
+        comment = json.loads(archive.comment)
+        if isinstance(comment, dict):
             return comment
     return {}
 
@@ -116,7 +182,8 @@ def _column(name: str, archive: zipfile.ZipFile, stack: ExitStack) -> _Column:
         raise ValueError(f"{name!r} must be an array of numbers with a row per item, not {dtype} of shape {shape}")
     if is_fortran:
         raise ValueError(f"{name!r} is in Fortran order: save numpy.ascontiguousarray of it")
-    if (column := _Column(file, shape[0], shape[1:], dtype)).row_bytes > MAX_ITEM_BYTES:
+    column = _Column(file, shape[0], shape[1:], dtype)
+    if column.row_bytes > MAX_ITEM_BYTES:
         raise ValueError(f"a row of {name!r} has {column.row_bytes:,} bytes, above the limit of {MAX_ITEM_BYTES:,}")
     if min(shape) < 0 or max(shape) > sys.maxsize or column.length * column.row_bytes > member.file_size:
         raise ValueError(f"{name!r} does not hold the array of shape {shape} that its header announces")
@@ -127,78 +194,14 @@ def _header(name: str, file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype
     is_first_version = np.lib.format.read_magic(file) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
     prefix = file.read(2 if is_first_version else 4)
-    if (size := int.from_bytes(prefix, "little")) > _MAX_HEADER_BYTES:
+    size = int.from_bytes(prefix, "little")
+    if size > _MAX_HEADER_BYTES:
         raise ValueError(f"the header of {name!r} has {size:,} bytes, above the limit of {_MAX_HEADER_BYTES:,}")
     header = io.BytesIO(prefix + file.read(size))
     try:
         return read_header(header)
     except Exception:  # It is parsed as Python, which fails in many ways, MemoryError among them.
         raise ValueError(f"the header of {name!r} is damaged") from None
-
-
-_EXPORT_PAGE_BYTES = 32 << 20
-_MARK = rb'PK\x05\x06.{18}\{"format": \d+[^\n]*\}\Z'
-"""The end of a zip file with an export's comment."""
-
-
-def export_replay(
-    storage: Storage, path: Path, *, returns: Mapping[str, Any] | None = None, overwrite: bool = False
-) -> int:
-    """Write an array per field, and `priority`: shard by shard, oldest first. Returns the number of items.
-
-    The replay may be in use: items that are evicted before their turn are left out.
-    For a run's replay, `returns` holds the settings that its items were made with, which an import checks.
-    """
-    layout, reader = storage.layout, Reader(storage.layout)
-    if "priority" in layout.fields:
-        raise UsageError("a replay with a field named 'priority' cannot be exported: the file uses that name")
-    page_items = min(4096, max(storage.manifest.block_items, _EXPORT_PAGE_BYTES // layout.item_bytes))
-    with Output(path, _MARK, overwrite).open() as file, tempfile.TemporaryFile(dir=path.parent) as spool:
-        # An .npz holds whole columns, whose length comes first. So the blocks wait on disk, still compressed.
-        count = sum(_spool_shard(shard, page_items, spool) for shard in storage.shards)
-        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.comment = json.dumps({"format": FORMAT} | ({"returns": returns} if returns else {})).encode()
-            for name, field in layout.fields.items():
-                pages = (reader.gather(blocks, entries["offset"])[name] for blocks, entries in _pages(spool))
-                write_column(archive, name, (count, *field.shape), field.dtype, pages)
-            priorities = (entries["priority"] for _, entries in _pages(spool))
-            write_column(archive, "priority", (count,), "float32", priorities)
-    return count
-
-
-def _spool_shard(shard: Shard, page_items: int, spool: IO[bytes]) -> int:
-    look = shard.look()
-    counter, count = look.oldest, 0
-    while counter < look.next:
-        slot = counter % shard.capacity
-        entries = shard.read_table(slot, min(shard.capacity, slot + page_items, slot + look.next - counter))
-        counters = np.arange(counter, counter + max(1, len(entries)))
-        counter += len(counters)
-        firsts, block_of = np.unique(counters - entries["offset"], return_inverse=True)
-        blocks = shard.store.ask(shard.fetching(look.epoch, firsts))
-        # Only an item that is still live now was surely read before its slot was used again.
-        live = (counters >= shard.look().oldest) & np.array([block is not None for block in blocks])[block_of]
-        if live.any():
-            np.save(spool, entries[live])
-            np.save(spool, block_of[live])
-            np.save(spool, [len(block or b"") for block in blocks])
-            spool.write(b"".join(block or b"" for block in blocks))
-            count += int(live.sum())
-    return count
-
-
-def _pages(spool: IO[bytes]) -> Iterator[tuple[list[bytes], Array]]:
-    """The block and the table entry of each spooled item."""
-    end = spool.seek(0, 2)
-    spool.seek(0)
-    while spool.tell() < end:
-        entries, block_of, lengths = (np.load(spool) for _ in range(3))
-        blocks = [spool.read(length) for length in lengths]
-        yield [blocks[index] for index in block_of], entries
-
-
-Page = tuple[dict[str, Array], Array | None]
-"""The columns of some items, and their priorities if they have any."""
 
 
 class _Item(NamedTuple):
@@ -209,7 +212,11 @@ class _Item(NamedTuple):
 
 
 def pack_pages(layout: Layout, pages: Iterable[Page], block_items: int) -> Iterator[tuple[list[Block], Array | None]]:
-    """Blocks and their priorities, in the order of the items. A page may hold fewer of a camera's than a block does."""
+    """Pack a long series of whole items, so that those which share frames share a block.
+
+    Yields blocks and their priorities, in the order of the items. A page may hold fewer of a camera's items than a
+    block does.
+    """
     if not layout.is_camera:
         yield from ((layout.pack_all(columns, block_items), priorities) for columns, priorities in pages)
         return
@@ -235,7 +242,7 @@ def _split(layout: Layout, columns: dict[str, Array], priorities: Array | None) 
 
 
 def _first_break(items: list[_Item]) -> int:
-    """The fewest leading items that share no frame with the others."""
+    """Count the fewest leading items that share no frame with the others."""
     last_use = {frame: at for at, item in enumerate(items) for frame in item.frames}
     reach = np.maximum.accumulate([max(last_use[frame] for frame in item.frames) for item in items])
     return int((reach == np.arange(len(items))).argmax()) + 1

@@ -1,4 +1,4 @@
-"""The replay's public face."""
+"""`Replay`, the replay's public interface."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -31,7 +31,10 @@ os.register_at_fork(before=_count_fork, after_in_child=lambda: _forks.append(0))
 
 
 class PerProcess(Generic[T]):
-    """A value that each process makes at its first use. `make` gets its descent from the process that made this."""
+    """A value that each process makes at its first use, since a fork must not inherit locks or random generators.
+
+    `make` gets the process's descent from the one that made this object.
+    """
 
     def __init__(self, make: Callable[[Descent], T]) -> None:
         self._make = make
@@ -45,7 +48,7 @@ class PerProcess(Generic[T]):
         return self._values[descent]
 
 
-_PATIENCE = 30.0
+_RETRY_SECONDS = 30.0
 
 
 class Replay:
@@ -56,7 +59,7 @@ class Replay:
     """
 
     def __init__(self, storage: Storage, seed: int | None, resident: bool | None) -> None:
-        storage.store.patience = _PATIENCE  # Only now, so that a wrong address fails at once.
+        storage.store.patience = _RETRY_SECONDS  # Only now, so that a wrong address fails at once.
         self._storage = storage
         self._block_items = storage.manifest.block_items
         self._inserter = PerProcess(lambda _: Inserter(storage))

@@ -1,4 +1,4 @@
-"""Draws items locally from mirrored priorities, and fetches their blocks."""
+"""Prioritized sampling: mirrors the shards' priorities in a local sum tree, draws from it, and fetches the items."""
 
 import logging
 import math
@@ -8,112 +8,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex.core.arrays import Array
 from apex.errors import FormatError, UsageError
-from apex.replay.item_cache import ItemCache, fits_in_memory
-from apex.replay.reader import Columns, Reader
-from apex.replay.shard import Change, Look, Shard, make_ids, split_ids
+from apex.replay.reader import Columns, ItemCache, Reader, fits_in_memory
+from apex.replay.shard import ENTRY, Shard, ShardState, check_stored, make_ids, split_ids
 from apex.replay.storage import Storage
 from apex.replay.sumtree import SumTree
 from apex.store.connection import Request
-
-_JOURNAL_PAGE = 256
-_TABLE_PAGE = 1 << 18
-
-
-class Mirror:
-    """Holds `priority ** alpha` for the live slots and 0 for the others, in `masses`, an array lent to it."""
-
-    def __init__(self, shard: Shard, masses: Array, alpha: float) -> None:
-        self.shard = shard
-        self.epoch: int | None = None
-        self._masses = masses
-        self._offsets = np.zeros(shard.capacity, np.uint8)
-        self._alpha = alpha
-        self._oldest = self._next = self._position = 0
-
-    @property
-    def size(self) -> int:
-        return self._next - self._oldest
-
-    def looking(self) -> Request[Look]:
-        return self.shard.looking(self._position, 0 if self.epoch is None else _JOURNAL_PAGE)
-
-    def catch_up(self, look: Look) -> Array | None:
-        """Apply every change made before `look`, which answers `looking`. Returns the changed slots; None is all."""
-        changed = [np.empty(0, np.int64)]
-        reloaded = False
-        goal = None
-        while True:
-            resumes_at = look.changes[0].position - len(look.changes[0].counters) if look.changes else look.position
-            if look.epoch != self.epoch or resumes_at != self._position:
-                self._reload()
-                reloaded, goal = True, None
-            else:
-                for change in look.changes:
-                    changed.extend(self._insert(change) if change.is_insert else self._update(change))
-                    self._position = change.position
-                goal = look.position if goal is None else goal
-                if self._position >= goal:
-                    return None if reloaded else np.concatenate(changed)
-            look = self.shard.store.ask(self.looking())
-
-    def locate(self, slots: Array) -> tuple[Array, Array]:
-        """The counter of the item in each live slot, and its offset in its block."""
-        return self._oldest + (slots - self._oldest) % self.shard.capacity, self._offsets[slots]
-
-    def ages(self, counters: Array) -> Array:
-        """The items that this shard has taken since each of these."""
-        return self._next - 1 - counters
-
-    def _reload(self) -> None:
-        """Read the table while it changes. The journal holds absolute values, so replaying it mends that."""
-        self.epoch = None  # Stays so if the connection breaks half-way.
-        look = self.shard.look()
-        self._masses[:] = 0
-        written = min(look.next, self.shard.capacity)
-        for start in range(0, written, _TABLE_PAGE):
-            entries = self.shard.read_table(start, min(start + _TABLE_PAGE, written))
-            self._masses[start : start + len(entries)] = self._mass(entries["priority"])
-            self._offsets[start : start + len(entries)] = entries["offset"]
-        evicted = np.arange(max(0, look.next - self.shard.capacity), look.oldest)
-        self._masses[evicted % self.shard.capacity] = 0
-        self.epoch, self._oldest, self._next, self._position = (look.epoch, look.oldest, look.next, look.position)
-
-    def _insert(self, change: Change) -> list[Array]:
-        evicted = np.arange(self._oldest, change.oldest) % self.shard.capacity
-        slots = change.counters % self.shard.capacity
-        self._masses[evicted] = 0
-        self._masses[slots] = self._mass(change.values["priority"])
-        self._offsets[slots] = change.values["offset"]
-        self._oldest, self._next = change.oldest, self._next + len(slots)
-        return [evicted, slots]
-
-    def _update(self, change: Change) -> list[Array]:
-        live = (change.counters >= self._oldest) & (change.counters < self._next)
-        slots = change.counters[live] % self.shard.capacity
-        self._masses[slots] = self._mass(change.values[live])
-        return [slots]
-
-    def _mass(self, priorities: Array) -> Array:
-        return priorities.astype(np.float64) ** self._alpha
-
-
-class Draws:
-    def __init__(self, size: int) -> None:
-        self.ids = np.empty(size, np.int64)
-        self.probabilities = np.empty(size)
-        self.offsets = np.empty(size, np.int64)
-        """Each item's place in its block. So `ids - offsets` names the blocks."""
-        self.slots = np.empty(size, np.int64)
-        """Counted over all shards."""
-        self.blocks = np.empty(size, object)
-        """The sealed block of each place that was fetched, or None if it was gone."""
-
 
 log = logging.getLogger(__name__)
 
@@ -121,6 +26,8 @@ MAX_BATCH = 1 << 20
 _MAX_FRUITLESS_DRAWS = 1000
 _MAX_REPEATED_BYTES = 8 << 10
 _MAX_FETCH_BYTES = 256 << 20  # Before compression. A server copies all that one round trip fetches.
+_JOURNAL_PAGE = 256
+_TABLE_PAGE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -143,10 +50,140 @@ def importance_weights(probabilities: Array, beta: float, least: float | None = 
     return weights.astype(np.float32)
 
 
-class Sampler:
-    """One sum tree spans all shards, so a draw is exact over the whole replay. Thread-safe.
+class _JournalEntry(NamedTuple):
+    """A change to a shard's table. It brings a mirror from `position - len(counters)` to `position`."""
 
-    A `resident` sampler keeps the items that it has fetched. By default it does if they fit in memory.
+    position: int
+    is_insert: bool
+    oldest: int
+    counters: Array
+    values: Array
+    """Table entries for an insert, priorities for an update."""
+
+    @classmethod
+    def parse(cls, entry_id: bytes, fields: list[bytes]) -> "_JournalEntry":
+        kind, oldest, counters, values = fields[1::2]
+        position = int(entry_id.partition(b"-")[0])
+        if kind == b"insert":
+            entries = np.frombuffer(values, ENTRY)
+            check_stored(entries["priority"], "journal")
+            return cls(position, True, int(oldest), np.arange(int(counters), int(counters) + len(entries)), entries)
+        priorities = np.frombuffer(values, "<f4")
+        check_stored(priorities, "journal")
+        return cls(position, False, int(oldest), np.frombuffer(counters, "<f8").astype(np.int64), priorities)
+
+
+_Changes = tuple[ShardState, list[_JournalEntry]]
+"""A shard's state, and the start of what a mirror had missed at that instant."""
+
+
+class Mirror:
+    """A local copy of one shard's priorities, kept current from the shard's journal.
+
+    It writes `priority ** alpha` for the live slots and 0 for the others into `masses`, its part of the tree's leaves.
+    """
+
+    def __init__(self, shard: Shard, masses: Array, alpha: float) -> None:
+        self.shard = shard
+        self.epoch: int | None = None
+        self._masses = masses
+        self._offsets = np.zeros(shard.capacity, np.uint8)
+        self._alpha = alpha
+        self._oldest = self._next = self._position = 0
+
+    @property
+    def size(self) -> int:
+        return self._next - self._oldest
+
+    def request_changes(self) -> Request[_Changes]:
+        def parse(replies: list[Any]) -> _Changes:
+            *state, entries = replies[0]
+            return ShardState(*state), [_JournalEntry.parse(*entry) for entry in entries]
+
+        limit = 0 if self.epoch is None else _JOURNAL_PAGE
+        return Request([self.shard.script("changes", self._position, limit)], parse)
+
+    def sync(self, state: ShardState, entries: list[_JournalEntry]) -> Array | None:
+        """Apply the answer to `request_changes`, and any further pages. Returns the changed slots, or None for all."""
+        changed = [np.empty(0, np.int64)]
+        has_reloaded = False
+        goal = None
+        while True:
+            resumes_at = entries[0].position - len(entries[0].counters) if entries else state.position
+            if state.epoch != self.epoch or resumes_at != self._position:
+                self._reload()
+                has_reloaded = True
+                goal = None
+            else:
+                for entry in entries:
+                    changed.extend(self._insert(entry) if entry.is_insert else self._update(entry))
+                    self._position = entry.position
+                if goal is None:
+                    goal = state.position
+                if self._position >= goal:
+                    return None if has_reloaded else np.concatenate(changed)
+            state, entries = self.shard.store.ask(self.request_changes())
+
+    def locate(self, slots: Array) -> tuple[Array, Array]:
+        """Find the counter of the item in each live slot, and its offset in its block."""
+        return self._oldest + (slots - self._oldest) % self.shard.capacity, self._offsets[slots]
+
+    def ages(self, counters: Array) -> Array:
+        """Count the items that this shard has taken since each of these."""
+        return self._next - 1 - counters
+
+    def _reload(self) -> None:
+        """Read the whole table while it changes. The journal holds absolute values, so replaying it mends that."""
+        self.epoch = None  # Stays so if the connection breaks half-way.
+        state = self.shard.state()
+        self._masses[:] = 0
+        written = min(state.next, self.shard.capacity)
+        for start in range(0, written, _TABLE_PAGE):
+            entries = self.shard.read_table(start, min(start + _TABLE_PAGE, written))
+            self._masses[start : start + len(entries)] = self._mass(entries["priority"])
+            self._offsets[start : start + len(entries)] = entries["offset"]
+        evicted = np.arange(max(0, state.next - self.shard.capacity), state.oldest)
+        self._masses[evicted % self.shard.capacity] = 0
+        self.epoch, self._oldest, self._next, self._position = state
+
+    def _insert(self, entry: _JournalEntry) -> list[Array]:
+        evicted = np.arange(self._oldest, entry.oldest) % self.shard.capacity
+        slots = entry.counters % self.shard.capacity
+        self._masses[evicted] = 0
+        self._masses[slots] = self._mass(entry.values["priority"])
+        self._offsets[slots] = entry.values["offset"]
+        self._oldest = entry.oldest
+        self._next += len(slots)
+        return [evicted, slots]
+
+    def _update(self, entry: _JournalEntry) -> list[Array]:
+        live = (entry.counters >= self._oldest) & (entry.counters < self._next)
+        slots = entry.counters[live] % self.shard.capacity
+        self._masses[slots] = self._mass(entry.values[live])
+        return [slots]
+
+    def _mass(self, priorities: Array) -> Array:
+        return priorities.astype(np.float64) ** self._alpha
+
+
+class _Sample:
+    """The items of a batch, between being drawn and being decoded."""
+
+    def __init__(self, size: int) -> None:
+        self.ids = np.empty(size, np.int64)
+        self.probabilities = np.empty(size)
+        self.offsets = np.empty(size, np.int64)
+        """Each item's place in its block. So `ids - offsets` names the blocks."""
+        self.slots = np.empty(size, np.int64)
+        """Counted over all shards."""
+        self.blocks = np.empty(size, object)
+        """The sealed block of each item that was fetched, or None if it was gone."""
+
+
+class Sampler:
+    """Draws batches. One sum tree spans all shards, so a draw is exact over the whole replay. Thread-safe.
+
+    A `resident` sampler caches the items that it has fetched. By default it does if they fit in memory.
     """
 
     def __init__(
@@ -164,7 +201,7 @@ class Sampler:
         self._block_bytes = storage.layout.body_bytes(storage.manifest.block_items)
         self._tree = SumTree(capacity)
         self._tree_is_current = True
-        self._ages = self._draws = 0
+        self._age_sum = self._draw_count = 0
         self._starts = np.cumsum([0, *storage.manifest.shard_capacities])
         self._mirrors = [
             Mirror(shard, self._tree.leaves[start : start + shard.capacity], storage.manifest.alpha)
@@ -173,17 +210,18 @@ class Sampler:
         if resident is None:
             resident = fits_in_memory(storage.layout, capacity)
         self._reader = reader or Reader(storage.layout)
-        self._resident = ItemCache(self._reader, capacity) if resident else None
+        self._cache = ItemCache(self._reader, capacity) if resident else None
 
     @property
     def size(self) -> int:
-        """The replay's items at the last look."""
+        """The replay's items at the last sync."""
         return sum(mirror.size for mirror in self._mirrors)
 
     def take_mean_age(self) -> float | None:
-        """Over the draws since the last call, the items that had been inserted after the drawn one."""
-        ages, draws, self._ages, self._draws = self._ages, self._draws, 0, 0
-        return ages / draws if draws else None
+        """The mean, over the draws since the last call, of the items that had been inserted after the drawn one."""
+        age_sum, draw_count = self._age_sum, self._draw_count
+        self._age_sum = self._draw_count = 0
+        return age_sum / draw_count if draw_count else None
 
     def effective_share(self) -> float | None:
         """Kish's effective sample size of the masses, over the size. It takes no lock, so it never waits for a draw."""
@@ -192,20 +230,24 @@ class Sampler:
         return min(1.0, float(masses.sum()) ** 2 / squares) if squares else None
 
     def sample(
-        self, size: int, *, beta: float, timeout: float | None = None, after_look: Callable[[], None] = lambda: None
+        self, size: int, *, beta: float, timeout: float | None = None, after_sync: Callable[[], None] = lambda: None
     ) -> Batch:
-        """Its data is flat, by the fields' paths. What `after_look` sends, the server works on while this draws."""
+        """Draw a batch, whose data is flat, by the fields' paths. An empty replay is waited for.
+
+        `after_sync` is called once priorities are synced. Start priority writes there, so that they overlap with
+        sampling.
+        """
         if not isinstance(size, Integral) or not 1 <= size <= MAX_BATCH:
             raise UsageError(f"a batch has from 1 to {MAX_BATCH:,} items, not {size!r}")
         if not 0 <= beta < math.inf:
             raise UsageError(f"beta must be finite and not negative, not {beta!r}")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        draws = Draws(size)
+        sample = _Sample(size)
         for attempt in count():
             with self._lock:  # Not held during the wait, so that each thread keeps its own deadline.
-                if self._fill(draws, after_look):
-                    weights = importance_weights(draws.probabilities, beta)
-                    return Batch(self._gather(draws), draws.ids, draws.probabilities, weights)
+                if self._fill(sample, after_sync):
+                    weights = importance_weights(sample.probabilities, beta)
+                    return Batch(self._decode(sample), sample.ids, sample.probabilities, weights)
             if time.monotonic() >= deadline:
                 break
             if not attempt:
@@ -213,91 +255,99 @@ class Sampler:
             time.sleep(0.01)
         raise TimeoutError(f"replay {self._storage.name!r} is still empty: add items, or wait longer")
 
-    def _fill(self, draws: Draws, after_look: Callable[[], None]) -> bool:
-        """False if the replay is empty. A block evicted between the look and the fetch leaves a place to draw again."""
-        places = np.arange(len(draws.ids))
+    def _fill(self, sample: _Sample, after_sync: Callable[[], None]) -> bool:
+        """Draw and fetch every item, again for any that is evicted in between. False if the replay is empty."""
+        indices = np.arange(len(sample.ids))
         fruitless = 0
-        while len(places):
-            self._look(after_look)
+        while len(indices):
+            self._sync(after_sync)
             if self._tree.total == 0:
                 return False
-            self._draw(draws, places)
-            wanted, places = len(places), self._make_resident(draws) if self._resident else self._fetch(draws, places)
-            fruitless = fruitless + 1 if len(places) >= wanted else 0
+            self._draw(sample, indices)
+            gone = self._fetch_uncached(sample) if self._cache else self._fetch(sample, indices)
+            fruitless = fruitless + 1 if len(gone) >= len(indices) else 0
             if fruitless == _MAX_FRUITLESS_DRAWS:
                 raise FormatError("the replay's blocks are missing, or evicted faster than they can be fetched")
+            indices = gone
         return True
 
-    def _gather(self, draws: Draws) -> Columns:
-        if self._resident:
-            return self._resident.gather(draws.slots)
-        return self._reader.gather(draws.blocks.tolist(), draws.offsets)
-
-    def _look(self, after_look: Callable[[], None]) -> None:
-        looks = self._storage.store.start([mirror.looking() for mirror in self._mirrors])()
-        after_look()
-        # If catching up fails half-way, some leaves have changed without their parents.
-        was_current, self._tree_is_current = self._tree_is_current, False
-        changes = [mirror.catch_up(look) for mirror, look in zip(self._mirrors, looks, strict=True)]
-        slots = [part + start for part, start in zip(changes, self._starts, strict=False) if part is not None]
-        self._tree.refresh(np.concatenate(slots) if was_current and len(slots) == len(changes) else None)
+    def _sync(self, after_sync: Callable[[], None]) -> None:
+        """Bring the mirrors, and then the tree, up to date."""
+        answers = self._storage.store.start([mirror.request_changes() for mirror in self._mirrors])()
+        after_sync()
+        was_current = self._tree_is_current
+        self._tree_is_current = False  # If a mirror fails half-way, some leaves have changed without their parents.
+        changed = [mirror.sync(*answer) for mirror, answer in zip(self._mirrors, answers, strict=True)]
+        slots = [part + start for part, start in zip(changed, self._starts, strict=False) if part is not None]
+        self._tree.refresh(np.concatenate(slots) if was_current and len(slots) == len(changed) else None)
         self._tree_is_current = True
 
-    def _draw(self, draws: Draws, places: Array) -> None:
+    def _draw(self, sample: _Sample, indices: Array) -> None:
+        """Draw the items at these indices of the batch, each in proportion to its mass."""
         total = self._tree.total
-        draws.slots[places] = slots = self._tree.find(self._rng.random(len(places)) * total)
-        draws.probabilities[places] = self._tree.leaves[slots] / total
+        slots = self._tree.find(self._rng.random(len(indices)) * total)
+        sample.slots[indices] = slots
+        sample.probabilities[indices] = self._tree.leaves[slots] / total
         shard_of = self._starts.searchsorted(slots, side="right") - 1
-        for index, (mirror, start) in enumerate(zip(self._mirrors, self._starts, strict=False)):
+        for shard, (mirror, start) in enumerate(zip(self._mirrors, self._starts, strict=False)):
             assert mirror.epoch is not None
-            here = places[shard_of == index]
-            counters, draws.offsets[here] = mirror.locate(draws.slots[here] - start)
-            draws.ids[here] = make_ids(mirror.epoch, index, counters)
-            self._ages += int(mirror.ages(counters).sum()) * len(self._mirrors)  # Shards take turns.
-        self._draws += len(places)
+            here = indices[shard_of == shard]
+            counters, sample.offsets[here] = mirror.locate(sample.slots[here] - start)
+            sample.ids[here] = make_ids(mirror.epoch, shard, counters)
+            self._age_sum += int(mirror.ages(counters).sum()) * len(self._mirrors)  # Shards take turns.
+        self._draw_count += len(indices)
 
-    def _fetch(self, draws: Draws, places: Array) -> Array:
-        """Fetch the blocks of `places`. Returns the places whose block is gone."""
-        first_ids = draws.ids[places] - draws.offsets[places]
-        if self._is_worth_merging(first_ids):
-            distinct, block_of = np.unique(first_ids, return_inverse=True)
-            blocks = self._blocks(distinct)[block_of]
+    def _fetch(self, sample: _Sample, indices: Array) -> Array:
+        """Fetch the blocks of the items at these indices. Returns the indices whose block is gone."""
+        block_ids = sample.ids[indices] - sample.offsets[indices]
+        if self._is_worth_merging(block_ids):
+            distinct, block_of = np.unique(block_ids, return_inverse=True)
+            blocks = self._fetch_blocks(distinct)[block_of]
         else:
-            blocks = self._blocks(first_ids)
-        draws.blocks[places] = blocks
-        gone: Array = places[~blocks.astype(bool)]
+            blocks = self._fetch_blocks(block_ids)
+        sample.blocks[indices] = blocks
+        gone: Array = indices[~blocks.astype(bool)]
         return gone
 
-    def _is_worth_merging(self, first_ids: Array) -> bool:
-        """Fetching a few small blocks twice costs less than finding their places."""
-        ordered = np.sort(first_ids)
+    def _is_worth_merging(self, block_ids: Array) -> bool:
+        """Whether to fetch each block only once. Fetching a few small ones twice costs less than finding them."""
+        ordered = np.sort(block_ids)
         return bool(np.count_nonzero(ordered[1:] == ordered[:-1]) * self._block_bytes > _MAX_REPEATED_BYTES)
 
-    def _blocks(self, first_ids: Array) -> Array:
-        """From all shards at once, in as few round trips as their size allows."""
-        shards, blocks = self._storage.shards, np.empty(len(first_ids), object)
+    def _fetch_blocks(self, block_ids: Array) -> Array:
+        """Fetch from all shards at once, in as few round trips as the blocks' size allows."""
+        shards = self._storage.shards
+        blocks = np.empty(len(block_ids), object)
         per_request = max(1, _MAX_FETCH_BYTES // self._block_bytes)
-        for start in range(0, len(first_ids), per_request):
-            groups = list(split_ids(first_ids[start : start + per_request]))
-            requests = [shards[shard].fetching(epoch, firsts) for epoch, shard, _, firsts in groups]
-            for (_, _, positions, _), found in zip(groups, self._storage.store.start(requests)(), strict=True):
-                blocks[start + positions] = found
+        for start in range(0, len(block_ids), per_request):
+            groups = list(split_ids(block_ids[start : start + per_request]))
+            requests = [shards[shard].request_blocks(epoch, firsts) for epoch, shard, _, firsts in groups]
+            for (_, _, indices, _), found in zip(groups, self._storage.store.start(requests)(), strict=True):
+                blocks[start + indices] = found
         return blocks
 
-    def _make_resident(self, draws: Draws) -> Array:
-        """Like `_fetch`, for the items that are not held. Keeping one can push another out, hence the loop."""
-        assert self._resident
-        written = self._resident.written
+    def _fetch_uncached(self, sample: _Sample) -> Array:
+        """Like `_fetch`, for the items that the cache lacks. Caching one can push another out, hence the loop."""
+        assert self._cache
+        written = self._cache.written
         for attempt in count():
-            if not len(absent := np.flatnonzero(~self._resident.holds(draws.slots, draws.ids))):
+            absent = np.flatnonzero(~self._cache.holds(sample.slots, sample.ids))
+            if not len(absent):
                 break
-            if attempt > 2 and self._resident.has_lapped(written):
+            if attempt > 2 and self._cache.has_lapped(written):
                 log.info("the items of replay %r share too little to stay resident: fetching", self._storage.name)
-                self._resident = None
-                return self._fetch(draws, np.arange(len(draws.ids)))
-            if len(gone := self._fetch(draws, absent)):
+                self._cache = None
+                return self._fetch(sample, np.arange(len(sample.ids)))
+            gone = self._fetch(sample, absent)
+            if len(gone):
                 return gone
-            for _, shard, positions, _ in split_ids(draws.ids[absent]):
-                at, slots = absent[positions], range(*self._starts[shard : shard + 2])
-                self._resident.keep(draws.blocks[at], draws.ids[at], draws.offsets[at], draws.slots[at], slots)
+            for _, shard, indices, _ in split_ids(sample.ids[absent]):
+                at = absent[indices]
+                shard_slots = range(*self._starts[shard : shard + 2])
+                self._cache.add(sample.blocks[at], sample.ids[at], sample.offsets[at], sample.slots[at], shard_slots)
         return absent
+
+    def _decode(self, sample: _Sample) -> Columns:
+        if self._cache:
+            return self._cache.gather(sample.slots)
+        return self._reader.gather(sample.blocks.tolist(), sample.offsets)

@@ -1,4 +1,4 @@
-"""A replay as it lies in Redis: its manifest and its shards."""
+"""A replay as it lies in Redis: its manifest, which is fixed when it is created, and its shards."""
 
 import json
 import secrets
@@ -39,13 +39,14 @@ class Manifest:
         return cls(Layout(fields).fields, int(capacity), float(alpha), tags)
 
     def spread(self, name: str, topology: Topology) -> "Manifest":
-        """With tags that put the shards on a cluster's primaries in turn.
+        """Choose tags that put the shards on a cluster's primaries in turn.
 
         They hold the uid, so that the shards of a replay whose manifest was lost are not taken for these.
         """
         if not topology.is_cluster:
             return self
-        primaries, tags = topology.primaries, []
+        primaries = topology.primaries
+        tags = []
         for index, plain in enumerate(self.tags):
             candidates = (f"{plain}.{self.uid[:6]}.{attempt}" for attempt in count())
             wanted = primaries[index % len(primaries)]
@@ -63,8 +64,9 @@ class Manifest:
         return max(1, min(Layout(self.fields).ideal_items, min(self.shard_capacities) // 16))
 
     def played_items(self, copies: int) -> int:
-        """The most for a block that also holds so many copies of each."""
-        return max(1, min(self.block_items, min(MAX_ITEMS, min(self.shard_capacities) // 16) // (1 + copies)))
+        """The most played items in a block that also holds so many hindsight copies of each."""
+        room = min(MAX_ITEMS, min(self.shard_capacities) // 16)
+        return max(1, min(self.block_items, room // (1 + copies)))
 
     @property
     def assured_size(self) -> int:
@@ -118,11 +120,11 @@ class Stats:
     shard_inserted: tuple[int, ...]
     epochs: tuple[int, ...]
     is_full: bool = False
-    """It may never hold more, since whole blocks are evicted."""
+    """Whether it may never hold more. That is short of the capacity, since whole blocks are evicted."""
 
     @property
     def received(self) -> int:
-        """The items from writers."""
+        """The items that were inserted by writers, and not imported."""
         return self.inserted - self.imported
 
 
@@ -147,13 +149,14 @@ class Storage:
         One name may have several replays, each with another `home`, which is the key of its manifest, and other tags.
         """
         store.check_server()
-        home, wanted = key(name, home), wanted.spread(name, store.topology)
-        _, stored = store.pipeline([("HSETNX", home, "manifest", wanted.to_json()), ("HGET", home, "manifest")])
+        home_key = key(name, home)
+        wanted = wanted.spread(name, store.topology)
+        _, stored = store.pipeline([("HSETNX", home_key, "manifest", wanted.to_json()), ("HGET", home_key, "manifest")])
         storage = cls(store, name, Manifest.from_json(stored))
         if differences := storage.manifest.differences(wanted):
             raise UsageError(f"replay {name!r} already exists with {'; '.join(differences)}: use another name")
         storage.complete()
-        store.call("HSET", home, "ready", 1)
+        store.call("HSET", home_key, "ready", 1)
         return storage
 
     @classmethod
@@ -170,7 +173,7 @@ class Storage:
         # Writers favour the shard that has counted least, so one that is made again starts level with the others.
         start = max(int(counter or 0) for counter in counters)
         self.store.pipeline([command for shard in self.shards for command in shard.setup_commands(start)])
-        self.store.start([shard.looking() for shard in self.shards])()  # Starts their first epochs.
+        self.store.start([shard.request_state() for shard in self.shards])()  # Starts their first epochs.
 
     def raise_fence(self) -> None:
         """Shut out the earlier generations of the holder that this storage writes as."""
@@ -178,7 +181,7 @@ class Storage:
             shard.raise_fence(self.fence)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """Returns how many updates were dropped. Nothing is sent before everything is checked."""
+        """Set priorities, and return how many were dropped. Nothing is sent before everything is checked."""
         return sum(self.start_update(ids, priorities)())
 
     def start_update(self, ids: ArrayLike, priorities: ArrayLike) -> Callable[[], list[int]]:
@@ -191,18 +194,18 @@ class Storage:
         if any(epoch < 0 or shard >= len(self.shards) for epoch, shard, _, _ in groups):
             raise UsageError(f"these ids do not come from replay {self.name!r}")
         requests = []
-        for epoch, shard, positions, counters in groups:
+        for epoch, shard, indices, counters in groups:
             for start in range(0, len(counters), MAX_CALL_ITEMS):
                 piece = slice(start, start + MAX_CALL_ITEMS)
-                values = checked[positions[piece]]
-                requests.append(self.shards[shard].updating(epoch, counters[piece], values, self.fence))
+                values = checked[indices[piece]]
+                requests.append(self.shards[shard].request_update(epoch, counters[piece], values, self.fence))
         return self.store.start(requests)
 
     def stats(self) -> Stats:
         return self.parse_stats(self.store.pipeline(self.stats_commands()))
 
     def stats_commands(self) -> list[Command]:
-        """For a caller that reads the stats in a round trip of its own."""
+        """The commands whose replies `parse_stats` reads, for a caller that adds them to a round trip of its own."""
         wanted = ("uid", "oldest", "next", "dropped", "top", "epoch", "imported")
         return [("HMGET", shard.state_key, *wanted) for shard in self.shards]
 

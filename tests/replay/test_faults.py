@@ -112,9 +112,9 @@ def test_a_bad_stored_priority_is_named_as_damage(url, name, tmp_path, write, ba
     replay.sample(1)
     (shard,), entries = replay._storage.shards, np.array([(bad, 0, 1)], ENTRY)
     if write == "insert":
-        shard.insert([b""], entries, token="faulty", sequence=1, fence=Fence())
+        shard.store.pipeline([shard.script("insert", *Fence(), "faulty", 1, bad, entries.tobytes(), 0, b"")])
     else:
-        shard.store.ask(shard.updating(shard.look().epoch, np.zeros(1), entries["priority"], Fence()))
+        shard.store.ask(shard.request_update(shard.state().epoch, np.zeros(1), entries["priority"], Fence()))
     for _ in range(2):
         with pytest.raises(FormatError, match="journal is damaged"):
             replay.sample(1)
@@ -131,12 +131,12 @@ def test_each_block_is_fetched_once_per_batch(url, name, monkeypatch, per_reques
     monkeypatch.setattr("apex.replay.sampler._MAX_FETCH_BYTES", per_request * 16 * 8)  # 16 items of 8 bytes in a block
     for shard in replay._storage.shards:
 
-        def fetching(epoch, firsts, shard=shard, real=shard.fetching):
+        def request_blocks(epoch, firsts, shard=shard, real=shard.request_blocks):
             assert len(firsts) <= per_request
             fetched.extend((shard.index, first) for first in firsts)
             return real(epoch, firsts)
 
-        monkeypatch.setattr(shard, "fetching", fetching)
+        monkeypatch.setattr(shard, "request_blocks", request_blocks)
     batch = replay.sample(512)
     np.testing.assert_array_equal(ids[batch.data["x"]], batch.ids)
     assert len(set(fetched)) == len(fetched) <= 63

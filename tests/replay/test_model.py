@@ -69,9 +69,9 @@ def test_random_operations_of_several_clients_agree_with_the_model(url, name, ca
             model.add(client.add({"serial": serials, "noise": noise}, priorities), serials, noise, priorities)
             serial += count
             for shard in storage.shards:
-                look = shard.look()
-                size = look.next - look.oldest
-                assert min(look.next, shard.capacity - storage.manifest.block_items + 1) <= size <= shard.capacity
+                state = shard.state()
+                size = state.next - state.oldest
+                assert min(state.next, shard.capacity - storage.manifest.block_items + 1) <= size <= shard.capacity
                 model.evict_down_to(shard.index, size)
             assert len(client) == len(model.priorities)
         elif action == "update":

@@ -42,7 +42,7 @@ def test_a_run_goes_on_through_a_migration_a_failover_and_a_lost_shard(apex, clu
     for process in (actor, learner):
         process.signal(signal.SIGTERM)
         process.ends(143)
-    assert all(look.next > look.oldest for look in (shard.look() for shard in shards))
+    assert all(state.next > state.oldest for state in (shard.state() for shard in shards))
 
 
 def test_the_documented_acl_is_enough_and_no_more_over_tls_without_config(apex, each_server):

@@ -47,7 +47,7 @@ def test_steps_become_transitions_and_an_export_comes_back_whole(run, store, nam
     monkeypatch.setattr("apex.replay.npz._PAGE_BYTES", 100)
     np.savez_compressed(tmp_path / "steps.npz", **STEPS)
     assert import_into(run, str(tmp_path / "steps.npz")) == 5
-    run.storage.update_priorities(run.storage.shards[0].look().epoch << 48 | np.arange(5), np.arange(1, 6))
+    run.storage.update_priorities(run.storage.shards[0].state().epoch << 48 | np.arange(5), np.arange(1, 6))
     assert_holds_the_steps(stored := exported(run, tmp_path / "first.npz"))
     assert stored["priority"].tolist() == [1, 2, 3, 4, 5]
     other = create_run(store, f"{name}-other", *RETURNS)
