@@ -25,7 +25,8 @@ import numpy as np
 
 from apex.config.request import Request
 from apex.config.resolving import resolve
-from apex.learner.prefetcher import Prefetcher
+from apex.core.scheduler import INLINE
+from apex.learner.dataset import Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.reader import Reader
@@ -149,7 +150,7 @@ def main() -> None:
     spec = resolve(Request.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
     with closing(Cluster()) as cluster, tempfile.TemporaryDirectory() as folder:
         setup = Bench(spec, Store(cluster.url, patience=30), RunFolder(Path(folder)))
-        with setup.learner(serial=True):  # It only creates the run.
+        with setup.learner(INLINE):  # It only creates the run.
             pass
         failed = load(cluster, setup.run(), seconds, Path(folder))
     if failed:

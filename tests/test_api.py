@@ -15,6 +15,7 @@ from apex.actor.build import open_actor
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.request import Request
 from apex.config.resolving import resolve
+from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
 from apex.learner.build import open_learner
@@ -113,7 +114,7 @@ def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):
         Request.load(assignments=[*assignments, "actor.throttle_between_episodes=true", "replay.min_size=13"])
     )
     with (
-        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), serial=True) as learner,
+        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
         open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
     ):
         pauses = set()

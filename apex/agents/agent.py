@@ -31,7 +31,7 @@ from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import load_weights
 from apex.agents.policy import Policy, PolicyFn, PolicyTensors
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.agents.traits import Traits
 from apex.core.arrays import Array, Tensors
 from apex.core.spaces import MASK, EnvironmentSpec

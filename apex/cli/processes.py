@@ -89,8 +89,8 @@ def learner(
         address, request = RunAddress.find(url, name, None, wait), load_request()
         request = replace(request, probed=probed.read_text()) if probed else request
         with importing_torch():
-            from apex.learner.build import run_learner
-            from apex.learner.torchrun import open_ranks, run_rank
+            from apex.learner.build import run_learner, run_rank
+            from apex.learner.ranks import open_ranks
 
         with open_ranks(stop) as ranks:
             if ranks.rank:

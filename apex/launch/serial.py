@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from apex.actor.build import open_actor
 from apex.config.resolving import RunSpec
-from apex.core.scheduler import BackgroundTasks
+from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.envs.isolation import boundary
 from apex.learner.build import open_learner
@@ -27,7 +27,7 @@ def run_serially(
     on_progress: OnProgress,
 ) -> None:
     with ExitStack() as stack:
-        learner = stack.enter_context(open_learner(spec, store, name, folder, stop, serial=True))
+        learner = stack.enter_context(open_learner(spec, store, name, folder, stop, scheduler=INLINE))
         stack.enter_context(stop.rescuing(learner.save))
         # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
         steps = [learner.step]

@@ -1,49 +1,73 @@
-"""Builds a learner, and runs it."""
+"""Builds a learner from its parts, and runs it: as rank 0, or as one of the ranks that follow."""
 
+import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+import torch
+
 from apex.actor.compiling import compiling
+from apex.agents.devices import choose_device, choose_precision, set_up_cuda_training, set_up_torch
+from apex.agents.trainer import Trainer
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
-from apex.core.arrays import DivergedError
-from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Waiting
-from apex.core.signals import STARTED
+from apex.config.settings import Settings, is_read
+from apex.core.arrays import DivergedError, decode
+from apex.core.host import half_the_cores
+from apex.core.scheduler import THREADED, BackgroundTasks, Scheduler, Waiting
+from apex.core.signals import STARTED, Stop
+from apex.core.spaces import EnvironmentSpec
 from apex.demos.loading import add_demos
 from apex.demos.syncing import DemoLoader
-from apex.errors import NotFoundError, ReplacedError, StoreError, UnknownEnvError, UsageError
+from apex.errors import (
+    ApexError,
+    NotFoundError,
+    ReplacedError,
+    StoreError,
+    UnknownEnvError,
+    UsageError,
+)
 from apex.learner.checkpointer import Checkpointer
-from apex.learner.loop import Learner
+from apex.learner.dataset import Dataset, DeviceTransfer, Prefetcher
+from apex.learner.loop import Learner, StopConditions, Updater
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
-from apex.learner.ranks import Ranks
-from apex.learner.restore import restore_run, unpublished
+from apex.learner.ranks import Ranks, Vote, leading
+from apex.learner.restore import restore_run
 from apex.learner.selection import Selector
-from apex.learner.stopping import StopConditions
-from apex.learner.torchrun import leading
-from apex.learner.training import build_batches, build_trainer
+from apex.learner.sizing import check_publishable, check_size
 from apex.learner.trials import Trials
-from apex.learner.updater import Updater
 from apex.remote.describing import wait_for_spaces
+from apex.replay.reader import Reader, fits_in_memory
+from apex.replay.sampler import Sampler
+from apex.replay.shard import Fence
+from apex.replay.storage import Storage
 from apex.report.recorder import FolderRecorder
 from apex.run.connecting import RunAddress
+from apex.run.demo_buffers import KINDS, Kind
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.state import Run
 from apex.run.status import likely_cause, require_progress
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
 
 _SINGLE_RANK = Ranks()
+_SECONDS_TO_NOTICE = 30.0
+_IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}
 
 
 def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:
+    """Train until the run ends or `stop` is set. If the server loses the run, restore it and go on."""
     request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
     try:
         spec = resolve_in_folder(request, folder)
@@ -73,39 +97,40 @@ def open_learner(
     folder: RunFolder,
     stop: threading.Event,
     *,
-    serial: bool = False,
+    scheduler: Scheduler = THREADED,
     ranks: Ranks = _SINGLE_RANK,
     started: float | None = None,
 ) -> Iterator[Learner]:
-    """On leaving, the checkpoints and the folder's files are up to date.
+    """Restore or create the run, and yield its learner. On leaving, the checkpoints and files are up to date.
 
-    In a `serial` learner, what can change the course of the run happens within `step`, and not on threads.
+    With an inline scheduler, what can change the course of the run happens within `step`, and not on threads.
     """
-    settings, throttle = spec.settings, spec.settings.throttle()
-    if (batch_size := settings.learner.batch_size) % ranks.size:
+    settings = spec.settings
+    rate_limiter = settings.throttle()
+    batch_size = settings.learner.batch_size
+    if batch_size % ranks.size:
         raise UsageError(f"learner.batch_size = {batch_size} cannot be split evenly over {ranks.size} ranks")
-    scheduler = INLINE if serial else THREADED
-    trainer, transfer = build_trainer(settings, spec.spaces, seed=settings.run.seed, serial=serial)
+    trainer = build_trainer(settings, spec.spaces, seed=settings.run.seed, repeatable=scheduler.is_inline)
     with ExitStack() as stack:
         stack.callback(folder.unlock, "files")
         stack.callback(folder.unlock, "learner")
         lease, best, score = restore_run(spec, trainer, store, name, folder, stop)
         stack.callback(_release, lease)
-        where = settings.env.id, transfer.device, settings.run.preset, settings.agent.kind, folder.path
+        where = settings.env.id, trainer.device, settings.run.preset, settings.agent.kind, folder.path
         log.info("training %s on %s with preset %s and agent %s, into %s", *where)
 
-        run, before = lease.run, lease.run.progress()
-        seed = settings.run.seed + before.learner_steps
-        (demos := DemoLoader(run, folder)).load_new()
-        batches = build_batches(
-            run, settings, transfer, seed=seed, ranks=ranks.size, serial=serial, steps=before.learner_steps
+        run = lease.run
+        before = run.progress()
+        steps = before.learner_steps
+        demos = DemoLoader(run, folder)
+        demos.load_new()
+        dataset = build_dataset(run, settings, trainer.device, scheduler, ranks, seed=settings.run.seed, steps=steps)
+        updater = Updater(dataset, trainer, ranks, settings.replay, steps, metrics=deque())
+        publisher = Publisher(
+            lease, rate_limiter, trainer, lambda: updater.steps, settings.learner, warm_start=settings.run.warm_start
         )
-        updater = Updater(trainer, batches, ranks, settings.replay, before.learner_steps)
-        publisher = Publisher(lease, throttle, trainer, updater, settings.learner, warm_start=settings.run.warm_start)
-        checkpointer = Checkpointer(
-            trainer, folder, run.manifest, settings.checkpoint, steps=updater.steps, score=score
-        )
-        trials = Trials(lease, settings, serial=serial)
+        checkpointer = Checkpointer(trainer, folder, run.manifest, settings.checkpoint, steps=steps, score=score)
+        trials = Trials(lease, settings, scheduler)
         selector = Selector(
             lease,
             settings,
@@ -113,36 +138,23 @@ def open_learner(
             checkpointer,
             lambda: publisher.progress,
             best=best,
-            unpublished=unpublished(trainer),
+            unpublished=trainer.unpublished_names,
         )
-        learner = Learner(
-            updater,
-            publisher,
-            checkpointer,
-            selector,
-            StopConditions(settings.run, throttle, started=started or time.monotonic()),
-            throttle,
-            Waiting(scheduler),
-            BackgroundTasks(),
-        )
+        conditions = StopConditions(settings.run, rate_limiter, started=started or time.monotonic())
+        waiting = Waiting(scheduler)
+        tasks = BackgroundTasks()
+        learner = Learner(updater, publisher, checkpointer, selector, conditions, rate_limiter, waiting, tasks)
 
         def wait_for_compiler() -> bool:
-            learner.waiting.on("the compiler")
-            return not stop.is_set() and learner.stop_conditions.seconds_left != 0
+            waiting.on("the compiler")
+            return not stop.is_set() and conditions.seconds_left != 0
 
-        asked = settings.learner.compile
-        stack.enter_context(
-            compiling(
-                "the update", [trainer], settings, transfer.device, asked=asked, wait=wait_for_compiler, serial=serial
-            )
-        )
+        stack.enter_context(_compiling(trainer, settings, scheduler, wait_for_compiler))
         metrics = MetricsReporter(lease, learner, settings.agent, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 
-        with _saved_at_the_end(learner), closing(learner.background) as tasks:
-            tasks.add(
-                learner.publisher.exchange, every=0.01 if throttle.samples_per_insert else 0.05, scheduler=scheduler
-            )
+        with _saved_at_the_end(learner), closing(tasks):
+            tasks.add(publisher.exchange, every=0.01 if rate_limiter.samples_per_insert else 0.05, scheduler=scheduler)
             tasks.add(selector.poll, every=0.05, scheduler=scheduler)
             tasks.add(demos.load_new, every=1)
             tasks.add(metrics.report, every=RENEW_SECONDS)
@@ -152,23 +164,23 @@ def open_learner(
 
         updater.close()
         # A learner that was restarted has seen only a part of the time.
-        is_late = learner.stop_conditions.is_out_of_time and started is None
+        is_late = conditions.is_out_of_time and started is None
         cause = likely_cause(run) if is_late else ""
-        learner.publisher.close(learner.stop_conditions, stop)
+        publisher.close(conditions.stop_reason, stop, seconds_left=conditions.seconds_left)
         trials.close()
         demos.load_new()
         after = publisher.progress
         metrics.report(is_last=True)
         files.step(is_last=True)
         if is_late:
-            require_progress(before, after, throttle, cause)
+            require_progress(before, after, rate_limiter, cause)
         if 0 < before.episodes == after.episodes and after.env_steps > before.env_steps:
             log.warning("no episode has ended since the run was resumed, so its mean return is that of older ones")
 
 
 @contextmanager
 def _saved_at_the_end(learner: Learner) -> Iterator[None]:
-    """Also after a failure, which is then the one to raise."""
+    """Save a checkpoint on leaving. After a failure, a second one in saving is only a warning."""
     try:
         yield
     except (DivergedError, ReplacedError):
@@ -186,3 +198,112 @@ def _saved_at_the_end(learner: Learner) -> Iterator[None]:
 def _release(lease: Lease) -> None:
     with suppress(StoreError, NotFoundError):  # Then the lease lapses by itself.
         lease.release()
+
+
+def run_rank(ranks: Ranks, address: RunAddress, stop: Stop) -> None:
+    """Run a rank other than 0. It starts afresh whenever rank 0 restores the run."""
+    with closing(address.connect(stop)) as store:
+        while message := ranks.begin():
+            try:
+                _follow(ranks, store, address.name, message, stop)
+            except NotFoundError as error:  # Rank 0 is about to find that out too, if it has the same server.
+                deadline = time.monotonic() + _SECONDS_TO_NOTICE
+                while ranks.agree(Vote.STOP if stop.wait(0.01) else Vote.WAIT)[0] is not Vote.STOP:
+                    if time.monotonic() > deadline:
+                        raise ApexError(f"rank {ranks.rank}: {error}. Give all ranks the same --redis") from None
+
+
+def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -> None:
+    """Take up the state in the message of rank 0, and update with it until a rank votes STOP."""
+    line, _, state = message.partition(b"\n")
+    header = json.loads(line)
+    settings = Settings.from_sections(header["settings"])
+    steps = header["steps"]
+    run = Run.open(store, name)
+    storage = run.storage
+    if storage.manifest.uid != header["uid"]:
+        raise ApexError(f"rank {ranks.rank} finds another run named {name!r} than rank 0: give all the same --redis")
+    storage.fence = Fence(*header["fence"])
+    seed = settings.run.seed + (ranks.rank << 40)
+    trainer = build_trainer(settings, EnvironmentSpec.from_dict(header["spaces"]), seed=seed)
+    trainer.restore(decode(state, "the state from rank 0"))
+    dataset = build_dataset(run, settings, trainer.device, THREADED, ranks, seed=seed, steps=steps)
+    updater = Updater(dataset, trainer, ranks, settings.replay, steps)
+    while ranks.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
+        pass
+    with _compiling(trainer, settings, THREADED, lambda: not stop.is_set()):
+        while not stop.is_set() and updater.update(updater.most_per_call) is not Vote.STOP:
+            pass
+        ranks.agree(Vote.STOP)
+    updater.close()
+
+
+def build_trainer(settings: Settings, spaces: EnvironmentSpec, *, seed: int, repeatable: bool = False) -> Trainer:
+    """Choose the device, set torch up, and make the agent's trainer. A `repeatable` one uses only such kernels."""
+    learner = settings.learner
+    device = choose_device(learner.device)
+    if device.type == "cuda" and _local_ranks() > 1:
+        gpus = torch.cuda.device_count()
+        if ":" in learner.device or _local_ranks() > gpus:
+            raise UsageError(
+                f"each of {_local_ranks()} ranks needs a GPU of its own, of {gpus} here: "
+                "lower --nproc-per-node, and give --device no number"
+            )
+    check_size(settings, spaces, device)
+    threads = learner.threads or max(1, half_the_cores() // _local_ranks())
+    set_up_torch(threads=threads, seed=seed % 2**64, trains=True)  # A rank's seed is above the run's.
+    if device.type == "cuda":
+        set_up_cuda_training(repeatable=repeatable)
+    precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
+    agent = settings.make_agent(spaces, device)
+    trainer = agent.make_trainer(settings.optimizer, precision)
+    check_publishable(trainer.online, agent.unpublished, settings)  # Only now is the user's code part of it.
+    return trainer
+
+
+def build_dataset(
+    run: Run, settings: Settings, device: torch.device, scheduler: Scheduler, ranks: Ranks, *, seed: int, steps: int
+) -> Dataset:
+    """The batches of one rank, from update `steps` on."""
+    seed += steps
+    transfer = DeviceTransfer(device)
+
+    def prefetcher_of(storage: Storage, batch_size: int) -> Prefetcher:
+        is_online = storage is run.storage
+        threads = 1 if device.type == "cpu" else None  # On a CPU, the update has a use for the other cores.
+        reader = Reader(storage.layout, threads=threads, stacks=not transfer.stacks_frames, allocate=transfer.allocate)
+        resident = settings.learner.resident
+        if resident is None or (resident and not is_online):
+            resident = fits_in_memory(storage.layout, storage.manifest.capacity * _local_ranks())
+        own_seed = seed if is_online else np.random.SeedSequence([seed, storage.manifest.capacity])
+        sampler = Sampler(storage, seed=own_seed, resident=resident, reader=reader)
+        executor = scheduler.executor(initializer=transfer.enter_thread)
+        lag = settings.learner.lag_in_items // ranks.size
+        return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
+
+    can_imitate = is_read("agent.imitate", settings.agent.kind)
+    warm_start = settings.run.warm_start if can_imitate else 0
+    return Dataset(
+        run,
+        prefetcher_of,
+        scheduler,
+        batch_size=settings.learner.batch_size // ranks.size,
+        demo_share=settings.replay.demo_share,
+        imitated=_IMITATED[settings.agent.imitate] if can_imitate else (),
+        fading=(1 - step / warm_start for step in range(steps, warm_start)),
+        seed=seed,
+    )
+
+
+def _compiling(
+    trainer: Trainer, settings: Settings, scheduler: Scheduler, wait: Callable[[], bool]
+) -> AbstractContextManager[None]:
+    asked = settings.learner.compile
+    return compiling(
+        "the update", [trainer], settings, trainer.device, asked=asked, wait=wait, serial=scheduler.is_inline
+    )
+
+
+def _local_ranks() -> int:
+    """The learner's processes on this machine, which share its cores and memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

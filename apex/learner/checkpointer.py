@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.config.sections import CheckpointSettings
 from apex.config.writing import shareable
 from apex.run.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, names: list[str |
 
 
 class Checkpointer:
-    """One save is under way at a time. Its error, if any, is raised by the next call."""
+    """Writes checkpoints on a thread, one at a time. A save's error, if any, is raised by the next call."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Checkpointer:
         return Checkpoint(self._manifest, counters, self._trainer.state(), score)
 
     def note_score(self, score: Score) -> None:
-        """Saves of these weights will carry it, so that a resume does not evaluate them again."""
+        """Store the score with the weights that it is of, so that a resume does not evaluate them again."""
         self._score = score
 
     def is_scored(self, progress: Progress) -> bool:
@@ -64,12 +64,15 @@ class Checkpointer:
         if steps != self._saved_steps and (steps % self._settings.every == 0 or is_overdue):
             self._save(progress)
 
+    def updates_until_due(self, progress: Progress) -> int:
+        return self._settings.every - progress.learner_steps % self._settings.every
+
     def save_now(self, progress: Progress) -> None:
         self._save(progress)
         self._wait()
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        """Any thread may call this. It returns once the file is written."""
+        """Write the checkpoint as "best", and wait for that. Any thread may call this."""
         self._submit(checkpoint, ["best"]).result()
 
     def _save(self, progress: Progress) -> None:
@@ -77,7 +80,8 @@ class Checkpointer:
         steps = progress.learner_steps
         is_periodic = steps > 0 and steps % self._settings.every == 0
         self._saving = self._submit(self.snapshot(progress), ["last", steps] if is_periodic else ["last"])
-        self._saved_steps, self._saved_at = steps, time.monotonic()
+        self._saved_steps = steps
+        self._saved_at = time.monotonic()
 
     def _submit(self, checkpoint: Checkpoint, names: list[str | int]) -> Future[None]:
         return self._executor.submit(save_checkpoint, self._folder, checkpoint, names, keep=self._settings.keep)

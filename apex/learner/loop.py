@@ -1,50 +1,154 @@
 """The learner's loop: Algorithm 2 of Horgan et al. (2018). Its parts do their I/O on other threads."""
 
 import logging
-from dataclasses import dataclass
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
 
-from apex.core.scheduler import BackgroundTasks, Waiting
+import numpy as np
+
+from apex.agents.trainer import PendingResult, Trainer
+from apex.config.sections import ReplaySettings, RunSettings
+from apex.core.arrays import Array, DivergedError
+from apex.core.scheduler import BackgroundTasks, Stopwatch, Waiting
 from apex.learner.checkpointer import Checkpointer
+from apex.learner.dataset import Batches, Dataset
 from apex.learner.publisher import Publisher
+from apex.learner.ranks import Ranks, Vote
 from apex.learner.selection import Selector
-from apex.learner.stopping import StopConditions
-from apex.learner.updater import Updater
+from apex.replay.sampler import importance_weights
+from apex.report.text import number_text
+from apex.run.evaluation import Score
 from apex.run.rate_limiter import RateLimiter
 from apex.run.state import Progress
 
 log = logging.getLogger(__name__)
 
+_LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
+"""How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""
+
+
+@dataclass
+class Updater:
+    """Samples, updates, and writes the priorities back. Every rank of a learner has one."""
+
+    dataset: Dataset
+    trainer: Trainer
+    ranks: Ranks
+    replay: ReplaySettings
+    steps: int
+    """The run's updates so far."""
+    metrics: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=0))
+    """Each update's metrics go here. By default they are dropped."""
+    most_per_call: int = 1
+    """K, the most updates that one call of `update` takes."""
+
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch("throttle", "sample", "update", "publish")
+        self._unused: Batches | None = None
+        self._pending: deque[tuple[int, Batches, PendingResult]] = deque()
+
+    def update(self, count: int) -> Vote:
+        """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""
+        self.stopwatch.enter("sample")
+        vote, batches, weights = self._sample(count)
+        if batches:
+            self.stopwatch.enter("update")
+            result = self.trainer.update(batches.data, weights, self.steps, batches.unique_ids)
+            self._pending.append((self.steps, batches, result))
+            self._update_priorities(leave=1 if self.dataset.reads_ahead else 0)
+            self.steps += len(batches)
+        self.stopwatch.enter("publish")
+        return vote
+
+    def _sample(self, count: int) -> tuple[Vote, Batches | None, Array]:
+        """Return the ranks' vote, and if that is GO, as many batches as each has, with their importance weights."""
+        drawn = self._unused or self.dataset.next(count)
+        least = drawn.probabilities[:count].min(axis=1).tolist() if drawn else []
+        vote, least = self.ranks.agree(Vote.GO if drawn else Vote.WAIT, least)
+        if drawn is None or vote is not Vote.GO:
+            self._unused = drawn
+            return vote, None, np.empty(0)
+        self._unused = None
+        if len(least) < len(drawn):
+            drawn, self._unused = drawn[: len(least)], drawn[len(least) :]
+        weights = [
+            importance_weights(drawn.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
+            for index in range(len(drawn))
+        ]
+        return vote, drawn, np.array(weights)
+
+    def _update_priorities(self, *, leave: int) -> None:
+        """Hand on the results. Up to `leave` calls that a GPU is still at work on stay, so that it never runs dry."""
+        while self._pending and (len(self._pending) > leave or self._pending[0][2].is_ready):
+            first_step, batches, result = self._pending.popleft()
+            for index, metrics in enumerate(result.metrics):
+                losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
+                if not math.isfinite(result.priorities[index].sum(dtype=float) + losses):
+                    raise DivergedError(f"the loss of update {first_step + index + 1:,}")
+                self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
+            self.dataset.update_priorities(batches, result.priorities)
+
+    def close(self) -> None:
+        """Write back the priorities that are left."""
+        self._update_priorities(leave=0)
+        self.dataset.close()
+
 
 @dataclass
 class Learner:
+    """Rank 0. It decides when to update, and between updates it saves, evaluates and publishes."""
+
     updater: Updater
     publisher: Publisher
     checkpointer: Checkpointer
     selector: Selector
-    stop_conditions: StopConditions
-    throttle: RateLimiter
+    stop_conditions: "StopConditions"
+    rate_limiter: RateLimiter
     waiting: Waiting
     background: BackgroundTasks
     is_finished: bool = False
 
     def step(self) -> None:
-        """Take one update, or wait for a moment, or find that the run is over."""
+        """Take up to K updates, or wait for a moment, or find that the run is over."""
         self.background.poll()
         progress = self.publisher.progress
         self.checkpointer.save_if_due(progress)
         self.selector.set_aside_if_due(progress)
         if self.stop_conditions.are_met(progress, self.selector.reached_goal):
             self._score_final_weights(progress)
-        elif reason := self.throttle.learner_waits_for(progress):
-            self.updater.skip(lambda: self.waiting.on(reason))
+        elif reason := self.rate_limiter.learner_waits_for(progress):
+            self._wait_for(reason)
         else:
             self.waiting.over()
-            self.updater.update()
+            self.updater.update(self._updates_allowed(progress))
             self.publisher.publish_if_due()
 
     def save(self) -> None:
         """Write the last checkpoint now. It needs no server."""
         self.checkpointer.save_now(self.publisher.progress)
+
+    def _updates_allowed(self, progress: Progress) -> int:
+        """K, cut so that the call ends where the next periodic event is due, or the rate limiter would step in."""
+        if self.updater.most_per_call == 1:
+            return 1
+        limits = [
+            self.updater.most_per_call,
+            self.updater.trainer.updates_until_due(progress.learner_steps),
+            self.publisher.updates_until_due(progress),
+            self.checkpointer.updates_until_due(progress),
+            self.selector.updates_until_due(progress),
+            self.stop_conditions.updates_left(progress),
+            self.rate_limiter.updates_allowed(progress),
+        ]
+        return int(min(limits))
+
+    def _wait_for(self, reason: str) -> None:
+        self.updater.stopwatch.enter("throttle")
+        self.updater.ranks.agree(Vote.WAIT)
+        self.waiting.on(reason)
+        self.updater.stopwatch.enter("publish")
 
     def _score_final_weights(self, progress: Progress) -> None:
         self.selector.finish(progress)
@@ -54,4 +158,51 @@ class Learner:
             log.warning("the time limit leaves the final evaluation unfinished: `apex eval --checkpoint last` plays it")
             self.is_finished = True
         else:
-            self.updater.skip(lambda: self.waiting.on("the final evaluation"))
+            self._wait_for("the final evaluation")
+
+
+class StopConditions:
+    """Decides when training is over."""
+
+    def __init__(self, settings: RunSettings, rate_limiter: RateLimiter, *, started: float) -> None:
+        self.stop_reason = ""
+        """Why training ended, or empty."""
+        self.is_out_of_time = False
+        """Whether the time limit was why."""
+        self.started = started
+        """When the time limit began to count, by `time.monotonic`."""
+        self._settings = settings
+        self._rate_limiter = rate_limiter
+
+    @property
+    def seconds_left(self) -> float | None:
+        limit = self._settings.time_limit
+        return max(0.0, self.started + limit - time.monotonic()) if limit else None
+
+    @property
+    def is_past_overtime(self) -> bool:
+        limit = self._settings.time_limit
+        if not limit:
+            return False
+        return time.monotonic() - self.started > limit + max(_LEAST_OVERTIME, _OVERTIME_SHARE * limit)
+
+    def updates_left(self, progress: Progress) -> float:
+        return self._settings.updates - progress.learner_steps if self._settings.updates else math.inf
+
+    def are_met(self, progress: Progress, reached_goal: Score | None) -> bool:
+        self.stop_reason = self.stop_reason or self._reason(progress, reached_goal)
+        return bool(self.stop_reason)
+
+    def _reason(self, progress: Progress, reached_goal: Score | None) -> str:
+        settings = self._settings
+        if reached_goal:
+            return f"the score reached {number_text(reached_goal.mean)}"
+        # Actors stop at the budget. The learner first takes the updates that it still owes for their items.
+        if self._rate_limiter.budget_is_spent(progress) and self._rate_limiter.lead(progress) <= 0:
+            return f"the budget of {settings.steps:,} environment steps is spent"
+        if self.updates_left(progress) <= 0:
+            return f"the budget of {settings.updates:,} updates is spent"
+        if self.seconds_left == 0:
+            self.is_out_of_time = True
+            return f"the time limit of {settings.time_limit:,g} s is reached"
+        return progress.stop_request

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import mean
 from typing import Any
@@ -17,7 +17,7 @@ from apex.run.status import mean_shares
 
 
 class MetricsReporter:
-    """It hears of each update in the learner's thread. Another thread calls `report`."""
+    """Reports on a learner from another thread, and takes the metrics that its updates have left."""
 
     def __init__(self, lease: Lease, learner: Learner, agent: AgentSettings, *, every: float) -> None:
         self._lease = lease
@@ -25,19 +25,20 @@ class MetricsReporter:
         self._every = every
         self._horizon = 1 / max(1 - agent.gamma**agent.n_step, 1e-4)
         """The most that a sum of discounted n-step returns of 1 comes to."""
-        self._metrics: deque[dict[str, float]] = deque()
-        learner.updater.on_metrics = self._metrics.append
+        self._metrics = learner.updater.metrics
+        self._dataset = learner.updater.dataset
         self._rates = Rates(_counts(lease.run.progress()))
         self._reported_at = time.monotonic()
         self._outputs = Outputs()
 
     def report(self, *, is_last: bool = False) -> None:
-        """The lease is renewed even if a figure cannot be worked out."""
-        learner, progress = self._learner, self._learner.publisher.progress
+        """Send the note, and a row if one is due. That renews the lease, even if a figure cannot be worked out."""
+        learner = self._learner
+        progress = learner.publisher.progress
         rates: dict[str, Any] = {}
         shares: dict[str, float] = {}
         with self._outputs.attempt("measure the learner's speed"):
-            rates = {**self._rates.of(_counts(progress)), "ratio": learner.throttle.achieved_ratio(progress)}
+            rates = {**self._rates.of(_counts(progress)), "ratio": learner.rate_limiter.achieved_ratio(progress)}
             shares = learner.updater.stopwatch.shares()
         is_due = is_last or time.monotonic() - self._reported_at >= self._every
         rows = [self._row(progress, rates, shares)] if is_due else []
@@ -47,7 +48,8 @@ class MetricsReporter:
 
     def _row(self, progress: Progress, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
         replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
-        score, returns = self._learner.selector.score, self._lease.run.recent_returns()
+        score = self._learner.selector.score
+        returns = self._lease.run.recent_returns()
         row = {"score": score.mean if score else None, "mean_return": float(mean(returns)) if returns else None}
         row |= {**replay, "sampled": progress.sampled, **rates}
         with self._outputs.attempt("complete the rows of metrics.csv"):
@@ -60,13 +62,13 @@ class MetricsReporter:
         return row
 
     def _of_replay(self) -> dict[str, float | None]:
-        found = self._learner.updater.batches.diagnostics()
+        found = self._dataset.diagnostics()
         largest = found.pop("largest_return")
         return found | {"value_limit": largest and largest * self._horizon}
 
 
 def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
-    """Dividing first keeps the sums from overflowing."""
+    """The mean of each name's finite values. Dividing first keeps the sums from overflowing."""
     values = defaultdict(list)
     for row in rows:
         for name, value in row.items():

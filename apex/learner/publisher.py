@@ -1,17 +1,16 @@
-"""The learner's side of the throttle: sends its counter and weights, and brings back the run's progress."""
+"""The learner's side of the rate limiter: sends its counter and weights, and brings back the run's progress."""
 
 import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.config.sections import LearnerSettings
 from apex.core.arrays import Tensors, encode, halved
 from apex.core.scheduler import Waiting
-from apex.learner.stopping import StopConditions
-from apex.learner.updater import Updater
 from apex.run.lease import Lease
 from apex.run.rate_limiter import RateLimiter
 from apex.run.state import ACTOR, EVALUATOR, Progress
@@ -22,68 +21,74 @@ _SECONDS_FOR_ACTORS, _SECONDS_FOR_EVALUATOR = 4.0, 120.0
 
 
 class Publisher:
-    """The learner's own thread never waits for Redis here. `exchange` does the talking, on another."""
+    """Publishes the learner's counts and weights. Only `exchange` and `close` wait for Redis, never the updates."""
 
     def __init__(
         self,
         lease: Lease,
-        throttle: RateLimiter,
+        rate_limiter: RateLimiter,
         trainer: Trainer,
-        updater: Updater,
+        steps: Callable[[], int],
         settings: LearnerSettings,
         *,
         warm_start: int,
     ) -> None:
-        """For the first `warm_start` updates, actors keep the weights that the run began with."""
+        """`steps()` counts the run's updates. For the first `warm_start`, actors keep the run's first weights."""
         self._warm_start = warm_start
         self._trainer = trainer
-        self._updater = updater
+        self._steps = steps
         self._settings = settings
-        self._offered_steps = updater.steps
+        self._offered_steps = steps()
         self._lease = lease
-        self._throttle = throttle
+        self._rate_limiter = rate_limiter
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
         self._first = lease.run.progress()
-        self._seen = replace(self._first, anchor=throttle.next_anchor(None, self._first))
+        self._seen = replace(self._first, anchor=rate_limiter.next_anchor(None, self._first))
 
     @property
     def progress(self) -> Progress:
-        """As last seen, but with the learner's own counts."""
+        """The run's progress as last seen, but with the learner's own counts."""
         return self._with_own_counts(self._seen)
 
     def publish_if_due(self) -> None:
-        steps = self._updater.steps
+        steps = self._steps()
         if steps % self._settings.publish_every == 0 and steps != self._offered_steps and steps >= self._warm_start:
             self._offer_weights()
 
+    def updates_until_due(self, progress: Progress) -> int:
+        return self._settings.publish_every - progress.learner_steps % self._settings.publish_every
+
     def exchange(self) -> None:
+        """Send the counts and any new weights, and read the run's progress."""
         self._send({})
         progress = self._with_own_counts(self._lease.run.progress())
         if progress.replay.epochs != self._seen.replay.epochs:
             progress = self._mend_server(progress)
-        self._seen = replace(progress, anchor=self._throttle.next_anchor(self._seen, progress))
+        self._seen = replace(progress, anchor=self._rate_limiter.next_anchor(self._seen, progress))
 
-    def close(self, conditions: StopConditions, stop: threading.Event) -> None:
-        """Once the other thread has stopped: send what is left, and if the run has ended, say so to everyone."""
-        if self._updater.steps >= max(1, self._warm_start):
+    def close(self, stop_reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
+        """Send what is left, and the `stop_reason` if the run has ended. The other thread must have stopped."""
+        if self._steps() >= max(1, self._warm_start):
             self._offer_weights()
-        if conditions.ending:
-            log.info("the run has ended: %s", conditions.ending)
-            self._end_run(conditions.ending, stop, seconds_left=conditions.seconds_left)
+        if stop_reason:
+            log.info("the run has ended: %s", stop_reason)
+            self._end_run(stop_reason, stop, seconds_left=seconds_left)
         self.exchange()
 
     def _offer_weights(self) -> None:
-        self._offered_steps = self._updater.steps
+        self._offered_steps = self._steps()
         self._weights.append((self._trainer.weights(), self._offered_steps))
 
     def _end_run(self, reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
-        """Then give actors time for their last flush, and an evaluator for the evaluation that it has begun."""
+        """Mark the run as finished, and wait for the actors' last flush and for an evaluation that has begun."""
         self._send({"finished": reason})
-        began, waiting = time.monotonic(), Waiting()
+        began = time.monotonic()
+        waiting = Waiting()
         for_evaluator = _SECONDS_FOR_EVALUATOR if seconds_left is None else min(_SECONDS_FOR_EVALUATOR, seconds_left)
         for kind, seconds in {ACTOR: _SECONDS_FOR_ACTORS, EVALUATOR: for_evaluator}.items():
             while time.monotonic() - began < seconds and not stop.is_set():
-                if not (left := [member for member in self._lease.run.members() if member.startswith(kind)]):
+                left = [member for member in self._lease.run.members() if member.startswith(kind)]
+                if not left:
                     break
                 waiting.on(f"the last report of {left[0]}")
                 self._send({})  # Renews the lease.
@@ -99,7 +104,7 @@ class Publisher:
         )
 
     def _mend_server(self, progress: Progress) -> Progress:
-        """A new epoch may be a server that restarted from an older snapshot. Tell it what it has forgotten."""
+        """Tell the server what it may have forgotten, since a new epoch can mean a restart from an older snapshot."""
         log.warning("the server restarted, or the replay was emptied: going on with %d items", progress.replay.size)
         run = self._lease.run
         run.storage.raise_fence()
@@ -108,6 +113,6 @@ class Publisher:
         return self._with_own_counts(run.progress())
 
     def _with_own_counts(self, progress: Progress) -> Progress:
-        steps = self._updater.steps
-        sampled = self._first.sampled + (steps - self._first.learner_steps) * self._throttle.batch_size
+        steps = self._steps()
+        sampled = self._first.sampled + (steps - self._first.learner_steps) * self._rate_limiter.batch_size
         return replace(progress, learner_steps=steps, sampled=sampled)

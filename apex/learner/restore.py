@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.config.changes import changes_the_score, describe_changes
 from apex.config.memory import check_memory
 from apex.config.resolving import RunSpec, saved_settings
@@ -85,7 +85,7 @@ def restore_run(
             first = Checkpoint(manifest, Counters(), trainer.state())
             if source and spec.settings.eval.share and best is None:
                 save_checkpoint(folder, best := first, ["best"], keep=spec.settings.checkpoint.keep)
-            if checkpoint is None and unpublished(trainer):
+            if checkpoint is None and trainer.unpublished_names:
                 save_checkpoint(folder, first, ["last"], keep=spec.settings.checkpoint.keep)
         save_config(folder, spec.settings)
         run.manifest, progress = manifest, run.progress()
@@ -107,11 +107,6 @@ def restore_run(
     return lease, best, checkpoint.score if checkpoint and keeps_scores else None
 
 
-def unpublished(trainer: Trainer) -> set[str]:
-    """The names of the weights that actors do not get, such as a critic's."""
-    return trainer.online.state_dict().keys() - trainer.weights().keys()
-
-
 def _restore_best(folder: RunFolder, settings: Settings, *, keeps_score: bool) -> Checkpoint | None:
     """A score that was reached under other rules is wiped, so that it never decides against one under the new."""
     if not folder.checkpoints.path("best").exists():
@@ -131,7 +126,7 @@ def _restore_best(folder: RunFolder, settings: Settings, *, keeps_score: bool) -
 
 def _check_published_is_whole(run: Run, trainer: Trainer) -> None:
     weights = run.published()
-    if weights and weights.learner_steps and (missing := unpublished(trainer)):
+    if weights and weights.learner_steps and (missing := trainer.unpublished_names):
         raise UsageError(
             f"run {run.name!r} cannot go on from its server alone, which lacks {min(missing)} and the other weights "
             f"that actors do not use: give --out its folder, {run.manifest.folder}, or a copy of that. To start afresh "
@@ -178,7 +173,7 @@ def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_ne
         lost = f"; {progress.learner_steps - steps:,} later updates are lost" if progress.learner_steps > steps else ""
         log.info("resumed run %r from its checkpoint at update %s, with %s%s", run.name, f"{steps:,}", replay, lost)
         return steps, checkpoint.counters.sampled
-    if not unpublished(trainer) and (weights := run.weights()):
+    if not trainer.unpublished_names and (weights := run.weights()):
         trainer.start_from(weights.tensors)
         source = f"the published weights of update {weights.learner_steps:,}"
         log.warning(

@@ -80,8 +80,12 @@ class Selector:
         if not (progress.learner_steps or self._settings.every):  # The first has trained for as long as the warm-up.
             self._due = max(self._due, 2 * progress.env_steps)
         is_new = progress.learner_steps not in (0, self._judged_steps)
-        if self._settings.share and is_new and progress.env_steps >= self._due and self._candidate is None:
+        if is_new and self._wants_candidate(progress):
             self._candidate = self._checkpointer.snapshot(progress)
+
+    def updates_until_due(self, progress: Progress) -> float:
+        """Candidates fall due by environment steps. One that is due already lacks only new weights."""
+        return 1 if self._wants_candidate(progress) else math.inf
 
     def finish(self, progress: Progress) -> None:
         """Training is over. Judge the final weights, and set `is_done` once the best has its last score."""
@@ -95,6 +99,9 @@ class Selector:
             self._plan = self._at_the_end(self._checkpointer.snapshot(progress))
         else:
             self._plan, self.is_done = iter(()), True
+
+    def _wants_candidate(self, progress: Progress) -> bool:
+        return self._settings.share > 0 and progress.env_steps >= self._due and self._candidate is None
 
     def _during_training(self) -> Iterator[None]:
         while True:

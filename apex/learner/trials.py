@@ -12,6 +12,7 @@ from typing import Any
 
 from apex.config.settings import Settings
 from apex.core.arrays import Tensors, encode
+from apex.core.scheduler import Scheduler
 from apex.core.steps import Episode
 from apex.envs.registry import may_never_end
 from apex.envs.settings import REMOTE
@@ -34,14 +35,14 @@ _MOST_BROKEN = 10
 
 
 class Trials:
-    """One trial is open at a time. In a `serial` run the first actor plays them all, since no clock may decide."""
+    """One trial is open at a time. In a serial run the first actor plays them all, since no clock may decide."""
 
-    def __init__(self, lease: Lease, settings: Settings, *, serial: bool) -> None:
+    def __init__(self, lease: Lease, settings: Settings, scheduler: Scheduler) -> None:
         self._lease = lease
         self._run = lease.run
         self._settings = settings.eval
         self._envs_per_actor = settings.actor.envs
-        self._serial = serial
+        self._is_serial = scheduler.is_inline
         may_go_on = settings.env.id == REMOTE or settings.env.spaces_from_actor or may_never_end(settings.env)
         self._endless_after = _SHORTEST_HORIZON if may_go_on else None
 
@@ -92,7 +93,7 @@ class Trials:
         self._lease.set_trial(None)
 
     def _notes(self) -> Notes:
-        if self._serial:
+        if self._is_serial:
             return {f"{ACTOR}0": self._run.note(f"{ACTOR}0")}
         return {name: member.note for name, member in self._run.members().items() if name.startswith(ACTOR)}
 

@@ -229,25 +229,29 @@ class Sampler:
         squares = self.size * float(np.einsum("i,i", masses, masses))
         return min(1.0, float(masses.sum()) ** 2 / squares) if squares else None
 
-    def sample(
-        self, size: int, *, beta: float, timeout: float | None = None, after_sync: Callable[[], None] = lambda: None
-    ) -> Batch:
-        """Draw a batch, whose data is flat, by the fields' paths. An empty replay is waited for.
+    def sample(self, size: int, *, beta: float, timeout: float | None = None) -> Batch:
+        """Draw a batch, and give it importance weights."""
+        if not 0 <= beta < math.inf:
+            raise UsageError(f"beta must be finite and not negative, not {beta!r}")
+        data, ids, probabilities = self.draw(size, timeout=timeout)
+        return Batch(data, ids, probabilities, importance_weights(probabilities, beta))
+
+    def draw(
+        self, size: int, *, timeout: float | None = None, after_sync: Callable[[], None] = lambda: None
+    ) -> tuple[Columns, Array, Array]:
+        """Return the columns, ids and probabilities of `size` items. An empty replay is waited for.
 
         `after_sync` is called once priorities are synced. Start priority writes there, so that they overlap with
         sampling.
         """
         if not isinstance(size, Integral) or not 1 <= size <= MAX_BATCH:
             raise UsageError(f"a batch has from 1 to {MAX_BATCH:,} items, not {size!r}")
-        if not 0 <= beta < math.inf:
-            raise UsageError(f"beta must be finite and not negative, not {beta!r}")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         sample = _Sample(size)
         for attempt in count():
             with self._lock:  # Not held during the wait, so that each thread keeps its own deadline.
                 if self._fill(sample, after_sync):
-                    weights = importance_weights(sample.probabilities, beta)
-                    return Batch(self._decode(sample), sample.ids, sample.probabilities, weights)
+                    return self._decode(sample), sample.ids, sample.probabilities
             if time.monotonic() >= deadline:
                 break
             if not attempt:

@@ -67,6 +67,15 @@ class RateLimiter:
             return "actors to fill the replay"
         return "actors to insert more" if self.lead(progress) < -self.slack else None
 
+    def updates_allowed(self, progress: Progress) -> float:
+        """How many updates a learner that need not wait can take, before it must wait or has paid for the budget."""
+        if not self.samples_per_insert:
+            return math.inf
+        updates_per_insert = self.samples_per_insert / self.batch_size
+        if self.budget_is_spent(progress):
+            return math.ceil(self.lead(progress) * updates_per_insert)
+        return math.floor((self.lead(progress) + self.slack) * updates_per_insert) + 1
+
     def next_anchor(self, previous: Progress | None, progress: Progress) -> Baseline | None:
         """The anchor for a learner that has just seen `progress`, and before that `previous`.
 

@@ -115,7 +115,7 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
     if trial.last_block:
         batch = Reader(layout).gather([trial.last_block] * 3, np.zeros(3, int))
         for step in range(2):  # An optimizer may step at only some updates.
-            trainer.update(batch, np.ones(3, np.float32), step)
+            trainer.update({path: column[None] for path, column in batch.items()}, np.ones((1, 3), np.float32), step)
     return trial, sum(parameter.numel() for parameter in trainer.online.parameters())
 
 

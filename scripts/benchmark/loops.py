@@ -14,7 +14,8 @@ from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.core.signals import Stop
 from apex.jit import Compiler
-from apex.learner.training import build_trainer
+from apex.learner.build import build_trainer
+from apex.learner.dataset import DeviceTransfer
 from apex.replay.sampler import Sampler
 from scripts.benchmark.measure import Results
 from scripts.benchmark.runs import bench
@@ -54,14 +55,15 @@ def learner_rates(results: Results, title: str, env: str, assignments: Sequence[
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup:
         setup.fill(items)
         settings = setup.spec.settings
-        trainer, transfer = build_trainer(settings, setup.spec.spaces, seed=0)
+        trainer = build_trainer(settings, setup.spec.spaces, seed=0)
         batch = Sampler(setup.run().storage, resident=False).sample(settings.learner.batch_size, beta=0.4)
-        data, updates = transfer.send(batch.data), []
+        data = {path: column[None] for path, column in DeviceTransfer(trainer.device).send(batch.data).items()}
+        updates = []
         if settings.learner.compile:
-            trainer.compile(Compiler("the update", transfer.device, wait=lambda: True))
+            trainer.compile(Compiler("the update", trainer.device, wait=lambda: True))
 
         def bare_update() -> None:
-            updates.append(trainer.update(data, batch.weights, 1))
+            updates.append(trainer.update(data, batch.weights[None], 1))
             if len(updates) > 1:  # As in the learner, a GPU may be one update behind.
                 np.asarray(updates.pop(0).priorities)
 

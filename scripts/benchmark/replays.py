@@ -14,7 +14,8 @@ import numpy as np
 from apex.actor.outbox import Outbox
 from apex.actor.writer_process import WriterProcess
 from apex.config.sections import LearnerSettings
-from apex.learner.prefetcher import Prefetcher
+from apex.core.scheduler import INLINE
+from apex.learner.dataset import Prefetcher
 from apex.replay import Replay
 from apex.replay.sampler import Sampler, importance_weights
 from apex.replay.storage import Storage
@@ -42,7 +43,7 @@ def prefetched_rate(storage: Storage, sampler: Sampler, size: int, seconds: floa
 
         def one_round() -> None:
             batch = batches.next()
-            importance_weights(batch.probabilities, 0.4)
+            importance_weights(batch.probabilities[0], 0.4)
             batches.update_priorities(batch.ids, RNG.random(size))
 
         return size * rate(one_round, seconds)
@@ -82,7 +83,7 @@ def against_torchrl(results: Results) -> None:
 def _inserting(results: Results, kind: str, env: str, recording: Recording, reverb: Worker) -> None:
     """The recorded steps go through an actor's adder and outbox, and its writer process."""
     with bench(env) as setup:
-        with setup.learner(serial=True):
+        with setup.learner(INLINE):
             run = setup.run()
         with closing(WriterProcess(Lease.claim(run, "actor 0", Event()), Event())) as writer:
             outbox = Outbox(

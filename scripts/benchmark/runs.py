@@ -10,6 +10,7 @@ from pathlib import Path
 from apex.actor.build import open_actor
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve
+from apex.core.scheduler import INLINE, THREADED, Scheduler
 from apex.core.signals import Stop
 from apex.learner.build import open_learner
 from apex.learner.loop import Learner
@@ -30,12 +31,12 @@ class Bench:
     def run(self) -> Run:
         return Run.open(self.store, "bench")
 
-    def learner(self, *, serial: bool = False) -> AbstractContextManager[Learner]:
-        return open_learner(self.spec, self.store, "bench", self.folder, Stop(), serial=serial)
+    def learner(self, scheduler: Scheduler = THREADED) -> AbstractContextManager[Learner]:
+        return open_learner(self.spec, self.store, "bench", self.folder, Stop(), scheduler=scheduler)
 
     def fill(self, items: int) -> None:
         """By a real actor, beside a learner that takes the updates that the throttle asks for."""
-        with self.learner(serial=True) as learner, open_actor(run := self.run(), 0, Stop(), serial=True) as actor:
+        with self.learner(INLINE) as learner, open_actor(run := self.run(), 0, Stop(), serial=True) as actor:
             while (progress := run.progress()).replay.inserted < items or not progress.learner_steps:
                 actor.step()
                 if self.spec.settings.replay.samples_per_insert or progress.replay.inserted >= items:

@@ -103,7 +103,7 @@ def test_smoothing_moves_the_targets_action_by_no_more_than_its_clip():
 def test_the_policys_loss_moves_neither_critic_nor_encoder():
     trainer = make_agent(LEVERS, dpg={}).make_trainer(OptimizerSettings())
     before = trainer.weights()
-    trainer.update(BATCH, np.zeros(5, np.float32), 0)
+    update(trainer, BATCH, weights=0)
     assert {name.split(".")[0] for name, array in trainer.weights().items() if (array != before[name]).any()} == {
         "policy"
     }

@@ -8,8 +8,8 @@ from apex.adders.nstep import transition_fields
 from apex.adders.sequences import sequence_fields
 from apex.agents.dqn.agent import QAgent
 from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
-from apex.agents.training.transfer import DeviceTransfer
 from apex.jit import Compiler
+from apex.learner.dataset import DeviceTransfer
 from apex.replay.reader import Stacks
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update, windows
 

@@ -242,7 +242,7 @@ def test_an_action_that_the_mask_forbids_is_refused():
 def test_each_loss_trains_only_its_own_parameters_at_its_own_rate_and_rhythm():
     trainer, batch = trainer_of(Sac, LEVERS), random_batch(LEVERS, 5)
     before = trainer.state()
-    result = trainer.update(batch, np.zeros(5, np.float32), 2)  # The main loss has weight 0.
+    result = update(trainer, batch, 2, weights=0)  # The main loss has weight 0.
     moved = {name: np.abs(after - before[name]).max() for name, after in trainer.state().items() if "online" in name}
     assert {name.split(".")[1] for name in moved if moved[name]} == {"policy", "temperature"}
     assert (moved["online.policy.bias"], moved["online.temperature.0"]) == pytest.approx((1e-3, 1e-2), rel=1e-3)

@@ -53,7 +53,7 @@ def test_the_papers_preset_takes_the_steps_of_a_loss_that_is_summed_over_time(re
     summed = OptimizerSettings(learning_rate=1e-4, epsilon=1e-3, clip_norm=40)
     for optimizer, weight in ((preset.optimizer, 1), (summed, preset.own.length)):
         (trainer := agent.make_trainer(optimizer)).restore(start)
-        trainer.update(batch, np.full(len(batch["action"]), weight, np.float32), 1)
+        update(trainer, batch, 1, weights=weight)
         steps.append(
             np.concatenate([(new - start[f"online.{name}"]).ravel() for name, new in trainer.weights().items()])
         )

@@ -6,8 +6,8 @@ import torch
 
 from apex.agents import OptimizerSpec
 from apex.agents.networks.weights import export_weights
+from apex.agents.optimizer import Optimizer
 from apex.agents.settings import NetworkSettings, OptimizerSettings
-from apex.agents.training.optimizer import Optimizer
 from apex.config.presets import preset_names
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
@@ -101,7 +101,7 @@ def test_an_item_of_importance_weight_0_teaches_nothing():
     for last_return in (0, 100):
         trainer = make_agent().make_trainer(OptimizerSettings())
         batch = BATCH | {"n_step_return": np.array([1, 1, 1, 1, last_return], np.float32)}
-        trainer.update(batch, np.array([1, 1, 1, 1, 0], np.float32), 0)
+        update(trainer, batch, weights=[1, 1, 1, 1, 0])
         results.append(trainer.weights())
     assert distance(*results) == 0
 
@@ -133,6 +133,6 @@ def test_the_optimizer_steps_as_torchs_own_class_does(name, twin):
     )
     for step in range(3):
         theirs.grad = torch.tensor([1.0, -2.0, step])
-        optimizer.descend({0: theirs.grad.clone()})
+        optimizer.step({0: theirs.grad.clone()})
         twin.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)

@@ -16,7 +16,8 @@ from apex.config import presets
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.jit import Compiler
-from apex.learner.training import build_trainer
+from apex.learner.build import build_trainer
+from apex.learner.dataset import DeviceTransfer
 from tests.support.agents import played_batch, update
 from tests.support.simulated_cuda.streams import watching
 
@@ -59,7 +60,8 @@ def spec_of(case):
 
 def trainer_on(device, spec, serial=False, **learner):
     settings = replace(spec.settings, learner=replace(spec.settings.learner, device=str(device), **learner))
-    return build_trainer(settings, spec.spaces, seed=0, serial=serial)
+    trainer = build_trainer(settings, spec.spaces, seed=0, repeatable=serial)
+    return trainer, DeviceTransfer(trainer.device)
 
 
 def play(device, spec, weights):

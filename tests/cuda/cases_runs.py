@@ -10,9 +10,9 @@ import torch
 
 import apex
 from apex.actor.build import open_actor
+from apex.agents import distributed
 from apex.agents.devices import set_up_torch
 from apex.agents.settings import OptimizerSettings
-from apex.agents.training import distributed
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.core.signals import Stop

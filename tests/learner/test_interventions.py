@@ -10,7 +10,7 @@ from apex.run import catalog
 from apex.run.demo_buffers import create_kept, open_kept
 from apex.run.folder import RunFolder
 from apex.store.connection import Store
-from tests.learner.test_mixture import fill
+from tests.learner.test_dataset import fill
 from tests.support.runs import create_run
 
 

@@ -13,6 +13,7 @@ from apex.agents.settings import IMITATED
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.core.arrays import STATISTICS, DivergedError
+from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.errors import ReplacedError
 from apex.learner.build import open_learner
@@ -39,10 +40,10 @@ def train(store, name, tmp_path, monkeypatch):
         quick = [option.removeprefix("--set=") for option in QUICK]
         spec = resolve(Request.load(assignments=[*quick, "run.steps=3400", *assignments]))
         with (
-            open_learner(spec, store, name, RunFolder(tmp_path), Stop(), serial=True) as learner,
+            open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
             open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
         ):
-            while not learner.stop_conditions.ending:
+            while not learner.stop_conditions.stop_reason:
                 actor.step()
                 learner.step()
 
@@ -83,7 +84,7 @@ def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, sto
 def test_priorities_that_come_late_reach_their_own_items(train, store, name, tmp_path):
     def spy(trainer, real, data, weights, step):
         real(data, weights, step)
-        return SimpleNamespace(is_ready=False, priorities=1000 + data["action"].float().numpy(), metrics={})
+        return SimpleNamespace(is_ready=False, priorities=1000 + data["action"].float().numpy(), metrics=[{}])
 
     train(spy)
     export_replay(Run.open(store, name).storage, tmp_path / "all.npz")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from apex.core.scheduler import InlineExecutor
-from apex.learner.prefetcher import Prefetcher
+from apex.learner.dataset import Prefetcher
 from apex.replay import Field, Replay
 from apex.replay.npz import export_replay
 from apex.replay.sampler import Sampler
@@ -19,8 +19,8 @@ def test_batches_are_whole_and_each_items_last_priority_is_the_one_stored(url, n
     )
     for step in range(300):
         batch = batches.next()
-        assert batch.data["x"].shape == (4, 1100) and np.ptp(batch.data["x"], axis=1).max() == 0
-        wanted[batch.data["x"][:, 0].astype(int)] = 2 + step
+        assert batch.data["x"].shape == (1, 4, 1100) and np.ptp(batch.data["x"], axis=2).max() == 0
+        wanted[batch.data["x"][0, :, 0].astype(int)] = 2 + step
         batches.update_priorities(batch.ids, np.full(4, 2.0 + step))
     batches.close()
     export_replay(storage, tmp_path / "all.npz")

@@ -8,7 +8,7 @@ from apex.agents import registry
 from apex.config.settings import Settings
 from apex.errors import UsageError
 from apex.learner import sizing
-from apex.learner.training import build_trainer
+from apex.learner.build import build_trainer
 from tests.support.agents import VECTORS
 
 CPU = torch.device("cpu")
@@ -19,7 +19,7 @@ import psutil
 import torch._dynamo
 from apex.config.settings import Settings
 from apex.core.spaces import Bounds, Spaces
-from apex.learner.training import build_trainer
+from apex.learner.build import build_trainer
 from apex.errors import UsageError
 
 torch.set_num_threads(1)
@@ -71,7 +71,7 @@ def test_an_encoder_of_the_users_is_built_once_and_counts_towards_what_is_publis
 
     monkeypatch.setitem(registry._ENCODERS, "wide", encoder)
     monkeypatch.setattr(sizing, "MAX_PUBLISHED_BYTES", 100_000)
-    monkeypatch.setattr("apex.learner.training.set_up_torch", lambda **_: None)
+    monkeypatch.setattr("apex.learner.build.set_up_torch", lambda **_: None)
     with pytest.raises(UsageError, match=r"network\.options"):
         build_trainer(Settings.from_values({"network.encoder": "wide", "learner.device": "cpu"}), VECTORS, seed=0)
     assert built == [(3,)]

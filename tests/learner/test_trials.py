@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from apex.config.settings import Settings
+from apex.core.scheduler import THREADED
 from apex.learner import trials as module
 from apex.learner.trials import Trials
 from tests.support.runs import claim, create_run
@@ -17,7 +18,7 @@ def run(store, name):
 
 
 def open_trial(run, *, is_final=False):
-    trials = Trials(claim(run, "learner"), Settings.from_sections(run.manifest.settings), serial=False)
+    trials = Trials(claim(run, "learner"), Settings.from_sections(run.manifest.settings), THREADED)
     return trials.play(WEIGHTS, 10, is_final=is_final)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.training.transfer import DeviceTransfer
 from apex.errors import FormatError
+from apex.learner.dataset import DeviceTransfer
 from apex.replay import Field
 from apex.replay.blocks import Layout
 from apex.replay.reader import Buffers, Reader

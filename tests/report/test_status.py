@@ -1,4 +1,5 @@
 import sys
+from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -70,20 +71,21 @@ def test_small_and_huge_returns_show_their_digits(store, name):
 
 
 def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
-    batches = SimpleNamespace(diagnostics=lambda: {"largest_return": None})
-    run, updater = create_run(store, name), SimpleNamespace(stopwatch=Stopwatch("update"), batches=batches)
+    dataset = SimpleNamespace(diagnostics=lambda: {"largest_return": None})
+    run = create_run(store, name)
+    updater = SimpleNamespace(stopwatch=Stopwatch("update"), dataset=dataset, metrics=deque())
     learner = SimpleNamespace(
         updater=updater,
         publisher=SimpleNamespace(progress=run.progress()),
-        throttle=SimpleNamespace(achieved_ratio=lambda progress: None),
+        rate_limiter=SimpleNamespace(achieved_ratio=lambda progress: None),
         waiting=SimpleNamespace(recent=None),
         selector=SimpleNamespace(score=None),
         stop_conditions=SimpleNamespace(seconds_left=3),
     )
     reporter = MetricsReporter(claim(run, "learner"), learner, AgentSettings(), every=0)
     for loss in (sys.float_info.max, "text", "text", 1):
-        updater.on_metrics({"loss": loss})
-        updater.on_metrics({"loss": loss, "rare": 2})
+        updater.metrics.append({"loss": loss})
+        updater.metrics.append({"loss": loss, "rare": 2})
         reporter.report()
     rows = [event.data for event in run.events("metrics", after="0-0", limit=10)]
     assert [row.get("loss") for row in rows] == [sys.float_info.max, None, None, 1]

@@ -16,7 +16,7 @@ from apex.run.folder import Label, RunFolder
 from apex.run.state import Run
 from apex.store import snapshot as copying
 from apex.store.connection import Store
-from tests.learner.test_mixture import fill
+from tests.learner.test_dataset import fill
 from tests.support.runs import claim, create_run, report_episodes
 
 

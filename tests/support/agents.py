@@ -83,5 +83,22 @@ def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
     return batch, np.concatenate([items.priorities for items in blocks])
 
 
-def update(trainer, batch, step=0):
-    return trainer.update(batch, np.ones(len(batch["action"]), np.float32), step)
+class FirstResult:
+    """The result of a call's first update. Like that of the call, it is read only when asked for."""
+
+    def __init__(self, result):
+        self._result = result
+
+    @property
+    def priorities(self):
+        return self._result.priorities[0]
+
+    @property
+    def metrics(self):
+        return self._result.metrics[0]
+
+
+def update(trainer, batch, step=0, weights=1):
+    """One update on a batch of [B, ...]."""
+    weights = np.full((1, len(batch["action"])), weights, np.float32)
+    return FirstResult(trainer.update({path: column[None] for path, column in batch.items()}, weights, step))

@@ -9,10 +9,9 @@ from apex.adders.sequences import sequence_fields
 from apex.agents.settings import NetworkSettings, OptimizerSettings
 from apex.config.sections import ReplaySettings
 from apex.core.signals import Stop
-from apex.learner.prefetcher import Drawn
-from apex.learner.ranks import Vote
-from apex.learner.torchrun import open_ranks
-from apex.learner.updater import Updater
+from apex.learner.dataset import Batches
+from apex.learner.loop import Updater
+from apex.learner.ranks import Vote, open_ranks
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, windows
 
 KINDS = ("dqn", "dpg", "r2d2")
@@ -28,18 +27,18 @@ def train(ranks, *, calibrates=False, kind="dqn"):
         data = [played_batch(agent, sequence_fields(spaces, windows(agent)), trainer.weights(), [16])[0]] * 5
     share = slice(ranks.rank, None, ranks.size)
     batches = [
-        Drawn(
-            {name: column[share].copy() for name, column in data[seed].items()},
-            np.arange(8)[share],
-            np.random.default_rng(seed).random(8)[share],
+        Batches(
+            {name: column[None, share].copy() for name, column in data[seed].items()},
+            np.arange(8)[None, share],
+            np.random.default_rng(seed).random(8)[None, share],
         )
         for seed in range(5)
     ]
     batches.insert(2 + ranks.rank, None)  # Each rank finds its replay empty at another moment.
-    source = SimpleNamespace(next=lambda: batches.pop(0), update_priorities=lambda *_: None, reads_ahead=True)
-    updater = Updater(trainer, source, ranks, ReplaySettings(), 0)
+    source = SimpleNamespace(next=lambda count: batches.pop(0), update_priorities=lambda *_: None, reads_ahead=True)
+    updater = Updater(source, trainer, ranks, ReplaySettings(), 0)
     while updater.steps < 5:
-        updater.update()
+        updater.update(1)
     return trainer.state()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import apex as library
 from apex import Recorder
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.replay.sampler import Sampler
 from apex.run.demo_buffers import open_kept
 from apex.run.state import Run

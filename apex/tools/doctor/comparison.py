@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from apex.agents.devices import choose_device
-from apex.agents.training.trainer import Trainer
+from apex.agents.trainer import Trainer
 from apex.config.request import Request
 from apex.config.resolving import RunSpec, resolve
 from apex.core.arrays import STATISTICS, Array
 from apex.envs.make import make_envs
 from apex.jit import Compiler
-from apex.learner.training import build_trainer
+from apex.learner.build import build_trainer
+from apex.learner.dataset import DeviceTransfer
 from apex.replay.blocks import Layout
 from apex.replay.reader import Columns, Reader
 
@@ -30,8 +31,9 @@ _UPDATES, _BLOCKS = 30, 200
 def compare(spec: RunSpec) -> dict[str, Any]:
     """The devices draw different random numbers, so the settings must make an update that draws none."""
     on_cpu = replace(spec.settings, learner=replace(spec.settings.learner, device="cpu"))
-    reference, _ = build_trainer(on_cpu, spec.spaces, seed=0)
-    trainer, transfer = build_trainer(spec.settings, spec.spaces, seed=0)
+    reference = build_trainer(on_cpu, spec.spaces, seed=0)
+    trainer = build_trainer(spec.settings, spec.spaces, seed=0)
+    transfer = DeviceTransfer(trainer.device)
     trainer.restore(reference.state())
     batches, start = _played_batches(spec), _flat_weights(reference)
     wanted = _train(reference, batches)
@@ -63,8 +65,9 @@ def _played_batches(spec: RunSpec) -> list[Columns]:
 
 
 def _train(trainer: Trainer, batches: list[Any], first: int = 0) -> Array:
-    weights = np.linspace(0.5, 1, len(batches[0]["action"]), dtype=np.float32)
-    return np.array([trainer.update(batch, weights, step).priorities for step, batch in enumerate(batches, first)])
+    weights = np.linspace(0.5, 1, len(batches[0]["action"]), dtype=np.float32)[None]
+    stacks = ({path: column[None] for path, column in batch.items()} for batch in batches)
+    return np.array([trainer.update(data, weights, step).priorities[0] for step, data in enumerate(stacks, first)])
 
 
 def _updates_per_second(trainer: Trainer, batch: Any) -> float:

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from apex.core.scheduler import InlineExecutor
-from apex.learner.mixture import Mixture
-from apex.learner.prefetcher import Prefetcher
+from apex.core.scheduler import INLINE, InlineExecutor
+from apex.learner.dataset import Dataset, Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.sampler import Sampler
@@ -31,20 +30,20 @@ def test_a_share_of_each_batch_is_kept_items_and_each_replay_has_its_own_priorit
         return Prefetcher(storage, sampler, InlineExecutor(), batch_size=size, priority_lag=0, send=send)
 
     def draw(count):
-        batches = [mixture.next() for _ in range(count)]
-        marks = np.array([batch.data["n_step_return"] for batch in batches])
-        return np.concatenate([batch.ids for batch in batches]), marks
+        batches = [dataset.next(1) for _ in range(count)]
+        return batches, np.concatenate([batch.data["n_step_return"] for batch in batches])
 
-    mixture = Mixture(run, prefetcher, batch_size=40, share=0.25, imitated=["interventions"], seed=0, serial=True)
+    dataset = Dataset(run, prefetcher, INLINE, batch_size=40, demo_share=0.25, imitated=["interventions"], seed=0)
     fill(run.storage, [0, 1])
     assert set(draw(32)[1].ravel()) == {0, 1}
     fill(create_kept(run, "demos"), [10, 11])
     fill(create_kept(run, "interventions"), [20, 21])
-    batch = mixture.next().data
+    batch = dataset.next(1).data
     assert (batch["is_imitated"] == (batch["n_step_return"] >= 20)).all()
-    ids, marks = draw(20)
+    batches, marks = draw(20)
     assert ((marks >= 10).sum(1) == 10).all()
-    mixture.update_priorities(ids, np.where(np.isin(marks.ravel(), [1, 10]), 9.0, 1.0))
+    for batch, its_marks in zip(batches, marks, strict=True):
+        dataset.update_priorities(batch, np.where(np.isin(its_marks[None], [1, 10]), 9.0, 1.0))
     marks = draw(300)[1]
     shares = {mark: (marks == mark).mean() for mark in (0, 1, 10, 11, 20, 21)}
     assert shares == pytest.approx({0: 0.075, 1: 0.675, 10: 0.1125, 11: 0.0125, 20: 0.0625, 21: 0.0625}, abs=0.01)

@@ -1,10 +1,11 @@
 """A gradient step, with its clipping and its learning-rate schedule."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from torch.optim.adam import adam
 
 from apex.agents.contract import OptimizerSpec
@@ -14,16 +15,16 @@ from apex.core.arrays import Tensors
 from apex.jit import foreach
 
 Gradients = dict[int, Tensor]
-"""By the number of the parameter, for those that the loss reaches."""
+"""By the index of the parameter, for those that the loss reaches."""
 
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg", "grad_avg")}
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+_adam = partial(adam, fused=True, beta1=0.9, beta2=0.999, weight_decay=0.0, amsgrad=False, maximize=False)
 
 
 class Optimizer:
-    """All that changes between steps is in tensors, so that one graph serves them all.
+    """Adam or RMSprop. All that changes between steps is in tensors, so that one compiled graph serves every step.
 
-    torch's optimizer classes would import its compiler, which takes seconds.
+    torch's optimizer classes cannot be traced, and would import its compiler, which takes seconds.
     """
 
     def __init__(self, spec: OptimizerSpec, settings: OptimizerSettings, device: torch.device) -> None:
@@ -41,61 +42,39 @@ class Optimizer:
         ]
 
     def schedule(self, step: int) -> None:
-        """Take the learning rate of this update."""
+        """Set the learning rate for the update that follows `step` others."""
         first, last = self._settings.learning_rate, self._settings.final_learning_rate
         if last is not None:
             self.learning_rate = first + (last - first) * min(1, step / self._settings.decay_updates)
             self._rate.fill_(self.learning_rate)
 
-    def differentiate(self, loss: Tensor, *, is_alone: bool) -> Gradients:
-        """It leaves the parameters of other optimizers alone."""
-        self._forget_gradients()
+    def backward(self, loss: Tensor, *, is_alone: bool) -> Gradients:
+        """Return the gradients of this optimizer's parameters. Unless it `is_alone`, the graph is kept for others."""
+        self._zero_grad()
         trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         if trained and loss.requires_grad:
             torch.autograd.backward(loss, retain_graph=not is_alone, inputs=None if is_alone else trained)
         gradients = {index: each.grad for index, each in enumerate(self._parameters) if each.grad is not None}
-        self._forget_gradients()
+        self._zero_grad()
         return gradients
 
     @torch.no_grad()
-    def descend(self, by_number: Gradients) -> None:
-        settings, gradients = self._settings, list(by_number.values())
-        parameters, states = [self._parameters[i] for i in by_number], [self._states[i] for i in by_number]
-        first, second, steps = ([state[name] for state in states] for name in (*_MOMENTS[settings.name], "step"))
-        if settings.clip_norm:
-            norm = torch.nn.utils.get_total_norm(gradients, foreach=not parameters[0].is_mps)
-            foreach("mul_", gradients, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
-        if settings.name == "adam":
-            adam(
-                parameters,
-                gradients,
-                first,
-                second,
-                [],
-                steps,
-                fused=True,
-                lr=self._rate,
-                eps=settings.epsilon,
-                **_ADAM,
-            )
+    def step(self, by_index: Gradients) -> None:
+        """Clip the gradients in place, and update the parameters that they are of."""
+        gradients = list(by_index.values())
+        parameters = [self._parameters[index] for index in by_index]
+        if self._settings.clip_norm:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+            clip_grad_norm_(parameters, self._settings.clip_norm)
+            self._zero_grad()
+        names = (*_MOMENTS[self._settings.name], "step")
+        first, second, steps = ([self._states[index][name] for index in by_index] for name in names)
+        if self._settings.name == "adam":
+            _adam(parameters, gradients, first, second, [], steps, lr=self._rate, eps=self._settings.epsilon)
         else:
             foreach("add_", steps, 1)
             self._rmsprop(parameters, gradients, first, second)
-
-    def _forget_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
-
-    def _rmsprop(
-        self, parameters: list[Tensor], gradients: list[Tensor], squares: list[Tensor], means: list[Tensor]
-    ) -> None:
-        """Centered, as in torch, whose own would read the rate's value."""
-        share = 1 - self._settings.rmsprop_decay
-        foreach("lerp_", squares, foreach("mul", gradients, gradients), share)
-        foreach("lerp_", means, gradients, share)
-        deviations = foreach("sqrt", foreach("addcmul", squares, means, means, value=-1))
-        foreach("add_", deviations, self._settings.epsilon)
-        foreach("addcdiv_", parameters, foreach("mul", gradients, self._rate), deviations, value=-1)
 
     def state(self) -> Tensors:
         return {
@@ -107,4 +86,20 @@ class Optimizer:
     def restore(self, state: Tensors) -> None:
         for path, array in state.items():
             index, name = path.split(".")
-            self._states[int(index)][name].copy_(torch.tensor(array).reshape_as(self._states[int(index)][name]))
+            tensor = self._states[int(index)][name]
+            tensor.copy_(torch.tensor(array).reshape_as(tensor))
+
+    def _zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _rmsprop(
+        self, parameters: list[Tensor], gradients: list[Tensor], squares: list[Tensor], means: list[Tensor]
+    ) -> None:
+        """Centered RMSprop. torch's function reads the learning rate's value, so it cannot be traced."""
+        share = 1 - self._settings.rmsprop_decay
+        foreach("lerp_", squares, foreach("mul", gradients, gradients), share)
+        foreach("lerp_", means, gradients, share)
+        deviations = foreach("sqrt", foreach("addcmul", squares, means, means, value=-1))
+        foreach("add_", deviations, self._settings.epsilon)
+        foreach("addcdiv_", parameters, foreach("mul", gradients, self._rate), deviations, value=-1)

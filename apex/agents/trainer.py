@@ -1,0 +1,312 @@
+"""Gradient descent on any agent's loss, with a target network. Shapes name K batches of B items."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from apex.agents.contract import ContractError, Losses, OptimizerSpec, Tree, check_losses, check_names
+from apex.agents.distributed import average, copy_from_first, has_ranks
+from apex.agents.networks.encoders import Encoder
+from apex.agents.networks.noisy import noisy_layers
+from apex.agents.networks.statistics import RewardStatistics
+from apex.agents.networks.weights import export_weights, load_weights
+from apex.agents.optimizer import Gradients, Optimizer
+from apex.agents.settings import AgentSettings, OptimizerSettings
+from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
+from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed
+from apex.replay.blocks import nest
+from apex.run.events import metric_name
+
+Due = tuple[str, ...]
+"""The names of the optimizers that step at an update."""
+
+_STATISTICS_EVERY = 16
+"""Updates between refreshes of the normalising statistics. They move slowly, and a refresh costs a small update."""
+
+
+class Trainer:
+    """Holds the online network, its target and its optimizers, of which the main one is named "".
+
+    `name` is that of `loss`, for errors. The arrays that it returns are copies, which other threads may read while
+    training goes on.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        loss: Callable[[Any, Any, Tree, Tensor], Losses],
+        optimizers: dict[str, OptimizerSpec],
+        agent: AgentSettings,
+        optimizer: OptimizerSettings,
+        *,
+        name: str,
+        unpublished: tuple[str, ...],
+    ) -> None:
+        self.device = next(network.parameters()).device
+        self.online = network
+        self._statistics = [buffer for name, buffer in network.named_buffers() if STATISTICS in name]
+        self._rewards = RewardStatistics(network, agent) if agent.normalize_rewards else None
+        shared = {id(buffer): buffer for buffer in self._statistics}  # Both networks normalise a batch alike.
+        self.target = copy.deepcopy(network, shared).eval().requires_grad_(False)
+        self.target.to(self.device)  # This packs an RNN's copied weights into one buffer, as cuDNN wants them.
+        self._saved_names = set(network.state_dict())
+        self._encoders = [module for module in network.modules() if isinstance(module, Encoder)]
+        self._noisy_layers = noisy_layers(self.online) + noisy_layers(self.target)
+        self._loss = loss
+        self._name = name
+        self._unpublished = unpublished
+        self._settings = agent
+        self._optimizers = {name: Optimizer(spec, optimizer, self.device) for name, spec in optimizers.items()}
+        self._step = torch.zeros((), dtype=torch.int64, device=self.device)  # A tensor, so one graph serves all steps.
+        self._compiler: Compiler | None = None
+        self._functions: dict[tuple[Due, int], TensorFunction] = {}
+        self._metric_names: dict[Due, list[str]] = {}
+        self._reached: dict[str, list[int]] = {}
+
+    def update(
+        self, data: Mapping[str, Array | Tensor], weights: Array, first_step: int, ids: Array | None = None
+    ) -> "PendingResult":
+        """Take one update on each of K batches, where K is at most `updates_until_due(first_step)`.
+
+        `data` has a column of [K, B, ...] for each field's path, and `weights` the importance weights, [K, B].
+        `first_step` is the number of updates before these. By `ids`, [K, B], the statistics know an item again.
+        """
+        count = len(weights)
+        if count > 1 and count > self.updates_until_due(first_step):
+            raise ValueError(f"{count} updates from step {first_step} would pass a refresh of the target or statistics")
+        paths = list(data)
+        inputs = [to_device(values, self.device) for values in (weights, *data.values())]
+        if first_step == 0 or (self._statistics and first_step % _STATISTICS_EVERY == 0):
+            first_batch = nest({path: column[0] for path, column in zip(paths, inputs[1:], strict=True)})
+            if first_step == 0:
+                self._calibrate(first_batch)
+            self._update_statistics(first_batch, np.arange(weights.shape[1]) if ids is None else ids[0])
+        result = PendingResult()
+        for index in range(count):
+            self._update_once(paths, [tensor[index] for tensor in inputs], first_step + index, result)
+        if (first_step + count) % self._settings.target_every == 0 and not self._graph_updates_target:
+            self._update_target()
+        return result
+
+    def updates_until_due(self, step: int) -> float:
+        """How many updates can follow `step` others before the target or the statistics are to be refreshed."""
+        periods = []
+        if self._statistics:
+            periods.append(_STATISTICS_EVERY)
+        if not self._graph_updates_target:
+            periods.append(self._settings.target_every)
+        return min((period - step % period for period in periods), default=math.inf)
+
+    def _update_once(self, paths: list[str], inputs: list[Tensor], step: int, result: "PendingResult") -> None:
+        """Set the tensors that vary with the step, and run `_learn` or its compiled code."""
+        self._step.fill_(step)
+        for optimizer in self._optimizers.values():
+            optimizer.schedule(step)
+        due = tuple(name for name, optimizer in self._optimizers.items() if step % optimizer.every == 0)
+        values, *gradients = self._function(due, paths)(*inputs)
+        result.add(values, self._metric_names[due], self._optimizers[""].learning_rate)
+        if gradients:
+            self._step_with_other_ranks(due, gradients)
+
+    def _learn(self, due: Due, paths: list[str], weights: Tensor, *columns: Tensor) -> list[Tensor]:
+        """One update, as a function that can be compiled. Returns the priorities and the metrics in one vector.
+
+        With several ranks it stops before the optimizers' steps, and returns the gradients too.
+        """
+        batch = nest(dict(zip(paths, columns, strict=True)))
+        losses, priorities, metrics = self._forward(batch, weights)
+        values = torch.cat([priorities, torch.stack([metric.detach() for metric in metrics.values()])]).float()
+        if list(metrics) != self._metric_names.get(due):
+            check_names(self._name, metrics)
+            self._metric_names[due] = list(metrics)
+        gradients = {name: self._backward(name, losses) for name in due}
+        if has_ranks():
+            self._reached |= {name: list(each) for name, each in gradients.items()}
+            return [values, *(gradient for each in gradients.values() for gradient in each.values())]
+        for name in due:
+            self._optimizers[name].step(gradients[name])
+        if self._graph_updates_target:
+            self._update_target()
+        return [values]
+
+    def _forward(self, batch: Tree, weights: Tensor) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
+        """Call the agent's loss. Returns the loss of each optimizer, the priorities, and the metrics."""
+        for layer in self._noisy_layers:
+            layer.redraw()
+        if self._rewards:
+            batch = batch | {"n_step_return": self._rewards.normalize(batch["n_step_return"])}
+        found = self._loss(self.online, self.target, batch, self._step)
+        check_losses(self._name, found, len(weights))
+        main = (found.per_item * weights).mean()
+
+        metrics = {"loss": main} | {f"loss_{name}": loss for name, loss in found.others.items()}
+        metrics |= {metric_name(name): value for name, value in found.metrics.items()}
+        if self._rewards and "value" in found.metrics:  # A predicted return, which people compare with real ones.
+            metrics["value"] = found.metrics["value"] * self._rewards.unit
+
+        losses = {name: loss for name, loss in found.others.items() if name in self._optimizers}
+        auxiliary = [loss for name, loss in found.others.items() if name not in losses]
+        losses[""] = sum(auxiliary, main)
+        return losses, found.priorities.detach().abs(), metrics
+
+    def _backward(self, name: str, losses: dict[str, Tensor]) -> Gradients:
+        if name not in losses:
+            wanted = f"that loss at every update at which the optimizer {name!r} steps"
+            raise ContractError(self._name, f"no others[{name!r}] at step {int(self._step)}", wanted)
+        gradients = self._optimizers[name].backward(losses[name], is_alone=len(self._optimizers) == 1)
+        if not gradients:
+            what = f"others[{name!r}]" if name else "per_item"
+            wanted = "a loss that depends on the online parameters of its optimizer"
+            raise ContractError(self._name, f"no {what} with a gradient", wanted)
+        return gradients
+
+    def _step_with_other_ranks(self, due: Due, gradients: Sequence[Tensor]) -> None:
+        """Average the gradients, and step. It is never compiled, so the ranks' weights stay equal to the bit."""
+        averaged = [gradient.clone() for gradient in gradients]
+        average(averaged)
+        remaining = iter(averaged)
+        for name in due:
+            self._optimizers[name].step({index: next(remaining) for index in self._reached[name]})
+
+    @property
+    def _graph_updates_target(self) -> bool:
+        """Whether `_learn` does that. A rarer update costs little outside the graph, and would need a second one."""
+        return self._settings.target_every == 1 and not has_ranks()
+
+    @torch.no_grad()
+    def _update_target(self) -> None:
+        tau = self._settings.target_rate
+        foreach("lerp_", list(self.target.parameters()), list(self.online.parameters()), tau)
+        self._copy_buffers()
+
+    def _copy_buffers(self) -> None:
+        """Copy the online network's buffers to the target, after averaging them over the ranks."""
+        buffers = {name: buffer for name, buffer in self.online.named_buffers() if STATISTICS not in name}
+        average([each for name, each in buffers.items() if name in self._saved_names and each.is_floating_point()])
+        for name, buffer in buffers.items():
+            self.target.get_buffer(name).copy_(buffer)
+
+    def _calibrate(self, batch: Tree) -> None:
+        for encoder in self._encoders:
+            encoder.calibrate(batch["obs"])
+        self._copy_buffers()
+
+    def _update_statistics(self, batch: Tree, ids: Array) -> None:
+        """Refresh the statistics of observations and rewards, if there are any. All ranks take those of rank 0."""
+        for encoder in self._encoders:
+            encoder.update_statistics(batch["obs"])
+        if self._rewards:
+            returns = batch["n_step_return"].reshape(len(ids), -1)
+            discounts = batch["discount"].reshape(len(ids), -1)
+            is_real = batch.get("mask", torch.ones_like(returns))
+            self._rewards.update(returns, discounts, to_device(ids, self.device), is_real)
+        copy_from_first(self._statistics)
+
+    def compile(self, compiler: Compiler) -> None:
+        """Let it replace the update with one graph for each set of optimizers that step together."""
+        self._compiler = compiler
+        self._functions = {}
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._functions) and all(map(is_compiled, self._functions.values()))
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the updates are now replays of CUDA graphs."""
+        return bool(self._functions) and all(map(is_replayed, self._functions.values()))
+
+    def _function(self, due: Due, paths: list[str]) -> TensorFunction:
+        key = due, len(paths)
+        if key not in self._functions:
+            function: TensorFunction = partial(self._learn, due, paths)
+            if self._compiler:
+                agent = getattr(self._loss, "__self__", None)
+                function = self._compiler.jit(function, owners=[agent, self.online, self.target])
+            self._functions[key] = function
+        return self._functions[key]
+
+    def weights(self) -> Tensors:
+        """The weights that actors get."""
+        return export_weights(self.online, without=self._unpublished)
+
+    @property
+    def unpublished_names(self) -> set[str]:
+        """The names of the weights that actors do not get, such as a critic's."""
+        return {name for name in self._saved_names if name.startswith(self._unpublished)}
+
+    def state(self) -> Tensors:
+        """All that a checkpoint holds: both networks and the optimizers."""
+        parts = {WEIGHTS_PREFIX: export_weights(self.online), "target.": export_weights(self.target)}
+        parts |= {_prefix(name): optimizer.state() for name, optimizer in self._optimizers.items()}
+        return {prefix + name: tensor for prefix, tensors in parts.items() for name, tensor in tensors.items()}
+
+    def restore(self, state: Tensors) -> None:
+        load_weights(self.online, with_prefix(state, WEIGHTS_PREFIX))
+        load_weights(self.target, with_prefix(state, "target."))
+        for name, optimizer in self._optimizers.items():
+            optimizer.restore(with_prefix(state, _prefix(name)))
+
+    def start_from(self, weights: Tensors) -> None:
+        """Go on from weights alone, without the rest of the state."""
+        for network in (self.online, self.target):
+            load_weights(network, weights, optional=self._unpublished)
+
+
+class PendingResult:
+    """The priorities and metrics of K updates. Until it `is_ready`, reading it waits for the GPU, once for all K."""
+
+    def __init__(self) -> None:
+        self._updates: list[tuple[Tensor, list[str], float]] = []
+        self._copied: torch.Event | None = None
+
+    def add(self, values: Tensor, metric_names: list[str], learning_rate: float) -> None:
+        """Start to bring an update's priorities and metrics to the host, before the next one overwrites them."""
+        on_host = values if values.is_cpu else values.to("cpu", non_blocking=values.is_cuda)
+        self._updates.append((on_host, metric_names, learning_rate))
+        if values.is_cuda:
+            self._copied = torch.cuda.current_stream(values.device).record_event()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._copied is None or bool(self._copied.query())
+
+    @property
+    def priorities(self) -> Array:
+        """[K, B]"""
+        return self._results[0]
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """One dict for each update."""
+        return self._results[1]
+
+    @cached_property
+    def _results(self) -> tuple[Array, list[dict[str, float]]]:
+        if self._copied:
+            self._copied.synchronize()
+        priorities, metrics = [], []
+        for tensor, names, learning_rate in self._updates:
+            values = tensor.numpy()
+            priorities.append(values[: -len(names)])
+            metrics.append(dict(zip(names, values[-len(names) :].tolist(), strict=True)))
+            metrics[-1]["learning_rate"] = learning_rate
+        return np.array(priorities), metrics
+
+
+def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
+    """Copy an array to the device by way of pinned memory. From other memory, the copy would wait for the GPU."""
+    if isinstance(values, Tensor):
+        return values
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _prefix(optimizer: str) -> str:
+    return f"optimizers.{optimizer}." if optimizer else "optimizer."

@@ -1,1 +1,0 @@
-"""Gradient descent on any agent's loss, on one device or several."""
