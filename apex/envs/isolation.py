@@ -1,7 +1,8 @@
-"""The boundary between apex and a simulator that runs in its process.
+"""Isolates apex from the user's code that runs in its process, and that code from apex.
 
-Every call of the user's code goes through `boundary.crossed`. Inside, the simulator finds the global generators and
-the modes of NumPy and torch as it left them. Outside, apex finds its own, and has its signals back.
+A command runs inside `hosting`, and each call of the user's code inside `boundary.crossed`. There, a simulator finds
+the global random generators, and the modes of NumPy and torch, as it left them. Outside, apex finds its own, and has
+its signals back. The user's modules are imported here too, and their environments are closed here.
 """
 
 import importlib
@@ -14,25 +15,25 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from apex.core.files import absolute, anchored
-from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
+from apex.envs.watchdog import FAILURES, Call, Hung, interrupted_after, own_board, watchdog
 from apex.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+Env = gymnasium.Env[Any, Any]
 
 SECONDS_TO_CLOSE = 5.0
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_OUR_MODES: dict[str, Any] = {
-    "errors": {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
-    "dtype": "torch.float32",
-    "gradients": True,
-    "device": "cpu",
-}
+_NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 
 
 class Generators:
@@ -44,9 +45,11 @@ class Generators:
         self._torch_state: Any = None
 
     def store(self) -> None:
+        """Note the present states of `random` and NumPy."""
         self._states = random.getstate(), np.random.get_state()
 
     def install(self) -> None:
+        """Give `random` and NumPy the states that were noted, or else the seed."""
         if self._states:
             random.setstate(self._states[0])
             np.random.set_state(self._states[1])
@@ -56,8 +59,9 @@ class Generators:
 
     @contextmanager
     def in_torch(self) -> Iterator[None]:
-        """apex draws from torch's generator too, so that one changes hands at every crossing."""
-        if not (torch := sys.modules.get("torch")):
+        """Give torch its state for this block only, since apex draws from that generator too."""
+        torch = sys.modules.get("torch")
+        if not torch:
             yield
             return
         generator = torch.default_generator
@@ -73,124 +77,191 @@ class Generators:
             generator.set_state(ours)
 
 
+class _Modes(NamedTuple):
+    """NumPy's handling of errors, and torch's defaults. Those given here are what apex needs."""
+
+    errors: Any = _NUMPY_ERRORS
+    dtype: str = "torch.float32"
+    gradients: bool = True
+    device: str = "cpu"
+
+    def install(self) -> "_Modes":
+        """Put these in force, and return those that were. Torch is never imported for this."""
+        errors = np.geterr()
+        if errors != self.errors:
+            np.seterr(**self.errors)
+        torch = sys.modules.get("torch")
+        if not torch:
+            return _Modes(errors)
+        found = _Modes(errors, str(torch.get_default_dtype()), torch.is_grad_enabled(), str(torch.get_default_device()))
+        if found != self:
+            torch.set_default_dtype(getattr(torch, self.dtype.removeprefix("torch.")))
+            torch.set_grad_enabled(self.gradients)
+            torch.set_default_device(None if self.device == "cpu" else self.device)
+        return found
+
+
+@dataclass
+class _Command:
+    """What is kept for the length of one command, or of one call such as `apex.train`."""
+
+    callers_modes: _Modes
+    simulators_modes: _Modes
+    handlers: dict[int, Any] = field(default_factory=dict)
+    """Ours, of the signals that stop a command."""
+    wakeup_fd: int = -1
+    imports: list[str] = field(default_factory=list)
+    idle_envs: dict[str, Env] = field(default_factory=dict)
+
+
 class Boundary:
+    """Switches the process between apex's global state and the simulator's."""
+
     def __init__(self) -> None:
+        self.command: _Command | None = None
+        self.generators = Generators()
+        """Whose states `random` and NumPy hold now. apex does not draw from those, so they are switched rarely."""
         self.crossed_at = time.monotonic()
-        """When the simulator was last entered or left."""
+        """When the user's code was last entered or left."""
         self._is_inside = False
         self._leaving = threading.Lock()
-        self._generators = Generators()
-        self._their_modes: dict[str, Any] | None = None
-        self._found_modes = _OUR_MODES
-        self._handlers: dict[int, Any] = {}
-        self._wakeup = -1
         os.register_at_fork(after_in_child=self._release_signals)
 
     @contextmanager
-    def drawn(self) -> Iterator[None]:
-        """For the length of a command, which may lie within another. The process is then as it was found."""
-        outer = self._generators, self._their_modes, self._handlers, self._wakeup
-        found, self._generators, outer_modes = Generators(), Generators(), self._found_modes
-        found.store()
-        self._their_modes = self._found_modes = modes = _switch_modes(_OUR_MODES)
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                number: handler for number in _SIGNALS if (handler := signal.getsignal(number)) is not None
-            }
-            signal.set_wakeup_fd(wakeup := signal.set_wakeup_fd(-1))
-            self._wakeup = wakeup
-        try:
-            yield
-        finally:
-            self._generators, self._their_modes, self._handlers, self._wakeup = outer
-            self._found_modes = outer_modes
-            _switch_modes(modes)
-            found.install()
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """For a callback between a serial run's steps. It finds its caller's modes, and disturbs no generator."""
-        (ours := Generators()).store()
-        modes = _switch_modes(self._found_modes)
-        try:
-            with ours.in_torch():
-                yield
-        finally:
-            _switch_modes(modes)
-            ours.install()
-
-    @contextmanager
     def crossed(self, generators: Generators | None = None) -> Iterator[None]:
+        """Run the user's code, with these `generators`, or else with those that were last in use."""
         if self._is_inside:
             yield
             return
-        self._hand_over(generators or self._generators)
-        ours = self._their_modes and _switch_modes(self._their_modes)
-        self._is_inside, self.crossed_at = True, time.monotonic()
+        if generators and generators is not self.generators:
+            self.generators.store()
+            generators.install()
+            self.generators = generators
+        command = self.command
+        ours = command.simulators_modes.install() if command else _Modes()
+        self._is_inside = True
+        self.crossed_at = time.monotonic()
         try:
-            with self._generators.in_torch():
+            with self.generators.in_torch():
                 yield
         finally:
             with self._leaving:
-                self._is_inside, self.crossed_at = False, time.monotonic()
-            if ours:
-                self._their_modes = _switch_modes(_OUR_MODES | ours)
-            self._take_signals()
+                self._is_inside = False
+                self.crossed_at = time.monotonic()
+            if command:
+                command.simulators_modes = ours.install()
+                self._take_signals(command)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Run a callback between a serial run's steps. It finds its caller's modes, and disturbs no generator."""
+        modes = self.command.callers_modes if self.command else _Modes()
+        ours = modes.install()
+        try:
+            with keeping_generators() as generators, generators.in_torch():
+                yield
+        finally:
+            ours.install()
 
     def if_inside(self, take_over: Callable[[], None]) -> None:
-        """For another thread. The main one does not leave the simulator meanwhile, so its objects are free to use."""
+        """Call `take_over`, on another thread, if the main one is in the user's code. That cannot leave meanwhile."""
         with self._leaving:
             if self._is_inside:
                 take_over()
 
-    def _hand_over(self, generators: Generators) -> None:
-        if generators is not self._generators:
-            self._generators.store()
-            generators.install()
-            self._generators = generators
-
-    def _take_signals(self) -> None:
-        if self._handlers and threading.current_thread() is threading.main_thread():
-            for number, handler in self._handlers.items():
+    def _take_signals(self, command: _Command) -> None:
+        if command.handlers and threading.current_thread() is threading.main_thread():
+            for number, handler in command.handlers.items():
                 signal.signal(number, handler)
-            signal.set_wakeup_fd(self._wakeup)
+            signal.set_wakeup_fd(command.wakeup_fd)
 
     def _release_signals(self) -> None:
-        """A process that a simulator forks must end when it is told to, and not stop the run."""
-        handlers, self._handlers = self._handlers, {}
-        for number, handler in handlers.items():
+        """Drop our handlers in a process that a simulator forks, which must end on a signal, and not stop the run."""
+        if not (self.command and self.command.handlers):
+            return
+        for number, handler in self.command.handlers.items():
             if callable(handler) and signal.getsignal(number) is handler:
                 signal.signal(number, signal.SIG_DFL)
-        if handlers:
-            signal.set_wakeup_fd(-1)
-
-
-def _switch_modes(wanted: dict[str, Any]) -> dict[str, Any]:
-    """Returns the modes that were in force. Torch is never imported for this."""
-    found: dict[str, Any] = {"errors": np.geterr()}
-    if found["errors"] != wanted["errors"]:
-        np.seterr(**wanted["errors"])
-    if torch := sys.modules.get("torch"):
-        found |= {"dtype": str(torch.get_default_dtype()), "gradients": torch.is_grad_enabled()}
-        found["device"] = str(torch.get_default_device())
-        if found != (wanted := _OUR_MODES | wanted):
-            torch.set_default_dtype(getattr(torch, wanted["dtype"].removeprefix("torch.")))
-            torch.set_grad_enabled(wanted["gradients"])
-            torch.set_default_device(None if wanted["device"] == "cpu" else wanted["device"])
-    return found
+        self.command.handlers = {}
+        signal.set_wakeup_fd(-1)
 
 
 boundary = Boundary()
 """There is one, as there is one process."""
 
 
-log = logging.getLogger(__name__)
+@contextmanager
+def keeping_generators() -> Iterator[Generators]:
+    """Put the generators of `random` and NumPy back after this block. Yields their states at its start."""
+    found = Generators()
+    found.store()
+    try:
+        yield found
+    finally:
+        found.install()
 
-Env = gymnasium.Env[Any, Any]
+
+@contextmanager
+def hosting() -> Iterator[None]:
+    """Run a command, which may lie within another, and leave the process as it was found.
+
+    The command's environments are closed at its very end, so its results are safe before any `close` can hang.
+    """
+    outer = boundary.command, boundary.generators
+    with anchored(), keeping_generators(), watchdog.on_duty():
+        modes = _Modes().install()
+        command = _Command(callers_modes=modes, simulators_modes=modes)
+        if threading.current_thread() is threading.main_thread():
+            handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+            command.handlers = {number: handler for number, handler in handlers.items() if handler is not None}
+            command.wakeup_fd = signal.set_wakeup_fd(-1)  # It can be read only by replacing it.
+            signal.set_wakeup_fd(command.wakeup_fd)
+        boundary.command, boundary.generators = command, Generators()
+        try:
+            yield
+        finally:
+            try:
+                close_idle_envs()
+            finally:
+                boundary.command, boundary.generators = outer
+                modes.install()
+
+
+def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None:
+    """Import .py files, or modules by name. Only a process's own command line and `--config` may lead here.
+
+    A name is also looked for in the present folder, or in a folder that is put before it. With a `seed`, what the
+    modules draw from the global generators is the same each time.
+    """
+    generators = Generators(seed)
+    for module in modules:
+        is_file = module.endswith(".py")
+        path = absolute(module).resolve()
+        if is_file and not path.is_file():
+            raise UsageError(f"cannot import {module!r}: there is no such file")
+        name = path.stem if is_file else Path(module).name
+        folder = path.parent if is_file else absolute(Path(module).parent).resolve()
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        try:
+            with boundary.crossed(generators):
+                found = getattr(importlib.import_module(name), "__file__", None)
+        except FAILURES as error:
+            kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
+            raise UsageError(f"cannot import {module!r}: {kind}{error}") from error
+        if is_file and (found is None or Path(found).resolve() != path):
+            raise UsageError(f"cannot import {module!r}: another module is named {name!r}, so rename the file")
+        if boundary.command and module not in boundary.command.imports:
+            boundary.command.imports.append(module)
+
+
+def imported_so_far() -> list[str]:
+    """What the present command has imported. A worker must import the same, to know the same names."""
+    return list(boundary.command.imports) if boundary.command else []
 
 
 def close_all(envs: Iterable[Env]) -> None:
-    """A failure is a warning. After one that hangs, the others are left alone, since they would too."""
+    """Close environments. A failure is a warning. After one that hangs, the others are left, since they would too."""
     for env in envs:
         try:
             with boundary.crossed(), own_board().during(Call.CLOSE), interrupted_after(SECONDS_TO_CLOSE):
@@ -202,117 +273,23 @@ def close_all(envs: Iterable[Env]) -> None:
             log.warning("the environment's close() failed: %r", error)
 
 
-@contextmanager
-def interrupted_after(seconds: float) -> Iterator[None]:
-    """Raises `Hung` in the block if it lasts longer.
+def idle_envs() -> dict[str, Env]:
+    """The present command's environments that are out of use, by what each was built from.
 
-    That takes a signal. The block cannot go to another thread, because a window or a GL context belongs to its own.
+    They are used again, since many simulators start only once in a process.
     """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        raise Hung
-
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+    return boundary.command.idle_envs if boundary.command else {}
 
 
-class IdleEnvs:
-    """Keeps environments that are out of use, each under what it was built from, for whoever asks for the same."""
-
-    def __init__(self) -> None:
-        self._envs: dict[str, Env] | None = None
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """For the length of a command, whose results are thus safe before anything is closed."""
-        outer, self._envs = self._envs, {}
-        try:
-            yield
-        finally:
-            self.close()
-            self._envs = outer
-
-    def put(self, envs: dict[str, Env]) -> None:
-        if self._envs is None or self._envs.keys() & envs.keys():
-            close_all(envs.values())
-        else:
-            self._envs |= envs
-
-    def has(self, recipe: str) -> bool:
-        return recipe in (self._envs or {})
-
-    def take(self, recipe: str) -> Env | None:
-        """If there is none, all others are closed, since the one that is built instead may need their ports."""
-        if self._envs and recipe in self._envs:
-            return self._envs.pop(recipe)
-        self.close()
-        return None
-
-    def close(self) -> None:
-        if self._envs:
-            envs, self._envs = self._envs, {}
-            close_all(envs.values())
+def release(envs: dict[str, Env]) -> None:
+    """Add these to the `idle_envs`. They are closed instead outside a command, or if their like is idle already."""
+    if boundary.command and not idle_envs().keys() & envs.keys():
+        idle_envs().update(envs)
+    else:
+        close_all(envs.values())
 
 
-idle_envs = IdleEnvs()
-
-
-_imported: list[list[str]] = []
-
-
-@contextmanager
-def remembering_imports() -> Iterator[None]:
-    _imported.append([])
-    try:
-        yield
-    finally:
-        _imported.pop()
-
-
-def imported_so_far() -> list[str]:
-    """Within `remembering_imports`: what a worker must import to know the same names as this process."""
-    return list(dict.fromkeys(_imported[-1])) if _imported else []
-
-
-def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None:
-    """Each is a .py file, or a module's name. That is also looked for here, or in a folder put before it.
-
-    With a `seed`, what they draw from the global generators is the same each time.
-    """
-    generators = Generators(seed)
-    for module in modules:
-        file = absolute(module).resolve() if module.endswith(".py") else None
-        if file and not file.is_file():
-            raise UsageError(f"cannot import {module!r}: there is no such file")
-        folder, name = (
-            (file.parent, file.stem) if file else (absolute(Path(module).parent).resolve(), Path(module).name)
-        )
-        if str(folder) not in sys.path:
-            sys.path.append(str(folder))
-        try:
-            with boundary.crossed(generators):
-                found = getattr(importlib.import_module(name), "__file__", None)
-        except FAILURES as error:
-            kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
-            raise UsageError(f"cannot import {module!r}: {kind}{error}") from error
-        if file and (found is None or Path(found).resolve() != file):
-            raise UsageError(f"cannot import {module!r}: another module is named {name!r}, so rename the file")
-        if _imported:
-            _imported[-1].append(module)
-
-
-@contextmanager
-def hosting() -> Iterator[None]:
-    """Around a whole command. Its environments are closed at its end, and the process is then as it was found."""
-    with anchored(), boundary.drawn(), watchdog.on_duty(), idle_envs.kept(), remembering_imports():
-        yield
+def close_idle_envs() -> None:
+    envs = list(idle_envs().values())
+    idle_envs().clear()
+    close_all(envs)

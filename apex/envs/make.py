@@ -21,7 +21,7 @@ from apex.envs.convert import ListOrTuple, may_be_masked
 from apex.envs.failing import refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
-from apex.envs.isolation import Env, close_all, idle_envs, import_user_code, imported_so_far
+from apex.envs.isolation import Env, close_all, close_idle_envs, idle_envs, import_user_code, imported_so_far, release
 from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_statistics
 from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium
 from apex.envs.parallel import ParallelEnvs
@@ -73,7 +73,7 @@ def make_envs(
     dropped = stored.dropped_wrappers if stored else None
     builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight, dropped=dropped)
     if in_workers:
-        idle_envs.close()
+        close_idle_envs()
         by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored, hindsight=hindsight)
         return ParallelEnvs(env, _for_workers(builder, by_id), seeds=seeds, first_env=first_env)
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
@@ -129,19 +129,21 @@ class Builder:
         dropped: set[str] = set()
 
         def build(index: int) -> Env:
-            idle = idle_envs.take(self._recipe(first_env + index))
-            env = self.env(first_env + index) if idle is None else idle
+            env = idle_envs().pop(self._recipe(first_env + index), None)
+            if env is None:
+                close_idle_envs()  # The new one may need their ports.
+                env = self.env(first_env + index)
             dropped.update(dropped_wrappers(env))
             return env
 
-        def release(envs: list[Env]) -> None:
-            idle_envs.put({self._recipe(first_env + index): env for index, env in enumerate(envs)})
+        def keep(envs: list[Env]) -> None:
+            release({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
-        were_tried = idle_envs.has(self._recipe(first_env + 1))
+        were_tried = self._recipe(first_env + 1) in idle_envs()
         if len(seeds) > 1 and not (is_built_in or were_tried):
             refuse_shared_simulator(self.settings, build)
         envs = GymEnvs(
-            self.settings, build, seeds=seeds, release=release, is_built_in=is_built_in, hindsight=self.hindsight
+            self.settings, build, seeds=seeds, release=keep, is_built_in=is_built_in, hindsight=self.hindsight
         )
         envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
         if self.hindsight and self.hindsight.is_probe and envs.spaces.has_goals:

@@ -1,41 +1,46 @@
-"""Gets a process out of a call of its simulator that hangs: the process's own side, and the watchdog beside it.
+"""Notices a call of a simulator that hangs, and gets the process out of it.
 
-The watchdog is a small process that times the calls. When one is overdue, it tries these in turn:
+The process that steps the simulator only writes a number to its `CallBoard`, in shared memory, at each call. Another
+process reads the board with a `CallTimer`. That costs a cheap simulator next to nothing, and works while a call holds
+the interpreter lock. A worker is timed by its parent, and any other process by a small child, the watchdog.
 
-1. It sends `INTERRUPT`, whose handler raises `Hung` inside the call. The environment is then built again.
-2. If the call sits in C or swallows that, it asks another thread of the process to save and to start the command anew.
-3. If the call holds the interpreter lock, it sends `PREEMPT`, whose handler lets the lock go for that thread.
-4. If even that fails, it kills the process.
+When a call is overdue, the timer escalates until the call ends:
 
-A process that is the user's own, as with `apex.evaluate`, gets only the first.
+| Step | A worker | A command, such as an actor | The user's own process |
+|---|---|---|---|
+| `INTERRUPT` | Prints where it hung, and dies | `Hung` is raised in the call | The same |
+| A message | | Another thread saves, and starts the command anew | |
+| `PREEMPT` | As above, but without the interpreter lock | Frees the lock for that thread | Prints where it hung |
+| SIGKILL | Dies | Dies | |
 """
 
 import ctypes
 import faulthandler
-import json
 import linecache
 import logging
 import math
 import mmap
 import os
 import re
-import select
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import IntEnum
+from functools import partial
 from types import FrameType
+from typing import Self
 
 import psutil
 
-from apex.core.host import is_orphaned, start_module
+from apex.core.process import Parent, ProcessDiedError, Subprocess
+
+log = logging.getLogger(__name__)
 
 SECONDS_TO_STEP = 90.0
 """The least that a step may take, without `env.step_timeout`."""
@@ -44,14 +49,33 @@ SECONDS_TO_START = 300.0
 SECONDS_TO_MENTION = 10.0
 """A wait of this length is logged, unless it is usual for this simulator."""
 
+# Simulators and schedulers have their own uses for SIGALRM, SIGUSR1 and SIGUSR2.
+INTERRUPT = signal.SIGURG
+PREEMPT = signal.SIGVTALRM
+NEEDS_WORKERS = "APEX_NEEDS_WORKERS"
+"""Set for a command that has been started anew after a hang. Its environments then step in workers."""
+
 _EXTRA_SECONDS_TO_BUILD = 120.0
 _SECONDS_TO_SHOW = 2.0
+_SECONDS_BETWEEN_LOOKS = 0.2
 _TIMES_THE_LONGEST = 10
 _MOST_DOUBLINGS = 2
+_TEXT_LENGTH = 256
 
-_KINDS = 8
-_TEXT_BYTES = 256
-_SIZE = 3 * _TEXT_BYTES
+_CALLERS = ("apex.envs.gym", "apex.envs.failing", "apex.tools.rollout")
+_DEBUGGERS = ("bdb", "pydevd")
+_READS_INPUT = re.compile(r"\b(input|getpass)\(|\bstdin\b")
+
+Escalation = Sequence[tuple[float, Callable[[], object]]]
+"""What to do about a call that is overdue, each step with the seconds after which it is taken."""
+
+
+class Hung(BaseException):
+    """Raised inside a call that is overdue. It is not an `Exception`, which the simulator might catch."""
+
+
+FAILURES = (Exception, SystemExit, Hung)
+"""What the user's code may raise, or have raised inside it."""
 
 
 class Call(IntEnum):
@@ -69,74 +93,40 @@ class Call(IntEnum):
         return self.name.lower().removeprefix("first_")
 
 
-class Hung(BaseException):
-    """Raised inside a call that is overdue. It is not an `Exception`, which the simulator might catch."""
+_KINDS = len(Call)
 
 
-FAILURES = (Exception, SystemExit, Hung)
-"""What the user's code may raise, or have raised inside it."""
-
-
-class _Number:
-    """One number of a `CallBoard`."""
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-
-    def __get__(self, board: "CallBoard", _: object) -> int:
-        return board.numbers[self._index]
-
-    def __set__(self, board: "CallBoard", value: int) -> None:
-        board.numbers[self._index] = value
-
-
-class _Text:
-    """One line of text of a `CallBoard`. They lie after its numbers."""
-
-    def __init__(self, index: int) -> None:
-        self._place = slice((1 + index) * _TEXT_BYTES, (2 + index) * _TEXT_BYTES)
-
-    def __get__(self, board: "CallBoard", _: object) -> str:
-        return board.memory[self._place].partition(b"\0")[0].decode(errors="replace")
-
-    def __set__(self, board: "CallBoard", text: str) -> None:
-        board.memory[self._place] = text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")
-
-
-class CallBoard:
+class CallBoard(ctypes.Structure):
     """Shared memory that shows which call of a simulator a process is in. Its `descriptor` opens it in a child."""
 
-    ticket = _Number(0)
-    """Names the present call: it holds its kind, and differs from one call to the next."""
-    interrupted = _Number(1)
-    """The ticket of the call that is to be given up."""
-    excused = _Number(2)
-    """The ticket of a call that was found to be waiting for a person."""
-    taken_over = _Number(3)
-    """Whether another thread has begun to end the process, since the call cannot be interrupted."""
-    resets_alone = _Number(4)
-    """Whether resets are known to need no person."""
-    awaited = _Text(0)
-    """What has kept the process waiting for some seconds, for `apex status`. Otherwise it is empty."""
-    cause = _Text(1)
-    """Why a call was last given up."""
+    _fields_ = (
+        ("ticket", ctypes.c_int64),  # Names the present call: a multiple of `_KINDS` that counts up, plus its kind.
+        ("interrupted", ctypes.c_int64),  # The ticket of the call that is to be given up.
+        ("excused", ctypes.c_int64),  # The ticket of a call that was found to be waiting for a person.
+        ("taken_over", ctypes.c_bool),  # Whether another thread has begun to end the process.
+        ("resets_alone", ctypes.c_bool),  # Whether resets are known to need no person.
+        ("awaited", ctypes.c_wchar * _TEXT_LENGTH),  # What has kept the process waiting, for `apex status`.
+        ("cause", ctypes.c_wchar * _TEXT_LENGTH),  # Why a call was last given up.
+    )
 
-    def __init__(self, descriptor: int | None = None) -> None:
+    def __new__(cls, descriptor: int | None = None) -> Self:
         if descriptor is None:
             with tempfile.TemporaryFile() as file:
-                file.truncate(_SIZE)
+                file.truncate(ctypes.sizeof(cls))
                 descriptor = os.dup(file.fileno())
         os.set_inheritable(descriptor, False)
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        self.memory = mmap.mmap(descriptor, _SIZE)
-        self.numbers = memoryview(self.memory).cast("q")
+        board = cls.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(cls)))
+        board.descriptor = descriptor
+        weakref.finalize(board, os.close, descriptor)
+        return board
+
+    def __init__(self, descriptor: int | None = None) -> None:
         self._count = self.ticket - self.ticket % _KINDS
 
     def enter(self, call: Call) -> None:
         """Say that `call` begins, and that the one before it has ended."""
-        self._count = count = self._count + _KINDS
-        self.numbers[0] = count + call  # This is `ticket`, without the cost of its descriptor.
+        self._count += _KINDS
+        self.ticket: int = self._count + call
 
     @contextmanager
     def during(self, call: Call) -> Iterator[None]:
@@ -189,30 +179,32 @@ class Limits:
 
 
 class CallTimer:
-    """Times the calls on a board by looking at it several times a second, and logs those that take unusually long."""
+    """Times the calls on a board, logs those that take unusually long, and escalates against one that is overdue."""
 
-    ticket: int
-    is_given_up: bool
-    _was_excused: bool
-    _waited: float
-    _limit: float
-    _deadline: float
-    _mention_at: float
-
-    def __init__(self, board: CallBoard, name: str, limits: Limits) -> None:
+    def __init__(self, board: CallBoard, name: str, limits: Limits, escalation: Escalation = ()) -> None:
         self._board = board
         self._name = name
         self._limits = limits
+        self._escalation = escalation
         self._looked_at = time.monotonic()
         self._begin(0)
 
-    @property
-    def call(self) -> Call:
-        return Call(self.ticket % _KINDS)
+    def _begin(self, ticket: int) -> None:
+        self._ticket = ticket
+        self._call = Call(ticket % _KINDS)
+        self._limit = self._limits.seconds(self._call, resets_alone=self._board.resets_alone)
+        self._waited = 0.0
+        self._deadline = self._limit
+        self._mention_at = max(SECONDS_TO_MENTION, 2 * self._limits.longest(self._call))
+        self._was_excused = False
+        self.is_given_up = False
 
     @property
     def awaited(self) -> str:
-        return self._words if self._waited >= _SECONDS_TO_SHOW else ""
+        """The present call in words, once it has lasted some seconds. Until then it is empty."""
+        if self._waited < _SECONDS_TO_SHOW:
+            return ""
+        return f"a {self._call.noun} of {self._name}"[:_TEXT_LENGTH]
 
     @property
     def overdue(self) -> float:
@@ -220,76 +212,65 @@ class CallTimer:
         return self._waited - self._deadline
 
     def look(self) -> bool:
-        """Returns True at the moment when the call is given up. The board then says so."""
+        """Read the board, and act on it. Call this several times a second. Returns True as it gives a call up."""
+        now = time.monotonic()
         # A job may be suspended and a laptop may sleep, so a long gap between two looks counts as a short one.
-        elapsed = min(1.0, time.monotonic() - self._looked_at)
-        self._looked_at = time.monotonic()
-        if (ticket := self._board.ticket) != self.ticket:
+        elapsed = min(1.0, now - self._looked_at)
+        self._looked_at = now
+        ticket = self._board.ticket
+        if ticket != self._ticket:
             self.end()
             self._begin(ticket)
             return False
-        if self.call is Call.NONE:
+        if self._call is Call.NONE:
             return False
+
         self._waited += elapsed
         if self._board.excused == ticket:
-            self._board.excused = 0
-            self.is_given_up, self._was_excused = False, True
-            self._deadline = self._waited + self._limit
-        if self._waited >= self._mention_at and self.overdue < 0:
-            self._mention()
-        if self.is_given_up or self.overdue < 0:
+            self._excuse()
+        if self.overdue < 0:
+            self._mention_if_due()
             return False
-        self.is_given_up, self._deadline = True, self._waited
-        self._board.cause = f"it hung for more than {round(self._limit, 1):g} s in a {self.call.noun}"
-        self._board.interrupted = ticket
-        return True
+        is_new = not self.is_given_up
+        if is_new:
+            self._give_up()
+        if self._untried and self.overdue >= self._untried[0][0]:
+            _, step = self._untried.pop(0)
+            step()
+        return is_new
 
     def end(self) -> None:
         """Learn from the call that was being timed, which is over."""
         if self.is_given_up:
             self._limits.note_hang()
         elif not self._was_excused:
-            self._limits.note_return(self.call, self._waited)
+            self._limits.note_return(self._call, self._waited)
 
-    @property
-    def _words(self) -> str:
-        return f"a {self.call.noun} of {self._name}"
+    def _give_up(self) -> None:
+        self.is_given_up = True
+        self._deadline = self._waited
+        self._untried = list(self._escalation)
+        self._board.cause = f"it hung for more than {round(self._limit, 1):g} s in a {self._call.noun}"
+        self._board.interrupted = self._ticket
 
-    def _begin(self, ticket: int) -> None:
-        self.ticket = ticket
-        self.is_given_up = self._was_excused = False
-        self._waited = 0.0
-        self._limit = self._deadline = self._limits.seconds(self.call, resets_alone=bool(self._board.resets_alone))
-        self._mention_at = max(SECONDS_TO_MENTION, 2 * self._limits.longest(self.call))
+    def _excuse(self) -> None:
+        """Give the call its whole limit again, since it waits for a person."""
+        self._board.excused = 0
+        self.is_given_up = False
+        self._was_excused = True
+        self._deadline = self._waited + self._limit
 
-    def _mention(self) -> None:
+    def _mention_if_due(self) -> None:
+        if self._waited < self._mention_at:
+            return
         if self._was_excused:
             outlook = "It waits for input or at a breakpoint"
         elif self._limit == math.inf:
             outlook = "It may be waiting for a person, so it is given all the time, unless you set env.step_timeout"
         else:
             outlook = f"After {round(self._limit, 1):g} s it counts as hung, which env.step_timeout can change"
-        log.warning("waiting for %s, for %.0f s so far. %s", self._words, self._waited, outlook)
+        log.warning("waiting for a %s of %s, for %.0f s so far. %s", self._call.noun, self._name, self._waited, outlook)
         self._mention_at *= 4
-
-
-log = logging.getLogger(__name__)
-
-# Simulators and schedulers have their own uses for SIGALRM, SIGUSR1 and SIGUSR2.
-INTERRUPT, PREEMPT = signal.SIGURG, signal.SIGVTALRM
-NEEDS_WORKERS = "APEX_NEEDS_WORKERS"
-"""Set for a command that has been started anew after a hang. Its environments then step in workers."""
-
-_SECONDS_BETWEEN_LOOKS = 0.2
-_SECONDS_TO_UNWIND, _SECONDS_TO_TAKE_OVER, _SECONDS_TO_SAVE = 3.0, 5.0, 180.0
-"""When steps 2, 3 and 4 are due, counted from the first."""
-_CALLERS = ("apex.envs.gym", "apex.tools.rollout")
-_DEBUGGERS = ("bdb", "pydevd")
-_READS_INPUT = re.compile(r"\b(input|getpass)\(|\bstdin\b")
-
-
-def needs_workers() -> bool:
-    return NEEDS_WORKERS in os.environ
 
 
 def interrupt_handler(board: CallBoard, give_up: Callable[[], None]) -> Callable[[int, FrameType | None], None]:
@@ -318,22 +299,8 @@ def _waits_for_a_person(innermost: FrameType | None) -> bool:
     return False
 
 
-def _park(_: int) -> None:
-    """A handler of `PREEMPT`. Unlike one of `signal.signal`, it runs at once, in the middle of the C code that hangs.
-
-    It never returns there, and while it waits, other threads have the interpreter lock.
-    """
-    threading.Event().wait()
-
-
-_PARK_IN_C = ctypes.CFUNCTYPE(None, ctypes.c_int)(_park)
-
-
-def _print_where_it_hangs() -> None:
-    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=10)
-    lines = traceback.format_list([frame for frame in stack if frame.filename != __file__])
-    with suppress(OSError):
-        print("The environment hangs here:\n", *lines, sep="", end="", file=sys.stderr, flush=True)
+def needs_workers() -> bool:
+    return NEEDS_WORKERS in os.environ
 
 
 class Watchdog:
@@ -343,45 +310,38 @@ class Watchdog:
         self.role = "apex"
         """What its log lines begin with."""
         self.start_anew: Callable[[str], None] | None = None
-        """For step 2. It is given the cause, on another thread. Only a process that is apex's own has it."""
+        """Saves and ends this process, given the cause, on another thread. Only a command of apex's own has it."""
         self._is_on_duty = False
         self._watched: tuple[str, float | None] | None = None
         self._cleanup = ExitStack()
 
     @contextmanager
     def on_duty(self) -> Iterator[None]:
-        """For the length of a command, which may lie within another."""
-        was_on_duty, self._is_on_duty = self._is_on_duty, True
+        """Let `watch` take effect for the length of a command, which may lie within another."""
+        was_on_duty = self._is_on_duty
+        self._is_on_duty = True
         try:
             yield
         finally:
             self._is_on_duty = was_on_duty
             if not was_on_duty:
-                self.dismiss()
+                self._dismiss()
 
     def watch(self, name: str, step_timeout: float | None) -> None:
         """Time the calls on this process's board from now on."""
         if not self._is_on_duty or self._watched == (name, step_timeout):
             return
-        self.dismiss()
-        self._watched, board = (name, step_timeout), own_board()
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main:
+        self._dismiss()
+        self._watched = name, step_timeout
+        board = own_board()
+        may_signal = threading.current_thread() is threading.main_thread()
+        may_end = may_signal and self.start_anew is not None
+        if may_signal:
             self._handle_signals(board)
-        orders = {"role": self.role, "name": name, "step_timeout": step_timeout}
-        powers = {"may_signal": is_main, "may_end": is_main and self.start_anew is not None}
-        self._process = start_module(
-            __name__,
-            board.descriptor,
-            json.dumps(orders | powers),
-            pass_fds=[board.descriptor],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        arguments = board.descriptor, self.role, name, Limits(step_timeout), may_signal, may_end
+        self._process = self._cleanup.enter_context(Subprocess(_time_parent, *arguments, pass_fds=[board.descriptor]))
         listener = threading.Thread(target=self._listen, args=(self._process, board), daemon=True)
         listener.start()
-        self._cleanup.enter_context(self._process)
         self._cleanup.callback(listener.join)
         self._cleanup.callback(self.kill)
 
@@ -389,7 +349,7 @@ class Watchdog:
         self._process.kill()
         own_board().awaited = ""
 
-    def dismiss(self) -> None:
+    def _dismiss(self) -> None:
         self._watched = None
         self._cleanup.close()
 
@@ -400,40 +360,59 @@ class Watchdog:
         previous = signal.signal(INTERRUPT, interrupt_handler(board, raise_hung))
         self._cleanup.callback(signal.signal, INTERRUPT, previous or signal.SIG_DFL)
         if self.start_anew:
-            ctypes.CDLL(None).signal(PREEMPT, _PARK_IN_C)
+            ctypes.CDLL(None).signal(PREEMPT, _park)
         else:
             faulthandler.register(PREEMPT, file=2, all_threads=False)
             self._cleanup.callback(faulthandler.unregister, PREEMPT)
 
-    def _listen(self, process: "subprocess.Popen[bytes]", board: CallBoard) -> None:
-        assert process.stdout
-        for _ in process.stdout:
-            assert self.start_anew
-            board.taken_over = True
-            _print_where_it_hangs()
-            self.start_anew(board.cause)
-            board.taken_over = False  # The call has returned after all.
+    def _listen(self, process: Subprocess, board: CallBoard) -> None:
+        with suppress(ProcessDiedError):
+            for cause in process:
+                assert self.start_anew
+                board.taken_over = True
+                _print_where_it_hangs()
+                self.start_anew(cause)
+                board.taken_over = False  # The call has returned after all.
 
 
 watchdog = Watchdog()
 """There is one, as there is one process."""
 
 
-def _serve(board: CallBoard, *, name: str, step_timeout: float | None, may_signal: bool, may_end: bool) -> None:
-    """The watchdog's loop. It ends with its standard input, or with its parent."""
-    host, timer = psutil.Process(os.getppid()), CallTimer(board, name, Limits(step_timeout))
+@ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
+def _park(_: int) -> None:
+    """Handle `PREEMPT` by waiting for ever, which lets other threads have the interpreter lock.
+
+    As a C function, it runs at once, in the middle of the C code that hangs. A handler of `signal.signal` would not.
+    """
+    threading.Event().wait()
+
+
+def _print_where_it_hangs() -> None:
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], limit=10)
+    lines = traceback.format_list([frame for frame in stack if frame.filename != __file__])
+    with suppress(OSError):
+        print("The environment hangs here:\n", *lines, sep="", end="", file=sys.stderr, flush=True)
+
+
+def _time_parent(
+    parent: Parent, descriptor: int, role: str, name: str, limits: Limits, may_signal: bool, may_end: bool
+) -> None:
+    """The watchdog's process."""
+    logging.basicConfig(format=f"{role}: %(message)s")
+    board = CallBoard(descriptor)
+
+    def send(number: int) -> None:
+        if may_signal and not board.taken_over:
+            os.kill(parent.pid, number)
 
     def ask_to_start_anew() -> None:
-        board.interrupted = 0  # The handler of step 1 may still be pending, and must not raise inside `_park`.
-        print(flush=True)
-
-    def preempt() -> None:
-        if not board.taken_over:
-            host.send_signal(PREEMPT)
+        board.interrupted = 0  # The handler of `INTERRUPT` may still be pending, and must not raise inside `_park`.
+        parent.send(board.cause)
 
     def kill() -> None:
         log.error("%s: %s, and its process could not be saved: killing it", name, board.cause)
-        host.kill()
+        os.kill(parent.pid, signal.SIGKILL)
 
     def explain() -> None:
         log.error(
@@ -442,29 +421,41 @@ def _serve(board: CallBoard, *, name: str, step_timeout: float | None, may_signa
             name,
             board.cause,
         )
-        if may_signal:
-            host.send_signal(PREEMPT)  # Here it only prints where the call is.
+        send(PREEMPT)
 
-    measures = [(_SECONDS_TO_UNWIND, explain)]
+    escalation: Escalation = [(0, partial(send, INTERRUPT)), (3, explain)]
     if may_end:
-        measures = [(_SECONDS_TO_UNWIND, ask_to_start_anew), (_SECONDS_TO_TAKE_OVER, preempt), (_SECONDS_TO_SAVE, kill)]
-    untried, shown = measures, ""
-    while not (select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0] or is_orphaned()):
-        if host.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            continue
-        if timer.look():
-            untried = measures
-            if may_signal:
-                host.send_signal(INTERRUPT)
-        if untried and timer.is_given_up and timer.overdue >= untried[0][0]:
-            (_, measure), *untried = untried
-            measure()
-        if timer.awaited != shown:
-            board.awaited = shown = timer.awaited
+        escalation = [(0, partial(send, INTERRUPT)), (3, ask_to_start_anew), (5, partial(send, PREEMPT)), (180, kill)]
+    timer = CallTimer(board, name, limits, escalation)
+    shown = ""
+    with suppress(psutil.NoSuchProcess, ProcessLookupError):
+        while not parent.poll(_SECONDS_BETWEEN_LOOKS):
+            if psutil.Process(parent.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                continue
+            timer.look()
+            if timer.awaited != shown:  # Otherwise the parent may be showing what one of its workers waits for.
+                board.awaited = shown = timer.awaited
 
 
-if __name__ == "__main__":
-    given = json.loads(sys.argv[2])
-    logging.basicConfig(format=f"{given.pop('role')}: %(message)s")
-    with suppress(psutil.NoSuchProcess, BrokenPipeError):
-        _serve(CallBoard(int(sys.argv[1])), **given)
+@contextmanager
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """Raise `Hung` in the block if it lasts longer. This is for one call with a short limit, and needs no watchdog.
+
+    It takes a signal. The block cannot go to another thread, because a window or a GL context belongs to its own.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise Hung
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGALRM))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+        signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
