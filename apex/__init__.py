@@ -6,11 +6,10 @@ from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent, register_encoder
-    from apex.api import train
-    from apex.api.evaluation import evaluate
-    from apex.api.results import Progress
+    from apex.api import evaluate, train
     from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
+    from apex.results import Progress
     from apex.tools.load_policy import load_policy
 
 __version__ = "0.2.0"
@@ -27,9 +26,9 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    Progress="api.results",
+    Progress="results",
     Recorder="demos.recording",
-    evaluate="api.evaluation",
+    evaluate="api",
     load_policy="tools.load_policy",
     register_agent="agents.registry",
     register_encoder="agents.registry",

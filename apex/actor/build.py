@@ -1,7 +1,6 @@
 """Builds an actor from a run's settings, and runs it."""
 
 import logging
-import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,18 +43,20 @@ from apex.run.connecting import RunAddress, join_run
 from apex.run.demo_buffers import open_kept
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import ACTOR, ProgressClient, Run
-from apex.run.weights import SHARED_WEIGHTS, SharedWeights, WeightClient
+from apex.run.weights import SharedWeights, WeightClient
 
 log = logging.getLogger(__name__)
 
 
-def run_actor(address: RunAddress, actor_id: int | None, device: str | None, stop: Stop) -> None:
+def run_actor(
+    address: RunAddress, actor_id: int | None, device: str | None, stop: Stop, *, shared_weights: int | None = None
+) -> None:
     """Without an id it takes a free one, and another if that is taken while it is cut off."""
     if device:
         choose_device(device)
 
     def act(run: Run) -> None:
-        with open_actor(run, actor_id, stop, device=device) as actor:
+        with open_actor(run, actor_id, stop, device=device, shared_weights=shared_weights) as actor:
             log.info("joined run %r", run.name)
             while not (stop.is_set() or actor.gate.ending):
                 actor.step()
@@ -74,7 +75,13 @@ def actor_seeds(run_seed: int, actor_id: int, starts: int, env_steps: int, count
 
 @contextmanager
 def open_actor(
-    run: Run, actor_id: int | None, stop: Stop, *, device: str | None = None, serial: bool = False
+    run: Run,
+    actor_id: int | None,
+    stop: Stop,
+    *,
+    device: str | None = None,
+    serial: bool = False,
+    shared_weights: int | None = None,
 ) -> Iterator[Actor]:
     """On leaving, every step that the actor took is stored. A `serial` actor has no writer process and no threads."""
     settings = Settings.from_sections(run.manifest.settings)
@@ -115,7 +122,7 @@ def open_actor(
                     "acting", policies, settings, place, asked=asked, wait=lambda: not stop.is_set(), serial=serial
                 )
             )
-        actor = _assemble(run, settings, actor_id, groups, progress, sink, serial=serial)
+        actor = _assemble(run, settings, actor_id, groups, progress, sink, serial=serial, shared_weights=shared_weights)
         stack.enter_context(stop.rescuing(actor.finish, sink.close))
         try:
             yield actor
@@ -203,6 +210,7 @@ def _assemble(
     sink: Sink,
     *,
     serial: bool,
+    shared_weights: int | None,
 ) -> Actor:
     executor = InlineExecutor() if serial else ThreadPoolExecutor(3)
     groups = EnvGroups(each_group, executor)
@@ -213,7 +221,7 @@ def _assemble(
         every=settings.actor.pull_every,
         polls=settings.actor.pull_every < settings.actor.flush,  # Otherwise the poll after each flush will do.
         executor=executor,
-        shared=SharedWeights(run, int(os.environ[SHARED_WEIGHTS])) if SHARED_WEIGHTS in os.environ else None,
+        shared=None if shared_weights is None else SharedWeights(run, shared_weights),
     )
     trials = TrialClient(run, f"{ACTOR}{actor_id}", progress, groups, executor)
     first, between_episodes = each_group[0], settings.actor.throttle_between_episodes

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, importing_torch
 from apex.errors import ApexError
+from apex.launch.command import errors_as_exit_codes, importing_torch
 
 if TYPE_CHECKING:
     from apex.tools.doctor.findings import Finding

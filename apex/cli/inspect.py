@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, importing_torch, own_output, until_signalled
+from apex.launch.command import errors_as_exit_codes, importing_torch, own_output, until_signalled
 from apex.report.text import evaluation_line, evaluation_text, status_text
 from apex.run.folder import RunFolder
 

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -115,19 +114,18 @@ def settings_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:
-        flags = {name: value for flag, name in _FLAGS.items() if (value := options.pop(flag)) is not None}
-
-        flags |= {"env.spaces_from_actor": True} if options.pop("spaces_from_actor", False) else {}
+        given = {name: options.pop(flag) for flag, name in _FLAGS.items()}
+        flags = {name: value for name, value in given.items() if value is not None}
+        if options.pop("spaces_from_actor", False):
+            flags["env.spaces_from_actor"] = True
         allowed = options.pop("allowed_changes", ())
-        demos = {"demos": options.pop("demos", ()), "clip_actions": options.pop("clip_actions", False)}
 
         def load_request() -> "Request":
             from apex.config.request import Request
 
-            request = Request.load(
+            return Request.load(
                 config=config_file, assignments=assignments, flags=flags, imports=imports, allowed_changes=allowed
             )
-            return replace(request, **demos)
 
         command(load_request=load_request, **options)
 

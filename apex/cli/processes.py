@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from apex.cli import options
-from apex.cli.running import importing_torch, own_output, until_signalled
 from apex.core.files import absolute
+from apex.launch.command import importing_torch, own_output, until_signalled
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
 
@@ -35,21 +35,45 @@ if TYPE_CHECKING:
 @options.run_option("the folder's name")
 @options.wait_option
 def train(
-    load_request: Callable[[], "Request"], out: Path | None, url: str | None, name: str | None, **how: Any
+    load_request: Callable[[], "Request"],
+    abandon_replay: bool,
+    demos: tuple[str, ...],
+    clip_actions: bool,
+    out: Path | None,
+    actors: int | None,
+    serial: bool,
+    save_every: float | None,
+    url: str | None,
+    name: str | None,
+    wait: float,
 ) -> None:
     """Run a server, a learner and actors on this machine."""
-    if url and how["save_every"]:
+    if url and save_every:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
-        from apex.launch import train as supervisor
+        from apex.envs.code_bundle import CodeBundle
+        from apex.launch.train import TrainOptions, prepare, run_training
 
-        request = replace(load_request(), steps_here=how["serial"])
-        spec, folder = supervisor.prepare(request, url, name, out)
+        request = replace(load_request(), steps_here=serial)
+        given = TrainOptions(
+            request=request,
+            out=out,
+            demos=demos,
+            clip_actions=clip_actions,
+            actors=actors,
+            serial=serial,
+            url=url,
+            name=name,
+            wait=wait,
+            save_every=save_every,
+            abandon_replay=abandon_replay,
+        )
+        spec, folder = prepare(given)
         stop.resume_options = [f"--out={folder.path}"]
-        if how["serial"]:
+        if serial:
             with importing_torch():
                 import apex.launch.serial  # noqa: F401
-        supervisor.train(request, spec, folder, stop, url=url, name=name, output=own_output(), **how)
+        run_training(given, spec, folder, CodeBundle(request.imports), stop, output=own_output())
         if folder.label():
             _name_results(folder)
             _say(f"resume with  {_resume_command(folder, url, request.imports)}")
@@ -65,29 +89,26 @@ def train(
 @click.option(
     "--spaces-from-actor", is_flag=True, help="Let the first actor describe the environment, which is not here."
 )
-@click.option("--probed", type=options.FILE, hidden=True)
-@click.option("--expect-no-steps", is_flag=True, hidden=True)
 @options.redis_option()
 @options.run_option()
 @options.wait_option
 def learner(
     load_request: Callable[[], "Request"],
     out: Path | None,
-    probed: Path | None,
-    expect_no_steps: bool,
     abandon_replay: bool,
+    demos: tuple[str, ...],
+    clip_actions: bool,
     url: str | None,
     name: str | None,
     wait: float,
 ) -> None:
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
-    with until_signalled("learner", goes_last=True, user_code=True) as stop:
+    with until_signalled("learner", user_code=True) as stop:
         from apex.run.catalog import bring_replay
         from apex.run.connecting import RunAddress
-        from apex.run.status import NoProgressError
 
-        address, request = RunAddress.find(url, name, None, wait), load_request()
-        request = replace(request, probed=probed.read_text()) if probed else request
+        address = RunAddress.find(url, name, None, wait)
+        request = replace(load_request(), demos=demos, clip_actions=clip_actions)
         with importing_torch():
             from apex.learner.build import run_learner, run_rank
             from apex.learner.ranks import open_ranks
@@ -95,16 +116,13 @@ def learner(
         with open_ranks(stop) as ranks:
             if ranks.rank:
                 request.import_code()
-                return run_rank(ranks, address, stop)
+                run_rank(ranks, address, stop)
+                return
             folder = RunFolder(out or Path("runs", address.name))
-            if not (abandon_replay or stop.is_supervised):  # `apex train` has seen to it.
+            if not abandon_replay:
                 bring_replay(folder, address.url, address.name, wait, stop)
-            try:
-                run_learner(request, address, folder, stop, ranks)
-            except NoProgressError:
-                if not expect_no_steps:
-                    raise
-        return None if stop.is_supervised else _name_results(folder)
+            run_learner(request, address, folder, stop, ranks)
+        _name_results(folder)
 
 
 @click.command()
@@ -127,21 +145,22 @@ def actor(
     wait: float,
 ) -> None:
     """Join a run, and act in it. The settings come from the run."""
-    role = "actors" if count else "actor" if actor_id is None else f"actor {actor_id}"
-    with until_signalled(role, deadline=12 if count else 9, user_code=not count) as stop:
-        from apex.envs.isolation import import_user_code
-        from apex.launch.fleet import role_arguments, run_fleet
+    role = "actor" if actor_id is None else f"actor {actor_id}"
+    with until_signalled("actors" if count else role, deadline=12 if count else 9, user_code=not count) as stop:
+        from apex.envs.code_bundle import CodeBundle
+        from apex.launch.launchers import LocalLauncher
+        from apex.launch.roles import RoleSpec, run_role
+        from apex.launch.supervisor import run_actors
         from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, None, wait)
+        spec = replace(RoleSpec.at(address, "actor"), actor_id=actor_id, device=device)
+        code = CodeBundle(tuple(imports))
         if count:
-            arguments = [*[f"--device={device}"] * bool(device), *role_arguments(address, imports)]
-            return run_fleet(address.url, arguments, stop, first_id=actor_id, count=count)
-        import_user_code(imports)
-        with importing_torch():
-            from apex.actor.build import run_actor
-
-        return run_actor(address, actor_id, device, stop)
+            with closing(LocalLauncher(actors=count)) as launcher:
+                run_actors(launcher, spec, count, code, stop)
+        else:
+            run_role(spec, code, stop)
 
 
 @click.command()
@@ -225,11 +244,9 @@ def _as_typed(path: Path) -> Path:
 
 
 def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) -> str:
-    words = [
-        "apex",
-        "train",
-        "--out",
-        str(_as_typed(folder.path)),
-        *(["--redis", without_password(url)] if url else []),
-    ]
-    return shlex.join([*words, *(word for module in imports for word in ("--import", module))])
+    words = ["apex", "train", "--out", str(_as_typed(folder.path))]
+    if url:
+        words += ["--redis", without_password(url)]
+    for module in imports:
+        words += ["--import", module]
+    return shlex.join(words)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes, importing_torch, own_output
 from apex.core.files import absolute
 from apex.errors import ApexError
+from apex.launch.command import errors_as_exit_codes, importing_torch, own_output
 from apex.report.text import facts_text
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from apex.cli import options
-from apex.cli.running import errors_as_exit_codes
+from apex.launch.command import errors_as_exit_codes
 from apex.report.text import runs_text
 from apex.run import catalog
 from apex.store.address import DEFAULT_URL

@@ -1,32 +1,23 @@
-"""Turns Ctrl-C, SIGTERM and the end of a supervisor into a request to stop, which loops notice between steps."""
+"""Turns Ctrl-C, SIGTERM and a supervisor's wish into a request to stop, which loops notice between steps."""
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
+from types import FrameType
 
-LIFELINE = "APEX_LIFELINE"
-"""Tells a supervised process the descriptor of a socket. It ends when the supervisor dies, or wants a stop."""
-
-STARTED = "APEX_STARTED"
-"""Tells a restarted learner when its time limit began to count, by `time.monotonic`."""
-REGISTERED = "APEX_REGISTERED"
-"""Tells a child of `apex.train` the descriptor of what its caller has registered."""
-START_ANEW = os.EX_TEMPFAIL
-"""The exit code by which a supervised process says that its simulator has hung beyond interruption."""
-_SECONDS_FOR_ACTORS = 8.0
+from apex.errors import StoppedError, UnreachableError
 
 
 class Stop(threading.Event):
-    exit_code = 0
-    """128 plus the number of the signal that asked for the stop."""
+    """Set when the process has been asked to stop."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.exit_code = 0
+        """128 plus the number of the signal that asked for the stop."""
         self.rescues: list[Callable[[], object]] = []
         self.resume_options: list[str] = []
         """What the command needs besides its own options to go on, if it has to be started anew."""
@@ -34,71 +25,86 @@ class Stop(threading.Event):
     @contextmanager
     def rescuing(self, *steps: Callable[[], object]) -> Iterator[None]:
         """If a simulator hangs for good or holds up the stop in this block, another thread takes these last steps."""
-        outer, self.rescues = self.rescues, [*steps, *self.rescues]
+        outer = self.rescues
+        self.rescues = [*steps, *outer]
         try:
             yield
         finally:
             self.rescues = outer
 
-    @property
-    def is_supervised(self) -> bool:
-        return lifeline() is not None
 
+def stop_on_signals(
+    *, deadline: float | None = None, delay: float = 0, wait_for_supervisor: Callable[[], object] | None = None
+) -> Stop:
+    """Handle the signals of a process that is apex's own. The stop is set `delay` seconds after the first.
 
-@cache
-def lifeline() -> int | None:
-    if descriptor := os.environ.pop(LIFELINE, None):
-        os.set_inheritable(int(descriptor), False)
-    return int(descriptor) if descriptor else None
-
-
-def report_failure(cause: str) -> None:
-    """A supervisor is told apart from the output, in which a simulator may print anything."""
-    with suppress(OSError):
-        if (descriptor := lifeline()) is None:
-            print(f"error: {cause}", file=sys.stderr, flush=True)
-        else:
-            os.write(descriptor, cause.encode(errors="replace")[:10_000])
-
-
-def stop_on_signals(*, deadline: float | None = None, goes_last: bool = False) -> Stop:
-    """A second Ctrl-C exits at once. So does a process that is still there `deadline` seconds after the first.
-
-    A scheduler signals all processes at once. One that `goes_last` then leaves its supervisor time to stop the others.
+    It is also set, at once, when `wait_for_supervisor` returns. A second Ctrl-C exits without more ado. So does a
+    process that is still there `deadline` seconds after the stop was set.
     """
-    stop, (signals, wakeup) = Stop(), os.pipe()
+    stop = Stop()
+    signals, wakeup = os.pipe()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
 
-    def request_stop(number: int, delay: float = 0) -> None:
-        stop.exit_code = stop.exit_code or 128 + number
-        stop.wait(delay)
+    def set_stop(after: float) -> None:
+        stop.wait(after)
         stop.set()
         if deadline is not None:
             time.sleep(deadline)
             os._exit(stop.exit_code)
 
     def watch_signals() -> None:
-        """Python writes each signal here, even while a simulator has its handler, or holds the main thread."""
-        delay = _SECONDS_FOR_ACTORS if goes_last and stop.is_supervised else 0
+        """Python writes each signal to the pipe, even while a simulator has its handler, or holds the main thread."""
         while number := os.read(signals, 1)[0]:
             if number in numbers and not stop.exit_code:
                 stop.exit_code = 128 + number
-                threading.Thread(target=request_stop, args=(number, delay), daemon=True).start()
+                threading.Thread(target=set_stop, args=(delay,), daemon=True).start()
             elif number == signal.SIGINT:  # SIGTERM may well come twice.
                 os._exit(128 + number)
 
-    def watch_lifeline(descriptor: int) -> None:
-        with suppress(OSError):
-            os.read(descriptor, 1)
-        request_stop(signal.SIGTERM)
+    def watch_supervisor(wait: Callable[[], object]) -> None:
+        wait()
+        stop.exit_code = stop.exit_code or 128 + signal.SIGTERM
+        set_stop(0)
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-        numbers.append(signal.SIGHUP)
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     for number in numbers:
         signal.signal(number, lambda *_: None)
-    if (descriptor := lifeline()) is not None:
-        threading.Thread(target=watch_lifeline, args=(descriptor,), daemon=True).start()
+    if wait_for_supervisor:
+        threading.Thread(target=watch_supervisor, args=(wait_for_supervisor,), daemon=True).start()
     threading.Thread(target=watch_signals, daemon=True).start()
     return stop
+
+
+@contextmanager
+def stop_on_interrupt() -> Iterator[Stop]:
+    """Handle Ctrl-C for the length of a call in the user's process, and raise `KeyboardInterrupt` once it has stopped.
+
+    A second interrupt goes to the caller's own handler.
+    """
+    stop = Stop()
+    was_interrupted = False
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal was_interrupted
+        if was_interrupted:
+            (previous if callable(previous) else signal.default_int_handler)(number, frame)
+        else:
+            was_interrupted = True
+            threading.Thread(target=stop.set).start()  # The interrupted code may be holding the event's lock.
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield stop
+    except (StoppedError, UnreachableError):
+        if not was_interrupted:
+            raise
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if was_interrupted:
+        raise KeyboardInterrupt

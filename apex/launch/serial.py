@@ -8,6 +8,7 @@ from apex.config.resolving import RunSpec
 from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.envs.isolation import boundary
+from apex.launch.command import first_start
 from apex.learner.build import open_learner
 from apex.report.view import OnProgress, View
 from apex.run.folder import RunFolder
@@ -27,7 +28,9 @@ def run_serially(
     on_progress: OnProgress,
 ) -> None:
     with ExitStack() as stack:
-        learner = stack.enter_context(open_learner(spec, store, name, folder, stop, scheduler=INLINE))
+        learner = stack.enter_context(
+            open_learner(spec, store, name, folder, stop, scheduler=INLINE, started=first_start())
+        )
         stack.enter_context(stop.rescuing(learner.save))
         # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
         steps = [learner.step]

@@ -1,12 +1,12 @@
-"""A whole run on this machine: a server, a learner, actors and a view of their progress."""
+"""A whole run: a server, a learner, actors and a view of their progress. It serves `apex train` and `apex.train`."""
 
 import logging
+import math
 import re
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,12 +20,14 @@ from apex.config.sections import ActorSettings
 from apex.config.writing import to_toml
 from apex.core.files import absolute
 from apex.core.host import half_the_cores
-from apex.core.signals import STARTED, Stop
+from apex.core.signals import Stop
 from apex.demos.loading import add_demos
+from apex.envs.code_bundle import CodeBundle
 from apex.envs.settings import REMOTE
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
-from apex.launch.children import Child, stop_children
-from apex.launch.fleet import role_arguments, running_actors
+from apex.launch.launchers import Launcher, LocalLauncher
+from apex.launch.roles import RoleSpec
+from apex.launch.supervisor import supervised
 from apex.remote.describing import wait_for_spaces
 from apex.report.view import OnProgress, View, open_view
 from apex.run.catalog import bring_replay
@@ -41,82 +43,99 @@ from apex.store.server import is_private
 
 log = logging.getLogger(__name__)
 
-_SAVING_SECONDS = 60.0
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """The options of `apex train`, as the command line and the Python call fill them in."""
+
+    request: Request
+    """The settings that are given, and the modules to import."""
+    out: Path | None = None
+    demos: tuple[str, ...] = ()
+    clip_actions: bool = False
+    actors: int | None = None
+    serial: bool = False
+    url: str | None = None
+    """Without one, the run gets a private server."""
+    name: str | None = None
+    wait: float = math.inf
+    save_every: float | None = None
+    abandon_replay: bool = False
 
 
-def prepare(request: Request, url: str | None, name: str | None, out: Path | None) -> tuple[RunSpec | None, RunFolder]:
-    """Check all that can be checked before anything starts, and take the folder. Clients have yet to tell a spec."""
-    if url:
-        connection_options(url)
+def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
+    """Check all that can be checked before anything starts, and take the folder.
+
+    The spec is None if clients have yet to describe their environment.
+    """
+    if options.url:
+        connection_options(options.url)
     else:
         find_server()
-    if name is not None:
-        check_name(name)
+    if options.name is not None:
+        check_name(options.name)
     spec = None
     try:
-        spec = resolve_in_folder(request, RunFolder(out) if out else None)
+        spec = resolve_in_folder(options.request, RunFolder(options.out) if options.out else None)
     except NoSpacesYetError:
-        if request.values.get("env.spaces_from_actor"):
+        if options.request.values.get("env.spaces_from_actor"):
             raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here") from None
-    if (
-        spec and spec.settings.actor.device != "auto"
-    ):  # A learner alone does not check it, since its actors may be elsewhere.
-        check_device(spec.settings.actor.device)
-    folder = RunFolder(out or _new_folder(spec.settings.env.id if spec else REMOTE))
+    if spec and spec.settings.actor.device != "auto":
+        check_device(spec.settings.actor.device)  # A learner does not check it, since its actors may be elsewhere.
+    folder = RunFolder(options.out or _new_folder(spec.settings.env.id if spec else REMOTE))
     if folder.label() is None:
-        folder.check_owner(None, name or "")  # Before a private server could take its files for its own.
+        folder.check_owner(None, options.name or "")  # Before a private server could take its files for its own.
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
     return spec, folder
 
 
-def train(
-    request: Request,
+def run_training(
+    options: TrainOptions,
     spec: RunSpec | None,
     folder: RunFolder,
+    code: CodeBundle,
     stop: Stop,
     *,
-    url: str | None,
-    name: str | None,
-    wait: float,
-    actors: int | None,
-    serial: bool,
-    save_every: float | None = None,
-    abandon_replay: bool = False,
     output: TextIO | None = None,
-    registered: int | None = None,
     on_progress: OnProgress = lambda status: None,
 ) -> Status | None:
-    """Returns the run's last status, if the server can still tell it. `on_progress` is called on this thread."""
-    label, is_remote = folder.label(), spec is None or spec.settings.env.id == REMOTE
-    if serial and is_remote:
+    """Run what `prepare` has returned, and return the last status, if the server can still tell it.
+
+    `on_progress` is called on this thread, and ends the run by returning a reason.
+    """
+    is_remote = spec is None or spec.settings.env.id == REMOTE
+    if options.serial and is_remote:
         raise UsageError("a serial run takes its turns in a fixed order, and clients do not: leave out --serial")
-    name = name or (label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH])
-    if not abandon_replay:
-        bring_replay(folder, url, name, wait, stop)
+    name = options.name or _default_name(folder)
+    if not options.abandon_replay:
+        bring_replay(folder, options.url, name, options.wait, stop)
     with ExitStack() as stack:
-        server = None if url else stack.enter_context(_private_server(folder, save_every))
-        address = RunAddress(server.wait_for_url(stop) if server else str(url), name, wait)
-        store = stack.enter_context(closing(address.connect(stop, is_gone=lambda: bool(server and server.is_gone))))
+        server = None if options.url else stack.enter_context(_private_server(folder, options.save_every))
+        address = RunAddress(server.wait_for_url(stop) if server else str(options.url), name, options.wait)
+
+        def is_server_gone() -> bool:
+            return server is not None and server.is_gone
+
+        store = stack.enter_context(closing(address.connect(stop, is_gone=is_server_gone)))
         if is_remote:
             level = logging.WARNING if server else logging.INFO  # Nothing else tells a private server's address.
             log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
-        request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
+        request = replace(options.request, ask_for_spaces=partial(wait_for_spaces, address, stop))
         spec = resolve_with_server(request, spec or resolve_in_folder(request, folder), store, name, folder)
-        add_demos(folder, request.demos, spec, clip_actions=request.clip_actions, stop=stop)
+        add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
-        if serial:
+        if options.serial:
             from apex.launch.serial import run_serially  # A supervisor does without torch.
 
-            run_serially(spec, store, name, folder, actors or 1, stop, show, on_progress)
+            run_serially(spec, store, name, folder, options.actors or 1, stop, show, on_progress)
         else:
-            actors = (1 if is_remote else _default_actors(spec.settings.actor)) if actors is None else actors
-            with _children(request, spec, address, folder, actors, registered) as (learner, helpers):
-                _supervise(learner, helpers, address, server, stop, show, on_progress)
-            if learner.exit_code and not (learner.was_interrupted and (stop.is_set() or (server and server.is_gone))):
-                raise learner.failure()
+            roles = _roles(options, spec, address, folder)
+            launcher = stack.enter_context(closing(LocalLauncher(actors=len(roles) - 1)))
+            _supervise(launcher, roles, code, lambda: stop.is_set() or is_server_gone(), show, on_progress)
         with suppress(NotFoundError, UnreachableError):
-            show(status := read_status(Run.open(store, name)))
+            status = read_status(Run.open(store, name))
+            show(status)
             if server and is_remote and status["state"] == "finished":
                 with suppress(OSError):  # The server ends with this run, so only this note can tell a later client.
                     ending_note(connection_options(address.url)["path"]).write_text(status["reason"], encoding="utf-8")
@@ -124,73 +143,69 @@ def train(
     return None
 
 
+def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: RunFolder) -> list[RoleSpec]:
+    """Return the learner's spec, and then the actors'."""
+    settings = spec.settings
+    actors = options.actors
+    if actors is None:
+        actors = 1 if settings.env.id == REMOTE else _default_actors(settings.actor)
+    run = {"settings": to_toml(settings), "probed": spec.probed(), "allowed_changes": options.request.allowed_changes}
+    # A private server without actors is there to import items into.
+    expects_steps = actors > 0 or not is_private(address.url)
+    learner = replace(RoleSpec.at(address, "learner"), run=run, folder=str(folder.path), expects_steps=expects_steps)
+    device = settings.learner.device if settings.actor.device == "auto" else None
+    actor = replace(RoleSpec.at(address, "actor"), device=device)
+    return [learner, *(replace(actor, actor_id=index) for index in range(actors))]
+
+
 def _default_actors(settings: ActorSettings) -> int:
-    """Actors on a GPU take turns on it, and each holds some of its memory. A few with several threads do better."""
+    """Fill half of the cores. Actors on a GPU each hold some of its memory, so a few with several threads do better."""
     return max(1, half_the_cores() // (1 if settings.device == "cpu" else settings.threads))
 
 
-@contextmanager
-def _children(
-    request: Request, spec: RunSpec, address: RunAddress, folder: RunFolder, actors: int, registered: int | None
-) -> Iterator[tuple[Child, list[Child]]]:
-    """The learner and its helpers. Those are stopped first, so that the learner's files have their last episodes."""
-    common = role_arguments(address, request.imports)
-    device = [f"--device={spec.settings.learner.device}"] * (spec.settings.actor.device == "auto")
-    with _as_file(to_toml(spec.settings)) as config, _as_file(spec.probed()) as probed:
-        arguments = ["learner", f"--config=/dev/fd/{config}", f"--probed=/dev/fd/{probed}", f"--out={folder.path}"]
-        arguments += [*common, *(f"--allow-change={name}" for name in request.allowed_changes)]
-        if not actors and is_private(address.url):  # Such a run is there to import items into.
-            arguments.append("--expect-no-steps")
-        learner = Child(LEARNER, arguments, address.url, pass_fds=[config, probed], registered=registered)
-        try:
-            with running_actors(
-                address.url, [*common, *device], first_id=0, count=actors, registered=registered
-            ) as helpers:
-                yield learner, helpers
-        finally:
-            stop_children([learner], patience=_SAVING_SECONDS)
-
-
-@contextmanager
-def _as_file(text: str) -> Iterator[int]:
-    """The descriptor of a file without a name, which no kill can leave behind."""
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(text.encode())
-        yield file.fileno()
-
-
 def _supervise(
-    learner: Child,
-    helpers: list[Child],
-    address: RunAddress,
-    server: PrivateServer | None,
-    stop: Stop,
+    launcher: Launcher,
+    roles: list[RoleSpec],
+    code: CodeBundle,
+    should_stop: Callable[[], bool],
     show: View,
     on_progress: OnProgress,
 ) -> None:
-    """A learner that has given a cause, such as divergence or a full disk, would only fail again."""
-    with closing(Store(address.url)) as store:
-        while not (stop.wait(0.25) or (server and server.is_gone)):
+    """Keep the roles running until the learner ends, and raise its failure.
+
+    The actors are stopped first, so that the learner's files have their last episodes.
+    """
+    address = roles[0].address
+    with (
+        supervised(launcher, roles[:1], code) as (learner,),
+        supervised(launcher, roles[1:], code) as actors,
+        closing(Store(address.url)) as store,
+    ):
+        while not should_stop():
             members = None
             # The learner is the one to wait for a missing server, or to restore a missing run.
             with suppress(NotFoundError, UnreachableError):
-                members = (run := Run.open(store, address.name)).members()
-                if LEARNER in members:
-                    learner.variables.setdefault(STARTED, str(time.monotonic()))
-                    if len(members) > 1 or not helpers:
-                        show(status := read_status(run))
-                        if reason := on_progress(status):
-                            run.request_stop(reason)
-            if learner.has_ended_itself:
-                return
-            for child in (learner, *helpers):
-                child.keep_running(has_lease=None if members is None else child.name in members)
+                run = Run.open(store, address.name)
+                members = run.members()
+                if LEARNER in members and (len(members) > 1 or not actors):
+                    status = read_status(run)
+                    show(status)
+                    if reason := on_progress(status):
+                        run.request_stop(reason)
+            if learner.is_done or learner.has_given_up:  # After divergence or on a full disk, it would only fail again.
+                break
+            for role in (learner, *actors):
+                role.keep_running(has_lease=None if members is None else role.spec.name in members)
+            time.sleep(0.25)
+    if not (learner.is_done or (learner.was_interrupted and should_stop())):
+        raise learner.failure()
 
 
 @contextmanager
 def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[PrivateServer]:
-    """The loss of the replay is raised in place of any other failure, which it has most likely caused."""
-    server, failure = PrivateServer(folder.path, save_every), None
+    """Serve the folder's replay. Its loss is raised in place of any other failure, which it has most likely caused."""
+    server = PrivateServer(folder.path, save_every)
+    failure = None
     try:
         yield server
     except Exception as error:
@@ -203,6 +218,11 @@ def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[Pri
             if failure and not isinstance(failure, UnreachableError):
                 log.warning("%s", failure)
             raise
+
+
+def _default_name(folder: RunFolder) -> str:
+    label = folder.label()
+    return label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH]
 
 
 def _new_folder(env_id: str) -> Path:

@@ -23,7 +23,7 @@ from apex.config.settings import Settings, is_read
 from apex.core.arrays import DivergedError, decode
 from apex.core.host import half_the_cores
 from apex.core.scheduler import THREADED, BackgroundTasks, Scheduler, Waiting
-from apex.core.signals import STARTED, Stop
+from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
 from apex.demos.loading import add_demos
 from apex.demos.syncing import DemoLoader
@@ -66,14 +66,21 @@ _SECONDS_TO_NOTICE = 30.0
 _IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("interventions",), "all": KINDS}
 
 
-def run_learner(request: Request, address: RunAddress, folder: RunFolder, stop: threading.Event, ranks: Ranks) -> None:
+def run_learner(
+    request: Request,
+    address: RunAddress,
+    folder: RunFolder,
+    stop: threading.Event,
+    ranks: Ranks,
+    *,
+    started: float | None = None,
+) -> None:
     """Train until the run ends or `stop` is set. If the server loses the run, restore it and go on."""
     request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
     try:
         spec = resolve_in_folder(request, folder)
     except UnknownEnvError as error:
         raise UsageError(f"{error}. If only the actors' hosts have it, add --spaces-from-actor") from None
-    started = float(os.environ[STARTED]) if STARTED in os.environ else None
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
             spec = resolve_with_server(request, spec, store, address.name, folder)

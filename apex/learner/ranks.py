@@ -90,7 +90,7 @@ class _DistributedRanks(Ranks):
 @contextmanager
 def open_ranks(stop: Stop) -> Iterator[Ranks]:
     """Join the other ranks, if torchrun has started this process. On leaving, rank 0 dismisses them."""
-    if stop.is_supervised or "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
         yield Ranks()
         return
     has_gpus = distributed.is_nccl_available() and check_device("auto") == "cuda"

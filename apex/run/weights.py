@@ -58,10 +58,6 @@ class SharedWeights:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
 
-SHARED_WEIGHTS = "APEX_SHARED_WEIGHTS"
-"""Tells an actor the descriptor of the file through which it shares weights with its neighbours."""
-
-
 class WeightClient:
     """Downloads on `executor`, and calls `load` in the caller's thread.
 

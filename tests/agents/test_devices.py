@@ -13,7 +13,7 @@ from apex.errors import UsageError
 from apex.jit import Compiler
 from apex.jit.backend import matmul_precision
 from apex.jit.tracing import trace
-from apex.launch.train import _default_actors, prepare
+from apex.launch.train import TrainOptions, _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 OLD_GPU = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might be"
@@ -95,7 +95,7 @@ def test_atari_with_a_gpu_gets_a_preset_whose_actors_use_it(monkeypatch):
 
 def test_train_refuses_an_actors_device_that_is_not_there_before_it_starts(tmp_path):
     with pytest.raises(UsageError, match="'gpu' is not a device"):
-        prepare(Request.load(flags={"actor.device": "gpu"}), None, None, tmp_path / "run")
+        prepare(TrainOptions(request=Request.load(flags={"actor.device": "gpu"}), out=tmp_path / "run"))
     assert not (tmp_path / "run").exists()
 
 

@@ -1,0 +1,241 @@
+"""The Python calls `apex.train` and `apex.evaluate`: the commands `apex train` and `apex eval`, as functions."""
+
+import importlib.util
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import fields, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from apex.agents.devices import keeping_torch
+from apex.config.request import Request
+from apex.config.settings import dotted
+from apex.config.sources import normalised, parse_duration
+from apex.core.files import anchored
+from apex.core.signals import Stop, stop_on_interrupt
+from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import hosting, import_user_code
+from apex.envs.registry import EnvSource, named
+from apex.errors import ApexError, UsageError
+from apex.launch.roles import bundle_code
+from apex.launch.train import TrainOptions, prepare, run_training
+from apex.results import Evaluation, Progress, Results
+from apex.run.folder import RunFolder
+from apex.run.status import Status
+
+log = logging.getLogger(__name__)
+
+File = str | os.PathLike[str]
+
+_SECONDS_BETWEEN_CALLBACKS = 1.0
+_SECONDS_FOR_A_SERVER = 30.0
+_CANNOT_BE_SENT = (
+    "training in this process alone, since your code cannot be sent to others (%s). "
+    "For more, register it in a module, and name that in `imports`"
+)
+
+
+def train(
+    env: EnvSource | None = None,
+    *,
+    preset: str | None = None,
+    config: File | None = None,
+    settings: Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    stop_at_return: float | None = None,
+    time_limit: float | str | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    actor_device: str | None = None,
+    start_from: File | None = None,
+    demos: File | Sequence[File] = (),
+    clip_actions: bool = False,
+    out: File | None = None,
+    actors: int | None = None,
+    serial: bool = False,
+    save_every: float | str | None = None,
+    imports: Sequence[str] = (),
+    allow_change: Sequence[str] = (),
+    abandon_replay: bool = False,
+    redis: str | None = None,
+    run: str | None = None,
+    wait: float | str | None = None,
+    callback: Callable[[Progress], object] | None = None,
+) -> Results:
+    """Train until the run ends. The arguments are the options of `apex train`, and `settings` are its `--set`.
+
+    `env` is an id, a class, or a function that makes an environment. `callback` is called about once a second, and
+    stops the run by returning a true value. If it raises, or on an interrupt, the run is saved first.
+    """
+    _check(callback, actors, save_every, redis)
+    if wait is None:
+        wait = _SECONDS_FOR_A_SERVER if redis else math.inf
+    start = Path.cwd()
+    with stop_on_interrupt() as stop, anchored(), ExitStack() as stack:
+        users_code = stack.enter_context(ExitStack())
+        flags = {
+            "env.id": users_code.enter_context(named(env)),
+            "run.preset": preset,
+            "run.steps": steps,
+            "run.stop_at_return": stop_at_return,
+            "run.time_limit": time_limit,
+            "run.seed": seed,
+            "run.start_from": start_from,
+            "learner.device": device,
+            "actor.device": actor_device,
+        }
+        values = dotted(settings or {}) | {name: value for name, value in flags.items() if value is not None}
+        request = Request.load(
+            config=Path(config) if config else None,
+            flags=normalised(values),
+            imports=_as_texts(imports),
+            allowed_changes=_as_texts(allow_change),
+        )
+        imported = tuple(map(_with_its_folder, request.imports))
+        is_importable = bool(imported) and not callable(env)
+        options = TrainOptions(
+            request=replace(request, imports=imported, steps_here=serial or not is_importable),
+            out=Path(out) if out else None,
+            demos=_as_texts(demos),
+            clip_actions=clip_actions,
+            actors=actors,
+            serial=serial,
+            url=redis,
+            name=run,
+            wait=_seconds(wait),
+            save_every=None if save_every is None else _seconds(save_every),
+            abandon_replay=abandon_replay,
+        )
+        users_code.enter_context(hosting())
+        spec, folder = prepare(options)
+        stack.callback(folder.unlock, "train")
+        code = CodeBundle(imported)
+        if not serial:
+            try:
+                code = bundle_code(spec.settings.values() if spec else request.values, imported)
+            except UsageError as error:
+                if not is_importable:
+                    log.warning(_CANNOT_BE_SENT, error)
+                    options = replace(options, serial=True)
+        if options.serial:
+            stack.enter_context(keeping_torch())
+        else:
+            users_code.close()
+        path = options.out or folder.path.relative_to(start)
+        on_progress = _Callback(callback, path, stop)
+        status = run_training(options, spec, folder, code, stop, on_progress=on_progress)
+        if on_progress.failure is not None:
+            raise on_progress.failure
+    if status is None:
+        raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")
+    return Results.from_status(path, status)
+
+
+def evaluate(
+    folder: File,
+    env: EnvSource | None = None,
+    *,
+    episodes: int | None = None,
+    checkpoint: str | int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    max_episode_steps: int | None = None,
+    video: File | None = None,
+    record: File | None = None,
+    overwrite: bool = False,
+    imports: Sequence[str] = (),
+) -> Evaluation:
+    """Score a checkpoint of the run in `folder` without exploration, in this process.
+
+    By default the checkpoint is the one that the run delivers, and `env` is the run's.
+    """
+    from apex.evaluator.build import evaluate_checkpoint  # It needs torch, which a supervisor does without.
+
+    counts = {"episodes": (episodes, 1), "max_episode_steps": (max_episode_steps, 1), "seed": (seed, 0)}
+    for name, (count, least) in counts.items():
+        if not (count is None or (isinstance(count, Integral) and count >= least)):
+            raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}")
+    with stop_on_interrupt() as stop, named(env) as full_id, hosting(), keeping_torch():
+        module, _, env_id = (full_id or "").rpartition(":")
+        import_user_code([*_as_texts(imports), *filter(None, [module])])
+        summary = evaluate_checkpoint(
+            RunFolder(Path(folder)),
+            None if checkpoint is None else str(checkpoint),
+            stop,
+            episodes=episodes,
+            seed=seed,
+            device=device,
+            actor=None,
+            video=Path(video) if video else None,
+            render=False,
+            max_episode_steps=max_episode_steps,
+            env=env_id,
+            record=Path(record) if record else None,
+            overwrite=overwrite,
+        )
+    assert summary, "only an interrupt stops it, and that has been raised"
+    return Evaluation(**{field.name: summary[field.name] for field in fields(Evaluation)})
+
+
+class _Callback:
+    """Calls the user's function, and returns why the run should end, if that function has returned a true value.
+
+    If it raises, the run is stopped at once, and the failure is kept for afterwards.
+    """
+
+    def __init__(self, function: Callable[[Progress], object] | None, folder: Path, stop: Stop) -> None:
+        self.failure: BaseException | None = None
+        self._function = function
+        self._folder = folder
+        self._stop = stop
+        self._due_at = 0.0
+        self._reason: str | None = None
+
+    def __call__(self, status: Status) -> str | None:
+        if self._function is None or self._reason or self._stop.is_set() or time.monotonic() < self._due_at:
+            return self._reason
+        try:
+            if self._function(Progress.from_status(self._folder, status)):
+                self._reason = "the callback stopped it"
+        except BaseException as failure:
+            self.failure = failure
+            self._stop.set()
+        self._due_at = time.monotonic() + _SECONDS_BETWEEN_CALLBACKS
+        return self._reason
+
+
+def _check(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:
+    if not (callback is None or callable(callback)):
+        raise UsageError(f"callback must be a function that takes the progress, not {callback!r}")
+    if not (actors is None or 0 <= actors <= 1024):
+        raise UsageError(f"actors must be from 0 to 1,024, not {actors!r}")
+    if redis and save_every:
+        raise UsageError("save_every is for the private server: with `redis`, give it to `apex server`")
+
+
+def _seconds(given: float | str) -> float:
+    return math.inf if given == math.inf else parse_duration(str(given))
+
+
+def _as_texts(given: File | Sequence[File]) -> tuple[str, ...]:
+    """Read an argument that takes one text or path, or several."""
+    return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))
+
+
+def _with_its_folder(module: str) -> str:
+    """Put before a module's name the folder where it is found, since a script may have added that to `sys.path`."""
+    top = module.partition(".")[0]
+    if module.endswith(".py") or not top.isidentifier():
+        return module
+    spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
+    if not (spec and spec.has_location and spec.origin):
+        return module
+    origin = Path(spec.origin)
+    folder = origin.parent.parent if origin.name == "__init__.py" else origin.parent
+    return f"{folder}{os.sep}{module}"
