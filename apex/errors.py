@@ -57,7 +57,8 @@ def check_format(what: str, found: object, supported: int) -> None:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The clause that points from a mistyped name to a valid one that is close, or else to all, if they are few."""
-    name, choices = name[:200], list(dict.fromkeys(known))
+    name = name[:200]
+    choices = list(dict.fromkeys(known))
     likeness = {choice: (_likeness(_stem(name), _stem(choice)), _likeness(name, choice)) for choice in choices}
     if close := [choice for choice in choices if likeness[choice][0] >= _CLOSE]:
         return f"the nearest valid name is {max(close, key=likeness.__getitem__)!r}"
@@ -68,13 +69,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> UsageError:
-    """For a name that the user's code could have registered."""
+    """The error for a name that the user's code could have registered."""
     hint = "If your own code registers it, load that with --import MODULE, or in Python import it first"
     return UsageError(f"unknown {what} {name[:200]!r}: {suggest(name, known)}. {hint}")
 
 
 def _stem(name: str) -> str:
-    """Without a section, a namespace or a version, which would make unrelated names look alike."""
+    """Strip a section, a namespace or a version, which would make unrelated names look alike."""
     return re.sub(r"^.*[./](?=\D)|-v\d+$", "", name)
 
 

@@ -30,6 +30,7 @@ class DivergedError(ApexError):
 
 
 def encode(tensors: Tensors, metadata: Mapping[str, str] | None = None) -> bytes:
+    """Serialise as safetensors. Raises `DivergedError` rather than store a value that is not finite."""
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise DivergedError(f"tensor {name!r}")
@@ -42,7 +43,7 @@ def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
 
 
 def halved(tensors: Tensors) -> Tensors:
-    """As float16, but for statistics, which need their digits, and tensors whose values are beyond it."""
+    """Convert to float16, except statistics, which need their digits, and tensors whose values are beyond it."""
     limit = float(np.finfo(np.float16).max)
     return {
         name: tensor.astype(np.float16)

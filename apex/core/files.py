@@ -20,7 +20,8 @@ _RECORDING_MARK = rb"\Aapex recording |\APK.*terminated\.npy"
 @contextmanager
 def anchored() -> Iterator[None]:
     """Within this, `absolute` keeps to the present folder, wherever a simulator moves the process."""
-    _anchors.append(anchor := Path.cwd())
+    anchor = Path.cwd()
+    _anchors.append(anchor)
     try:
         yield
     finally:
@@ -35,7 +36,7 @@ def absolute(path: str | os.PathLike[str] = ".") -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """An error of the disk in here names this file."""
+    """Make any error of the disk within this block name the file, and a remedy."""
     try:
         yield
     except OSError as error:
@@ -52,7 +53,7 @@ def disk_fault(error: OSError) -> str:
 
 @contextmanager
 def replacing(path: Path, *, staging: Path | None = None) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` once all of it is on disk. Until then it lies in `staging`."""
+    """Yield a file that takes the place of `path` once all of it is on disk. Until then it lies in `staging`."""
     partial = (staging or path.parent) / f".{path.name}.partial"
     with writing(path):
         try:
@@ -120,7 +121,7 @@ def _both_ends(path: Path) -> bytes:
 
 
 def try_lock(path: Path) -> BinaryIO | None:
-    """The lock lasts until the file is closed, or its process ends. None if another holds it."""
+    """Open and lock a file, until it is closed or this process ends. None if another holds the lock."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("wb")

@@ -125,7 +125,7 @@ def _restore_best(folder: RunFolder, settings: Settings, *, keeps_score: bool) -
 
 
 def _check_published_is_whole(run: Run, trainer: Trainer) -> None:
-    weights = run.published()
+    weights = run.weights()
     if weights and weights.learner_steps and (missing := trainer.unpublished_names):
         raise UsageError(
             f"run {run.name!r} cannot go on from its server alone, which lacks {min(missing)} and the other weights "

@@ -1,4 +1,4 @@
-"""All the runs on a server, and the replays that belong to no run."""
+"""The runs on a server: listing them, removing one, and bringing one there from the server that it had."""
 
 import logging
 import threading
@@ -17,9 +17,15 @@ from apex.store.connection import Store
 from apex.store.server import has_server, is_private
 from apex.store.snapshot import copy_key
 
+log = logging.getLogger(__name__)
+
+_OR_ABANDON = "To go on without its replay, add --abandon-replay (abandon_replay=True in Python)"
+
 
 def stored_names(store: Store) -> list[str]:
-    return sorted({name for found in store.scan(REPLAY_PATTERN) if (name := name_in(found))})
+    """The names of all runs, and of the replays that belong to no run."""
+    names = set(map(name_in, store.scan(REPLAY_PATTERN)))
+    return sorted(filter(None, names))
 
 
 def describe(store: Store, name: str) -> dict[str, Any]:
@@ -38,15 +44,14 @@ def describe(store: Store, name: str) -> dict[str, Any]:
 def check_removable(store: Store, name: str, *, replay_only: bool) -> None:
     if next(store.scan(f"{prefix(name)}*"), None) is None:
         known = stored_names(store)
-        raise NotFoundError(
-            f"there is no run named {name!r} at {store.address}" + (f": {suggest(name, known)}" if known else "")
-        )
+        problem = f"there is no run named {name!r} at {store.address}"
+        raise NotFoundError(f"{problem}: {suggest(name, known)}" if known else problem)
     if not replay_only and describe(store, name)["state"] in ("running", "waiting"):
         raise ApexError(f"run {name!r} has a live learner, which would restore it: stop the learner first")
 
 
 def remove(store: Store, name: str, *, replay_only: bool) -> None:
-    """UNLINK frees memory in the background, so the server goes on serving other runs."""
+    """Delete a run, or empty its replay. The server frees the memory in the background, and goes on serving."""
     if replay_only:
         for shard in Storage.open(store, name).shards:
             shard.clear()
@@ -55,11 +60,6 @@ def remove(store: Store, name: str, *, replay_only: bool) -> None:
     # A writer may make a key again until its shard's state is gone, so go on until there is none.
     while keys := list(store.scan(f"{prefix(name)}*")):
         store.pipeline([("UNLINK", found.decode()) for found in keys])
-
-
-log = logging.getLogger(__name__)
-
-_OR_ABANDON = "To go on without its replay, add --abandon-replay (abandon_replay=True in Python)"
 
 
 def bring_replay(folder: RunFolder, url: str | None, name: str, wait: float, stop: threading.Event) -> None:
@@ -144,9 +144,10 @@ def _copy_from_folder(folder: RunFolder, label: Label, target: Store) -> None:
 
 
 def _copy_run(source: Store, target: Store, name: str) -> None:
-    """The run's state goes last, so that a copy which was cut short is no run, and is made again."""
+    """Copy all of a run's keys. Its state goes last, so that a copy which was cut short is no run."""
     target.check_server()
-    replay, state = key(name, "replay"), key(name, "state")
+    replay = key(name, "replay")
+    state = key(name, "state")
     is_taken = target.call("HGET", replay, "manifest") not in (None, source.call("HGET", replay, "manifest"))
     if is_taken or target.call("EXISTS", state):
         raise UsageError(f"{target.address} has another run or replay named {name!r}: choose another server")

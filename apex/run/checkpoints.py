@@ -30,7 +30,7 @@ class Checkpoint:
     counters: Counters
     tensors: Tensors
     score: Score | None = None
-    """Of these very weights."""
+    """The score of these very weights."""
     is_deliverable: bool = True
     """False for one that cannot be trusted as a run's best, since it is from before evaluations chose that."""
 
@@ -109,11 +109,14 @@ class Checkpoints:
         with writing(self.folder):
             self._staging.mkdir(parents=True, exist_ok=True)
             for other in list(self.folder.glob(f"{_STAGING}*")):
-                if (number := other.name.removeprefix(_STAGING)).isdecimal() and int(number) < generation:
+                number = other.name.removeprefix(_STAGING)
+                if number.isdecimal() and int(number) < generation:
                     shutil.rmtree(other.rename(self._staging / other.name), ignore_errors=True)
 
     def save(self, checkpoint: Checkpoint, names: list[str | int], *, keep: int) -> None:
-        content, staging = checkpoint.to_bytes(), self._staging or self.folder
+        """Save under each name, and delete all but the newest `keep` periodic ones."""
+        content = checkpoint.to_bytes()
+        staging = self._staging or self.folder
         if not any(self.folder.glob(f"{_STAGING}*")):  # Someone has deleted the checkpoints.
             staging.mkdir(parents=True, exist_ok=True)
         try:
@@ -127,7 +130,7 @@ class Checkpoints:
             raise
 
     def load(self, name: str | None = None) -> Checkpoint:
-        """`name` is "last", "best" or a learner step. Without one, this is the policy that the run delivers."""
+        """Load "last", "best" or a learner step. Without a name, load the policy that the run delivers."""
         if name is None:
             name = self.delivered()
         elif name == "best" and not self.path("best").exists():  # Until an evaluation says otherwise.
@@ -139,8 +142,9 @@ class Checkpoints:
         return Checkpoint.read(path)
 
     def newest(self) -> Checkpoint | None:
-        """`last`, or if that is missing or damaged, the newest of the others that is whole."""
-        whole, errors = [], []
+        """Load `last`, or if that is missing or damaged, the newest of the others that is whole."""
+        whole = []
+        errors = []
         for name in self.names():
             try:
                 whole.append(Checkpoint.read(self.path(name)))
@@ -158,7 +162,7 @@ class Checkpoints:
         return max(whole, key=lambda checkpoint: checkpoint.counters.learner_steps, default=None)
 
     def header(self) -> Checkpoint | None:
-        """The first that has a sound header. Its tensors may be left out."""
+        """Read the first checkpoint that has a sound header. Its tensors may be left out."""
         for name in self.names():
             try:
                 return Checkpoint.read(self.path(name), header_only=True)
@@ -177,13 +181,13 @@ class Checkpoints:
         return "last" if newest and newest.manifest.settings["eval"]["share"] == 0 else "best"
 
     def names(self) -> list[str | int]:
-        """Those that exist: last, best, then the periodic ones from the newest."""
+        """The checkpoints that exist: last, best, then the periodic ones from the newest."""
         names: list[str | int] = ["last", "best", *reversed(self.steps())]
         return [name for name in names if self.path(name).is_file()]
 
 
 def load_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
-    """`path` is a checkpoint's file, or a run's folder."""
+    """Load a checkpoint's file, or the named checkpoint of a run's folder."""
     if not path.exists():
         raise UsageError(f"there is no run's folder or checkpoint at {path}")
     return Checkpoint.read(path) if path.is_file() else Checkpoints(path / "checkpoints").load(name)

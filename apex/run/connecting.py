@@ -38,7 +38,7 @@ class RunAddress:
 
     @classmethod
     def find(cls, url: str | None, name: str | None, run_dir: Path | None, wait: float = math.inf) -> "RunAddress":
-        """A folder's address has no password, so a `url` goes before it."""
+        """Locate a run by name or by folder. A folder's address has no password, so a `url` goes before it."""
         if run_dir is None:
             return cls(url or DEFAULT_URL, name or "default", wait)
         folder = RunFolder(run_dir)
@@ -51,11 +51,12 @@ class RunAddress:
 
     def has_ended(self) -> bool:
         """Whether this is the folder of an `apex train`, or a copy of one, that no private server belongs to now."""
-        if not (self.folder and (socket := connection_options(self.url).get("path"))):
+        socket = connection_options(self.url).get("path")
+        if not (self.folder and socket):
             return False
-        scratch, is_learners = Path(socket).parent, self.folder.config.exists()  # Else it is a monitor's.
+        is_learners = self.folder.config.exists()  # Else it is a monitor's.
         is_left = is_private(self.url) and is_learners and not has_server(self.folder.path)
-        return is_left or not scratch.exists()
+        return is_left or not Path(socket).parent.exists()
 
     def open(self, store: Store) -> Run:
         run = Run.open(store, self.name)
@@ -82,7 +83,7 @@ def writable(address: RunAddress) -> Iterator[RunAddress]:
 
 @contextmanager
 def readable(address: RunAddress) -> Iterator[RunAddress]:
-    """For readers: if the address is the folder of an `apex train` that has ended, serve its snapshot."""
+    """Yield an address at which the run can be read. If its `apex train` has ended, that serves its snapshot."""
     folder = address.folder
     if not (folder and address.has_ended()):
         yield address
@@ -94,7 +95,8 @@ def readable(address: RunAddress) -> Iterator[RunAddress]:
 
 def _require_snapshot(folder: RunFolder) -> None:
     if folder.snapshot.age() is None:
-        saved, words = folder.checkpoints.header(), ("train", "--out", str(folder.path))
+        saved = folder.checkpoints.header()
+        words = ("train", "--out", str(folder.path))
         command = saved.manifest.command(*words) if saved else shlex.join(["apex", *words])
         raise ApexError(
             f"{folder.path} has no replay, since it was copied, or its server killed, before the first save: "
@@ -103,13 +105,14 @@ def _require_snapshot(folder: RunFolder) -> None:
 
 
 def _refuse_copy(address: RunAddress) -> None:
-    """A copy of a learner's folder names the original's server, and a write would change the original's replay."""
+    """Refuse a copy of a learner's folder. It names the original's server, so a write would change that replay."""
     if not (address.folder and address.folder.config.exists()):
         return
     with closing(address.connect()) as store:
         manifest = address.open(store).manifest
     original = RunFolder(Path(manifest.folder))
-    if (label := original.label()) and label.id == manifest.id and not original.path.samefile(address.folder.path):
+    label = original.label()
+    if label and label.id == manifest.id and not original.path.samefile(address.folder.path):
         raise UsageError(
             f"{address.folder.path} is a copy of {original.path}, and shares its replay at {store.address}: "
             "name the original, to change that replay"
@@ -148,8 +151,9 @@ def _wait_for_run(
     finished_too: bool,
     joined: str | None,
 ) -> Run | None:
-    """Returns None on a stop, or if the run that was `joined` has ended meanwhile."""
-    began, said = time.monotonic(), None
+    """Wait until the run can be joined. Returns None on a stop, or if the one that was `joined` has ended."""
+    began = time.monotonic()
+    said = None
     while not stop.is_set():
         wanted = f"a learner to create run {address.name!r} at {store.address}"
         with suppress(NotFoundError):
@@ -165,7 +169,8 @@ def _wait_for_run(
         if time.monotonic() - began >= address.wait:
             raise ApexError(f"gave up waiting for {wanted}")
         if wanted != said:
-            log.info("waiting for %s", said := wanted)
+            log.info("waiting for %s", wanted)
+            said = wanted
         meanwhile(store)
         stop.wait(0.1)
     return None

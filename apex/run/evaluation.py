@@ -45,7 +45,7 @@ class Score:
     learner_steps: int
     """The run's counts when the weights were set aside."""
     previous_mean: float | None
-    """That of the trial before, if it was of the same weights."""
+    """The mean of the trial before, if it was of the same weights."""
 
     def confirms(self, goal: float) -> bool:
         """Whether two trials in a row have reached the goal. One alone may have been lucky."""
@@ -53,7 +53,7 @@ class Score:
 
     @property
     def rank(self) -> tuple[float, float, float]:
-        """Higher is better. Of two that tie, the one that needs less help wins, and then the higher return."""
+        """Orders scores, the best last. Of two that tie, the one that needs less help wins, then the higher return."""
         return self.mean, -self.intervention_share, self.mean_return
 
 

@@ -53,7 +53,8 @@ class RunFolder:
             raise FormatError(f"{self._label} is damaged: {error!r}") from None
 
     def require_label(self) -> Label:
-        if (label := self.label()) is None:
+        label = self.label()
+        if label is None:
             raise UsageError(f"{self.path} is not a run's folder: it has no run.json")
         return label
 
@@ -64,10 +65,12 @@ class RunFolder:
             raise UsageError(f"{self.path} holds another run than the server's {name!r}: choose another --out or --run")
         ours = [self.config, self.plot, self.report, self.checkpoints.folder, self.interventions, self.snapshot.rdb]
         ours += map(self.csv, ("episodes", "metrics", "evaluations", "changes"))
-        if label is None and (found := next((path for path in ours if path.exists()), None)):
+        found = next((path for path in ours if path.exists()), None)
+        if label is None and found:
             raise UsageError(f"{found} exists, but {self.path} is not a run's folder: choose another --out")
 
     def adopt(self, label: Label) -> None:
+        """Make this the run's folder. A run.json that says so already keeps its format, for a learner that is live."""
         self.check_owner(label.id, label.name)
         self.path.mkdir(parents=True, exist_ok=True)
         if self.label() != label:
@@ -89,9 +92,12 @@ class RunFolder:
 
     def try_lock(self, purpose: str) -> bool:
         """Take a lock unless another holds it. It lasts until `unlock`, or until this process ends."""
-        if purpose not in self._locks and (lock := try_lock(self.path / f".{purpose}.lock")):
+        if purpose in self._locks:
+            return True
+        lock = try_lock(self.path / f".{purpose}.lock")
+        if lock:
             self._locks[purpose] = lock
-        return purpose in self._locks
+        return lock is not None
 
     def is_in_use_by(self, purpose: str) -> bool:
         return is_locked(self.path / f".{purpose}.lock")

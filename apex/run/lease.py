@@ -47,7 +47,10 @@ class Lease:
     def claim(cls, run: Run, member: str, stop: threading.Event) -> "Lease":
         """Take the lease, waiting for a dead holder's to lapse. A holder that keeps renewing it is an error."""
         deadline = None
-        while isinstance(holder := cls._try_claim(run, member), str):
+        while True:
+            holder = cls._try_claim(run, member)
+            if isinstance(holder, Lease):
+                return holder
             if deadline is None:
                 log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, member, holder)
                 deadline = time.monotonic() + LEASE_SECONDS + 1
@@ -55,7 +58,6 @@ class Lease:
                 raise StoppedError(f"stopped while waiting for the lease of {member}")
             if time.monotonic() > deadline:
                 raise ApexError(f"run {run.name!r} already has a live {member}: {holder}. Stop that one first")
-        return holder
 
     @classmethod
     def claim_any_actor(cls, run: Run) -> "Lease":
@@ -63,15 +65,18 @@ class Lease:
         choices = 1
         while True:
             live = run.members()
-            free = (member for number in count() if (member := f"{ACTOR}{number}") not in live)
-            if isinstance(lease := cls._try_claim(run, secrets.choice(list(islice(free, choices)))), Lease):
+            names = (f"{ACTOR}{number}" for number in count())
+            free = list(islice((name for name in names if name not in live), choices))
+            lease = cls._try_claim(run, secrets.choice(free))
+            if isinstance(lease, Lease):
                 return lease
             choices *= 2
 
     @classmethod
     def _try_claim(cls, run: Run, member: str) -> "Lease | str":
-        """The lease, or who holds it."""
-        token, claimant = secrets.token_hex(8), f"process {os.getpid()} on {socket.gethostname()}"
+        """Try once. Returns the lease, or who holds it."""
+        token = secrets.token_hex(8)
+        claimant = f"process {os.getpid()} on {socket.gethostname()}"
         held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, member, 1000 * LEASE_SECONDS, token, claimant))
         if held.get("token") != token:
             return str(held.get("holder", "another process"))

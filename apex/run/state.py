@@ -15,9 +15,19 @@ from apex.run.manifest import RunManifest
 from apex.store.address import key
 from apex.store.connection import Script, Store, as_dict
 
+LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
+"""The names of a run's workers. An actor's has its id after it."""
+
+LEASE_SECONDS = 8
+
+_CREATE = Script("apex.run", "create")
+_COUNTS = ("env_steps", "learner_steps", "sampled", "episodes", "weights_version")
+_TEXTS = ("anchor", "revision", "finished")
+_PROGRESS = _COUNTS + _TEXTS
+
 
 class Baseline(NamedTuple):
-    """The counters at the moment from which the throttle keeps the ratio."""
+    """The counters at the moment from which the rate limiter keeps the ratio."""
 
     inserted: int
     learner_steps: int
@@ -35,6 +45,8 @@ class Counters:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run has come, at one instant."""
+
     env_steps: int
     learner_steps: int
     sampled: int
@@ -62,34 +74,18 @@ class Progress:
         return {name: count for name, count in known.items() if count > getattr(self, name)}
 
 
-LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
-"""The names of a run's members. An actor's has its id after it."""
-
-LEASE_SECONDS = 8
-
-_CREATE = Script("apex.run", "create")
-_COUNTS = ("env_steps", "learner_steps", "sampled", "episodes", "weights_version")
-_TEXTS = ("anchor", "revision", "finished")
-_PROGRESS = _COUNTS + _TEXTS
-
-
 @dataclass(frozen=True)
 class Weights:
     version: int
     """Never below the server's time, in milliseconds, when the weights were published."""
     learner_steps: int
-    tensors: Tensors
-
-
-class Published(NamedTuple):
-    """`Weights`, as they are stored."""
-
-    version: int
-    learner_steps: int
     data: bytes
+    """As safetensors."""
 
-    def decoded(self) -> Weights:
-        return Weights(self.version, self.learner_steps, decode(self.data, "the published weights"))
+    @property
+    def tensors(self) -> Tensors:
+        """Decoded anew at each use."""
+        return decode(self.data, "the published weights")
 
 
 @dataclass(frozen=True)
@@ -98,21 +94,6 @@ class Member:
 
     holder: str
     note: dict[str, Any]
-
-
-def server_time(store: Store, name: str) -> float:
-    """By the clock of the server that holds this run's state."""
-    return _seconds(store.pipeline([("HGET", key(name, "state"), "uid"), ("TIME",)])[1])
-
-
-def probe_key(name: str) -> str:
-    """Of a hash that is there while a learner waits to be told its run's spaces."""
-    return key(name, "probe")
-
-
-def read_manifest(store: Store, name: str) -> RunManifest | None:
-    stored = store.call("HGET", key(name, "state"), "manifest")
-    return RunManifest.from_json(stored) if stored else None
 
 
 class Run:
@@ -150,21 +131,19 @@ class Run:
         return key(self.name, stream)
 
     def progress(self) -> Progress:
-        ours = [
+        """Read how far the run has come, in one round trip."""
+        commands = [
             ("HMGET", self._state_key, "trial", "stop_request", *_PROGRESS),
             ("HGET", self._leases_key, LEARNER),
             ("TIME",),
+            *self.storage.stats_commands(),
         ]
-        (trial, stop_request, *fields), lease, time, *shards = self.store.pipeline(
-            [*ours, *self.storage.stats_commands()]
-        )
-        replay, state, now = (
-            self.storage.parse_stats(shards),
-            dict(zip(_PROGRESS, fields, strict=True)),
-            _seconds(time),
-        )
+        (trial, stop_request, *fields), lease, time, *shards = self.store.pipeline(commands)
+        replay = self.storage.parse_stats(shards)
         if None in fields:
             raise NotFoundError(f"run {self.name!r} is gone: it was deleted")
+        state = dict(zip(_PROGRESS, fields, strict=True))
+        now = _seconds(time)
         return Progress(
             env_steps=int(state["env_steps"]),
             learner_steps=int(state["learner_steps"]),
@@ -189,44 +168,43 @@ class Run:
         return Trial.from_json(self.store.call("HGET", self._state_key, "trial"))
 
     def candidate(self, trial_id: str) -> Tensors | None:
-        """The weights that this trial is of, unless it is over."""
+        """Download the weights that this trial is of, unless it is over."""
         found_id, tensors = self.store.call("HMGET", self.candidate_key, "trial", "tensors")
         return decode(tensors, "the candidate's weights") if found_id == trial_id.encode() else None
 
     def scores(self) -> tuple[Score | None, Score | None]:
-        """That of the newest evaluation, and that of the best checkpoint."""
+        """The score of the newest evaluation, and that of the best checkpoint."""
         newest, best = self.store.call("HMGET", self._state_key, "score", "best")
         return score_from_json(newest), score_from_json(best)
 
     def note(self, member: str) -> dict[str, Any]:
-        """Its last one, even if its lease has lapsed."""
+        """A worker's last heartbeat, even if its lease has lapsed."""
         note: dict[str, Any] = json.loads(self.store.call("HGET", self._notes_key, member) or "{}")
         return note
 
     def members(self) -> dict[str, Member]:
+        """The workers whose leases are current, by name."""
         commands = [("HGETALL", self._leases_key), ("HGETALL", self._notes_key), ("TIME",)]
-        leases, notes, time = self.store.pipeline(commands)
-        notes = as_dict(notes)
+        stored_leases, stored_notes, time = self.store.pipeline(commands)
+        leases = {name: json.loads(stored) for name, stored in as_dict(stored_leases).items()}
+        notes = as_dict(stored_notes)
         return {
             name: Member(lease.get("holder", "an unknown process"), json.loads(notes.get(name, "{}")))
-            for name, stored in as_dict(leases).items()
-            if _is_current(lease := json.loads(stored), _seconds(time))
+            for name, lease in leases.items()
+            if _is_current(lease, _seconds(time))
         }
 
     def weights(self) -> Weights | None:
-        published = self.published()
-        return published.decoded() if published else None
-
-    def published(self) -> Published | None:
-        version, steps, tensors = self.store.call("HMGET", self._weights_key, "version", "learner_steps", "tensors")
-        return Published(int(version), int(steps), tensors) if version else None
+        """Download the published weights, if there are any."""
+        version, steps, data = self.store.call("HMGET", self._weights_key, "version", "learner_steps", "tensors")
+        return Weights(int(version), int(steps), data) if version else None
 
     def events(self, stream: Stream, *, after: str, limit: int) -> list[Event]:
         entries = self.store.call("XRANGE", self.stream_key(stream), f"({after}", "+", "COUNT", limit)
         return [Event.from_entry(entry_id, entry, self.manifest.created) for entry_id, entry in entries]
 
     def latest_events(self, stream: Stream, limit: int) -> list[Event]:
-        """Newest first."""
+        """The last events of a stream, newest first."""
         entries = self.store.call("XREVRANGE", self.stream_key(stream), "+", "-", "COUNT", limit)
         return [Event.from_entry(entry_id, entry, self.manifest.created) for entry_id, entry in entries]
 
@@ -234,21 +212,12 @@ class Run:
         return [event.data["return"] for event in self.latest_events("episodes", RETURN_WINDOW)]
 
 
-def _is_current(lease: dict[str, Any], now: float) -> bool:
-    """One that ends further ahead than a lease lasts was renewed by another clock, before a failover."""
-    return bool(0 < lease["expires"] / 1000 - now <= LEASE_SECONDS + 1)
-
-
-def _seconds(time_reply: list[bytes]) -> float:
-    return int(time_reply[0]) + int(time_reply[1]) / 1e6
-
-
 class SettingsChangedError(ApexError):
     """A learner has resumed the run with other settings. Whoever built parts from the old ones joins again."""
 
 
 class ProgressClient:
-    """`patience` is how many seconds the run may be without a learner."""
+    """Polls a run for an actor or an evaluator. `patience` is how many seconds it may be without a learner."""
 
     def __init__(self, run: Run, *, patience: float = math.inf) -> None:
         self.latest: Progress = run.progress()
@@ -266,3 +235,27 @@ class ProgressClient:
         elif progress.now - self._learner_seen > self._patience:
             raise ApexError(f"run {self._run.name!r} has had no learner for {self._patience:g} s: start one")
         return progress
+
+
+def server_time(store: Store, name: str) -> float:
+    """Unix time, by the clock of the server that holds this run's state."""
+    return _seconds(store.pipeline([("HGET", key(name, "state"), "uid"), ("TIME",)])[1])
+
+
+def probe_key(name: str) -> str:
+    """The key of a hash that is there while a learner waits to be told its run's spaces."""
+    return key(name, "probe")
+
+
+def read_manifest(store: Store, name: str) -> RunManifest | None:
+    stored = store.call("HGET", key(name, "state"), "manifest")
+    return RunManifest.from_json(stored) if stored else None
+
+
+def _is_current(lease: dict[str, Any], now: float) -> bool:
+    """Whether a lease holds. One that ends too far ahead was renewed by another clock, before a failover."""
+    return bool(0 < lease["expires"] / 1000 - now <= LEASE_SECONDS + 1)
+
+
+def _seconds(time_reply: list[bytes]) -> float:
+    return int(time_reply[0]) + int(time_reply[1]) / 1e6

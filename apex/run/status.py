@@ -1,4 +1,4 @@
-"""One snapshot of a run that answers "why is nothing happening?". It is `apex status --json`."""
+"""`apex status --json`: what a run is doing, what holds it back, and why it may not be learning."""
 
 import math
 from collections import defaultdict
@@ -17,88 +17,46 @@ from apex.run.rate_limiter import RateLimiter
 from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Progress, Run, probe_key, read_manifest, server_time
 from apex.store.connection import Store
 
-ROWS = 4
-_UPDATES = 300
-"""Before this many, a network is still much as it was drawn."""
-_STEPS_WITHOUT_REWARD = 5000
-_MEAN_OF_LADDER = 0.062
-_COLLAPSED, _RUNAWAY, _CONCENTRATED = 0.98, 5, 0.01
+Status = dict[str, Any]
+Shares = Mapping[str, float]
+"""The share of a role's time that each stage takes."""
 
-
-def find_faults(events: Sequence[Event], agent: dict[str, Any]) -> dict[str, str]:
-    """By their kinds. `events` are oldest first, and `agent` is that section of the settings."""
-
-    def column(name: str) -> list[float]:
-        values = [event.data.get(name) for event in events if event.learner_steps >= _UPDATES]
-        return known if len(known := [value for value in values if value is not None]) >= ROWS - 1 else []
-
-    found, limits = {}, column("value_limit")
-    if limits and not any(limits) and not any(column("mean_return")) and events[-1].env_steps >= _STEPS_WITHOUT_REWARD:
-        found["no_reward"] = (
-            f"no reward has been seen in {events[-1].env_steps:,} steps, so there is nothing to learn from: "
-            "check that the environment pays, and if it pays rarely, try --demos"
-        )
-    epsilon = _MEAN_OF_LADDER if agent.get("epsilon_ladder") else agent.get("epsilon", 0)
-    if epsilon < 0.4 and (shares := column("action_top_share")) and min(shares) >= _COLLAPSED * (1 - epsilon):
-        found["one_action"] = (
-            f"the policy has collapsed to one action, which it takes {shares[-1]:.0%} of the time: unless that is "
-            "right here, check the rewards, lower optimizer.learning_rate, or raise agent.epsilon"
-        )
-    if any(limits) and (values := column("value")) and min(map(abs, values)) > _RUNAWAY * max(limits):
-        found["runaway_values"] = (
-            f"the values are running away: they are near {values[-1]:,.3g}, and the rewards so far allow at most "
-            f"{max(limits):,.3g}. Lower optimizer.learning_rate, or refresh the target network more slowly"
-        )
-    if (shares := column("effective_share")) and max(shares) < _CONCENTRATED:
-        found["concentrated_priorities"] = (
-            f"a few items hold most of the priority, so the learner in effect draws from {shares[-1]:.2%} of the "
-            "replay: look for outliers among the rewards and observations, or start again with a lower replay.alpha"
-        )
-    return found
-
-
-ACTOR_REMEDIES = {
+_ACTOR_REMEDIES = {
     "environment": "add actors, or raise env.workers, or for Atari actor.threads",
     "inference": "add actors, raise actor.envs, or give actors --device cuda",
     "experience": "add actors",
     "queue": "raise actor.flush, so that each request to Redis carries more",
     "weights": "raise actor.pull_every, or set learner.publish_half",
 }
-LEARNER_REMEDIES = {
+_LEARNER_REMEDIES = {
     "sample": "set learner.resident, or bring Redis nearer to the learner",
     "update": "give the learner a GPU or more learner.threads, or lower replay.samples_per_insert",
     "publish": "raise learner.publish_every and checkpoint.every",
 }
-
-Shares = Mapping[str, float]
-
-
-def mean_shares(members: Iterable[Shares | None]) -> dict[str, float]:
-    known = [shares for shares in members if shares]
-    stages = dict.fromkeys(stage for shares in known for stage in shares)
-    return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in stages}
-
-
-def find_bottleneck(learner: Shares | None, actors: Shares) -> dict[str, str | float] | None:
-    """The longest stage of the side that waits less. Without a throttle neither waits, and it is the learner's."""
-    if not learner or not actors:
-        return None
-    is_learner = learner.get("throttle", 0) <= actors.get("throttle", 0)
-    role, shares, remedies = (
-        ("learner", learner, LEARNER_REMEDIES) if is_learner else ("actors", actors, ACTOR_REMEDIES)
-    )
-    stage = max(remedies, key=lambda stage: shares.get(stage, 0))
-    return {"role": role, "stage": stage, "share": shares.get(stage, 0), "remedy": remedies[stage]}
-
-
-Status = dict[str, Any]
-
 _SCORES = ("return", "human_share", "record_share")
 _LONG_STEP = 5.0  # Seconds after which an actor's silence is the likely reason why the learner waits.
 
+_METRIC_ROWS = 4  # The latest rows of metrics that findings go by.
+_EARLIEST_UPDATE = 300  # Before this, a network is still much as it was initialised.
+_STEPS_WITHOUT_REWARD = 5000
+_MEAN_PER_ACTOR_EPSILON = 0.062
+_COLLAPSED_SHARE = 0.98  # Of the greedy actions
+_RUNAWAY_FACTOR = 5  # Times the largest value that the rewards allow
+_CONCENTRATED_SHARE = 0.01  # Of the replay
+
+
+def look_up_status(address: RunAddress) -> Status:
+    """Read a run's status from its server, or from its folder's snapshot."""
+    with readable(address) as reachable, closing(reachable.connect()) as store:
+        if address.folder is None and read_manifest(store, address.name) is None:
+            return status_without_run(store, address.name)
+        return read_status(reachable.open(store))
+
 
 def read_status(run: Run) -> Status:
-    progress, members, episodes = run.progress(), run.members(), run.latest_events("episodes", RETURN_WINDOW)
+    progress = run.progress()
+    members = run.members()
+    episodes = run.latest_events("episodes", RETURN_WINDOW)
     if progress.revision != run.manifest.revision:
         run.manifest = read_manifest(run.store, run.name) or run.manifest
     settings = run.manifest.settings
@@ -117,7 +75,7 @@ def read_status(run: Run) -> Status:
         "score": asdict(score) if score else None,
         "best": asdict(best) if best else None,
         "bottleneck": bottleneck,
-        "findings": find_faults(run.latest_events("metrics", ROWS)[::-1], settings["agent"]),
+        "findings": find_faults(run.latest_events("metrics", _METRIC_ROWS)[::-1], settings["agent"]),
         "env": settings["env"]["id"],
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
@@ -148,19 +106,6 @@ def status_without_run(store: Store, name: str) -> Status:
     return {**_idle_status(store, name), "reason": f"there is no run named {name!r} yet: start `apex learner`"}
 
 
-def _clients(members: Iterable[Member]) -> list[dict[str, Any]]:
-    """One client may have episodes with several actors."""
-    seen = defaultdict(list)
-    for member in members:
-        for name, client in member.note.get("clients", {}).items():
-            seen[name].append(client)
-    return [
-        {"name": name, "seconds_silent": min(part["seconds_silent"] for part in parts)}
-        | {count: sum(part[count] for part in parts) for count in ("episodes", "steps")}
-        for name, parts in sorted(seen.items())
-    ]
-
-
 def _idle_status(store: Store, name: str) -> Status:
     memory = store.memory()
     return {
@@ -182,26 +127,6 @@ def _idle_status(store: Store, name: str) -> Status:
     }
 
 
-def _mean(episodes: list[Event], column: str) -> float | None:
-    """Unlike `fmean`, `mean` cannot overflow."""
-    values = [float(episode.data[column]) for episode in episodes if column in episode.data]
-    finite = list(filter(math.isfinite, values))
-    return mean(finite) if finite else None
-
-
-def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -> float | None:
-    """Until the nearest limit, at the present rates."""
-    budgets = (
-        (limits["steps"], progress.env_steps, learner.note.get("produced_per_second")),
-        (limits["updates"], progress.learner_steps, learner.note.get("updates_per_second")),
-    )
-    times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
-    times += [0.0 for budget, spent, _ in budgets if budget and spent >= budget]
-    if (until_time_limit := learner.note.get("seconds_left")) is not None:
-        times.append(until_time_limit)
-    return max(0.0, min(times)) if times else None
-
-
 def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
     note = member.note
     has_weights = bool(note.get("weights_version"))
@@ -218,9 +143,44 @@ def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
     }
 
 
+def _clients(members: Iterable[Member]) -> list[dict[str, Any]]:
+    """Sum up each client, which may have episodes with several actors."""
+    seen = defaultdict(list)
+    for member in members:
+        for name, client in member.note.get("clients", {}).items():
+            seen[name].append(client)
+    return [
+        {"name": name, "seconds_silent": min(part["seconds_silent"] for part in parts)}
+        | {count: sum(part[count] for part in parts) for count in ("episodes", "steps")}
+        for name, parts in sorted(seen.items())
+    ]
+
+
+def _mean(episodes: list[Event], column: str) -> float | None:
+    """The mean of a column's finite values."""
+    values = [float(episode.data[column]) for episode in episodes if column in episode.data]
+    finite = list(filter(math.isfinite, values))
+    return mean(finite) if finite else None  # Unlike `fmean`, it cannot overflow.
+
+
+def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -> float | None:
+    """The time until the nearest limit, at the present rates."""
+    budgets = (
+        (limits["steps"], progress.env_steps, learner.note.get("produced_per_second")),
+        (limits["updates"], progress.learner_steps, learner.note.get("updates_per_second")),
+    )
+    times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
+    times += [0.0 for budget, spent, _ in budgets if budget and spent >= budget]
+    until_time_limit = learner.note.get("seconds_left")
+    if until_time_limit is not None:
+        times.append(until_time_limit)
+    return max(0.0, min(times)) if times else None
+
+
 def _explain(
     progress: Progress, learner: Member | None, actors: list[dict[str, Any]], manifest: RunManifest
 ) -> tuple[str, str]:
+    """The run's state, and the reason for it."""
     if progress.finished:
         return "finished", progress.finished
     if learner is None:
@@ -236,12 +196,13 @@ def _explain(
             "waiting",
             "the actors wait for a client, and have heard none lately: connect one, as with `apex rollout`",
         )
-    if learner_waits and (silence := min(actor["seconds_without_step"] or 0 for actor in actors)) >= _LONG_STEP:
+    silence = min((actor["seconds_without_step"] or 0 for actor in actors), default=0)
+    if learner_waits and silence >= _LONG_STEP:
         awaited = actors[0]["waiting_for"] or "the environment"
         return "running", f"no actor has stepped for {silence:,.0f} s: {awaited} is slow, or hangs"
     if progress.anchor is None:
         min_size = manifest.settings["replay"]["min_size"]
-        return ("running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}")
+        return "running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}"
     if learner_waits and manifest.settings["env"]["id"] == "remote":
         return "running", "the learner waits for steps: more clients or episodes would speed the run up"
     if learner_waits:
@@ -249,6 +210,64 @@ def _explain(
     if any(actor["waiting_for"] and not actor["seconds_without_step"] for actor in actors):
         return "running", "actors wait for the learner, which sets the pace"
     return "running", "nobody waits"
+
+
+def mean_shares(members: Iterable[Shares | None]) -> dict[str, float]:
+    known = [shares for shares in members if shares]
+    stages = dict.fromkeys(stage for shares in known for stage in shares)
+    return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in stages}
+
+
+def find_bottleneck(learner: Shares | None, actors: Shares) -> dict[str, str | float] | None:
+    """Find the longest stage of the side that waits less. Without a rate limit neither waits, and it is the learner."""
+    if not learner or not actors:
+        return None
+    if learner.get("throttle", 0) <= actors.get("throttle", 0):
+        role, shares, remedies = "learner", learner, _LEARNER_REMEDIES
+    else:
+        role, shares, remedies = "actors", actors, _ACTOR_REMEDIES
+    stage = max(remedies, key=lambda stage: shares.get(stage, 0))
+    return {"role": role, "stage": stage, "share": shares.get(stage, 0), "remedy": remedies[stage]}
+
+
+def find_faults(events: Sequence[Event], agent: dict[str, Any]) -> dict[str, str]:
+    """Answer "why is it not learning?" from the latest rows of metrics. A finding must hold in each of them.
+
+    `events` are oldest first, and `agent` is that section of the settings. The findings are by their kinds.
+    """
+
+    def column(name: str) -> list[float]:
+        values = [event.data.get(name) for event in events if event.learner_steps >= _EARLIEST_UPDATE]
+        known = [value for value in values if value is not None]
+        return known if len(known) >= _METRIC_ROWS - 1 else []
+
+    found = {}
+    limits = column("value_limit")
+    if limits and not any(limits) and not any(column("mean_return")) and events[-1].env_steps >= _STEPS_WITHOUT_REWARD:
+        found["no_reward"] = (
+            f"no reward has been seen in {events[-1].env_steps:,} steps, so there is nothing to learn from: "
+            "check that the environment pays, and if it pays rarely, try --demos"
+        )
+    epsilon = _MEAN_PER_ACTOR_EPSILON if agent.get("epsilon_ladder") else agent.get("epsilon", 0)
+    shares = column("action_top_share")
+    if epsilon < 0.4 and shares and min(shares) >= _COLLAPSED_SHARE * (1 - epsilon):
+        found["one_action"] = (
+            f"the policy has collapsed to one action, which it takes {shares[-1]:.0%} of the time: unless that is "
+            "right here, check the rewards, lower optimizer.learning_rate, or raise agent.epsilon"
+        )
+    values = column("value")
+    if any(limits) and values and min(map(abs, values)) > _RUNAWAY_FACTOR * max(limits):
+        found["runaway_values"] = (
+            f"the values are running away: they are near {values[-1]:,.3g}, and the rewards so far allow at most "
+            f"{max(limits):,.3g}. Lower optimizer.learning_rate, or refresh the target network more slowly"
+        )
+    shares = column("effective_share")
+    if shares and max(shares) < _CONCENTRATED_SHARE:
+        found["concentrated_priorities"] = (
+            f"a few items hold most of the priority, so the learner in effect draws from {shares[-1]:.2%} of the "
+            "replay: look for outliers among the rewards and observations, or start again with a lower replay.alpha"
+        )
+    return found
 
 
 class NoProgressError(ApexError):
@@ -262,18 +281,11 @@ def likely_cause(run: Run) -> str:
     return str(errors[0] if errors else status["reason"])
 
 
-def require_progress(before: Progress, after: Progress, throttle: RateLimiter, cause: str) -> None:
-    """Raise unless there are new steps. Updates count too, where the learner needs no new steps for them."""
+def require_progress(before: Progress, after: Progress, limiter: RateLimiter, cause: str) -> None:
+    """Fail a run that reached its time limit without a new step. Updates count too, if they need no new steps."""
     if after.env_steps > before.env_steps:
         return
-    needs_no_steps = not throttle.samples_per_insert or throttle.budget_is_spent(after)
+    needs_no_steps = not limiter.samples_per_insert or limiter.budget_is_spent(after)
     if needs_no_steps and after.learner_steps > before.learner_steps:
         return
     raise NoProgressError(f"the time limit was reached without a single new step: {cause}")
-
-
-def look_up_status(address: RunAddress) -> Status:
-    with readable(address) as reachable, closing(reachable.connect()) as store:
-        if address.folder is None and read_manifest(store, address.name) is None:
-            return status_without_run(store, address.name)
-        return read_status(reachable.open(store))

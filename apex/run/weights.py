@@ -1,4 +1,4 @@
-"""Brings the learner's published weights to a policy."""
+"""Brings the learner's published weights to an actor's or an evaluator's policy."""
 
 import fcntl
 import os
@@ -10,42 +10,49 @@ from contextlib import contextmanager, suppress
 
 from apex.core.arrays import Tensors
 from apex.core.scheduler import InlineExecutor
-from apex.run.state import ProgressClient, Published, Run, Weights
+from apex.run.state import ProgressClient, Run, Weights
 
 _HEADER = struct.Struct("<32sqqq")  # The run's uid, the version, its learner step, and the bytes that follow.
-_PATIENCE = 5.0
+_LOCK_TIMEOUT = 5.0
+
+SHARED_WEIGHTS = "APEX_SHARED_WEIGHTS"
+"""Tells an actor the descriptor of the file through which it shares weights with its neighbours."""
 
 
 class SharedWeights:
+    """Lets the actors of one host share each download of the weights, through a file that has no name."""
+
     def __init__(self, run: Run, descriptor: int) -> None:
         self._run = run
         self._file = descriptor
         self._uid = run.uid.encode().ljust(32, b"\0")
 
-    def fetch(self, at_least: int) -> Published | None:
-        """What another actor has downloaded, if it is this new. Otherwise a download, which is left for the others."""
+    def fetch(self, at_least: int) -> Weights | None:
+        """Take what another actor has downloaded, if it is of this version or later. Else download, and share it."""
         with self._lock() as is_locked:
             if not is_locked:  # Its holder may be frozen.
-                return self._run.published()
+                return self._run.weights()
             header = os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0")
             uid, version, learner_steps, size = _HEADER.unpack(header)
             if uid == self._uid and version >= at_least:
-                return Published(version, learner_steps, os.pread(self._file, size, _HEADER.size))
-            if published := self._run.published():
+                return Weights(version, learner_steps, os.pread(self._file, size, _HEADER.size))
+            weights = self._run.weights()
+            if weights:
                 with suppress(OSError):  # A full disk only ends the sharing.
-                    self._leave(published)
-            return published
+                    self._write(weights)
+            return weights
 
-    def _leave(self, published: Published) -> None:
-        """The header goes last, so an actor that is killed half-way leaves nothing that looks whole."""
-        version, learner_steps, data = published
+    def _write(self, weights: Weights) -> None:
+        """Write the header last, so that an actor that is killed half-way leaves nothing that looks whole."""
+        size = len(weights.data)
         os.pwrite(self._file, bytes(_HEADER.size), 0)
-        if os.pwrite(self._file, data, _HEADER.size) == len(data):
-            os.pwrite(self._file, _HEADER.pack(self._uid, version, learner_steps, len(data)), 0)
+        if os.pwrite(self._file, weights.data, _HEADER.size) == size:
+            os.pwrite(self._file, _HEADER.pack(self._uid, weights.version, weights.learner_steps, size), 0)
 
     @contextmanager
     def _lock(self) -> Iterator[bool]:
-        deadline, is_locked = time.monotonic() + _PATIENCE, False
+        deadline = time.monotonic() + _LOCK_TIMEOUT
+        is_locked = False
         while not is_locked and time.monotonic() < deadline:
             try:
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,7 +66,7 @@ class SharedWeights:
 
 
 class WeightClient:
-    """Downloads on `executor`, and calls `load` in the caller's thread.
+    """Keeps a policy's weights current. It downloads on `executor`, and calls `load` in the caller's thread.
 
     It goes by the last poll of `progress`. With `polls`, it makes one of its own before each periodic download.
     """
@@ -85,7 +92,7 @@ class WeightClient:
         self._polls = polls
         self._executor = executor or InlineExecutor()
         self._shared = shared
-        self._download: Future[Weights | None] | None = None
+        self._download: Future[tuple[Weights, Tensors] | None] | None = None
         self._steps_since_download = 0
 
     def count(self, steps: int) -> None:
@@ -113,11 +120,16 @@ class WeightClient:
             self._download = self._executor.submit(self._fetch, at_least)
 
     def _finish_download(self) -> None:
-        download, self._download = self._download, None
-        if download and (weights := download.result()):
-            self._load(weights.tensors)
-            self.version, self.learner_steps = weights.version, weights.learner_steps
+        download = self._download
+        self._download = None
+        if download is None:
+            return
+        if downloaded := download.result():
+            weights, tensors = downloaded
+            self._load(tensors)
+            self.version = weights.version
+            self.learner_steps = weights.learner_steps
 
-    def _fetch(self, at_least: int) -> Weights | None:
-        published = self._shared.fetch(at_least) if self._shared else self._run.published()
-        return published.decoded() if published else None
+    def _fetch(self, at_least: int) -> tuple[Weights, Tensors] | None:
+        weights = self._shared.fetch(at_least) if self._shared else self._run.weights()
+        return (weights, weights.tensors) if weights else None

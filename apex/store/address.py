@@ -1,4 +1,4 @@
-"""Redis URLs: checking them, and showing them without their password."""
+"""Where data lies: the URL of a Redis server, and the names of the keys on it. No other module builds a key."""
 
 import re
 from typing import Any
@@ -14,6 +14,13 @@ DEFAULT_URL = "redis://127.0.0.1:6379"
 _OPTIONS = {"db", "username", "password", "socket_timeout", "socket_connect_timeout"}
 _TLS_FILES = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 _TLS_OPTIONS = {*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname"}
+
+ROOT = "apex:"
+MAX_NAME_LENGTH = 200
+REPLAY_PATTERN = f"{ROOT}*:replay"
+"""Matches the one key that every run and every bare replay has."""
+
+_NAME = rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_LENGTH}}}"
 
 
 def connection_options(url: str) -> dict[str, Any]:
@@ -50,19 +57,12 @@ def without_password(url: str) -> str:
     parts = urlsplit(url)
     user = f"{parts.username}@" if parts.username else ""
     query = urlencode([pair for pair in parse_qsl(parts.query) if pair[0] != "password"], safe="/")
-    return f"{parts.scheme}://{user}{parts.netloc.rpartition('@')[2]}{parts.path}{query and '?'}{query}"
-
-
-ROOT = "apex:"
-MAX_NAME_LENGTH = 200
-REPLAY_PATTERN = f"{ROOT}*:replay"
-"""Matches the one key that every run and every bare replay has."""
-
-_NAME = rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_LENGTH}}}"
+    address = f"{parts.scheme}://{user}{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return f"{address}?{query}" if query else address
 
 
 def check_name(name: str) -> str:
-    """A name holds no colon, so no run's prefix can lie inside another's."""
+    """Check the name of a run or replay. It holds no colon, so no run's prefix can lie inside another's."""
     if not isinstance(name, str) or not re.fullmatch(_NAME, name):
         raise UsageError(f"{name!r} is not a valid name: use 1 to {MAX_NAME_LENGTH} letters, digits, '_', '.' or '-'")
     return name
@@ -73,11 +73,11 @@ def prefix(name: str) -> str:
 
 
 def key(name: str, part: str, tag: str | None = None) -> str:
-    """Keys that one script touches share a hash tag: a shard's own, or else the name."""
+    """Build a key. Those that one script touches share a hash tag: a shard's own, or else the name."""
     return f"{prefix(name)}{{{tag or name}}}:{part}"
 
 
 def name_in(replay_key: bytes) -> str | None:
-    """None for another application's key that happens to match `REPLAY_PATTERN`."""
+    """Find the name in a key that matches `REPLAY_PATTERN`. None if the key is another application's."""
     match = re.fullmatch(rf"{ROOT}({_NAME}):{{\1}}:replay", replay_key.decode(errors="replace"))
     return match[1] if match else None

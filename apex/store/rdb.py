@@ -68,10 +68,11 @@ class RdbSaver:
 
     def _schedule(self, took: float) -> None:
         interval = self._every or max(_SHORTEST_INTERVAL, _INTERVAL_PER_SAVE * took)
-        self._began_at, self._due_at = None, time.monotonic() + interval
+        self._began_at = None
+        self._due_at = time.monotonic() + interval
 
     def _stamp(self) -> tuple[int, int] | None:
-        """Differs after each save, since a server renames a whole new file into place."""
+        """Identify the file. That differs after each save, since a server renames a whole new file into place."""
         if not self._path.is_file():
             return None
         stat = self._path.stat()
@@ -90,7 +91,7 @@ class RdbSaver:
 
 @contextmanager
 def serving_rdb(path: Path, config: Mapping[str, str], **options: Any) -> Iterator[LocalServer]:
-    """The first server that can load `path`, if there is such a file. `options` are those of `LocalServer`."""
+    """Start the first server that can load `path`, if that file exists. `options` are those of `LocalServer`."""
     for program in _candidates(path):
         server = LocalServer(loading_config(path) | dict(config), program=program, **options)
         with closing(server):
@@ -101,7 +102,7 @@ def serving_rdb(path: Path, config: Mapping[str, str], **options: Any) -> Iterat
 
 
 def _candidates(path: Path) -> Iterator[str]:
-    """Those that are here, and then a new one of the kind that saved the file."""
+    """The server programs to try: those that are installed, and then a new one of the kind that saved the file."""
     find_server()
     yield from installed_servers()
     kind, version = _writer(path)
@@ -128,7 +129,7 @@ def _has_loaded(server: LocalServer, path: Path) -> bool:
 
 
 def _writer(path: Path) -> tuple[str, str]:
-    """The first entry after the signature is the version of the server that wrote the file."""
+    """The kind and version of the server that wrote the file. They are the first entry after its signature."""
     with path.open("rb") as file:
         entry = re.match(rb"(?:REDIS|VALKEY)\d+\xfa.(redis|valkey)-ver.(\d+\.\d+)", file.read(64), re.DOTALL)
     if not entry:

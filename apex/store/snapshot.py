@@ -1,7 +1,8 @@
-"""The snapshot in a run's folder, which every supported server can load, whichever one wrote it.
+"""Data in a form that every supported server loads, whichever one wrote it: the commands that make the data again.
 
-It is the commands that make the data again, as the server writes them for an append-only file, and then a line with
-the format and a checksum. The server forks to write them, so they are of one instant, and clients do not wait.
+The snapshot in a run's folder is those commands, as the server writes them for an append-only file, and then a line
+with the format and a checksum. The server forks to write them, so they are of one instant, and clients do not wait.
+`copy_key` sends such commands straight to another server.
 """
 
 import shutil
@@ -27,7 +28,8 @@ FORMAT = 1
 _TRAILER = b"#apex %04d %08x\r\n"
 _TRAILER_BYTES = len(_TRAILER % (0, 0))
 _PAGE_BYTES = 8 << 20
-_SILENCE = 30.0
+_ENTRIES_PER_PAGE = 64
+_REPLY_TIMEOUT = 30.0
 _STAGING = ".saving"
 _SAVING_CONFIG = {"aof-use-rdb-preamble": "no", "appenddirname": _STAGING}
 _DATA_COMMANDS = frozenset(b"SELECT SET HSET HMSET RPUSH SADD ZADD XADD XSETID XGROUP XCLAIM PEXPIREAT".split())
@@ -37,7 +39,7 @@ _DATA_COMMANDS = frozenset(b"SELECT SET HSET HMSET RPUSH SADD ZADD XADD XSETID X
 class Snapshot:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "replay.aof"
-        self.rdb = folder / "replay.rdb"  # What format 1 of a run's folder has in its place.
+        self.rdb = folder / "replay.rdb"  # The first release saved this instead. A save replaces it.
 
     def age(self) -> float | None:
         """Seconds since it was saved, or None if there is none."""
@@ -46,7 +48,7 @@ class Snapshot:
 
     @contextmanager
     def serve(self, lock: BinaryIO | None = None) -> Iterator[LocalServer]:
-        """A private server with the snapshot's data, if there is one. To save it later, pass the folder's `lock`."""
+        """Start a private server with the snapshot's data, if any. To save it later, pass the folder's `lock`."""
         with ExitStack() as stack:
             if self.rdb.is_file() and not self.path.is_file():
                 yield stack.enter_context(serving_rdb(self.rdb, _SAVING_CONFIG, private=True, lock=lock))
@@ -58,13 +60,17 @@ class Snapshot:
             yield server
 
     def save(self, server: LocalServer, *, is_last: bool = False) -> None:
-        """The one before stays until this one is whole. After the last, the server takes no more writes."""
+        """Save the server's data. The earlier snapshot stays until this one is whole.
+
+        With `is_last`, the server takes no more writes from now on.
+        """
         self._clear_staging()
         try:
-            with closing(Store(server.url, reply_timeout=_SILENCE)) as store, writing(self.path):
+            with closing(Store(server.url, reply_timeout=_REPLY_TIMEOUT)) as store, writing(self.path):
                 if is_last:
                     store.call("CLIENT", "PAUSE", 1 << 40, "WRITE")
-                with (written := self._rewritten(server, store)).open("r+b") as file:
+                written = self._have_written(server, store)
+                with written.open("r+b") as file:
                     file.write(_TRAILER % (FORMAT, _checksum(file, written.stat().st_size)))
                     file.flush()
                     fsync(file.fileno())
@@ -74,7 +80,8 @@ class Snapshot:
         if self.rdb.is_file():
             self.rdb.unlink()
 
-    def _rewritten(self, server: LocalServer, store: Store) -> Path:
+    def _have_written(self, server: LocalServer, store: Store) -> Path:
+        """Have the server write its data as commands, and return that file."""
         earlier = len(server.complaints())
         try:
             store.call("BGREWRITEAOF")
@@ -94,8 +101,9 @@ class Snapshot:
             left.unlink(missing_ok=True)
 
     def _load(self, server: LocalServer) -> None:
-        with self.path.open("rb") as file, closing(Store(server.url, reply_timeout=_SILENCE)) as store:
-            size, reader = self._checked_size(file), hiredis.Reader()
+        with self.path.open("rb") as file, closing(Store(server.url, reply_timeout=_REPLY_TIMEOUT)) as store:
+            size = self._verify(file)
+            reader = hiredis.Reader()
             for page in _pages(file, size):
                 reader.feed(page)
                 try:
@@ -105,10 +113,11 @@ class Snapshot:
                 if commands:
                     store.pipeline(commands)
 
-    def _checked_size(self, file: BinaryIO) -> int:
-        """The bytes before the trailer."""
+    def _verify(self, file: BinaryIO) -> int:
+        """Check the trailer's format and checksum. Returns the number of bytes before it."""
         size = file.seek(max(0, file.seek(0, SEEK_END) - _TRAILER_BYTES))
-        mark, version, *_ = (trailer := file.read()).split() + [b""] * 2
+        trailer = file.read()
+        mark, version, *_ = [*trailer.split(), b"", b""]
         if mark != b"#apex" or not version.isdigit():
             raise self._damaged("its end is missing")
         check_format(str(self.path), int(version), FORMAT)
@@ -121,7 +130,10 @@ class Snapshot:
 
 
 def _split(command: Any) -> list[Command]:
-    """A server writes 64 fields of a hash to a command. With large blocks, that is more than it accepts in one."""
+    """Check that a command stores data, and split it if it is large.
+
+    A server writes 64 fields of a hash to a command. With large blocks, that is more than it accepts in one.
+    """
     match command:
         case [b"HMSET", key, *fields] if sum(map(len, fields)) > _PAGE_BYTES:
             return [(b"HSET", key, *fields[at : at + 2]) for at in range(0, len(fields), 2)]
@@ -143,11 +155,11 @@ def _checksum(file: BinaryIO, size: int) -> int:
     return crc
 
 
-_ENTRIES_PER_PAGE = 64
-
-
 def copy_key(source: Store, target: Store, key: str) -> None:
-    """Replace the target's key. It needs no right there beyond apex's smallest ACL. Nobody may write to the source."""
+    """Copy a key to another server, whatever its kind and version, in bounded memory.
+
+    It needs no right there beyond apex's smallest ACL. Nobody may write to the source meanwhile.
+    """
     target.call("UNLINK", key)
     readers = {b"hash": _hash, b"string": _string, b"stream": _stream, b"zset": _sorted_set}
     # A list holds a client's messages, which the client sends again.

@@ -1,4 +1,4 @@
-"""Which server holds which key: the one that the URL names, or the primaries of its cluster."""
+"""The servers behind a URL: connections to each, and which of them holds which key if they are a cluster."""
 
 import os
 import socket
@@ -24,11 +24,17 @@ _pack: Callable[[Any], bytes] = hiredis.pack_command
 _ONE_PER_THREAD = 2**31  # As many connections as are asked for. redis-py 8 would stop at 100.
 _PIECE_BYTES = 128 << 10
 # A proxy or a tunnel may take in this much at once, and pass it on at this rate, while nothing comes back.
-_HIDDEN_BYTES, _HIDDEN_BYTES_PER_SECOND = 8 << 20, 400_000
+_HIDDEN_BYTES = 8 << 20
+_HIDDEN_BYTES_PER_SECOND = 400_000
+
+_slot = lru_cache(4096)(lambda key: key_slot(key.encode()))
 
 
 class Node:
-    """Goes below redis-py's client, which spends longer on a batch's arguments than the server does."""
+    """Connections to one server.
+
+    It goes below redis-py's client, which spends longer on a batch's arguments than the server does.
+    """
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = with_owner_login(options)
@@ -36,9 +42,10 @@ class Node:
         self.host: str = options.get("host", "127.0.0.1")
 
     def send(self, commands: Sequence[Command]) -> Callable[[], list[Any]]:
-        """Returns the function that waits for the replies. It is the one to raise, also if the sending failed."""
+        """Send commands, and return a function that waits for the replies. That raises, also if the sending failed."""
         packed = b"".join(map(_pack, map(tuple, commands)))
-        pool, size = self._pool(), len(packed)
+        pool = self._pool()
+        size = len(packed)
         connection: Any = None
         failure: redis.RedisError | None = None
         try:
@@ -71,7 +78,8 @@ class Node:
         self._pool().disconnect()
 
     def _pool(self) -> redis.ConnectionPool:
-        if (pid := os.getpid()) not in self._pools:
+        pid = os.getpid()
+        if pid not in self._pools:
             # redis-py would otherwise resend on its own, and RESP3 would change the shape of replies.
             pool = redis.ConnectionPool(
                 **self._options, protocol=2, retry=Retry(NoBackoff(), 0), max_connections=_ONE_PER_THREAD
@@ -90,11 +98,8 @@ def _transmit(connection: Any, packed: bytes) -> None:
     connection.send_packed_command([view[at : at + _PIECE_BYTES] for at in range(0, len(view), _PIECE_BYTES)])
 
 
-_slot = lru_cache(4096)(lambda key: key_slot(key.encode()))
-
-
 class Topology:
-    """It takes the server for a single one until `discover` is called. Thread-safe."""
+    """Routes keys to nodes. Until `discover` is called, the URL's server gets them all. Thread-safe."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._seed = Node(options)
@@ -116,22 +121,24 @@ class Topology:
 
     def join(self, addresses: Sequence[tuple[str, int]]) -> None:
         """Start from another process's `addresses`, since the node that the URL names may be gone by now."""
-        if [self._node(*address) for address in addresses]:
+        for address in addresses:
+            self._node(*address)
+        if addresses:
             self.discover()
 
     def owner(self, key: str) -> Node:
         return self._owners[_slot(key)] if self._owners else self._seed
 
     def route(self, commands: Sequence[Command]) -> dict[Node, list[int]]:
-        """The positions of each node's commands. One without a key, such as TIME, goes where the one before does."""
+        """Group commands' indices by node. One without a key, such as TIME, goes where the one before does."""
         if not self._owners:
             return {self._seed: list(range(len(commands)))}
         routes: dict[Node, list[int]] = {}
         node = self.primaries[0]
-        for position, command in enumerate(commands):
+        for index, command in enumerate(commands):
             key = next((word for word in command[1:4] if isinstance(word, str) and word.startswith(ROOT)), None)
             node = self.owner(key) if key else node
-            routes.setdefault(node, []).append(position)
+            routes.setdefault(node, []).append(index)
         return routes
 
     def discover(self, *, avoid: Node | None = None) -> None:
@@ -149,12 +156,14 @@ class Topology:
             node.close()
 
     def _adopt(self, ranges: list[Any], source: Node) -> None:
-        owners, primaries = [source] * REDIS_CLUSTER_HASH_SLOTS, []
-        for first, last, *members in sorted(ranges, key=lambda entry: entry[0]):
-            primary, *_ = [self._node(host.decode() if host else source.host, port) for host, port, *_ in members]
+        owners = [source] * REDIS_CLUSTER_HASH_SLOTS
+        primaries = []
+        for first, last, *servers in sorted(ranges, key=lambda entry: entry[0]):
+            primary, *_ = [self._node(host.decode() if host else source.host, port) for host, port, *_ in servers]
             owners[first : last + 1] = [primary] * (last + 1 - first)
             primaries.append(primary)
-        self._owners, self.primaries = owners, list(dict.fromkeys(primaries))
+        self._owners = owners
+        self.primaries = list(dict.fromkeys(primaries))
 
     def _node(self, host: str, port: int) -> Node:
         if (host, port) not in self._nodes:

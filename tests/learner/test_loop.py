@@ -142,7 +142,7 @@ def test_a_warm_start_keeps_the_actors_weights_and_imitates_their_play_less_and_
 
     def spy(trainer, real, data, weights, step):
         imitated.append(float(data[IMITATED].mean()) if IMITATED in data else 0)
-        published.append(Run.open(store, name).published().learner_steps)
+        published.append(Run.open(store, name).weights().learner_steps)
         return real(data, weights, step)
 
     train(spy, f"run.start_from={source.folder}", "run.warm_start_updates=50", "learner.publish_every=10")

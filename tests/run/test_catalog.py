@@ -14,7 +14,7 @@ from apex.run import catalog
 from apex.run.catalog import bring_replay
 from apex.run.folder import Label, RunFolder
 from apex.run.state import Run
-from apex.store import snapshot as copying
+from apex.store import snapshot as snapshots
 from apex.store.connection import Store
 from tests.learner.test_dataset import fill
 from tests.support.runs import claim, create_run, report_episodes
@@ -56,7 +56,7 @@ def saved(folder, name, tmp_path):
 
 @pytest.mark.parametrize("kind", ["url", "cluster"])
 def test_the_replay_in_a_folder_is_copied_whole(folder, saved, name, tmp_path, kind, request, monkeypatch):
-    monkeypatch.setattr(copying, "_PAGE_BYTES", 1000)
+    monkeypatch.setattr(snapshots, "_PAGE_BYTES", 1000)
     url = request.getfixturevalue(kind) if kind == "url" else request.getfixturevalue(kind).url
     for _ in range(2):  # As after a resume that failed for another reason.
         resume(folder, url, name)
