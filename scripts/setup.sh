@@ -31,7 +31,7 @@ fi
 
 "$venv/bin/python" -c '
 from apex.errors import StoreError
-from apex.store.programs import find_server
+from apex.store.installer import find_server
 try:
     find_server()
 except StoreError as error:

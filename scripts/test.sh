@@ -13,7 +13,10 @@ export PATH=$PWD/.venv/bin:$PATH
 # The tests of secured servers and clusters run on each of these.
 for server in redis-server=7.0 redis-server=8 valkey-server=9; do
     folder=$PWD/.venv/servers/${server/=/-}
-    [ -d "$folder" ] || python -m apex.store.installer "$server" "$folder"
+    [ -d "$folder" ] || python -c '
+import pathlib, sys
+from apex.store.installer import install
+install(sys.argv[1], pathlib.Path(sys.argv[2]))' "$server" "$folder"
 done
 ruff check .
 ruff format --check .

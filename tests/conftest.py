@@ -10,7 +10,7 @@ import pytest
 
 from apex.jit.cache import find_compiler
 from apex.store.connection import Store
-from apex.store.programs import find_server
+from apex.store.installer import find_server
 from apex.store.server import LocalServer
 from tests.support.cluster import Cluster
 from tests.support.processes import Commands

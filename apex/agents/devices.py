@@ -6,10 +6,11 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from apex.errors import UsageError
+from apex.core.process import Parent, Subprocess
+from apex.errors import ApexError, UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +30,6 @@ _REMEDIES = {
     "not compiled with CUDA": "install a torch with CUDA from pytorch.org, or use --device cpu",
     "out of memory": "end what else uses the GPU, or choose another, as with --device cuda:1",
 }
-_TRY_AUTO = "from apex.agents.devices import choose_device; print(choose_device('auto').type)"
 
 
 def check_device(name: str) -> str:
@@ -81,9 +81,14 @@ def _cuda_works() -> bool:
 
 
 def _auto_in_a_child() -> str:
-    """Only a computation tells whether a GPU works, and its context lasts as long as its process."""
-    child = subprocess.run([sys.executable, "-P", "-c", _TRY_AUTO], capture_output=True, text=True)
-    return "cuda" if child.stdout.endswith("cuda\n") else "cpu"
+    """Ask a child, since only a computation tells whether a GPU works, and its context lasts as long as its process."""
+    with Subprocess(_choose_auto, stderr=subprocess.DEVNULL) as child, suppress(ApexError):
+        return str(child.result())
+    return "cpu"
+
+
+def _choose_auto(_: Parent) -> str:
+    return choose_device("auto").type
 
 
 def _fault(device: "torch.device") -> str | None:

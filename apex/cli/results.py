@@ -1,6 +1,6 @@
 """The commands for before and after a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from apex.report.text import facts_text
 
 if TYPE_CHECKING:
     from apex.config.request import Request
+    from apex.tools.doctor.findings import Finding
 
 
 @click.command()
@@ -33,6 +34,33 @@ def check(load_request: Callable[[], "Request"], seconds: float) -> None:
         click.echo(facts_text(facts), own_output())
         if failures:
             raise ApexError(f"{len(failures):,} steps or resets failed, the first with {failures[0]}")
+
+
+@click.command()
+@click.option("--device", default="auto", help="The one to check. [default: CUDA if there is a GPU, else the CPU]")
+@click.option("--prove", is_flag=True, help="Also compile, train and resume every agent there. At most 8 minutes.")
+@options.redis_option("a private one")
+def doctor(device: str, prove: bool, url: str | None) -> None:
+    """Check this machine: server, versions, compiler, driver and device."""
+    with errors_as_exit_codes("doctor"):
+        with importing_torch():
+            from apex.tools.doctor import checks, proof
+
+            failed = _show(checks.check_machine(url, device))
+        if prove and not failed:
+            failed = _show(proof.prove(device))
+        if failed:
+            raise ApexError(f"these checks failed: {', '.join(failed)}")
+
+
+def _show(findings: Iterable["Finding"]) -> list[str]:
+    """Print each finding as it comes, and return the topics that failed."""
+    failed = []
+    for finding in findings:
+        click.echo(str(finding))
+        if finding.verdict == "FAILED":
+            failed.append(finding.topic)
+    return failed
 
 
 @click.group()

@@ -1,4 +1,4 @@
-"""Lets a package offer names whose modules are imported only on first use."""
+"""Imports that wait until they are needed: a package's public names, and the libraries of the extras."""
 
 import importlib
 import random
@@ -12,7 +12,7 @@ from apex.errors import UsageError
 
 
 def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
-    """Returns the package's `__getattr__`."""
+    """Return a `__getattr__` for the package, which imports each name from its module on first use."""
 
     def find(name: str) -> Any:
         if name not in modules:
@@ -27,6 +27,7 @@ def lazy_names(package: str, **modules: str) -> Callable[[str], Any]:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a library that only an extra installs, or say how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -34,7 +35,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def install_hint(extra: str) -> str:
-    """By the libraries' own names, since apex may have come from a clone, a wheel or a URL."""
+    """Say how to install an extra. That is by its libraries' names, since apex may have come from a clone or a URL."""
     needed = (
         each.partition(";")[0] for each in metadata.requires("apex-replay") or () if f"extra == '{extra}'" in each
     )

@@ -3,8 +3,7 @@
 import fcntl
 import json
 import os
-import subprocess
-import sys
+import time
 import weakref
 import zipfile
 from collections.abc import Iterator
@@ -17,7 +16,8 @@ import lz4.frame
 import numpy as np
 
 from apex.core.arrays import Array
-from apex.core.files import absolute, lock, replacing, writing
+from apex.core.files import absolute, is_locked, lock, replacing, writing
+from apex.core.process import Parent, Subprocess
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.envs.convert import describe, executed_action, observe, reward_of
 from apex.envs.wrappers import MaskFromMethod
@@ -48,7 +48,7 @@ class Journal:
         try:
             lock(self._file)
             self._append(b"%s%d\n" % (_MAGIC, FORMAT))
-            self._finisher = _finish_after_exit(path)
+            self._finisher = Subprocess(_finish_after_exit, path, grace=None, ignores_signals=True)
         except OSError:
             self._file.close()
             path.unlink()
@@ -83,8 +83,6 @@ class Journal:
                 finish(self._path)
             except OSError as error:
                 raise OSError(f"{error}. The episodes that were written are kept there, and apex reads them") from error
-            finally:
-                self._finisher.kill()
 
     def _write(self, count: int) -> None:
         rows = np.stack(self._rows[:count])
@@ -139,11 +137,13 @@ def finish(path: Path) -> int:
     return count
 
 
-def _finish_after_exit(path: Path) -> "subprocess.Popen[bytes]":
-    """Start a shell that waits for this process to end, by whatever signal, and then finishes the recording."""
-    script = 'trap "" HUP INT TERM; read -r _; exec "$0" -P -m apex replay repair "$1"'
-    command = ["/bin/sh", "-c", script, sys.executable, str(path)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+def _finish_after_exit(recorder: Parent, path: Path) -> None:
+    """Wait for the recording process to end, by whatever signal, and then finish its recording."""
+    recorder.poll(None)
+    while is_locked(path):  # A forked simulator may hold the file open.
+        time.sleep(0.1)
+    if is_journal(path):
+        finish(path)
 
 
 def _columns_line(dtype: np.dtype[Any]) -> bytes:

@@ -37,8 +37,8 @@ from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
 from apex.store.address import MAX_NAME_LENGTH, check_name, connection_options
 from apex.store.connection import Store
+from apex.store.installer import find_server
 from apex.store.private_server import PrivateServer
-from apex.store.programs import find_server
 from apex.store.server import is_private
 
 log = logging.getLogger(__name__)

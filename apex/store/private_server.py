@@ -1,21 +1,16 @@
-"""The server of an `apex train`, under a process that loads the folder's snapshot and saves it.
+"""The server of an `apex train`. A child process, its keeper, loads the folder's snapshot into it and saves that.
 
-That process outlives a killed `apex train` for long enough to save. It reports in lines of JSON: `[kind, text]`.
+The keeper outlives a killed `apex train` for long enough to save. It sends the server's URL and its log records, and
+is told at the end whether to save.
 """
 
-import json
 import logging
-import os
-import select
-import signal
-import subprocess
-import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from apex.core.host import is_orphaned, start_module
+from apex.core.process import Parent, ProcessDiedError, Subprocess
 from apex.errors import ApexError, StoppedError, StoreError
 from apex.store.connection import Store
 from apex.store.server import LocalServer, saving_into
@@ -23,27 +18,20 @@ from apex.store.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-_SAVE, _DISCARD = b"s", b"d"
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 10.0, 300.0
+_FIRST_INTERVAL = 10.0
+_LONGEST_INTERVAL = 300.0
 _INTERVAL_PER_SAVE = 10  # A large replay is saved less often, so that saving takes at most a tenth of the time.
 _SECONDS_TO_FLUSH = 10.0
 
 
 class PrivateServer:
-    """Without `every`, the seconds between saves double from 10 up to 300."""
+    """Starts the keeper, which saves `every` so many seconds. Without that, the seconds double from 10 up to 300."""
 
     def __init__(self, folder: Path, every: float | None) -> None:
         self._snapshot = Snapshot(folder)
-        self._url = self._failure = ""
-        self._process = start_module(
-            __name__,
-            folder,
-            every or 0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._url = ""
+        self._failure = ""
+        self._keeper = Subprocess(_keep, folder, every, grace=None, ignores_signals=True)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -54,80 +42,74 @@ class PrivateServer:
     def wait_for_url(self, stop: threading.Event) -> str:
         while not self._url:
             if self.is_gone:
-                raise StoreError(self._cause())
+                raise StoreError(self._failure)
             if stop.wait(0.01):
                 raise StoppedError("stopped while the server started")
         return self._url
 
     def close(self, *, save: bool) -> None:
-        """Raises if the server has died, or could not save, and says what is lost."""
-        assert self._process.stdin
-        with suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(_SAVE if save else _DISCARD)
+        """End the server. Raises if it has died, or could not save, and says what is lost."""
+        self._keeper.send(save)
         self._listener.join(2)
         if not self.is_gone and self._url:
             log.info("saving the replay to %s", self._snapshot.path)
         self._listener.join()
-        if self._process.wait() and self._url:
+        self._keeper.wait()
+        self._keeper.close()
+        if self._failure and self._url:
             age = self._snapshot.age()
             lost = "The replay is" if age is None else f"The items since the last save, {age:,.0f} s ago, are"
-            raise StoreError(f"{self._cause()}. {lost} lost, but the run can be resumed")
-
-    def _cause(self) -> str:
-        return self._failure or f"the process that saves the replay died with status {self._process.wait()}"
+            raise StoreError(f"{self._failure}. {lost} lost, but the run can be resumed")
 
     def _listen(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for kind, text in map(json.loads, lines):
-                if kind == "url":
-                    self._url = text
-                elif kind == "error":
-                    self._failure = text
+        try:
+            for message in self._keeper:
+                if isinstance(message, str):
+                    self._url = message
                 else:
-                    log.log(logging.getLevelNamesMapping()[kind], "%s", text)
+                    level, text = message
+                    log.log(level, "%s", text)
+        except ProcessDiedError:
+            self._failure = f"the process that saves the replay died with status {self._keeper.wait()}"
+        except ApexError as error:
+            self._failure = str(error)
 
 
-class _Parent(logging.Handler):
-    """The other end of the pipes."""
-
-    def tell(self, kind: str, text: str) -> None:
-        with suppress(BrokenPipeError):
-            os.write(1, json.dumps([kind, text]).encode() + b"\n")
+class _LogToParent(logging.Handler):
+    def __init__(self, parent: Parent) -> None:
+        super().__init__()
+        self._parent = parent
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.tell(record.levelname, record.getMessage())
-
-    def is_done(self, timeout: float = 0) -> bool:
-        return bool(select.select([0], [], [], timeout)[0]) or is_orphaned()
-
-    def last_word(self) -> bytes:
-        """Empty if it was killed."""
-        return os.read(0, 1) if select.select([0], [], [], 0)[0] else b""
+        self._parent.send((record.levelno, record.getMessage()))
 
 
-def _keep(parent: _Parent, folder: Path, every: float) -> None:
+def _keep(parent: Parent, folder: Path, every: float | None) -> None:
+    logging.basicConfig(handlers=[_LogToParent(parent)], level=logging.INFO)
     snapshot = Snapshot(folder)
-    with (
-        saving_into(folder, parent.is_done) as lock,
-        snapshot.serve(lock) as server,
-        server.lasting_url(folder) as url,  # Only now, so that no client meets a replay that is half loaded.
-    ):
-        if parent.is_done():
-            return
-        parent.tell("url", url)
-        _save_from_time_to_time(parent, snapshot, server, every)
-        if not (word := parent.last_word()):
-            _wait_for_clients(server)
-        if word != _DISCARD:
-            snapshot.save(server, is_last=True)
+    try:
+        with (
+            saving_into(folder, give_up=parent.poll) as lock,
+            snapshot.serve(lock) as server,
+            server.lasting_url(folder) as url,  # Only now, so that no client meets a replay that is half loaded.
+        ):
+            if parent.poll():
+                return
+            parent.send(url)
+            _save_from_time_to_time(parent, snapshot, server, every)
+            if _should_save(parent, server):
+                snapshot.save(server, is_last=True)
+    except OSError as error:
+        raise StoreError(str(error)) from None
 
 
-def _save_from_time_to_time(parent: _Parent, snapshot: Snapshot, server: LocalServer, every: float) -> None:
-    interval, saved_at = every or _FIRST_INTERVAL, time.monotonic()
-    while not parent.is_done(0.1):
+def _save_from_time_to_time(parent: Parent, snapshot: Snapshot, server: LocalServer, every: float | None) -> None:
+    interval = every or _FIRST_INTERVAL
+    saved_at = time.monotonic()
+    while not parent.poll(0.1):
         server.check_alive()
-        if (began := time.monotonic()) - saved_at >= interval:
+        began = time.monotonic()
+        if began - saved_at >= interval:
             try:
                 snapshot.save(server)
             except (StoreError, OSError) as error:
@@ -138,24 +120,13 @@ def _save_from_time_to_time(parent: _Parent, snapshot: Snapshot, server: LocalSe
     server.check_alive()
 
 
-def _wait_for_clients(server: LocalServer) -> None:
-    """The children of a killed `apex train` notice, and have a last flush to store."""
-    deadline = time.monotonic() + _SECONDS_TO_FLUSH
-    with closing(Store(server.url)) as store:
-        while b"connected_clients:1\r" not in store.call("INFO", "clients") and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-
-def _main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(handlers=[parent := _Parent()], level=logging.INFO)
+def _should_save(parent: Parent, server: LocalServer) -> bool:
+    """Read the parent's answer. If it was killed, first wait for its roles, which have a last flush to store."""
     try:
-        _keep(parent, Path(sys.argv[1]), float(sys.argv[2]))
-    except (ApexError, OSError) as error:
-        parent.tell("error", str(error))
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    _main()
+        return bool(parent.recv())
+    except EOFError:
+        deadline = time.monotonic() + _SECONDS_TO_FLUSH
+        with closing(Store(server.url)) as store:
+            while b"connected_clients:1\r" not in store.call("INFO", "clients") and time.monotonic() < deadline:
+                time.sleep(0.05)
+        return True

@@ -10,7 +10,7 @@ from typing import Any
 
 from apex.errors import FormatError, StoreError, UnreachableError
 from apex.store.connection import Store
-from apex.store.programs import fetch_server, find_server, installed_servers
+from apex.store.installer import fetch_server, find_server, installed_servers
 from apex.store.server import LocalServer, loading_config
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from apex.core.files import is_locked, try_lock
 from apex.errors import StoppedError, StoreError, UnreachableError
 from apex.store.address import connection_options
 from apex.store.connection import Store
-from apex.store.programs import find_server
+from apex.store.installer import find_server
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import trustme
 
 from apex.errors import StoreError, UnreachableError
 from apex.store.connection import Request, Store
-from apex.store.programs import find_server
+from apex.store.installer import find_server
 from apex.store.server import LocalServer, saving_config
 from tests.support.servers import Proxy, free_port
 

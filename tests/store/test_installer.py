@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from apex.store.programs import find_server
+from apex.store.installer import find_server
 from tests.support.processes import QUICK, wait_for
 
-FIND = "-c", "from apex.store.programs import find_server; print('found', find_server())"
+FIND = "-c", "from apex.store.installer import find_server; print('found', find_server())"
 BARE = "import sys; sys.prefix = '/nowhere'; "
 
 
