@@ -48,7 +48,7 @@ class Handle(Protocol):
     def stop(self) -> None:
         """Ask it to save and end."""
 
-    def kill(self) -> Exit:
+    def kill(self) -> None:
         """End it now, together with its simulators."""
 
 
@@ -126,13 +126,11 @@ class _LocalHandle:
         self._is_stopping = True
         self._child.stop()
 
-    def kill(self) -> Exit:
+    def kill(self) -> None:
         self._is_stopping = False
         self._child.send_signal(signal.SIGKILL)
         self._child.wait()
-        ended = self.wait(0)
-        assert ended
-        return ended
+        self.wait(0)
 
     def _reported_cause(self) -> str:
         with suppress(ApexError):
