@@ -30,7 +30,7 @@ from tests.support.servers import Proxy, free_port
 N_STEP, GAMMA = 3, 0.99
 ACTORS = ("actor 0", "actor 1")
 CLIENTS = ("client 0", "client 1")
-WRITER = "apex.actor.writer_process"
+WRITER = "apex.actor.writer"
 
 
 class Storm:

@@ -20,7 +20,7 @@ from apex.store.server import LocalServer
 from tests.support.processes import Commands
 
 TURNS = 20
-ROLES = {"learner": "learner", "actor": "actor", "writer": "apex.actor.writer_process"}
+ROLES = {"learner": "learner", "actor": "actor", "writer": "apex.actor.writer"}
 
 
 def main() -> None:

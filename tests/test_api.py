@@ -115,7 +115,7 @@ def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):
     )
     with (
         open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-        open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+        open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
     ):
         pauses = set()
         for _ in range(3):

@@ -1,18 +1,20 @@
-"""Gathers what an actor produces, and decides when to hand it to the writer."""
+"""Gathers what an actor has to hand over: items, episodes and statistics. It decides when to flush them."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from apex.actor.writer import Flush
+from apex.actor.writer import Flush, Writer, WriterProcess
 from apex.adders.adder import Items
-from apex.config.settings import Settings
+from apex.config.sections import ActorSettings
+from apex.core.arrays import Array
 from apex.core.scheduler import Rates
 from apex.core.scores import evaluation_row
+from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
 from apex.replay.blocks import Layout
 
@@ -20,113 +22,204 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WARNINGS = 10.0
 _SECONDS_PER_EVALUATION = 5.0
-_LONGEST_SILENCE = 0.25  # Seconds. Slow environments and long waits still show in `apex status`.
-_UNTHROTTLED_PAUSE = 0.05  # Seconds between flushes, if there is no ratio to keep.
-
-
-class Sink(Protocol):
-    """A writer, in this process or in its own."""
-
-    def submit(self, flush: Flush) -> None: ...
-
-    def close(self) -> None: ...
+_LONGEST_SILENCE = 0.25
+"""Seconds between flushes, so that slow environments and long waits still show in `apex status`."""
+_UNTHROTTLED_PAUSE = 0.05
+"""The least seconds between flushes, if there is no ratio to keep."""
+_STEPS_PER_SUMMARY = 1000
+_MOST_SHARES = 32
+_MOST_ELEMENTS = 8
 
 
 class Outbox:
-    """`close_blocks` returns the items of unfinished blocks. With a constant `clock`, timing decides nothing."""
+    """Holds items and episodes until the next flush. With a `clock` that stands still, timing decides nothing."""
 
     def __init__(
         self,
-        sink: Sink,
+        writer: Writer | WriterProcess,
         layout: Layout,
-        settings: Settings,
+        settings: ActorSettings,
         *,
         actor: int,
+        is_throttled: bool,
         with_priorities: bool,
-        close_blocks: Callable[[], list[Items]],
-        clock: Callable[[], float],
+        evaluation_episodes: int,
         has_interventions: bool = False,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.steps = self._flushed_steps = self._uncounted_steps = 0
-        self._sink = sink
+        self.steps = 0
+        """The steps of training since the actor started."""
+        self._writer = writer
         self._layout = layout
-        self._settings = settings.actor
-        self._pause = 0 if settings.replay.samples_per_insert else _UNTHROTTLED_PAUSE
+        self._settings = settings
         self._actor = actor
+        self._pause = 0 if is_throttled else _UNTHROTTLED_PAUSE
         self._with_priorities = with_priorities
-        self._close_blocks = close_blocks
-        self._clock = clock
-        self._items: list[Items] = []
-        self._episodes: list[dict[str, Any]] = []
+        self._evaluation_episodes = evaluation_episodes
         self._has_interventions = has_interventions
+        self._clock = clock
+        self._next = Flush()
+        self._uncounted_steps = 0
         self._greedy: list[Episode] = []
         self._greedy_since = 0.0
-        self._evaluations: list[dict[str, Any]] = []
-        self._evaluation_episodes = settings.eval.episodes
         self._error: str | None = None
         self._warned_at = -math.inf
-        self._flushed_at = self._blocks_closed_at = clock()
+        self._flushed_at = clock()
+        self._blocks_closed_at = clock()
         self._rates = Rates({"steps_per_second": 0})
 
-    def add_items(self, items: list[Items]) -> None:
-        self._items += items
+    def add_items(self, blocks: list[Items], priorities: Array) -> None:
+        for items in blocks:
+            self._next.blocks.append(items.pack(self._layout))
+            if items.intervened is not None:
+                self._next.interventions.append(items.pack_only(items.intervened, self._layout))
+        if self._with_priorities:
+            self._next.priorities.append(priorities)
 
-    def add_outcome(self, outcome: TimeStep, first_env: int, *, is_counted: bool = True) -> None:
-        """The steps and episodes of a final evaluation are not counted, since they are no part of training."""
-        if is_counted:
-            self.steps += outcome.steps
-        else:
-            self._uncounted_steps += outcome.steps
-        self._has_interventions |= bool(outcome.interventions)
-        for episode in outcome.episodes if is_counted else ():
+    def add_step(self, step: TimeStep, episodes: list[Episode], *, is_training: bool) -> None:
+        """Count a step, and note its failures and these `episodes`. A final evaluation is no part of training."""
+        for env_id, cause in step.failures.items():
+            self._note_failure(env_id, cause)
+        steps = step.steps
+        if not is_training:
+            self._uncounted_steps += steps
+            return
+        self.steps += steps
+        self._next.env_steps += steps
+        if np.count_nonzero(step.intervened):
+            self._has_interventions = True
+        for episode in episodes:
             row = {"actor": self._actor, "return": episode.score, "length": episode.length}
-            self._episodes.append(row | ({INTERVENTION_SHARE: 0} if self._has_interventions else {}) | episode.extras)
-        for episode in outcome.greedy_episodes:
-            self._greedy_since = self._greedy_since if self._greedy else self._clock()
+            if self._has_interventions:
+                row[INTERVENTION_SHARE] = 0
+            self._next.episodes.append(row | episode.extras)
+
+    def add_greedy_episodes(self, episodes: list[Episode]) -> None:
+        """Note episodes that clients have played for a score alone. They become rows of evaluations.csv."""
+        for episode in episodes:
+            if not self._greedy:
+                self._greedy_since = self._clock()
             self._greedy.append(episode)
             if len(self._greedy) == self._evaluation_episodes:
                 self.close_evaluation()
-        for env, cause in (outcome.failures | outcome.reset_failures).items():
-            self._error = f"environment {first_env + env} failed: {cause}"[:500]
-            if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-                log.warning("%s; it was built again", self._error)
-                self._warned_at = time.monotonic()
 
     def close_evaluation(self) -> None:
         """Make one row of the greedy episodes that have gathered."""
         if self._greedy:
-            self._evaluations.append(evaluation_row(self._greedy))
+            self._next.evaluations.append(evaluation_row(self._greedy))
             self._greedy = []
 
     def is_due(self) -> bool:
         silence = self._clock() - self._flushed_at
-        is_full = self.steps - self._flushed_steps + self._uncounted_steps >= self._settings.flush
+        is_full = self._next.env_steps + self._uncounted_steps >= self._settings.flush
         return silence > _LONGEST_SILENCE or (is_full and not 0 < silence < self._pause)
 
+    def wants_open_blocks(self) -> bool:
+        """Return True once in every `actor.max_block_age` seconds, so that no item waits longer for its block."""
+        if self._clock() - self._blocks_closed_at <= self._settings.max_block_age:
+            return False
+        self._blocks_closed_at = self._clock()
+        return True
+
     def flush(self, note: dict[str, Any]) -> None:
-        """`note` is what the actor has to add for `apex status`."""
-        if self._clock() - self._blocks_closed_at > self._settings.max_block_age:
-            self._items += self._close_blocks()
-            self._blocks_closed_at = self._clock()
+        """Hand everything to the writer. `note` is what the actor has to add for `apex status`."""
         if self._clock() - self._greedy_since > _SECONDS_PER_EVALUATION:
             self.close_evaluation()
-        blocks = [items.pack(self._layout) for items in self._items]
-        priorities = (
-            np.concatenate([items.priorities for items in self._items]) if self._with_priorities and blocks else None
-        )
-        taken_over = [each.only(each.intervened, self._layout) for each in self._items if each.intervened is not None]
-        note = {"error": self._error, "uncounted_steps": self._uncounted_steps} | note
-        note |= self._rates.of({"steps_per_second": self.steps})
-        flush = Flush(
-            blocks,
-            priorities,
-            self.steps - self._flushed_steps,
-            self._episodes,
-            note,
-            [row | {"learner_steps": note.get("weights_steps", 0)} for row in self._evaluations],
-            [items.pack(self._layout) for items in taken_over],
-        )
-        self._flushed_steps, self._items, self._episodes, self._evaluations = self.steps, [], [], []
+        flush = self._next
+        flush.note = {"error": self._error, "uncounted_steps": self._uncounted_steps} | note
+        flush.note |= self._rates.of({"steps_per_second": self.steps})
+        for row in flush.evaluations:
+            row["learner_steps"] = note.get("weights_steps", 0)
+        self._next = Flush()
         self._uncounted_steps = 0
-        self._sink.submit(flush)
+        self._writer.submit(flush)
         self._flushed_at = self._clock()
+
+    def _note_failure(self, env_id: int, cause: str) -> None:
+        self._error = f"environment {env_id} failed: {cause}"[:500]
+        if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            log.warning("%s; it was built again", self._error)
+            self._warned_at = time.monotonic()
+
+
+class ActorStatistics:
+    """Sums up what an actor's policy does and gets, for metrics.csv: its actions, and its discounted returns."""
+
+    def __init__(self, spaces: EnvironmentSpec, gamma: float) -> None:
+        self.summary: dict[str, float] = {}
+        self._spaces = spaces
+        self._returns = ObtainedReturns(gamma)
+        self._actions: list[Array] = []
+        self._steps = 0
+
+    def add(self, step: TimeStep) -> None:
+        self._returns.add(step)
+        actions = step.actions if step.steps == len(step.actions) else step.actions[step.valid]
+        self._actions.append(actions)
+        self._steps += len(actions)
+        if self._steps >= _STEPS_PER_SUMMARY:
+            taken = np.concatenate(self._actions)
+            describe = _of_continuous if self._spaces.bounds else _of_discrete
+            summary = {"obtained_return": self._returns.take(), **describe(taken.reshape(len(taken), -1), self._spaces)}
+            self.summary = {name: float(f"{value:.5g}") for name, value in summary.items() if math.isfinite(value)}
+            self._actions = []
+            self._steps = 0
+
+
+class ObtainedReturns:
+    """The mean, over steps, of the discounted return that followed each.
+
+    An environment's trace is the sum of gamma^age over its episode's steps, and so what its next reward adds to their
+    returns. Where an episode is cut or still goes on, a step counts only for the share of its horizon seen so far.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma = gamma
+        self._traces: dict[int, float] = {}
+        self._total = 0.0
+        self._steps = 0.0
+
+    def add(self, step: TimeStep) -> None:
+        arrays = step.env_ids, step.rewards, step.valid, step.terminated, step.truncated
+        for env_id, reward, is_valid, terminated, truncated in zip(*[each.tolist() for each in arrays], strict=True):
+            trace = self._gamma * self._traces.pop(env_id, 0) + 1
+            if not is_valid:
+                continue
+            self._total += reward * trace
+            self._steps += trace if terminated else (1 - self._gamma) * trace
+            if not (terminated or truncated):
+                self._traces[env_id] = trace
+
+    def take(self) -> float:
+        """Return the mean since the last call."""
+        mean = self._total / self._steps if self._steps else math.nan
+        self._total = 0.0
+        self._steps = 0.0
+        return mean
+
+
+def _of_discrete(actions: Array, spaces: EnvironmentSpec) -> dict[str, float]:
+    """Return each action's share. The top share is that of the commonest choice, in the branch where that is least."""
+    offsets = np.atleast_1d(spaces.branches.offsets)
+    shares = np.bincount((actions + offsets).ravel(), minlength=spaces.actions) / len(actions)
+    summary = {"action_top_share": np.maximum.reduceat(shares, offsets).min()} if len(shares) > len(offsets) else {}
+    if len(shares) > _MOST_SHARES:
+        return summary
+    if not spaces.choices:
+        return summary | {f"action_{spaces.for_env(action)}": share for action, share in enumerate(shares)}
+    branches = enumerate(np.split(shares, offsets[1:]))
+    return summary | {f"action_{at}_{choice}": share for at, each in branches for choice, share in enumerate(each)}
+
+
+def _of_continuous(actions: Array, spaces: EnvironmentSpec) -> dict[str, float]:
+    """Return each element's mean and spread. The top share is that of the outer quarter where an element lies most."""
+    box = spaces.action_space()
+    summary = {}
+    low, high = (np.asarray(getattr(box, side), float).ravel() for side in ("low", "high"))
+    varies = high > low
+    if varies.any():
+        places = (actions[:, varies] - low[varies]) / (high - low)[varies]
+        summary["action_top_share"] = np.maximum((places < 0.25).mean(0), (places > 0.75).mean(0)).min()
+    for at, element in enumerate(actions.T[:_MOST_ELEMENTS].astype(float)):
+        summary |= {f"action_mean_{at}": element.mean(), f"action_std_{at}": element.std()}
+    return summary

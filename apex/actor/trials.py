@@ -1,42 +1,205 @@
-"""The actor's side of evaluations: fetches the learner's candidate, and reports the episodes that it has played."""
+"""The actor's side of evaluations: it plays the learner's candidates between the episodes that explore."""
 
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from apex.actor.env_groups import EnvGroups
-from apex.core.arrays import Tensors
+import numpy as np
+
+from apex.agents.policy import Policy
+from apex.core.arrays import Array, Tensors
+from apex.core.steps import Episode, PolicyOutput, TimeStep
+from apex.jit import Compiler
 from apex.run.evaluation import Trial
 from apex.run.state import ProgressClient, Run, SettingsChangedError
 
 
-class TrialClient:
-    """It goes by the last poll of `progress`, and downloads on `executor`. `member` is the actor's name."""
+class ActorPolicy:
+    """An exploring policy that lends environments to a greedy one, for whole episodes.
 
-    def __init__(self, run: Run, member: str, progress: ProgressClient, groups: EnvGroups, executor: Executor) -> None:
+    An episode is chosen for a trial when it begins, and counts however long it takes. Taking the first ones to end
+    would favour short episodes. An environment has `agents` ids in a row, and is known by the first.
+    """
+
+    def __init__(
+        self, exploring: Policy, greedy: Policy, *, envs: int, agents: int, episodes: int, can_reset: bool
+    ) -> None:
+        """`envs` counts ids. A trial has up to `episodes`. An actor that `can_reset` does so for a final trial."""
+        self.weights: Tensors = {}
+        """The learner's, as last loaded."""
+        self.played: list[Episode] = []
+        """The trial's finished episodes."""
+        self.broken = 0
+        """The trial's episodes that failed or were abandoned, and so are played again."""
+        self._exploring = exploring
+        self._greedy = greedy
+        self._agents = agents
+        self._episodes = episodes
+        self._can_reset = can_reset
+        self._ages = np.zeros(envs, int)
+        self._returns = np.zeros(envs)
+        self._is_lent = np.zeros(envs, bool)
+        self._lent_at: dict[int, int] = {}
+        """The age at which the candidate got each environment that it has now."""
+        self._lent_steps = np.zeros(envs, int)
+        """Of each id's episode, the steps that candidates have taken."""
+        self._trial: Trial | None = None
+        self._share = 0
+        self._batch_size = 0
+
+    def act(self, observations: Array, env_ids: Array) -> PolicyOutput:
+        """Choose actions. The exploring policy values every row, since a trial's items need initial priorities too."""
+        output = self._exploring.act(observations, env_ids)
+        if self._trial is None:
+            return output
+        if self._unstarted > 0:
+            self._lend(env_ids, self._trial)
+        is_lent = self._is_lent[env_ids]
+        lent = int(np.count_nonzero(is_lent))
+        if not lent:
+            return output
+        # Compiled code takes one size of batch, so other rows fill it up.
+        batch = np.argsort(~is_lent, kind="stable")[: max(lent, self._batch_size)]
+        actions = output.actions.copy()
+        actions[batch[:lent]] = self._greedy.act(observations[batch], env_ids[batch]).actions[:lent]
+        return self._with_actions(observations, output, actions)
+
+    def as_executed(self, observations: Array, output: PolicyOutput, step: TimeStep) -> PolicyOutput:
+        """Return the output with the actions that the environments executed, and with the values of those."""
+        return self._with_actions(observations, output, step.actions) if np.count_nonzero(step.intervened) else output
+
+    def observe(self, step: TimeStep) -> list[Episode]:
+        """Hear of a step. Returns the episodes of training that it has ended: those that mostly explored."""
+        self._exploring.observe(step)
+        self._ages[step.env_ids] += 1
+        if self._trial:
+            self._greedy.observe(step)
+            self._returns[step.env_ids] += step.rewards
+            self._lent_steps[step.env_ids] += self._is_lent[step.env_ids]
+        of_training = [each for each in step.episodes if 2 * self._lent_steps[each.env] < self._ages[each.env]]
+        for episode in step.episodes:
+            self._end_episode(episode.env, episode)
+        if np.count_nonzero(step.abandoned):
+            for env_id in step.env_ids[step.abandoned].tolist():
+                self._end_episode(env_id - env_id % self._agents, None)
+        if self._trial and self._trial.horizon:
+            self._score_at(self._trial.horizon)
+        return of_training
+
+    def load(self, weights: Tensors) -> None:
+        self._exploring.load(weights)
+        self.weights = weights
+
+    def compile(self, compiler: Compiler) -> None:
+        self._exploring.compile(compiler)
+        self._greedy.compile(compiler)
+        self._batch_size = self._episodes * self._agents
+
+    def begin_trial(self, weights: Tensors) -> None:
+        self._greedy.load(weights)
+        self._greedy.reset()
+
+    def set_share(self, trial: Trial, share: int) -> None:
+        self._trial = trial
+        self._share = share
+
+    def end_trial(self) -> None:
+        for env_id in list(self._lent_at):
+            self._take_back(env_id)
+        self._trial = None
+        self._share = 0
+        self.played = []
+        self.broken = 0
+
+    def envs_in_the_way(self, env_ids: Array) -> list[int]:
+        """Choose among these as many exploring environments as the trial is still waiting for."""
+        chosen: list[int] = self._exploring_among(env_ids)[: max(0, self._unstarted)].tolist()
+        return chosen
+
+    @property
+    def _unstarted(self) -> int:
+        """The episodes of its share that the candidate has yet to begin."""
+        return self._share - len(self.played) - len(self._lent_at)
+
+    def _with_actions(self, observations: Array, output: PolicyOutput, actions: Array) -> PolicyOutput:
+        output = output._replace(actions=actions)
+        return output._replace(action_values=self._exploring.revalue(observations, output))
+
+    def _exploring_among(self, env_ids: Array) -> Array:
+        first_ids: Array = env_ids[(env_ids % self._agents == 0) & ~self._is_lent[env_ids]]
+        return first_ids
+
+    def _lend(self, env_ids: Array, trial: Trial) -> None:
+        """Give the candidate the episodes that begin now, and those that seem never to end."""
+        exploring = self._exploring_among(env_ids)
+        is_ready = self._ages[exploring] == 0
+        if trial.endless_after and not (trial.is_final and self._can_reset):
+            is_ready |= self._ages[exploring] >= trial.endless_after
+        for env_id in exploring[is_ready][: self._unstarted].tolist():
+            self._lent_at[env_id] = int(self._ages[env_id])
+            self._is_lent[self._ids_of(env_id)] = True
+            self._returns[self._ids_of(env_id)] = 0
+
+    def _take_back(self, env_id: int) -> None:
+        del self._lent_at[env_id]
+        self._is_lent[self._ids_of(env_id)] = False
+
+    def _end_episode(self, env_id: int, episode: Episode | None) -> None:
+        """`episode` is None if it was abandoned."""
+        if env_id in self._lent_at:
+            if episode is None:
+                self.broken += 1
+            elif self._lent_at[env_id] == 0:
+                self.played.append(episode)
+            else:  # The candidate took it over midway, so only its end is the candidate's.
+                self.played.append(self._played_so_far(env_id))
+            self._take_back(env_id)
+        self._ages[self._ids_of(env_id)] = 0
+        self._lent_steps[self._ids_of(env_id)] = 0
+
+    def _score_at(self, horizon: int) -> None:
+        """Score the episodes that the candidate has played for so many steps. They go on with exploration."""
+        for env_id, age in list(self._lent_at.items()):
+            if self._ages[env_id] - age >= horizon:
+                self.played.append(self._played_so_far(env_id))
+                self._take_back(env_id)
+
+    def _played_so_far(self, env_id: int) -> Episode:
+        length = int(self._ages[env_id]) - self._lent_at[env_id]
+        return Episode(env_id, float(self._returns[self._ids_of(env_id)].mean()), length, is_whole=False)
+
+    def _ids_of(self, env_id: int) -> slice:
+        return slice(env_id, env_id + self._agents)
+
+
+class TrialClient:
+    """Follows the learner's trials: downloads each candidate for `policy`, and reports what that has played.
+
+    It goes by the last poll of `progress`, and downloads on `executor`. `name` is that of the actor's lease.
+    """
+
+    def __init__(self, run: Run, name: str, progress: ProgressClient, policy: ActorPolicy, executor: Executor) -> None:
+        self.is_final = False
+        """Whether training is over, so that steps are neither stored nor counted."""
         self._run = run
-        self._member = member
+        self._name = name
         self._progress = progress
-        self._groups = groups
+        self._policy = policy
         self._executor = executor
         self._trial: Trial | None = None
+        self._share = 0
         self._download: Future[Tensors | None] | None = None
         self._has_weights = False
         self._has_reported = False
 
     @property
-    def is_final(self) -> bool:
-        """Whether training is over, so that steps are neither stored nor counted."""
-        return self._trial is not None and self._trial.is_final
-
-    @property
     def is_playing(self) -> bool:
         """Whether it has the candidate, and episodes of it still to play."""
-        return self._has_weights and self._played < self._share
+        return self._has_weights and len(self._policy.played) < self._share
 
     @property
     def has_news(self) -> bool:
         """Whether its episodes are all played, and the learner has yet to be told."""
-        return self._has_weights and not self._has_reported and self._played >= self._share
+        return self._has_weights and not self._has_reported and not self.is_playing
 
     def refresh(self) -> None:
         """Take up a change of the learner's trial, and load a candidate that has arrived."""
@@ -45,51 +208,38 @@ class TrialClient:
             self._follow(trial)
         if trial and self._share and not (self._has_weights or self._download):
             self._download = self._executor.submit(self._run.candidate, trial.id)
-        if self._download and self._download.done():
-            self._load(self._download.result())
+        if trial and self._download and self._download.done():
+            weights = self._download.result()
+            self._download = None
+            if weights is not None:  # There are none if the server has another trial by now.
+                self._policy.begin_trial(weights)
+                self._has_weights = True
+                self._set_share(trial)
 
     def note(self) -> dict[str, Any]:
-        """For the learner. Each note tells all, so one that is lost or sent twice does no harm."""
+        """Report to the learner. Each note tells all, so one that is lost or sent twice does no harm."""
         if not (self._trial and self._has_weights):
             return {}
-        policies = [group.policy for group in self._groups.each]
-        episodes = [vars(episode) for each in policies for episode in each.played]
-        self._has_reported = len(episodes) >= self._share
-        return {"trial": {"id": self._trial.id, "episodes": episodes, "broken": sum(each.broken for each in policies)}}
-
-    @property
-    def _share(self) -> int:
-        return self._trial.shares.get(self._member, 0) if self._trial else 0
-
-    @property
-    def _played(self) -> int:
-        return sum(len(group.policy.played) for group in self._groups.each)
+        self._has_reported = not self.is_playing
+        episodes = [vars(episode) for episode in self._policy.played]
+        return {"trial": {"id": self._trial.id, "episodes": episodes, "broken": self._policy.broken}}
 
     def _follow(self, trial: Trial | None) -> None:
-        before, self._trial = self._trial, trial
+        before = self._trial
+        self._trial = trial
         if trial == before:
             return
+        self.is_final = trial is not None and trial.is_final
+        self._share = trial.shares.get(self._name, 0) if trial else 0
         if before and before.is_final and not (self.is_final or self._progress.latest.finished):
             raise SettingsChangedError("a learner has taken up training again")  # Our episodes have unstored steps.
         if not (trial and before and trial.id == before.id and self._share):
-            self._download, self._has_weights, self._has_reported = None, False, False
-            for group in self._groups.idle():
-                group.policy.end_trial()
-        if self._has_weights:
-            self._divide()
+            self._download = None
+            self._has_weights = False
+            self._policy.end_trial()
+        elif self._has_weights:
+            self._set_share(trial)
 
-    def _load(self, weights: Tensors | None) -> None:
-        """There are none if the server has another trial by now."""
-        self._download = None
-        if weights is not None:
-            for group in self._groups.idle():
-                group.policy.begin_trial(weights)
-            self._has_weights = True
-            self._divide()
-
-    def _divide(self) -> None:
-        assert self._trial
-        groups = self._groups.idle()
-        for index, group in enumerate(groups):
-            group.policy.set_share(self._trial, len(range(index, self._share, len(groups))))
+    def _set_share(self, trial: Trial) -> None:
+        self._policy.set_share(trial, self._share)
         self._has_reported = False

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.adders.adder import Adder
-from apex.adders.hindsight import HindsightAdder
-from apex.adders.nstep import NStepAdder
+from apex.adders.adder import Adder, Items, initial_priorities
+from apex.adders.nstep import HindsightAdder, NStepAdder
 from apex.agents.contract import (
     CheckedAct,
     Choice,
@@ -148,23 +147,17 @@ class Agent(Traits, ABC, Generic[N]):
         load_weights(network, weights)
         return ExportedPolicy(network, self.make_policy_fn(network, explores=False), self._spaces, self._common)
 
-    def make_adder(self, policy: Any, *, block_items: int, hindsight: bool = False) -> Adder:
-        """For one of this agent's exploring policies."""
-        return (HindsightAdder if hindsight else NStepAdder)(
-            self._spaces,
-            n=self._common.n_step,
-            gamma=self._common.gamma,
-            block_items=block_items,
-            evaluate=policy.state_values,
-            shape_rewards=self._common.shape_rewards,
-            normalize=self._normalizer(policy),
-            squash=self._head.squash_array,
-        )
+    def make_adder(self, *, block_items: int, hindsight: bool = False) -> Adder:
+        """What turns an actor's steps into this agent's items."""
+        kind = HindsightAdder if hindsight else NStepAdder
+        return kind(self._spaces, n=self._common.n_step, gamma=self._common.gamma, block_items=block_items)
 
-    def _normalizer(self, policy: Policy) -> Callable[[Array], Array]:
-        if not self._common.normalize_rewards:
-            return np.asarray
-        return partial(policy.returns.normalize, size=self._common.normalized_size)
+    def make_initial_priorities(self, blocks: list[Items], policy: Policy) -> Array:
+        """The priorities of new items, from the values of the exploring policy that has played them."""
+        normalize: Callable[[Array], Array] = np.asarray
+        if self._common.normalize_rewards:
+            normalize = partial(policy.returns.normalize, size=self._common.normalized_size)
+        return initial_priorities(blocks, policy.state_values, normalize=normalize, squash=self._head.squash_array)
 
     def _make_policy(self, exploration: Exploration, noise_every: int | None, *, explores: bool) -> Policy:
         network = self.make_network().eval().requires_grad_(False)

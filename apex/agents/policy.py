@@ -246,16 +246,12 @@ class _Memories:
     def remember(self, env_ids: Array | None, output: PolicyOutput) -> None:
         rows = slice(len(output.actions)) if env_ids is None else env_ids
         self._all.states[rows] = output.next_states
-        self._all.last_actions[rows] = output.actions
 
     def observe(self, step: TimeStep) -> None:
-        env_ids = np.array(step.row_slots, int)
-        cut = np.array(step.cut_slots, int)
-        self._grow_to(int(max(env_ids.max(initial=0), cut.max(initial=0))) + 1)
-        self._all.last_rewards[env_ids] = self._recurrence.shape_rewards(step.rewards)
-        for row, action in step.interventions.items():
-            self._all.last_actions[env_ids[row]] = action
-        ended = np.concatenate([env_ids[[*step.endings, *step.failures, *step.idle]], cut])
+        self._grow_to(int(step.env_ids.max()) + 1)
+        self._all.last_actions[step.env_ids] = step.actions
+        self._all.last_rewards[step.env_ids] = self._recurrence.shape_rewards(step.rewards)
+        ended = step.env_ids[step.ended]
         self._all.states[ended] = 0
         self._all.last_actions[ended] = NO_ACTION
         self._all.last_rewards[ended] = 0

@@ -23,7 +23,7 @@ from apex.config.sections import (
 from apex.config.tables import TABLES, quoted, with_entry
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.settings import REMOTE, AtariSettings, EnvSettings
-from apex.envs.tally import SUCCESS
+from apex.envs.vector import SUCCESS
 from apex.errors import UsageError, suggest
 from apex.replay.blocks import Field
 from apex.run.rate_limiter import RateLimiter

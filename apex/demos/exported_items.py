@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from apex.adders.frames import field_name
+from apex.adders.adder import field_name
 from apex.adders.sequences import SequenceSpec
 from apex.config.settings import Settings
 from apex.core.arrays import Array

@@ -20,7 +20,7 @@ from apex.core.arrays import Array
 from apex.core.files import absolute
 from apex.core.lazy import import_extra
 from apex.core.spaces import MASK, BoxCheck, EnvironmentSpec, OutOfBoundsError
-from apex.core.steps import Ending, PolicyOutput, TimeStep, check_reward
+from apex.core.steps import PolicyOutput, TimeStep, check_reward
 from apex.demos.exported_items import ItemFile
 from apex.demos.recording import is_journal, read_journal
 from apex.envs.convert import look_up, observe
@@ -201,14 +201,14 @@ def _clipped(step: RecordedStep, spaces: EnvironmentSpec, clipped: Counter[str])
 
 
 def _unvalued_adder(settings: Settings, spaces: EnvironmentSpec, block_items: int) -> tuple[Adder, PolicyOutput]:
-    """With an output to put each action in. No policy has seen the steps, so values and recurrent states are 0."""
+    """With the policy's output for any step. No policy has seen the steps, so values and recurrent states are 0."""
     agent, zeros = settings.agent, np.zeros(1)
-    shared: dict[str, Any] = {"gamma": agent.gamma, "shape_rewards": agent.shape_rewards, "evaluate": lambda *_: zeros}
     blank = PolicyOutput(zeros, zeros, zeros)
     if windows := settings.windows():
         states = np.zeros((1, windows.state_size))
-        return SequenceAdder(spaces, windows, max_share=1, **shared), blank._replace(states=states, next_states=states)
-    return NStepAdder(spaces, n=agent.n_step, block_items=block_items, **shared), blank
+        adder = SequenceAdder(spaces, windows, gamma=agent.gamma, max_share=1)
+        return adder, blank._replace(states=states, next_states=states)
+    return NStepAdder(spaces, n=agent.n_step, gamma=agent.gamma, block_items=block_items), blank
 
 
 def _from_steps(
@@ -230,13 +230,13 @@ def _from_steps(
                 current = alone
             elif (alone != observe(spaces, before.next_observation, before.next_info, None)).any():
                 raise ValueError("obs is not the next_obs of the step before: mark where play breaks off as truncated")
-            decision = blank._replace(actions=_action(step, current, spaces))
-            outcome = _outcome(step, current, spaces)
+            time_step = _time_step(step, current, spaces)
         except ValueError as error:
             raise ValueError(f"in step {number:,}, {error}") from None
         boxes.add({part.name: part.of(alone) for part in spaces.leaves})
-        waiting += adder.add(current[None], decision, outcome)
-        current = None if outcome.endings else outcome.observations[0, ...]
+        time_step.shape_rewards(settings.agent.shape_rewards)
+        waiting += adder.add(current[None], blank, time_step)
+        current = None if time_step.ended[0] else time_step.observations[0, ...]
         if len(waiting) >= _BLOCKS_PER_PAGE:
             yield page(waiting)
             waiting = []
@@ -252,11 +252,14 @@ def _action(step: RecordedStep, current: Array, spaces: EnvironmentSpec) -> Arra
         raise ValueError(f"{error}: add --clip-actions to clip it") from None
 
 
-def _outcome(step: RecordedStep, current: Array, spaces: EnvironmentSpec) -> TimeStep:
+def _time_step(step: RecordedStep, current: Array, spaces: EnvironmentSpec) -> TimeStep:
+    actions = _action(step, current, spaces)
     if np.size(step.reward) != 1:
         raise ValueError("the reward must be one number")
     reward = check_reward(np.asarray(step.reward).item())
     is_last = bool(step.terminated or step.truncated)
     following = observe(spaces, step.next_observation, step.next_info, current, is_last=is_last)
-    endings = {0: Ending(following, terminal=bool(step.terminated))} if is_last else {}
-    return TimeStep(following[None], np.array([float(reward)]), endings, [])
+    time_step = TimeStep.of(np.zeros(1, int), actions, np.array([float(reward)]), following[None])
+    if is_last:
+        time_step.end(0, following, terminated=bool(step.terminated))
+    return time_step

@@ -1,7 +1,10 @@
 """Atari games through ALE's native vector environment, under the SABER or the classic protocol."""
 
+import csv
 import logging
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from typing import Any
 
 import ale_py
@@ -10,9 +13,30 @@ from ale_py.vector_env import AtariVectorEnv
 
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import Ending, Episode, TimeStep
-from apex.envs.atari_scores import score_shares
+from apex.core.steps import Episode, TimeStep
 from apex.envs.settings import AtariSettings
+from apex.envs.vector import LockstepEnvs
+
+
+def score_shares(game: str, score: float) -> dict[str, float]:
+    """Express a score as shares of published ones: 0 is random play, and 1 the human score or the world record.
+
+    In atari_scores.csv, the random and human scores are as DeepMind's DQN Zoo lists them. The world records are those
+    of the SABER paper, as DreamerV2 lists them. A game without a figure has no share.
+    """
+    row = _references().get(game, {})
+    return {
+        name: round((score - float(row["random"])) / (float(row[column]) - float(row["random"])), 6)
+        for name, column in (("human_share", "human"), ("record_share", "world_record"))
+        if row.get(column)
+    }
+
+
+@cache
+def _references() -> dict[str, dict[str, str]]:
+    lines = (resources.files("apex.envs") / "atari_scores.csv").read_text().splitlines()
+    return {row["game"]: row for row in csv.DictReader(lines)}
+
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +89,15 @@ class Game:
         return reward
 
     def milestones(self) -> dict[str, float]:
-        """A game that ended before a milestone had its final score then."""
+        """Return the scores after 5 and 30 minutes. A game that ended earlier has its final score there."""
         return {name: self._milestones.get(name, self.score) for name in _MILESTONES.values()}
 
 
-class AtariEnvs:
-    """Observations are the last 4 frames, grey, 84 by 84, padded with black at a game's start."""
+class AtariEnvs(LockstepEnvs):
+    """Games that step on ALE's threads between `send` and `recv`.
+
+    An observation is the last 4 frames, grey, 84 by 84, padded with black at a game's start.
+    """
 
     def __init__(
         self, game: str, settings: AtariSettings, *, seeds: list[int], max_steps: int | None, threads: int, render: bool
@@ -99,49 +126,57 @@ class AtariEnvs:
         self._max_idle_steps = protocol.max_idle_steps
         self._games = [Game() for _ in seeds]
         self._cuts: set[int] = set()
-        observations, info = self._ale.reset(seed=np.array(seeds))
-        self.observations: Array = observations
+        self._actions: Array | None = None
+        self.observations, info = self._ale.reset(seed=np.array(seeds))
         self._lives = info["lives"]
         self._screens: Array = self._twin.reset(seed=seeds[0])[0] if self._twin else np.empty(0)
         actions = len(self._ale.ale.get_action_set())
         self.spaces = EnvironmentSpec(
-            observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP
+            self.observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP
         )
 
-    def step(self, actions: Array) -> TimeStep:
+    def send(self, env_ids: Array, actions: Array) -> None:
         if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
             raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
-        observations, raw_rewards, terminated, truncated, info = self._ale.step(actions)
+        self._ale.send(actions)
+        self._actions = actions
+
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        actions = self._actions
+        if actions is None:
+            return None
+        self._actions = None
+        observations, raw_rewards, terminated, truncated, info = self._ale.recv()
         rewards = np.array([game.count(reward) for game, reward in zip(self._games, raw_rewards.tolist(), strict=True)])
-        lives, cut = info["lives"], np.zeros(len(actions), bool)
-        endings, episodes = {}, []
-        for index, game in enumerate(self._games):
-            lost_life = self._life_loss and bool(lives[index] < self._lives[index])
-            if terminated[index] or truncated[index]:
-                endings[index] = Ending(info["final_obs"][index], terminal=bool(terminated[index]))
-                episodes.append(self._end_game(index))
-            elif index in self._cuts or game.steps >= self._max_steps or game.idle_steps >= self._max_idle_steps:
-                cut[index] = True
-                endings[index] = Ending(observations[index], terminal=lost_life)
-                episodes.append(self._end_game(index))
+        step = TimeStep.of(self.env_ids, actions, rewards, observations)
+        is_cut = np.zeros(len(actions), bool)
+        for row, game in enumerate(self._games):
+            lost_life = self._life_loss and bool(info["lives"][row] < self._lives[row])
+            if terminated[row] or truncated[row]:
+                step.end(row, info["final_obs"][row], terminated=bool(terminated[row]))
+                step.episodes.append(self._end_game(row))
+            elif row in self._cuts or game.steps >= self._max_steps or game.idle_steps >= self._max_idle_steps:
+                is_cut[row] = True
+                step.end(row, observations[row], terminated=lost_life)
+                step.episodes.append(self._end_game(row))
             elif lost_life:
-                endings[index] = Ending(observations[index], terminal=True)
+                step.end(row, observations[row], terminated=True)
         self._cuts.clear()
-        if cut.any():
-            observations, info = self._ale.reset(options={"reset_mask": cut})
-            lives = info["lives"]
+        if is_cut.any():
+            step.observations, info = self._ale.reset(options={"reset_mask": is_cut})
         if self._twin:
             self._screens = self._twin.step(actions[:1])[0]
-            if cut[0]:
+            if is_cut[0]:
                 self._screens = self._twin.reset()[0]
-        self.observations, self._lives = observations, lives
-        return TimeStep(observations, rewards, endings, episodes)
+        self.observations = step.observations
+        self._lives = info["lives"]
+        return step
 
-    def cut(self, env: int) -> None:
-        self._cuts.add(env)
+    def cut(self, env_id: int) -> None:
+        self._cuts.add(env_id)
 
     def restart(self, seeds: list[int] | None = None) -> None:
-        """An emulator stands still between steps, and an evaluation has one for each seed."""
+        """Only take the cuts back. An emulator stands still between steps, and an evaluation has one for each seed."""
         assert seeds is None
         self._cuts.clear()
 
@@ -150,12 +185,14 @@ class AtariEnvs:
         return screen
 
     def close(self) -> None:
+        self.recv()  # ALE's threads may still be stepping.
         self._ale.close()
         if self._twin:
             self._twin.close()
 
     def _end_game(self, index: int) -> Episode:
-        game, self._games[index] = self._games[index], Game()
+        game = self._games[index]
+        self._games[index] = Game()
         if game.steps >= _PROTOCOLS["saber"].max_steps:
             log.warning("a game of %s was cut at 100 hours, with a score of %.0f", self._name, game.score)
         extras = {"frames": game.steps * FRAMES_PER_STEP, **game.milestones(), **score_shares(self._name, game.score)}

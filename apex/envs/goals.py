@@ -20,8 +20,7 @@ from apex.core.steps import Relabelling
 from apex.envs.convert import reward_of
 from apex.envs.isolation import Env
 from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
-from apex.envs.tally import SUCCESS
-from apex.envs.vector import VectorEnv
+from apex.envs.vector import SUCCESS, LockstepEnvs
 from apex.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class Hindsight:
     def probe(cls) -> "Hindsight":
         return cls(goals=0, n=1, is_probe=True)
 
-    def is_borne_out(self, envs: VectorEnv) -> bool:
+    def is_borne_out(self, envs: LockstepEnvs) -> bool:
         """Take a few random steps, which show most faults of `compute_reward` before a run is planned around it."""
         deadline, rng = time.monotonic() + _PROBE_SECONDS, np.random.default_rng(0)
         for _ in range(_PROBE_STEPS):

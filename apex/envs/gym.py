@@ -1,9 +1,10 @@
-"""Gymnasium and PettingZoo environments, stepped one after another."""
+"""Gymnasium and PettingZoo environments in this process, stepped one after another."""
 
-import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -11,31 +12,19 @@ import numpy as np
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
-from apex.envs.convert import NotFiniteError
-from apex.envs.failing import FailureCount, HangCount, cause_of, old_api, one_simulator, refuse_if_lasting
-from apex.envs.goals import Hindsight
+from apex.envs.convert import describe, executed_action, observe, reward_of
+from apex.envs.failing import HangCount, RestartingEnv, cause_of, one_simulator
+from apex.envs.goals import Hindsight, Relabeller, has_goals
 from apex.envs.isolation import Env, Generators, boundary, close_all
-from apex.envs.multi_agent import MultiAgentEnv, WorldPlayer
-from apex.envs.players import EnvAdapter, SinglePlayer, Truncating
+from apex.envs.multi_agent import MultiAgentAdapter, MultiAgentEnv
 from apex.envs.settings import EnvSettings
+from apex.envs.vector import STEP_RESULTS, EpisodeStatistics, LockstepEnvs, check_no_late_mask, checked, env_action
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
 from apex.errors import ApexError, UsageError
-from apex.run.withheld import redact
-
-log = logging.getLogger(__name__)
-
-_OLD_API = ("must return (", "values to unpack (expected 5, got 4)")
-_SEED_HINT = "; if its seed is the cause, set env.seed_limit"
-_QUICK_RESET_SECONDS = 1.0
-_QUICK_RESETS = 10
-"""After so many in a row, resets are taken to need no person."""
 
 
-class GymEnvs:
-    """An environment that raises, hangs or returns something unusable, loses its episode and is built again."""
-
-    spaces: EnvironmentSpec
-    observations: Array
+class GymEnvs(LockstepEnvs):
+    """Steps its environments within `recv`. One that fails loses its episode, and is built again."""
 
     def __init__(
         self,
@@ -53,62 +42,89 @@ class GymEnvs:
         `neighbours` counts the environments that this process has besides these.
         """
         self._name = settings.id
-        self._settings = settings
-        self._build = build
         self._release = release
-        self._seeds = list(seeds)
         self._generators = None if is_built_in else Generators(seeds[0])
-        self._failures = [FailureCount(settings.id) for _ in seeds]
         self._hangs = HangCount(settings.id, envs=len(seeds) + neighbours)
         self._board = own_board()
-        self._is_alone = len(seeds) + neighbours == 1
-        self._quick_resets = 0
-        self._step_call = Call.FIRST_STEP
+        self._actions: Array | None = None
         self._cuts: set[int] = set()
-        self._envs: list[Env] = []
+        self._envs: list[RestartingEnv] = []
+        self._adapters: list[GymAdapter | MultiAgentAdapter] = []
         if not is_built_in:
             watchdog.watch(settings.id, settings.step_timeout)
         try:
-            for index in range(len(seeds)):
-                with self._crossing():
-                    self._envs.append(self._first_build(index))
-            refuse_one_object(settings.id, self._envs)
-            self._players: list[EnvAdapter] = [
-                WorldPlayer(settings)
-                if isinstance(env.unwrapped, MultiAgentEnv)
-                else SinglePlayer(settings, hindsight, seed)
-                for env, seed in zip(self._envs, seeds, strict=True)
-            ]
+            for index, seed in enumerate(seeds):
+                with self._calling():
+                    env = RestartingEnv(
+                        settings, partial(build, index), seed, self._hangs, seeds_spaces=not is_built_in
+                    )
+                self._envs.append(env)
+                if isinstance(env.env.unwrapped, MultiAgentEnv):
+                    self._adapters.append(MultiAgentAdapter(settings))
+                else:
+                    self._adapters.append(GymAdapter(settings, hindsight, seed))
+            refuse_one_object(settings.id, [each.env for each in self._envs])
             self._start_all(seeded=True)
         except BaseException:
-            release(self._envs)
+            self.close()
             raise
+        self.spaces = self._adapters[0].spaces
 
-    def step(self, actions: Array) -> TimeStep:
-        outcome = TimeStep(np.empty_like(self.observations), np.zeros(len(self.observations)), {}, [])
-        chosen = actions.tolist()
-        with self._crossing():
+    def send(self, env_ids: Array, actions: Array) -> None:
+        self._actions = actions
+
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        actions = self._actions
+        if actions is None:
+            return None
+        self._actions = None
+        step = TimeStep.of(self.env_ids, actions, np.zeros(len(actions)), np.empty_like(self.observations))
+        listed = actions.tolist()
+        with self._calling():
             for index in range(len(self._envs)):
-                self._step_one(index, chosen, outcome)
+                self._step_one(index, listed, step)
         self._cuts.clear()
-        self._hangs.note_step(ends_episode=bool(outcome.episodes))
-        self.observations = outcome.observations
-        return outcome
+        self._hangs.note_step(ends_episode=bool(step.episodes))
+        self.observations = step.observations
+        return step
 
-    def cut(self, env: int) -> None:
-        self._cuts.add(env)
+    def _step_one(self, index: int, actions: list[Any], step: TimeStep) -> None:
+        """Step one environment, reset it if its episode is over, and fill in its rows."""
+        env = self._envs[index]
+        adapter = self._adapters[index]
+        first = index * self.spaces.agents
+        rows = slice(first, first + self.spaces.agents)
+        is_over = False
+        try:
+            env.begin_step()
+            stepped = _Truncating(env.env) if first in self._cuts else env.env
+            is_over = adapter.step(stepped, first, actions, self.observations, step)
+            env.end_step(ends_episode=is_over)
+            if is_over:
+                step.observations[rows] = env.reset(adapter.reset)
+        except FAILURES as error:
+            step.failures[first] = env.explain(error)
+            if not is_over:
+                step.drop(rows)
+            step.observations[rows] = env.rebuild(adapter.reset, step.failures[first])
+
+    def cut(self, env_id: int) -> None:
+        self._cuts.add(env_id)
 
     def restart(self, seeds: list[int] | None = None) -> None:
         self._cuts.clear()
         if seeds:
-            self._seeds, self._generators = list(seeds), self._generators and Generators(seeds[0])
+            for env, seed in zip(self._envs, seeds, strict=True):
+                env.seed = seed
+            if self._generators:
+                self._generators = Generators(seeds[0])
         self._start_all(seeded=bool(seeds))
 
     def render(self) -> Array:
         try:
-            with self._crossing():
+            with self._calling():
                 self._board.enter(Call.RENDER)
-                image: Array = np.asarray(self._envs[0].render())
+                image: Array = np.asarray(self._envs[0].env.render())
         except Hung as hang:
             raise ApexError(f"{self._name} cannot render: {cause_of(hang)}") from None
         except gymnasium.error.DependencyNotInstalled as error:
@@ -118,105 +134,92 @@ class GymEnvs:
         return (255 * image).astype(np.uint8) if image.dtype.kind == "f" else image
 
     def close(self) -> None:
-        envs, self._envs = self._envs, []
+        envs = [each.env for each in self._envs]
+        self._envs = []
         self._release(envs)
 
+    def _start_all(self, *, seeded: bool) -> None:
+        rows: list[Array] = []
+        with self._calling():
+            for env, adapter in zip(self._envs, self._adapters, strict=True):
+                rows.extend(env.start(adapter.reset, seeded=seeded))
+        self.observations = np.array(rows)
+
     @contextmanager
-    def _crossing(self) -> Iterator[None]:
-        """Around calls of the simulator. Each is entered on the board, and lasts until the next, or until this ends."""
+    def _calling(self) -> Iterator[None]:
+        """Give the simulators their own global state for a while, and stop timing the last call afterwards."""
         with boundary.crossed(self._generators) if self._generators else nullcontext():
             try:
                 yield
             finally:
                 self._board.enter(Call.NONE)
 
-    def _first_build(self, index: int) -> Env:
-        """A build that raises is an error, and one that hangs is tried again."""
-        while True:
-            try:
-                self._board.enter(Call.BUILD)
-                return self._build(index)
-            except FAILURES as error:
-                if not _hang_in(error):
-                    raise
-                log.warning("%s is built again: %s", self._name, self._cause(error))
 
-    def _step_one(self, index: int, actions: list[object], outcome: TimeStep) -> None:
-        first, failures = index * self.spaces.agents, outcome.failures
-        rows = range(first, first + self.spaces.agents)
-        env = Truncating(self._envs[index]) if index in self._cuts else self._envs[index]
-        try:
-            self._board.enter(self._step_call)
-            is_over = self._players[index].step(env, first, actions, self.observations, outcome)
-            self._step_call = Call.STEP
-            self._failures[index].steps += 1
-            if is_over:
-                failures = outcome.reset_failures
-                self._failures[index].note_episode()
-                outcome.observations[first : rows.stop] = self._reset(index, Call.RESET)
-        except FAILURES as error:
-            cause = self._cause(error)
-            failures.update((row, cause) for row in rows if row not in outcome.idle)
-            outcome.observations[first : rows.stop] = self._rebuild(index, cause)
+class GymAdapter:
+    """Turns one Gymnasium environment's resets and steps into a row of a batch, and takes nothing on trust."""
 
-    def _start_all(self, *, seeded: bool) -> None:
-        with self._crossing():
-            rows = [row for index in range(len(self._envs)) for row in self._start(index, seeded)]
-        self.spaces, self.observations = self._players[0].spaces, np.array(rows)
+    spaces: EnvironmentSpec
+    """Known after the first reset, since only that shows whether there are masks."""
 
-    def _start(self, index: int, seeded: bool) -> Array:
-        try:
-            return self._reset(index, Call.FIRST_RESET, self._seeds[index] if seeded else None)
-        except FAILURES as error:
-            cause = self._cause(error)
-            log.warning("a reset of %s failed, so it is built again: %s", self._name, cause)
-            return self._rebuild(index, cause)
+    def __init__(self, settings: EnvSettings, hindsight: Hindsight | None, seed: int) -> None:
+        self._settings = settings
+        self._statistics = EpisodeStatistics(settings)
+        self._relabeller = Relabeller(hindsight, seed) if hindsight else None
 
-    def _reset(self, index: int, call: Call, seed: int | None = None) -> Array:
-        env, limit = self._envs[index], self._settings.seed_limit
-        if seed is not None and self._generators:  # Some environments sample from their spaces.
-            for offset, name in enumerate(("observation_space", "action_space"), 1):
-                getattr(env.unwrapped, name, getattr(env, name)).seed(seed + offset)
-        if seed is not None and limit is not None:
-            seed = seed % limit if limit else None
-        # An environment that needs a person, such as a robot, has a process to itself.
-        self._board.resets_alone = not self._is_alone or self._quick_resets >= _QUICK_RESETS
-        self._board.enter(call)
-        began = time.monotonic()
-        observations = self._players[index].reset(env, seed)
-        self._quick_resets = self._quick_resets + 1 if time.monotonic() - began < _QUICK_RESET_SECONDS else 0
-        return observations
+    def reset(self, env: Env, seed: int | None) -> Array:
+        """Return the first observation, as a batch of one."""
+        self._statistics = EpisodeStatistics(self._settings)
+        raw, info = checked(env.reset(seed=seed), "reset", ("observation", "info"))
+        if not hasattr(self, "spaces"):
+            spaces = describe(
+                self._settings.id,
+                env.observation_space,
+                env.action_space,
+                frame_stack=self._settings.frame_stack,
+                masks=self._settings.action_masks,
+                info=info,
+            )
+            self.spaces = replace(spaces, has_goals=has_goals(env, spaces))
+        observation = observe(self.spaces, raw, info, None)
+        if self._relabeller:
+            self._relabeller.reset(env, self.spaces)
+        return observation[None].copy()
 
-    def _cause(self, error: BaseException) -> str:
-        refuse_if_lasting(self._name, error)
-        hang = _hang_in(error)
-        cause = redact(cause_of(hang or error), self._settings.kwargs, self._settings.wrappers)
-        if hang:
-            self._hangs.note_hang(cause)
-            self._quick_resets = 0
-        if self._step_call is Call.FIRST_STEP and any(words in cause for words in _OLD_API):
-            raise old_api(self._name) from error
-        return cause
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, step: TimeStep) -> bool:
+        """Fill in its row of `step`, or raise and leave that as it is. Returns whether the episode is over."""
+        returned = env.step(env_action(self.spaces, actions[row]))
+        raw, reward, terminated, truncated, info = checked(returned, "step", STEP_RESULTS)
+        check_no_late_mask(self.spaces, self._settings, info)
+        is_over = bool(terminated or truncated)
+        before = observations[row]
+        observation = observe(self.spaces, raw, info, before, is_last=is_over)
+        reward = reward_of(reward)
+        executed = executed_action(self.spaces, info, before)
+        if self._relabeller:
+            relabelling = self._relabeller.add(raw, reward, bool(terminated), is_over, info)
+            if relabelling:
+                step.relabellings[row] = relabelling
+        self._statistics.add(reward, info, is_intervention=executed is not None)
+        step.rewards[row] = reward
+        step.observations[row] = observation
+        if executed is not None:
+            step.intervene(row, executed)
+        if is_over:
+            step.episodes.append(self._statistics.episode(row, info))
+            step.end(row, observation, terminated=bool(terminated))
+        return is_over
 
-    def _rebuild(self, index: int, cause: str) -> Array:
-        is_open = True
-        while True:
-            self._failures[index].note_failure(cause)
-            self._board.enter(Call.BUILD)
-            if is_open:
-                close_all([self._envs[index]])
-            # A new seed, or a deterministic environment would run into the same failure.
-            self._seeds[index], is_open = int(np.random.default_rng(self._seeds[index]).integers(2**31)), False
-            try:
-                self._envs[index], is_open = self._build(index), True
-                return self._reset(index, Call.FIRST_RESET, self._seeds[index])
-            except FAILURES as error:
-                may_be_seed = is_open and self._settings.seed_limit is None and not isinstance(error, NotFiniteError)
-                cause = self._cause(error) + _SEED_HINT * may_be_seed
+
+class _Truncating(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Reports a step as truncated. It is put around an environment for the one step at which its episode is cut."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, _, info = checked(self.env.step(action), "step", STEP_RESULTS)
+        return observation, reward, terminated, True, info
 
 
 def refuse_one_object(name: str, envs: list[Env]) -> None:
-    """Raises if two of `envs` are one object, whatever wrappers are around it."""
+    """Raise if two of `envs` are one object, whatever wrappers are around it."""
     cores = [env.unwrapped for env in envs]
     cores = [
         getattr(core.parallel, "unwrapped", core.parallel) if isinstance(core, MultiAgentEnv) else core
@@ -224,8 +227,3 @@ def refuse_one_object(name: str, envs: list[Env]) -> None:
     ]
     if len(set(map(id, cores))) < len(cores):
         raise one_simulator(name, f"two of them are the same {type(cores[0]).__name__} object")
-
-
-def _hang_in(error: BaseException) -> Hung | None:
-    """A builder puts whatever is raised in it into an error of its own."""
-    return next((each for each in (error, error.__cause__) if isinstance(each, Hung)), None)

@@ -28,7 +28,7 @@ from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import family, find_spec, is_built_in
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.sharing import refuse_shared_simulator
-from apex.envs.vector import VectorEnv
+from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import FAILURES, needs_workers
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UsageError
@@ -49,7 +49,7 @@ def make_envs(
     stored: EnvironmentSpec | None = None,
     timed: bool = False,
     hindsight: Hindsight | None = None,
-) -> VectorEnv:
+) -> LockstepEnvs:
     """One environment per seed. They are those from `first_env` on of this `actor`.
 
     A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
@@ -79,7 +79,7 @@ def make_envs(
     return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
 
 
-def _for_workers(builder: "Builder", by_id: Callable[..., VectorEnv]) -> Callable[[int, list[int]], VectorEnv]:
+def _for_workers(builder: "Builder", by_id: Callable[..., LockstepEnvs]) -> Callable[[int, list[int]], LockstepEnvs]:
     """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
     imports, pickled = imported_so_far(), None
     try:
@@ -91,7 +91,7 @@ def _for_workers(builder: "Builder", by_id: Callable[..., VectorEnv]) -> Callabl
                 "and name that with --import or `imports`"
             ) from None
 
-    def make(first_env: int, seeds: list[int]) -> VectorEnv:
+    def make(first_env: int, seeds: list[int]) -> LockstepEnvs:
         import_user_code(imports)
         return pickle.loads(pickled).envs(first_env, seeds) if pickled else by_id(seeds=seeds, first_env=first_env)
 
@@ -228,7 +228,7 @@ def probe(
     """
     if imports:
         make = partial(_imported, imports, replace(env, workers=0), atari, stored)
-        envs: VectorEnv = ParallelEnvs(env, make, seeds=[0])
+        envs: LockstepEnvs = ParallelEnvs(env, make, seeds=[0])
     else:
         envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor, hindsight=Hindsight.probe())
     with closing(envs):
@@ -250,7 +250,7 @@ def _imported(
     stored: EnvironmentSpec | None,
     _: int,
     seeds: list[int],
-) -> VectorEnv:
+) -> LockstepEnvs:
     import_user_code(imports, seed=0)
     return make_envs(env, atari, seeds=seeds, stored=stored, hindsight=Hindsight.probe())
 
@@ -323,12 +323,11 @@ class _AtariGame(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         if self._games is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        outcome = self._games.step(np.array([action]))
-        reward = float(outcome.rewards[0])
-        if not outcome.episodes:
-            return outcome.observations[0], reward, False, False, {LIFE_LOST: True} if outcome.endings else {}
-        ending = outcome.endings[0]
-        return ending.observation, reward, ending.terminal, not ending.terminal, {}
+        step = self._games.step(np.array([action]))
+        reward = float(step.rewards[0])
+        if not step.episodes:
+            return step.observations[0], reward, False, False, {LIFE_LOST: True} if step.terminated[0] else {}
+        return step.next_observation(0), reward, bool(step.terminated[0]), bool(step.truncated[0]), {}
 
     def render(self) -> Any:
         return self._games.render() if self.render_mode else None

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -13,12 +13,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.core.steps import Ending, Episode, TimeStep
+from apex.core.steps import Episode, TimeStep
 from apex.envs.convert import describe, executed_action, observe, reward_of
 from apex.envs.isolation import Env
-from apex.envs.players import check_no_late_mask, checked, own_action
 from apex.envs.settings import EnvSettings
-from apex.envs.tally import EpisodeStatistics
+from apex.envs.vector import EpisodeStatistics, check_no_late_mask, checked, env_action
 from apex.errors import UsageError
 
 _ACTIVE_AGENT = "active_agent"
@@ -33,7 +32,7 @@ def _turn_based() -> UsageError:
 
 
 def pettingzoo_specs() -> dict[str, EnvSpec]:
-    """Those in its own registry, also under the names of their modules, such as simple_spread_v4."""
+    """Find PettingZoo's registered environments, also under their modules' names, such as simple_spread_v4."""
     if not importlib.util.find_spec("pettingzoo"):
         return {}
     registered = getattr(importlib.import_module("pettingzoo"), "parallel_registry", {})
@@ -42,7 +41,7 @@ def pettingzoo_specs() -> dict[str, EnvSpec]:
 
 
 def as_gymnasium(create: Callable[..., Any]) -> Callable[..., Env]:
-    """An entry point that may give a PettingZoo environment, as one that `gymnasium.make` takes."""
+    """Wrap an entry point that may give a PettingZoo environment, so that `gymnasium.make` takes it."""
     if isinstance(create, type) and issubclass(create, gymnasium.Env):
         return create
 
@@ -56,7 +55,10 @@ def as_gymnasium(create: Callable[..., Any]) -> Callable[..., Env]:
 
 
 class MultiAgentEnv(gymnasium.Env[Any, Any]):
-    """Its spaces are those of each agent. Its observation is all that PettingZoo returns, and it ends with the last."""
+    """Carries a PettingZoo environment through Gymnasium's wrappers, such as the time limit.
+
+    Its spaces are those of one agent. Its observation is all that PettingZoo returns. It ends with its last agent.
+    """
 
     def __init__(self, parallel: Any) -> None:
         if hasattr(type(parallel), "agent_iter"):
@@ -92,91 +94,128 @@ class MultiAgentEnv(gymnasium.Env[Any, Any]):
         self.parallel.close()
 
 
-class WorldPlayer:
-    """A `EnvAdapter`. An episode is the world's, and its return the mean over the agents that took part."""
+class _AgentStep(NamedTuple):
+    observation: Array
+    reward: float
+    terminated: bool
+    is_last: bool
+    executed: Array | None
+    info: dict[str, Any]
+
+
+class MultiAgentAdapter:
+    """Does for a `MultiAgentEnv` what `GymAdapter` does for one agent, with a row for each possible agent.
+
+    An episode is the whole environment's, and its return is the mean over the agents that took part.
+    """
 
     spaces: EnvironmentSpec
 
     def __init__(self, settings: EnvSettings) -> None:
         self._settings = settings
         self._present: set[Any] = set()
-        self._tallies: dict[Any, tuple[EpisodeStatistics, dict[str, Any]]] = {}
+        self._statistics: dict[Any, EpisodeStatistics] = {}
+        self._last_infos: dict[Any, dict[str, Any]] = {}
         self._length = 0
 
     def reset(self, env: Env, seed: int | None) -> Array:
         world: Any = env.unwrapped
-        (observations, infos), _ = env.reset(seed=seed)
-        if not (present := list(world.parallel.agents)):
+        (seen, infos), _ = env.reset(seed=seed)
+        present = list(world.parallel.agents)
+        if not present:
             raise ValueError("there is no agent after a reset")
         if not hasattr(self, "spaces"):
-            options: Any = {"frame_stack": self._settings.frame_stack, "masks": self._settings.action_masks}
-            options["info"] = infos.get(present[0], {})
-            found = describe(self._settings.id, world.observation_space, world.action_space, **options)
-            self.spaces = replace(found, agents=len(world.agents))
-        self._present, self._tallies, self._length = set(present), {}, 0
-        self._refuse_turns(present, observations, infos)
-        first = self._joining(world, present, observations, infos)
+            spaces = describe(
+                self._settings.id,
+                world.observation_space,
+                world.action_space,
+                frame_stack=self._settings.frame_stack,
+                masks=self._settings.action_masks,
+                info=infos.get(present[0], {}),
+            )
+            self.spaces = replace(spaces, agents=len(world.agents))
+        self._present = set(present)
+        self._statistics = {}
+        self._length = 0
+        self._refuse_turns(present, seen, infos)
+        first = self._first_observations(world, present, seen, infos)
         # A policy also acts in the rows of absent agents, so they get an observation that is a legal one.
         return np.array([first.get(agent, first[present[0]]) for agent in world.agents])
 
-    def step(self, env: Env, row: int, actions: list[Any], observations: Array, outcome: TimeStep) -> bool:
+    def step(self, env: Env, row: int, actions: list[Any], observations: Array, step: TimeStep) -> bool:
         world: Any = env.unwrapped
-        rows = {agent: at for at, agent in enumerate(world.agents, row)}
-        acting = {agent: own_action(self.spaces, actions[at]) for agent, at in rows.items() if agent in self._present}
-        outcome.idle.update(at for agent, at in rows.items() if agent not in acting)
-        (seen, rewards, terminations, truncations, infos), _, is_empty, is_cut, _ = env.step(dict(acting))
-        is_over, living, steps = bool(is_empty or is_cut), list(world.parallel.agents), {}
+        rows = {agent: row + index for index, agent in enumerate(world.agents)}
+        acting = [agent for agent in world.agents if agent in self._present]
+        given = {agent: env_action(self.spaces, actions[rows[agent]]) for agent in acting}
+        returned, _, is_empty, is_cut, _ = env.step(given)
+        seen, *_, infos = returned
+        is_over = bool(is_empty or is_cut)
+        living = list(world.parallel.agents)
         if any(_ACTIVE_AGENT in infos.get(agent, {}) for agent in acting):
             raise _turn_based()
-        for agent in acting:  # All is checked before anything is noted.
-            info, before = infos.get(agent, {}), observations[rows[agent]]
-            check_no_late_mask(self.spaces, self._settings, info)
-            is_terminal = bool(terminations.get(agent, agent not in living and not truncations.get(agent)))
-            ends = is_terminal or is_over or bool(truncations.get(agent)) or agent not in living
-            if agent not in seen and not is_terminal:
-                raise ValueError(f"agent {agent!r} has not terminated, but has no observation")
-            after = observe(self.spaces, seen[agent], info, before, is_last=ends) if agent in seen else before
-            ending = Ending(after.copy(), terminal=is_terminal) if ends else None
-            steps[agent] = after, reward_of(rewards.get(agent, 0)), ending, executed_action(self.spaces, info, before)
-        newcomers = self._joining(world, [each for each in living if each not in acting and not is_over], seen, infos)
 
-        outcome.observations[row : row + len(rows)] = observations[row : row + len(rows)]
-        for agent, (after, reward, ending, executed) in steps.items():
-            outcome.observations[at := rows[agent]], outcome.rewards[at] = after, reward
-            tally = self._tallies[agent][0] if agent in self._tallies else EpisodeStatistics(self._settings)
-            tally.add(reward, infos.get(agent, {}), is_intervention=executed is not None)
-            self._tallies[agent] = tally, infos.get(agent, {})
-            if executed is not None:
-                outcome.interventions[at] = executed
-            if ending:
-                outcome.endings[at] = ending
-                self._present.remove(agent)
-                if agent in living and not is_over:  # It is back at once, and its last observation is also its first.
-                    newcomers |= self._joining(world, [agent], seen, infos)
-        for agent, observation in newcomers.items():
-            outcome.observations[rows[agent]] = observation
-        self._present |= newcomers.keys()
+        # All is checked before anything is noted. An agent that ends and is still listed is back at once.
+        taken = {agent: self._read(agent, observations[rows[agent]], returned, living, is_over) for agent in acting}
+        joining = [] if is_over else [agent for agent in living if agent not in taken or taken[agent].is_last]
+        newcomers = self._first_observations(world, joining, seen, infos)
+
+        for agent, at in rows.items():
+            if agent in taken:
+                self._note(agent, taken[agent], at, step)
+            else:
+                step.valid[at] = False
+                step.observations[at] = observations[at]
+            if agent in newcomers:
+                step.observations[at] = newcomers[agent]
+                self._present.add(agent)
         self._length += 1
         if is_over:
-            outcome.episodes.append(self._episode(row))
+            step.episodes.append(self._episode(row))
         return is_over
 
+    def _read(self, agent: Any, before: Array, returned: Any, living: list[Any], is_over: bool) -> _AgentStep:
+        """Take one agent's share out of what PettingZoo's `step` has returned, and check it."""
+        seen, rewards, terminations, truncations, infos = returned
+        info = infos.get(agent, {})
+        check_no_late_mask(self.spaces, self._settings, info)
+        truncated = bool(truncations.get(agent))
+        terminated = bool(terminations.get(agent, agent not in living and not truncated))
+        is_last = terminated or truncated or is_over or agent not in living
+        if agent not in seen and not terminated:
+            raise ValueError(f"agent {agent!r} has not terminated, but has no observation")
+        observation = observe(self.spaces, seen[agent], info, before, is_last=is_last) if agent in seen else before
+        reward = reward_of(rewards.get(agent, 0))
+        return _AgentStep(observation, reward, terminated, is_last, executed_action(self.spaces, info, before), info)
+
+    def _note(self, agent: Any, taken: _AgentStep, row: int, step: TimeStep) -> None:
+        if agent not in self._statistics:
+            self._statistics[agent] = EpisodeStatistics(self._settings)
+        self._statistics[agent].add(taken.reward, taken.info, is_intervention=taken.executed is not None)
+        self._last_infos[agent] = taken.info
+        step.observations[row] = taken.observation
+        step.rewards[row] = taken.reward
+        if taken.executed is not None:
+            step.intervene(row, taken.executed)
+        if taken.is_last:
+            step.end(row, taken.observation, terminated=taken.terminated)
+            self._present.remove(agent)
+
     def _refuse_turns(self, agents: list[Any], seen: Any, infos: Any) -> None:
-        """A turn-based game in parallel form begins with a player who has no legal action."""
+        """Raise for a turn-based game in parallel form, which begins with a player who has no legal action."""
         if self.spaces.mask and not self.spaces.choices:
             sources = infos if self.spaces.mask == "info" else seen
             masks = (sources.get(agent, {}).get(MASK) for agent in agents)
             if {bool(np.any(mask)) for mask in masks if mask is not None} == {True, False}:
                 raise _turn_based()
 
-    def _joining(self, world: MultiAgentEnv, agents: list[Any], seen: Any, infos: Any) -> dict[Any, Array]:
+    def _first_observations(self, world: MultiAgentEnv, agents: list[Any], seen: Any, infos: Any) -> dict[Any, Array]:
         for agent in agents:
             if agent not in world.agents or agent not in seen:
                 raise ValueError(f"agent {agent!r} is in agents, but is not in possible_agents, or has no observation")
         return {agent: observe(self.spaces, seen[agent], infos.get(agent, {}), None).copy() for agent in agents}
 
     def _episode(self, row: int) -> Episode:
-        each = [tally.episode(row, info) for tally, info in self._tallies.values()]
+        each = [statistics.episode(row, self._last_infos[agent]) for agent, statistics in self._statistics.items()]
         names = dict.fromkeys(name for episode in each for name in episode.extras)
         extras = {name: fmean(episode.extras[name] for episode in each if name in episode.extras) for name in names}
         return Episode(row, fmean(episode.score for episode in each), self._length, extras)

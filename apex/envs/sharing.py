@@ -175,7 +175,7 @@ class _Experiment:
             rewards[0] * first.before,
             [rewards[0], sum(rewards), len(late), first.transition in self._known],
         ]
-        failure = next(iter(first.outcome.failures.values()), None)
+        failure = first.outcome.failures[0] if first.outcome.abandoned[0] else None
         return _Play(np.concatenate(measurements), failure, {step.transition for step in early + late})
 
     def _play_other(self, seed: int) -> None:
@@ -217,9 +217,7 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
 def _step(envs: GymEnvs, rng: np.random.Generator) -> _Step:
     before, actions = _pooled(envs.observations), envs.spaces.random_actions(envs.observations, rng)
     outcome = envs.step(actions)
-    observations = outcome.observations.copy()
-    for row, ending in outcome.endings.items():
-        observations[row] = ending.observation
+    observations = np.array([outcome.next_observation(row) for row in range(len(actions))])
     after = _pooled(observations)
     return _Step(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), outcome)
 

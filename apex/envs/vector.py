@@ -1,31 +1,171 @@
-"""The small interface behind which every kind of environment sits."""
+"""The one interface to environments, and what every kind of them does with a step."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from apex.core.arrays import Array
-from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import TimeStep
+from apex.core.spaces import MASK, EnvironmentSpec
+from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
+from apex.envs.convert import DiscreteAction, numbers_in
+from apex.envs.settings import EnvSettings
+
+SUCCESS = "is_success"
+STEP_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 
 
-class VectorEnv(Protocol):
-    """A batch of environments that reset by themselves, within the step that ends an episode."""
+class VectorEnv(ABC):
+    """A batch of environments that reset by themselves, within the step that ends an episode.
+
+    The caller asks which are `ready`, sends actions to those, and receives the steps that have been taken. A step may
+    come several calls after its action. In a multi-agent environment, each agent has an id of its own.
+    """
 
     spaces: EnvironmentSpec
-    observations: Array
-    """What to act on. Each step makes a new array, so this one may be kept."""
+    turns = 1
+    """The calls of `recv` in which every environment steps once, where that is fixed."""
+    is_stepping = False
+    """Whether a step is still under way after `recv`, which a caller that stops should wait for."""
 
-    def step(self, actions: Array) -> TimeStep: ...
+    @abstractmethod
+    def ready(self) -> tuple[Array, Array]:
+        """Return the ids of the environments that wait for an action, and their observations, which may be kept."""
 
-    def cut(self, env: int) -> None:
-        """Make the next step end this environment's episode, as a time limit would. `restart` takes that back.
+    @abstractmethod
+    def send(self, env_ids: Array, actions: Array) -> None:
+        """Give actions to environments that are ready, without waiting for their steps."""
 
-        `env` counts environments, not rows: a world of several agents is one.
+    @abstractmethod
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        """Return steps that have been taken, or None if there are none.
+
+        `timeout` bounds the wait for environments that may never answer. Those that apex steps itself always answer,
+        if need be with a failure, and are waited for.
         """
 
+    @abstractmethod
+    def cut(self, env_id: int) -> None:
+        """Make the next action end a ready environment's episode, as a time limit would, if that can be done."""
+
+    @abstractmethod
     def restart(self, seeds: list[int] | None = None) -> None:
-        """Reset again: with new `seeds`, or for a simulator that has run on while its actor waited."""
+        """Reset again: with new `seeds`, or for a simulator that has run on while it waited. It takes a `cut` back."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LockstepEnvs(VectorEnv):
+    """Environments that are all sent their actions at once, and all answer at once."""
+
+    observations: Array
+    """What to act on, with a row for each id. Each step makes a new array."""
+
+    @cached_property
+    def env_ids(self) -> Array:
+        return np.arange(len(self.observations))
+
+    def ready(self) -> tuple[Array, Array]:
+        return self.env_ids, self.observations
+
+    def step(self, actions: Array) -> TimeStep:
+        """Send every environment its action, and wait for the step."""
+        self.send(self.env_ids, actions)
+        step = self.recv()
+        assert step
+        return step
 
     def render(self) -> Array:
-        """The first environment as an RGB image. Only for environments that were made to render."""
+        """Return the first environment as an RGB image. Only for environments that were made to render."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+
+class DoubleBufferedEnvs(VectorEnv):
+    """Two halves that take turns, so that one steps while the other's actions are computed, as in Sample Factory."""
+
+    turns = 2
+
+    def __init__(self, first: LockstepEnvs, second: LockstepEnvs) -> None:
+        self.spaces = first.spaces
+        self._halves = first, second
+        self._offsets = 0, len(first.env_ids)
+        self._turn = 0
+        self._stepping: set[int] = set()
+
+    def ready(self) -> tuple[Array, Array]:
+        env_ids, observations = self._halves[self._turn].ready()
+        return env_ids + self._offsets[self._turn], observations
+
+    def send(self, env_ids: Array, actions: Array) -> None:
+        self._halves[self._turn].send(env_ids - self._offsets[self._turn], actions)
+        self._stepping.add(self._turn)
+
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        """Give the turn to the other half, and return its step if it was sent actions."""
+        self._turn = 1 - self._turn
+        self._stepping.discard(self._turn)
+        self.is_stepping = bool(self._stepping)
+        step = self._halves[self._turn].recv(timeout)
+        return step.shifted(self._offsets[self._turn]) if step else None
+
+    def cut(self, env_id: int) -> None:
+        self._halves[self._turn].cut(env_id - self._offsets[self._turn])
+
+    def restart(self, seeds: list[int] | None = None) -> None:
+        raise NotImplementedError("one half is always in the middle of a step")
+
+    def close(self) -> None:
+        for half in self._halves:
+            half.close()
+
+
+class EpisodeStatistics:
+    """Counts one episode's rewards, steps, interventions and `info` values, wherever it is played."""
+
+    def __init__(self, settings: EnvSettings) -> None:
+        self._settings = settings
+        self._score = 0.0
+        self._length = 0
+        self._sums: dict[str, float] = {}
+        self._interventions = 0
+
+    def add(self, reward: float, info: Mapping[str, Any], *, is_intervention: bool = False) -> None:
+        self._score += reward
+        self._length += 1
+        self._interventions += is_intervention
+        if self._settings.info_sum:
+            for path, value in numbers_in(info, self._settings.info_sum).items():
+                self._sums[path] = self._sums.get(path, 0) + value
+
+    def episode(self, env_id: int, last_info: Mapping[str, Any]) -> Episode:
+        paths = list(self._settings.info_last)
+        if SUCCESS in last_info:
+            paths.append(SUCCESS)
+        values = numbers_in(last_info, paths) | self._sums
+        extras = {f"info_{path}": value for path, value in values.items()}
+        if self._interventions:
+            extras[INTERVENTION_SHARE] = self._interventions / self._length
+        return Episode(env_id, self._score, self._length, extras)
+
+
+def env_action(spaces: EnvironmentSpec, action: Any) -> Any:
+    """Convert a policy's action to what the environment's `step` takes."""
+    action = spaces.for_env(action)
+    return DiscreteAction(action) if isinstance(action, int) else action
+
+
+def check_no_late_mask(spaces: EnvironmentSpec, settings: EnvSettings, info: dict[str, Any]) -> None:
+    if MASK in info and not (spaces.mask or spaces.bounds) and settings.action_masks:
+        raise ValueError(
+            f"step gives an {MASK} in info, but reset did not: add it there, or set env.action_masks=false"
+        )
+
+
+def checked(returned: Any, call: str, names: tuple[str, ...]) -> Any:
+    """Return what an environment's `call` has returned, if it has a value for each name, and the last is a dict."""
+    if not (isinstance(returned, tuple | list) and len(returned) == len(names) and isinstance(returned[-1], dict)):
+        raise TypeError(f"{call} must return ({', '.join(names)}), with a dict as info")
+    return returned

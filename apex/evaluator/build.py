@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from apex.actor.environments import envs_of
+from apex.actor.build import envs_of
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.config.settings import Settings

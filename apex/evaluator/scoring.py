@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from apex.agents.policy import Policy
-from apex.core.steps import Episode, Step
+from apex.core.arrays import Array
+from apex.core.steps import Episode, TimeStep
 from apex.demos.recording import PlayedStep, StepsFile
-from apex.envs.vector import VectorEnv
+from apex.envs.vector import LockstepEnvs
 from apex.errors import ApexError
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class EndlessEpisodeError(ApexError):
 
 
 def play(
-    envs: VectorEnv,
+    envs: LockstepEnvs,
     policy: Policy,
     episodes: int,
     *,
@@ -52,7 +53,7 @@ def play(
 
 
 def _play_shares(
-    envs: VectorEnv,
+    envs: LockstepEnvs,
     policy: Policy,
     shares: list[int],
     on_step: Callable[[bool], bool],
@@ -66,17 +67,17 @@ def _play_shares(
     while sum(map(len, played)) < sum(shares):
         if not on_step(len(played[0]) < shares[0]):
             return None
-        observations, decision = envs.observations, policy.act(envs.observations)
-        outcome, steps = envs.step(decision.actions), steps + 1
+        observations = envs.observations
+        step = envs.step(policy.act(observations).actions)
+        steps += 1
         if record:
             rows = [row for row in range(len(observations)) if len(played[row // agents]) < shares[row // agents]]
-            _record(
-                Step(observations, decision, outcome), rows, trails, partial(record.add_episode, spaces=envs.spaces)
-            )
-        policy.observe(outcome)
-        for env, cause in outcome.failures.items():
-            log.warning("environment %d failed, and its episode is played again: %s", env, cause)
-        for episode in outcome.episodes:
+            _record(observations, step, rows, trails, partial(record.add_episode, spaces=envs.spaces))
+        policy.observe(step)
+        for env, cause in step.failures.items():
+            if step.abandoned[env]:
+                log.warning("environment %d failed, and its episode is played again: %s", env, cause)
+        for episode in step.episodes:
             if len(played[env := episode.env // agents]) < shares[env]:
                 played[env].append(episode)
                 steps, warn_at = 0, max(warn_at, time.monotonic() + _SECONDS_TO_WARN)
@@ -89,15 +90,20 @@ def _play_shares(
 
 
 def _record(
-    step: Step, rows: list[int], trails: dict[int, list[PlayedStep]], keep: Callable[[list[PlayedStep]], None]
+    observations: Array,
+    step: TimeStep,
+    rows: list[int],
+    trails: dict[int, list[PlayedStep]],
+    keep: Callable[[list[PlayedStep]], None],
 ) -> None:
-    observations, decision, outcome = step
     for row in rows:
-        if row in outcome.failures or row in outcome.idle:
+        if not step.valid[row]:
             trails.pop(row, None)
             continue
-        action, ending = outcome.interventions.get(row, decision.actions[row]).tolist(), outcome.endings.get(row)
-        after, is_terminal = (ending.observation, ending.terminal) if ending else (outcome.observations[row], False)
-        trails[row].append(PlayedStep(observations[row], action, outcome.rewards[row], after, is_terminal))
-        if ending:
+        action = step.actions[row].tolist()
+        terminated = bool(step.terminated[row])
+        trails[row].append(
+            PlayedStep(observations[row], action, step.rewards[row], step.next_observation(row), terminated)
+        )
+        if terminated or step.truncated[row]:
             keep(trails.pop(row))

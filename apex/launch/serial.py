@@ -35,7 +35,7 @@ def run_serially(
         # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
         steps = [learner.step]
         for actor_id in range(actors):
-            steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, serial=True)).step)
+            steps.append(stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, scheduler=INLINE)).step)
         display, run, unseen = BackgroundTasks(), Run.open(store, name), deque[Status](maxlen=1)
         stack.callback(display.close)
 

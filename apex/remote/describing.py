@@ -17,8 +17,7 @@ from apex.envs.convert import observe
 from apex.envs.make import probe
 from apex.envs.settings import REMOTE
 from apex.errors import ApexError, StoppedError, StoreError
-from apex.remote.mailbox import Mailbox
-from apex.remote.wire import Declaration, read_envelope
+from apex.remote.wire import Declaration, Mailbox, read_envelope
 from apex.run.connecting import RunAddress
 from apex.run.state import probe_key, read_manifest, server_time
 from apex.store.connection import Store

@@ -1,8 +1,10 @@
 """Reads what clients send: see docs/clients.md. Nothing in it is taken on trust, and a fault is a `ValueError`."""
 
 import json
+import logging
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,11 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from apex.client import MAX_HEADER_BYTES, PROTOCOL
+from apex.client import MAX_HEADER_BYTES, PROTOCOL, QUEUE_SECONDS, queue_key
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.convert import describe
 from apex.envs.settings import EnvSettings
+from apex.errors import StoreError, UnreachableError
 from apex.replay.blocks import MAX_ITEM_BYTES
+from apex.store.connection import Store
+from apex.store.topology import Command
 
 _ENVELOPE = re.compile(rb"(apex[0-9]{1,9}) ([A-Za-z0-9_.-]{1,100}) ([0-9]{1,15})\n")
 _DTYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
@@ -137,3 +142,60 @@ def _read(space: Any, body: memoryview, at: list[int], is_raw: bool) -> Any:
             f"the observation has a value beyond {_LARGEST_RAW:g}, and this run does not normalise: cap it"
         )
     return array if space.dtype.kind != "b" else array.view(np.uint8) != 0
+
+
+log = logging.getLogger(__name__)
+
+STARTS = "starts"
+_MOST_MESSAGES = 512
+_MOST_UNREAD = 4096
+
+
+class Mailbox:
+    """Whatever a broken connection loses or repeats here, the client's resending and the tickets make good."""
+
+    def __init__(self, store: Store, run: str, queue: str = STARTS) -> None:
+        self.queue = queue
+        self._store = store
+        self._run = run
+        self._keys = [queue_key(run, name) for name in (queue, STARTS)]
+        self._answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def answer(self, client: str, answer: dict[str, Any]) -> None:
+        """It goes out with the next `exchange`."""
+        self._answers[client].append(answer)
+
+    def exchange(self, *, seconds: float, starts: int) -> list[bytes]:
+        """Send the answers, and take what has come, waiting for that at most so long. Takes up to so many `starts`."""
+        keys = self._keys[: 1 + (starts >= _MOST_MESSAGES)]
+        wait: Command = ("BLMPOP", seconds, len(keys), *keys, "LEFT", "COUNT", _MOST_MESSAGES)
+        further: list[Command] = [("LPOP", self._keys[1], min(starts, _MOST_MESSAGES))] * bool(starts)
+        self.send()
+        popped, *started = self._store.pipeline([wait, *further])
+        return [*(popped[1] if popped else ()), *(started and (started[0] or ()))]
+
+    def send(self) -> None:
+        """A full server, or a key that a client has spoilt, fails only that client."""
+        answers, self._answers, commands = self._answers, defaultdict(list), list[Command]()
+        for client, each in answers.items():
+            key = queue_key(self._run, f"answers:{client}")
+            commands += [("RPUSH", key, json.dumps(each)), ("EXPIRE", key, QUEUE_SECONDS)]
+            if "action" not in each[-1]:  # Otherwise the client has to read before it can cause more.
+                commands.append(("LTRIM", key, -_MOST_UNREAD, -1))
+        try:
+            if commands:
+                self._store.pipeline(commands)
+        except UnreachableError:
+            raise
+        except StoreError as error:
+            if "rights" in str(error):
+                raise
+            log.debug("some clients were not answered: %s", error)
+
+    def first_start(self) -> bytes | None:
+        """It stays in its list."""
+        first: bytes | None = self._store.call("LINDEX", self._keys[1], 0)
+        return first
+
+    def remove_start(self, message: bytes) -> None:
+        self._store.call("LREM", self._keys[1], 0, message)

@@ -88,12 +88,14 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
         positions=ladder_positions(actor=0, envs=spec.spaces.agents), noise_every=1000, seed=0
     )
     goals, layout = settings.replay.goals_per_step, Layout(manifest.fields)
-    adder = agent.make_adder(policy, block_items=manifest.played_items(goals), hindsight=bool(goals))
+    adder = agent.make_adder(block_items=manifest.played_items(goals), hindsight=bool(goals))
     hindsight = Hindsight(goals, settings.agent.n_step) if goals else None
 
     def count(blocks: list[Items]) -> None:
+        if blocks:
+            agent.make_initial_priorities(blocks, policy)
         for items in blocks:
-            trial.items += len(items.priorities)
+            trial.items += len(items)
             trial.last_block = layout.seal(items.pack(layout).data)
             trial.stored_bytes += len(trial.last_block) + _SERVER_BYTES_PER_BLOCK
 
@@ -104,11 +106,12 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
             observations, decision = envs.observations, policy.act(envs.observations)
             began = time.perf_counter()
             outcome = envs.step(decision.actions)
-            trial.seconds += 0 if outcome.failures else time.perf_counter() - began
+            trial.seconds += 0 if outcome.abandoned.any() else time.perf_counter() - began
             trial.steps += outcome.steps
             trial.episodes += outcome.episodes
-            trial.failures += [*outcome.failures.values(), *outcome.reset_failures.values()]
+            trial.failures += outcome.failures.values()
             policy.observe(outcome)
+            outcome.shape_rewards(settings.agent.shape_rewards)
             count(adder.add(observations, decision, outcome))
         count(adder.finish())
     trainer = agent.make_trainer(settings.optimizer)
@@ -126,7 +129,7 @@ def _try_together(settings: Settings) -> list[str]:
     seeds, rng = actor_seeds(settings.run.seed, 0, 1, 0, 2 + settings.actor.envs)[2:], np.random.default_rng(0)
     with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
         outcomes = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
-    return [cause for outcome in outcomes for cause in (outcome.failures | outcome.reset_failures).values()]
+    return [cause for outcome in outcomes for cause in outcome.failures.values()]
 
 
 def _arrangement_text(settings: Settings) -> str:

@@ -5,93 +5,84 @@ import math
 import secrets
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from apex.client import Client, Episode, RefusedError, RunEndedError
 from apex.config.request import Request
 from apex.config.settings import Settings
 from apex.envs.convert import DiscreteAction
-from apex.envs.failing import FailureCount, cause_of, refuse_if_lasting
+from apex.envs.failing import HangCount, RestartingEnv
 from apex.envs.isolation import Env, boundary, close_all
 from apex.envs.make import Builder
 from apex.envs.multi_agent import MultiAgentEnv
-from apex.envs.players import checked
 from apex.envs.registry import is_built_in
+from apex.envs.settings import EnvSettings
 from apex.envs.sharing import refuse_shared_simulator
+from apex.envs.vector import STEP_RESULTS, checked
 from apex.envs.watchdog import FAILURES, Call, own_board, watchdog
 from apex.errors import ApexError, UsageError
 from apex.run.connecting import RunAddress
-from apex.run.withheld import redact
 
 log = logging.getLogger(__name__)
 
 _WORTH_SAYING = 2.0
+_SECONDS_PER_TURN = 0.25
 _READ = ("id", "kwargs", "wrappers", "action_masks", "max_episode_steps", "seed_limit", "info_sum", "step_timeout")
 
 
 class _Simulator:
-    """One environment. If it fails, its episode is cut, and it is built again."""
+    """One environment, and its episode at the client. If it fails, that is cut, and another begins on a new one."""
 
-    def __init__(self, builder: Builder, index: int, seed: int) -> None:
+    def __init__(self, env: RestartingEnv, index: int, client: Client, hangs: HangCount, *, greedy: bool) -> None:
         self.episode: Episode | None = None
         self.is_new = True
-        self._builder, self._index, self._next_seed = builder, index, seed
-        self._seed: int | None = None
-        self._failures = FailureCount(builder.settings.id)
-        self._step_call = Call.FIRST_STEP
-        self._build()
+        """Whether the episode has yet to get its first action."""
+        self._env = env
+        self._index = index
+        self._client = client
+        self._hangs = hangs
+        self._greedy = greedy
+        self._has_started = False
 
-    def start(self, client: Client, greedy: bool) -> None:
-        while self.episode is None:
-            try:
-                (seed, self._seed), limit = (self._seed, None), self._builder.settings.seed_limit
-                seed = seed if seed is None or limit is None else seed % limit if limit else None
-                with boundary.crossed(), own_board().during(Call.FIRST_RESET):
-                    observation, info = checked(self.env.reset(seed=seed), "reset", ("observation", "info"))
-                self.episode, self.is_new = client.start(observation, info, greedy=greedy), True
-            except FAILURES as error:
-                self._rebuild(error)
+    def start(self) -> None:
+        with own_board().during(Call.NONE):
+            self.episode = self._env.start(self._reset, seeded=not self._has_started)
+        self._has_started = True
 
     def step(self, action: Any) -> bool:
-        """Returns whether an episode has ended. It is called inside the boundary."""
+        """Take an action, and tell the client what came of it. Returns whether an episode has ended."""
         assert self.episode
         self.is_new = False
-        try:
-            with own_board().during(self._step_call):
-                returned = self.env.step(DiscreteAction(action) if isinstance(action, int) else action)
-            self._step_call = Call.STEP
-            self.episode.step(*returned)
-        except FAILURES as error:
-            self._rebuild(error)
-            return False
-        self._failures.steps += 1
-        if self.episode.is_over:
+        with own_board().during(Call.NONE):
+            try:
+                self._env.begin_step()
+                returned = self._env.env.step(DiscreteAction(action) if isinstance(action, int) else action)
+                self.episode.step(*checked(returned, "step", STEP_RESULTS))
+            except RefusedError:
+                raise
+            except FAILURES as error:
+                cause = self._env.explain(error)
+                log.warning("environment %d failed, and is built again: %s", self._index, cause)
+                self.episode.close()
+                self.episode = self._env.rebuild(self._reset, cause)
+                return False
+        is_over = self.episode.is_over
+        self._env.end_step(ends_episode=is_over)
+        self._hangs.note_step(ends_episode=is_over)
+        if is_over:
             self.episode = None
-            self._failures.note_episode()
-        return self.episode is None
+        return is_over
 
-    def close(self) -> None:
-        close_all([self.env])
-
-    def _build(self) -> None:
-        with boundary.crossed(), own_board().during(Call.BUILD):
-            self.env: Env = self._builder.env(self._index)
-        self._seed = self._next_seed % 2**31
-        self._next_seed += 1 << 20
-
-    def _rebuild(self, error: BaseException) -> None:
-        if isinstance(error, RefusedError):
-            raise error
-        refuse_if_lasting(self._builder.settings.id, error)
-        cause = redact(cause_of(error), self._builder.settings.kwargs, self._builder.settings.wrappers)
-        self._failures.note_failure(cause)
-        log.warning("environment %d failed, and is built again: %s", self._index, cause)
-        if self.episode:
-            self.episode.close()
-        self.episode = None
-        self.close()
-        self._build()
+    def _reset(self, env: Env, seed: int | None) -> Episode:
+        observation, info = checked(env.reset(seed=seed), "reset", ("observation", "info"))
+        self.is_new = True
+        try:
+            return self._client.start(observation, info, greedy=self._greedy)
+        except RefusedError as error:  # Another environment would not mend that.
+            raise UsageError(str(error)) from None
 
 
 def run_rollout(
@@ -105,59 +96,90 @@ def run_rollout(
     seed: int | None,
     actor: int,
 ) -> None:
-    """Until the run ends, or so many `episodes` have."""
+    """Play until the run ends, or until so many `episodes` have."""
     if unread := [name for name in request.values if name.split(".")[:2] not in (["env", each] for each in _READ)]:
         log.warning("these settings are the run's, and do nothing here: %s", ", ".join(unread))
     request.import_code()
     settings = Settings.from_values({name: value for name, value in request.values.items() if name not in unread}).env
-    builder = Builder.of(settings, render=False, actor=actor, asks_method=settings.action_masks)
-    seed = secrets.randbits(31) if seed is None else seed
+    hangs = HangCount(settings.id, envs=min(envs, episodes or envs))
     with ExitStack() as stack:
-        count = min(envs, episodes or envs)
-        if not is_built_in(settings):
-            watchdog.watch(settings.id, settings.step_timeout)
-            if count > 1:
-                refuse_shared_simulator(settings, builder.env)
-        own_board().resets_alone = count > 1
-        simulators = [stack.enter_context(closing(_Simulator(builder, index, seed + index))) for index in range(count)]
-        if isinstance((env := simulators[0].env).unwrapped, MultiAgentEnv):
-            raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
-        spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+        built = _open_envs(settings, actor, secrets.randbits(31) if seed is None else seed, hangs, stack)
+        spaces = {"observation_space": built[0].env.observation_space, "action_space": built[0].env.action_space}
         try:
             with Client(address.url, run=address.name, **spaces) as client:
-                log.info("playing %d of %s in run %r, as %s", count, settings.id, address.name, client.name)
-                _play(client, simulators, episodes or math.inf, greedy, stop, address.wait)
+                log.info("playing %d of %s in run %r, as %s", len(built), settings.id, address.name, client.name)
+                simulators = [_Simulator(env, index, client, hangs, greedy=greedy) for index, env in enumerate(built)]
+                _play(simulators, episodes or math.inf, stop, address.wait)
         except RunEndedError as error:
             log.info("%s", error)
         except ValueError as error:
             raise UsageError(str(error)) from None
 
 
-def _play(
-    client: Client, simulators: list[_Simulator], episodes: float, greedy: bool, stop: threading.Event, wait: float
-) -> None:
-    """No more episodes are begun than are wanted, since counting the first to end would favour short ones."""
-    moved_at, said, has_moved = time.monotonic(), "", False
-    while episodes and not stop.is_set():
-        reason, patience, had_moved, has_moved = "", 0.25, has_moved, False
+def _open_envs(settings: EnvSettings, actor: int, seed: int, hangs: HangCount, stack: ExitStack) -> list[RestartingEnv]:
+    builder = Builder.of(settings, render=False, actor=actor, asks_method=settings.action_masks)
+    if not is_built_in(settings):
+        watchdog.watch(settings.id, settings.step_timeout)
+        if hangs.envs > 1:
+            refuse_shared_simulator(settings, builder.env)
+    envs: list[RestartingEnv] = []
+    stack.callback(lambda: close_all([each.env for each in envs]))
+    with boundary.crossed(), own_board().during(Call.NONE):
+        for index in range(hangs.envs):
+            build = partial(builder.env, index)
+            envs.append(RestartingEnv(settings, build, (seed + index) % 2**31, hangs, seeds_spaces=False))
+    if isinstance(envs[0].env.unwrapped, MultiAgentEnv):
+        raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
+    return envs
+
+
+def _play(simulators: list[_Simulator], episodes: float, stop: threading.Event, longest_wait: float) -> None:
+    """Play so many episodes. No more are begun than that, since counting the first to end would favour short ones."""
+    moved_at = time.monotonic()
+    said = ""
+    turn = _Turn(episodes)
+    while turn.episodes_left and not stop.is_set():
         with boundary.crossed():
-            for simulator in simulators:
-                if simulator.episode:
-                    # A new episode may be waiting for a slot that only the end of another can free.
-                    seconds = 0 if simulator.is_new and (had_moved or has_moved or reason) else patience
-                    try:
-                        action = simulator.episode.action(seconds)
-                    except RunEndedError:
-                        raise
-                    except TimeoutError as error:
-                        reason, patience = str(error).partition(" for ")[2], patience - seconds
-                        continue
-                    episodes, has_moved = episodes - simulator.step(action), True
-                if not simulator.episode and sum(bool(each.episode) for each in simulators) < episodes:
-                    simulator.start(client, greedy)
-        if has_moved or not reason:
-            moved_at, said = time.monotonic(), ""
-        elif (waited := time.monotonic() - moved_at) >= wait:
-            raise ApexError(f"gave up waiting for {reason}")
-        elif waited >= _WORTH_SAYING and reason != said:
-            log.info("waiting for %s", said := reason)
+            turn = _take_turn(simulators, turn)
+        waited = time.monotonic() - moved_at
+        if turn.has_moved or not turn.waiting_for:
+            moved_at = time.monotonic()
+            said = ""
+        elif waited >= longest_wait:
+            raise ApexError(f"gave up waiting for {turn.waiting_for}")
+        elif waited >= _WORTH_SAYING and turn.waiting_for != said:
+            said = turn.waiting_for
+            log.info("waiting for %s", said)
+
+
+@dataclass
+class _Turn:
+    """What came of offering each simulator one step."""
+
+    episodes_left: float
+    has_moved: bool = False
+    waiting_for: str = ""
+
+
+def _take_turn(simulators: list[_Simulator], last: _Turn) -> _Turn:
+    turn = _Turn(last.episodes_left)
+    patience = _SECONDS_PER_TURN
+    for simulator in simulators:
+        if simulator.episode:
+            # A new episode may be waiting for a slot that only the end of another can free.
+            is_optional = simulator.is_new and (last.has_moved or turn.has_moved or turn.waiting_for)
+            seconds = 0 if is_optional else patience
+            try:
+                action = simulator.episode.action(seconds)
+            except RunEndedError:
+                raise
+            except TimeoutError as error:
+                turn.waiting_for = str(error).partition(" for ")[2]
+                patience -= seconds
+                continue
+            turn.has_moved = True
+            if simulator.step(action):
+                turn.episodes_left -= 1
+        if not simulator.episode and sum(bool(each.episode) for each in simulators) < turn.episodes_left:
+            simulator.start()
+    return turn

@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from apex.actor.build import open_actor
-from apex.actor.environments import envs_of
+from apex.actor.build import envs_of, open_actor
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.core.signals import Stop

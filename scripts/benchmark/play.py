@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from apex.adders.adder import Items
+from apex.adders.adder import Items, initial_priorities
 from apex.adders.nstep import NStepAdder, transition_fields
+from apex.core.arrays import Array
 from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
@@ -17,6 +18,10 @@ from apex.replay.storage import Manifest, Storage
 from apex.store.connection import Store
 
 ENVS = 8
+
+
+def priorities_of(blocks: list[Items]) -> Array:
+    return initial_priorities(blocks, lambda observations, _: np.ones(len(observations)))
 
 
 class Recording:
@@ -44,7 +49,7 @@ class Recording:
     def flushes(self, storage: Storage, *, steps: int) -> Iterator[list[Items]]:
         """What an actor's adder makes of every so many steps."""
         block_items = storage.manifest.block_items
-        adder = NStepAdder(self.spaces, n=3, gamma=0.99, block_items=block_items, evaluate=lambda _: np.ones(1))
+        adder = NStepAdder(self.spaces, n=3, gamma=0.99, block_items=block_items)
         for start in range(0, len(self.steps), steps // ENVS):
             yield [items for step in self.steps[start : start + steps // ENVS] for items in adder.add(*step)]
 
@@ -55,5 +60,5 @@ class Recording:
         (everything,) = self.flushes(storage, steps=ENVS * len(self.steps))
         blocks = [items.pack(storage.layout) for items in everything]
         while storage.stats().inserted < capacity:
-            Inserter(storage).insert(blocks, np.concatenate([items.priorities for items in everything]))
+            Inserter(storage).insert(blocks, priorities_of(everything))
         return storage

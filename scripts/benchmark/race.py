@@ -10,7 +10,7 @@ from statistics import fmean
 
 import psutil
 
-from apex.actor.environments import envs_of
+from apex.actor.build import envs_of
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
 from apex.errors import NotFoundError

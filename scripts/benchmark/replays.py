@@ -12,7 +12,7 @@ from threading import Event
 import numpy as np
 
 from apex.actor.outbox import Outbox
-from apex.actor.writer_process import WriterProcess
+from apex.actor.writer import WriterProcess
 from apex.config.sections import LearnerSettings
 from apex.core.scheduler import INLINE
 from apex.learner.dataset import Prefetcher
@@ -24,7 +24,7 @@ from apex.store.connection import Store
 from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
-from scripts.benchmark.play import Recording
+from scripts.benchmark.play import Recording, priorities_of
 from scripts.benchmark.runs import bench
 from scripts.benchmark.workers.timing import rate
 
@@ -89,19 +89,20 @@ def _inserting(results: Results, kind: str, env: str, recording: Recording, reve
             outbox = Outbox(
                 writer,
                 run.storage.layout,
-                setup.spec.settings,
+                setup.spec.settings.actor,
                 actor=0,
+                is_throttled=True,
                 with_priorities=True,
-                close_blocks=list,
-                clock=time.monotonic,
+                evaluation_episodes=1,
             )
 
             def insert() -> float:
                 before, started, count = run.storage.stats().inserted, time.perf_counter(), 0
                 for blocks in recording.flushes(run.storage, steps=INSERT_FLUSH):
-                    outbox.add_items(blocks)
+                    if blocks:
+                        outbox.add_items(blocks, priorities_of(blocks))
                     outbox.flush({})
-                    count += sum(len(items.priorities) for items in blocks)
+                    count += sum(map(len, blocks))
                 while run.storage.stats().inserted < before + count:
                     time.sleep(0.001)
                 return count / (time.perf_counter() - started)

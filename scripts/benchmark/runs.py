@@ -36,7 +36,7 @@ class Bench:
 
     def fill(self, items: int) -> None:
         """By a real actor, beside a learner that takes the updates that the throttle asks for."""
-        with self.learner(INLINE) as learner, open_actor(run := self.run(), 0, Stop(), serial=True) as actor:
+        with self.learner(INLINE) as learner, open_actor(run := self.run(), 0, Stop(), scheduler=INLINE) as actor:
             while (progress := run.progress()).replay.inserted < items or not progress.learner_steps:
                 actor.step()
                 if self.spec.settings.replay.samples_per_insert or progress.replay.inserted >= items:

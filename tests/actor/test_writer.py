@@ -13,7 +13,7 @@ def test_a_nan_priority_is_refused_with_the_actors_name_and_nothing_is_counted(s
     run = create_run(store, name)
     layout = run.storage.layout
     block = Block(layout.pack_values({n: np.zeros((1, *f.shape), f.dtype) for n, f in layout.fields.items()}), 1)
-    flush = Flush.from_message(memoryview(Flush([block, block], np.array([1, math.nan]), 2, [], {}).to_bytes()))
+    flush = Flush([block, block], [np.array([1, math.nan])], 2)
     with pytest.raises(ApexError, match=r"actor 7 .* priority 1 is nan"):
         Writer(claim(run, "actor 7")).submit(flush)
     assert (run.progress().replay.size, run.progress().env_steps) == (0, 0)

@@ -7,7 +7,7 @@ from apex.adders.nstep import NStepAdder, transition_fields
 from apex.config.memory import estimate_item_bytes
 from apex.config.settings import Settings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
-from apex.core.steps import Ending, PolicyOutput, TimeStep
+from apex.core.steps import PolicyOutput
 from apex.envs.convert import observe
 from apex.replay.blocks import MAX_BODY_BYTES, Layout, allocated_bytes
 from apex.replay.inserter import Inserter
@@ -15,6 +15,7 @@ from apex.replay.npz import pack_pages
 from apex.replay.reader import Reader
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Manifest, Storage
+from tests.support.episodes import Ending, time_step
 
 SIDE = 64, 64, 3
 
@@ -55,11 +56,11 @@ def manifest_of(spaces, name="camera", capacity=10_000):
 
 def play(spaces, seen, n=3):
     """The blocks of an episode. Each action is its step's number."""
-    adder = NStepAdder(spaces, n=n, gamma=0.9, block_items=manifest_of(spaces).block_items, evaluate=np.zeros_like)
+    adder = NStepAdder(spaces, n=n, gamma=0.9, block_items=manifest_of(spaces).block_items)
     layout = Layout(transition_fields(spaces))
     for step in range(len(seen) - 1):
         endings = {0: Ending(seen[-1], terminal=True)} if step == len(seen) - 2 else {}
-        outcome = TimeStep(seen[step + 1][None], np.ones(1), endings, [])
+        outcome = time_step(seen[step + 1][None], np.ones(1), endings, actions=np.array([step]))
         for items in adder.add(seen[step][None], PolicyOutput(np.array([step]), np.zeros(1), np.zeros(1)), outcome):
             yield items.pack(layout)
 

@@ -9,8 +9,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import ClipReward, TransformObservation, TransformReward
 
-from apex.adders.frames import field_name, pool_name
-from apex.adders.hindsight import HindsightAdder
+from apex.adders.adder import field_name, initial_priorities, pool_name
+from apex.adders.nstep import HindsightAdder
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.core.steps import PolicyOutput
@@ -69,19 +69,20 @@ def play(steps, *, env_id="Road-v0", limit=None, workers=0, block_items=3, **kwa
     """Rows of (place, goal, next place, next goal, return, discount), with n = 3 and gamma = 0.5."""
     settings = EnvSettings(id=env_id, kwargs=kwargs, max_episode_steps=limit, workers=workers)
     with closing(make_envs(settings, AtariSettings(), seeds=[0], hindsight=Hindsight(goals=8, n=3))) as envs:
-        options = {"n": 3, "gamma": 0.5, "block_items": block_items, "evaluate": lambda seen: np.zeros(len(seen))}
+        options = {"n": 3, "gamma": 0.5, "block_items": block_items}
         adder, blocks, held = HindsightAdder(envs.spaces, **options), [], 0
         decision = PolicyOutput(np.zeros(1, int), np.zeros(1), np.zeros(1))
         for step in range(1, steps + 1):
             blocks += adder.add(envs.observations, decision, envs.step(decision.actions))
-            held = max(held, step - sum(len(block.priorities) for block in blocks) // 9)
+            held = max(held, step - sum(len(block) for block in blocks) // 9)
     parts = [envs.spaces.inputs[name] for name in ("observation", "desired_goal")]
 
     def rows(block):
         roles = [(role, part) for role in ("obs", "next_obs") for part in parts]
         seen = [block.pools[pool_name(part)][block.columns[field_name(role, part)]].ravel() for role, part in roles]
         assert len(block.pools[pool_name(parts[0])]) <= block_items + 3
-        np.testing.assert_allclose(block.priorities, np.abs(block.columns["n_step_return"]))
+        priorities = initial_priorities([block], lambda seen, _: np.zeros(len(seen)))
+        np.testing.assert_allclose(priorities, np.abs(block.columns["n_step_return"]))
         return np.column_stack([*seen, block.columns["n_step_return"], block.columns["discount"]])
 
     return np.concatenate(list(map(rows, blocks))), held

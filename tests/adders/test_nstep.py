@@ -1,23 +1,24 @@
 import numpy as np
 import pytest
 
+from apex.adders.adder import initial_priorities
 from apex.adders.nstep import NStepAdder, transition_fields
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import Ending, PolicyOutput, TimeStep
+from apex.core.steps import PolicyOutput
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
-from tests.support.episodes import Script, value
+from tests.support.episodes import Ending, Script, time_step, value
 
 
 def unpack(spaces, blocks):
     """Through the stored format, to one dict per transition."""
     layout, transitions = Layout(transition_fields(spaces)), []
     for items in blocks:
-        count = len(items.priorities)
+        count = len(items)
         columns = Reader(layout).gather(
             [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
         )
-        columns["priority"] = items.priorities
+        columns["priority"] = initial_priorities([items], value)
         transitions += [{name: column[i].tolist() for name, column in columns.items()} for i in range(count)]
     return sorted(transitions, key=lambda transition: transition["obs"])
 
@@ -41,14 +42,14 @@ def direct_sums(script, n, gamma):
 
 
 def run(script, steps, *, n, gamma, block_items, close_every=0):
-    adder = NStepAdder(script.spaces, n=n, gamma=gamma, block_items=block_items, evaluate=value)
+    adder = NStepAdder(script.spaces, n=n, gamma=gamma, block_items=block_items)
     blocks = []
     for step in range(1, steps + 1):
         blocks += adder.add(*script.step())
         if close_every and step % close_every == 0:
             blocks += adder.close_blocks()
     blocks += adder.finish()
-    assert all(1 <= len(items.priorities) <= block_items for items in blocks)
+    assert all(1 <= len(items) <= block_items for items in blocks)
     return unpack(script.spaces, blocks)
 
 
@@ -70,20 +71,23 @@ def test_closing_blocks_early_changes_no_transition():
 
 def test_a_window_stops_at_a_truncation_and_keeps_the_final_observation():
     spaces = EnvironmentSpec((2,), "float32", 2)
-    adder = NStepAdder(spaces, n=3, gamma=0.5, block_items=8, evaluate=value, shape_rewards=np.sign)
+    adder = NStepAdder(spaces, n=3, gamma=0.5, block_items=8)
     decision = PolicyOutput(np.array([0]), np.zeros(1), np.zeros(1))
     first, second, final, reset = (np.array([[x, 0]], np.float32) for x in (0, 1, 2, 100))
-    assert adder.add(first, decision, TimeStep(second, np.array([9.0]), {}, [])) == []
-    blocks = adder.add(second, decision, TimeStep(reset, np.array([9.0]), {0: Ending(final[0], terminal=False)}, []))
+    steps = time_step(second, np.array([9.0])), time_step(reset, np.array([9.0]), {0: Ending(final[0], terminal=False)})
+    for step in steps:
+        step.shape_rewards(np.sign)
+    assert adder.add(first, decision, steps[0]) == []
+    blocks = adder.add(second, decision, steps[1])
     got = [(t["n_step_return"], t["discount"], t["next_obs"][0]) for t in unpack(spaces, blocks)]
     assert got == [(1.5, 0.25, 2), (1, 0.5, 2)]
     assert adder.finish() == []
 
 
 def test_an_endless_episode_leaves_only_a_block_and_a_window_in_the_adder():
-    adder = NStepAdder(EnvironmentSpec((2,), "float32", 2), n=3, gamma=0.9, block_items=8, evaluate=value)
+    adder = NStepAdder(EnvironmentSpec((2,), "float32", 2), n=3, gamma=0.9, block_items=8)
     decision = PolicyOutput(np.array([0]), np.zeros(1), np.zeros(1))
     observations = np.zeros((1, 2), np.float32)
     for _ in range(1000):
-        adder.add(observations, decision, TimeStep(observations, np.ones(1), {}, []))
-    assert sum(len(items.priorities) for items in adder.finish()) < 8 + 3
+        adder.add(observations, decision, time_step(observations, np.ones(1)))
+    assert sum(len(items) for items in adder.finish()) < 8 + 3

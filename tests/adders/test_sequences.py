@@ -1,21 +1,22 @@
 import numpy as np
 import pytest
 
+from apex.adders.adder import initial_priorities
 from apex.adders.sequences import SequenceAdder, SequenceSpec, sequence_fields
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import PolicyOutput, TimeStep
+from apex.core.steps import PolicyOutput
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
-from tests.support.episodes import Script, value
+from tests.support.episodes import Script, time_step, value
 
 
-def stored(spaces, windows, blocks):
+def stored(spaces, windows, blocks, priorities):
     """Through the stored format, to one dict per sequence."""
     layout = Layout(sequence_fields(spaces, windows))
     columns = Reader(layout).gather(
         [layout.seal(items.pack(layout).data) for items in blocks], np.zeros(len(blocks), int)
     )
-    columns["priority"] = np.concatenate([items.priorities for items in blocks])
+    columns["priority"] = priorities
     return [{name: column[index] for name, column in columns.items()} for index in range(len(blocks))]
 
 
@@ -59,12 +60,15 @@ def test_sequences_equal_slices_of_their_episodes(seed):
         assert memory.states[0].tolist() == observations.reshape(-1)[-2:].tolist()
         return value(observations)
 
-    shaping = {"shape_rewards": lambda rewards: 2 * rewards, "squash": np.cbrt}
-    adder = SequenceAdder(script.spaces, windows, gamma=gamma, max_share=0.9, evaluate=evaluate, **shaping)
-    blocks = [items for _ in range(90) for items in adder.add(*script.step())] + adder.finish()
-    starts = [
-        check_against_the_episode(each, script, windows, gamma) for each in stored(script.spaces, windows, blocks)
-    ]
+    adder = SequenceAdder(script.spaces, windows, gamma=gamma, max_share=0.9)
+    blocks = []
+    for _ in range(90):
+        observations, output, step = script.step()
+        step.shape_rewards(lambda rewards: 2 * rewards)
+        blocks += adder.add(observations, output, step)
+    blocks += adder.finish()
+    sequences = stored(script.spaces, windows, blocks, initial_priorities(blocks, evaluate, squash=np.cbrt))
+    starts = [check_against_the_episode(each, script, windows, gamma) for each in sequences]
     assert sorted(starts) == [
         (episode["id"], start)
         for episode in script.episodes
@@ -74,11 +78,9 @@ def test_sequences_equal_slices_of_their_episodes(seed):
 
 def test_an_endless_episode_gives_a_sequence_per_period_and_leaves_only_a_window_in_the_adder():
     windows, zeros = SequenceSpec(burn_in=40, length=80, n=5, period=40, state_size=1), np.zeros((1, 1), np.float32)
-    adder = SequenceAdder(
-        EnvironmentSpec((1,), "float32", 2), windows, gamma=0.9, max_share=0.9, evaluate=lambda *_: [0]
-    )
+    adder = SequenceAdder(EnvironmentSpec((1,), "float32", 2), windows, gamma=0.9, max_share=0.9)
     output = PolicyOutput(np.array([0]), zeros[0], zeros[0], states=zeros, next_states=zeros)
-    step = zeros, output, TimeStep(zeros, np.ones(1), {}, [])
+    step = zeros, output, time_step(zeros, np.ones(1))
     assert [t for t in range(1, 1001) if adder.add(*step)] == list(range(85, 1001, 40))
-    assert len(adder._trails[0].observations) <= windows.size
+    assert len(adder._trajectories[0].observations) <= windows.size
     assert len(adder.finish()) == 2

@@ -4,8 +4,8 @@ import torch
 
 from apex.agents.settings import OptimizerSettings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
-from apex.core.steps import Ending, TimeStep
 from tests.support.agents import make_agent, update
+from tests.support.episodes import Ending, time_step
 
 MASKED = EnvironmentSpec(
     (), "", 3, parts=(ArraySpec("observation", (2,), "float32"), ArraySpec("action_mask", (3,), "bool")), mask="info"
@@ -36,11 +36,13 @@ def test_the_target_and_the_first_priority_use_the_best_legal_action(head, switc
     agent, trainer = fixed_trainer(head, gamma=0.5, n_step=1, **switch)
     policy, seen = agent.make_greedy_policy(epsilon=0, seed=0), observations(1)
     policy.load(trainer.weights())
-    outcome = TimeStep(seen, np.array([3.0]), {0: Ending(seen[0], terminal=False)}, [])
-    (items,) = agent.make_adder(policy, block_items=8).add(seen, policy.act(seen), outcome)
+    output = policy.act(seen)
+    step = time_step(seen, np.array([3.0]), {0: Ending(seen[0], terminal=False)}, actions=output.actions)
+    (items,) = agent.make_adder(block_items=8).add(seen, output, step)
+    priorities = agent.make_initial_priorities([items], policy)
     batch = {f"{role}/{name}": seen[name].copy() for role in ("obs", "next_obs") for name in seen.dtype.names}
     batch |= {"action": items.columns["action"], "n_step_return": np.float32([3]), "discount": np.float32([0.5])}
-    assert [*items.priorities, *update(trainer, batch).priorities] == pytest.approx([3 + 0.5 * 1 - 1] * 2, abs=1e-3)
+    assert [*priorities, *update(trainer, batch).priorities] == pytest.approx([3 + 0.5 * 1 - 1] * 2, abs=1e-3)
     assert all(np.isfinite(tensor).all() for tensor in trainer.weights().values())
 
 

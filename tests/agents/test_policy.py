@@ -4,8 +4,8 @@ import torch
 
 from apex.agents.exploration import epsilons, ladder_positions
 from apex.agents.settings import AgentSettings, OptimizerSettings
-from apex.core.steps import Ending, TimeStep
 from tests.support.agents import make_agent, update
+from tests.support.episodes import Ending, time_step
 
 SAME = np.ones((200, 3), np.float32)
 
@@ -65,9 +65,12 @@ def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, 
     trainer = agent.make_trainer(OptimizerSettings())
     policy = trained_policy(agent, trainer.weights(), positions=np.zeros(1))
     obs, final = np.random.default_rng(0).random((2, 1, 3), np.float32)
-    outcome = TimeStep(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, [])
-    (items,) = agent.make_adder(policy, block_items=8).add(obs, policy.act(obs), outcome)
+    output = policy.act(obs)
+    step = time_step(SAME[:1], np.array([9.0]), {0: Ending(final[0], terminal=False)}, actions=output.actions)
+    step.shape_rewards(agent._common.shape_rewards)
+    (items,) = agent.make_adder(block_items=8).add(obs, output, step)
+    priorities = agent.make_initial_priorities([items], policy)
     assert items.columns["n_step_return"] == [1]
     floats = {name: items.columns[name].astype(np.float32) for name in ("n_step_return", "discount")}
     batch = {"obs": obs, "next_obs": final, "action": items.columns["action"], **floats}
-    np.testing.assert_allclose(items.priorities, update(trainer, batch).priorities, rtol=1e-4)
+    np.testing.assert_allclose(priorities, update(trainer, batch).priorities, rtol=1e-4)

@@ -8,8 +8,8 @@ from apex.agents.settings import OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.core.spaces import ArraySpec, EnvironmentSpec
-from apex.core.steps import Ending, TimeStep
 from tests.support.agents import VECTORS, make_agent, played_batch, update, windows
+from tests.support.episodes import Ending, time_step
 
 MASKED = EnvironmentSpec(
     (), "", 3, parts=(ArraySpec("a/b", (2,), "float64"), ArraySpec("action_mask", (3,), "bool")), mask="observation"
@@ -86,7 +86,7 @@ def test_gradients_reach_back_through_the_learnt_steps_but_not_into_the_burn_in(
 def test_memory_is_wiped_where_an_episode_ends_or_fails_and_by_a_reset():
     policy, same = make_agent(r2d2={}, **PLAIN).make_greedy_policy(epsilon=0, seed=0), np.ones((3, 3), np.float32)
     fresh = policy.act(same).state_values[0]
-    policy.observe(TimeStep(same, np.ones(3), {0: Ending(same[0], terminal=False)}, [], {1: "broken"}))
+    policy.observe(time_step(same, np.ones(3), {0: Ending(same[0], terminal=False)}, failed=[1]))
     assert np.isclose(policy.act(same).state_values, fresh).tolist() == [True, True, False]
     policy.reset()
     assert policy.act(same[:2]).state_values == pytest.approx([fresh] * 2)
@@ -108,5 +108,5 @@ def test_the_exported_policy_follows_the_greedy_one_through_an_episode(r2d2, mem
         decision, (actions, values, *state) = policy.act(observations), module(torch.from_numpy(observations), *carried)
         assert actions.tolist() == decision.actions.tolist()
         np.testing.assert_allclose(values.amax(1), decision.state_values, atol=1e-6)
-        policy.observe(TimeStep(observations, rewards, {}, []))
+        policy.observe(time_step(observations, rewards, actions=decision.actions))
         carried = [*state, torch.from_numpy(rewards)][: len(memory)]

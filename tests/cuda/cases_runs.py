@@ -15,6 +15,7 @@ from apex.agents.devices import set_up_torch
 from apex.agents.settings import OptimizerSettings
 from apex.config.request import Request
 from apex.config.resolving import resolve
+from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.errors import ApexError
 from apex.learner.build import open_learner
@@ -47,7 +48,7 @@ def test_pong_gets_the_gpu_preset_and_trains_by_replays_while_threads_bring_its_
     with (
         watching() as activity,
         open_learner(spec, store, name, RunFolder(tmp_path), Stop()) as learner,
-        open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+        open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
     ):
         while learner.updater.steps < 24:
             actor.step()

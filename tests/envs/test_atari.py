@@ -7,12 +7,12 @@ from PIL import Image
 from apex.adders.nstep import NStepAdder, transition_fields
 from apex.core.steps import PolicyOutput
 from apex.envs import atari
-from apex.envs.atari import Game
-from apex.envs.atari_scores import score_shares
+from apex.envs.atari import Game, score_shares
 from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
+from tests.support.episodes import endings_of
 
 
 def make(game, *, count=1, max_steps=None, render=False, **settings):
@@ -43,19 +43,19 @@ def test_under_saber_only_sticky_actions_tell_two_games_apart(sticky, same):
 @pytest.mark.parametrize("settings", [{"max_steps": 30}, {"life_loss": True}, {}])
 def test_the_learner_gets_the_very_bytes_that_the_policy_saw(settings):
     envs, rng = make("Breakout", **settings), np.random.default_rng(0)
-    adder = NStepAdder(envs.spaces, n=1, gamma=1, block_items=8, evaluate=lambda obs: np.zeros(1))
+    adder = NStepAdder(envs.spaces, n=1, gamma=1, block_items=8)
     seen, blocks, endings = [], [], 0
     for _ in range(400):
         observations = envs.observations
         decision = PolicyOutput(rng.integers(18, size=1), np.zeros(1), np.zeros(1))
         outcome = envs.step(decision.actions)
-        following = outcome.endings[0].observation if outcome.endings else outcome.observations[0]
+        following = endings_of(outcome)[0].observation if endings_of(outcome) else outcome.observations[0]
         seen.append((observations[0].copy(), following.copy()))
         blocks += adder.add(observations, decision, outcome)
-        endings += len(outcome.endings)
+        endings += len(endings_of(outcome))
     layout, stored = Layout(transition_fields(envs.spaces)), []
     for items in blocks + adder.finish():
-        count = len(items.priorities)
+        count = len(items)
         columns = Reader(layout).gather(
             [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
         )
@@ -69,14 +69,14 @@ def test_with_life_loss_one_game_is_still_one_score_of_raw_rewards():
     outcomes = play_game(make("SpaceInvaders", protocol="classic", life_loss=True), lambda: rng.integers(6))
     (episode,) = outcomes[-1].episodes
     rewards = [outcome.rewards[0] for outcome in outcomes]
-    assert [ending.terminal for outcome in outcomes for ending in outcome.endings.values()] == [True] * 3
+    assert [ending.terminal for outcome in outcomes for ending in endings_of(outcome).values()] == [True] * 3
     assert (episode.score, episode.length, episode.extras["frames"]) == (sum(rewards), len(rewards), 4 * len(rewards))
     assert max(rewards) >= 5
 
 
 def test_saber_cuts_a_game_after_18000_frames_without_reward():
     outcomes = play_game(make("Breakout"), lambda: 0)  # Nobody presses FIRE, so the ball never comes.
-    assert (outcomes[-1].episodes[0].extras["frames"], outcomes[-1].endings[0].terminal) == (18_000, False)
+    assert (outcomes[-1].episodes[0].extras["frames"], endings_of(outcomes[-1])[0].terminal) == (18_000, False)
 
 
 def test_a_game_that_reaches_sabers_limit_says_so(monkeypatch, caplog):

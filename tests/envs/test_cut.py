@@ -8,6 +8,7 @@ from apex.envs.make import make_envs
 from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.settings import AtariSettings, EnvSettings
 from tests.envs.test_multi_agent import Relay
+from tests.support.episodes import endings_of
 
 
 @pytest.mark.parametrize(("env_id", "workers"), [("Acrobot-v1", 0), ("Acrobot-v1", 2), ("ALE/Pong-v5", 0)])
@@ -23,17 +24,17 @@ def test_a_cut_ends_one_episode_exactly_as_a_time_limit_would(env_id, workers):
         outcome, expected = envs.step(actions), limited.step(actions)
         following = envs.step(actions)
     assert outcome.episodes == [expected.episodes[2]]
-    assert (outcome.steps, list(outcome.endings), outcome.endings[2].terminal) == (3, [2], False)
-    np.testing.assert_array_equal(outcome.endings[2].observation, expected.endings[2].observation)
+    assert (outcome.steps, list(endings_of(outcome)), endings_of(outcome)[2].terminal) == (3, [2], False)
+    np.testing.assert_array_equal(endings_of(outcome)[2].observation, endings_of(expected)[2].observation)
     np.testing.assert_array_equal(outcome.observations[2], expected.observations[2])
     assert following.episodes == []
 
 
 def test_a_cut_ends_the_episode_of_every_agent_in_a_world():
     envs = GymEnvs(EnvSettings(), lambda _: MultiAgentEnv(Relay()), seeds=[0, 1])
-    envs.cut(1)
+    envs.cut(3)
     outcome = envs.step(np.zeros(6, int))
-    endings = {row: (ending.observation.tolist(), ending.terminal) for row, ending in outcome.endings.items()}
+    endings = {row: (ending.observation.tolist(), ending.terminal) for row, ending in endings_of(outcome).items()}
     assert endings == {3: ([0, 1], False), 4: ([1, 1], False)}
     assert [(episode.env, episode.score, episode.length) for episode in outcome.episodes] == [(3, 1, 1)]
 

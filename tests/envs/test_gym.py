@@ -10,6 +10,7 @@ from apex.envs.make import make_envs
 from apex.envs.registry import find_spec
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
+from tests.support.episodes import endings_of
 
 
 class Scripted(gymnasium.Env):
@@ -38,7 +39,7 @@ def test_the_final_observation_survives_the_reset_and_the_reused_buffer():
     outcomes = [envs.step(np.array([0])) for _ in range(4)]
     assert [outcome.observations[0, 0] for outcome in outcomes] == [1, 2, 100, 101]
     assert outcomes[0].observations.dtype == np.float32
-    ending, (episode,) = outcomes[2].endings[0], outcomes[2].episodes
+    ending, (episode,) = endings_of(outcomes[2])[0], outcomes[2].episodes
     assert (ending.observation[0], ending.terminal, episode.score, episode.length) == (3, False, -3, 3)
 
 
@@ -59,7 +60,7 @@ def test_a_broken_step_cuts_its_own_episode_only_and_is_not_scored(fault, cause)
     envs = GymEnvs(EnvSettings(), lambda _: Scripted(faults), seeds=[0, 1])
     _, broken, following = (envs.step(np.array([1, 1])) for _ in range(3))
     assert cause in broken.failures[0]
-    assert (broken.steps, broken.endings, broken.episodes) == (1, {}, [])
+    assert (broken.steps, endings_of(broken), broken.episodes) == (1, {}, [])
     assert broken.observations[:, 0].tolist() == [0, 2]
     assert [(episode.env, episode.length) for episode in following.episodes] == [(1, 3)]
 
@@ -73,7 +74,7 @@ def test_a_reset_that_fails_is_reported_and_costs_no_step():
     envs = GymEnvs(EnvSettings(), lambda _: Once(), seeds=[0])
     *_, last = (envs.step(np.array([1])) for _ in range(3))
     assert (last.steps, len(last.episodes), last.observations[0, 0]) == (1, 1, 0)
-    assert "it cannot reset" in last.reset_failures[0]
+    assert "it cannot reset" in last.failures[0]
 
 
 def test_an_environment_that_never_works_is_an_error_with_its_cause():

@@ -122,7 +122,7 @@ def test_a_reset_that_hangs_costs_no_step(make):
     with make(call="reset", after=5) as envs:
         *_, last = (envs.step(ACTION) for _ in range(5))
     assert (last.steps, len(last.episodes)) == (1, 1)
-    assert "it hung for more than 0.2 s in a reset" in last.reset_failures[0]
+    assert "it hung for more than 0.2 s in a reset" in last.failures[0]
 
 
 def test_a_build_that_hangs_is_tried_again(make, monkeypatch, caplog):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from apex.actor.env_groups import EnvGroup, as_executed
+from apex.actor.trials import ActorPolicy
 from apex.config.request import Request
 from apex.config.resolving import resolve
 from apex.envs.make import make_envs
@@ -46,20 +46,19 @@ def test_the_executed_action_is_stored_with_its_own_priority(settings, overridde
     agent = spec.settings.make_agent(spec.spaces, "cpu")
     policy = agent.make_exploring_policy(positions=np.zeros(1), noise_every=1000, seed=0)
     with closing(make_envs(spec.settings.env, spec.settings.atari, seeds=[0])) as envs:
-        group, blocks, proposed, errors = (
-            EnvGroup(envs, policy, agent.make_adder(policy, block_items=64), 0),
-            [],
-            [],
-            [],
-        )
+        actor_policy = ActorPolicy(policy, None, envs=1, agents=1, episodes=1, can_reset=True)
+        adder, blocks, proposed, errors = agent.make_adder(block_items=64), [], [], []
         while not blocks:
-            proposed.append((decision := group.decide()).actions.item())
-            observations, decision, outcome = as_executed(group.step(decision), policy)
-            errors.append(abs(policy.revalue(observations, decision).item()))
-            blocks = group.adder.add(observations, decision, outcome)
+            observations = envs.observations
+            output = policy.act(observations)
+            proposed.append(output.actions.item())
+            outcome = envs.step(output.actions)
+            output = actor_policy.as_executed(observations, output, outcome)
+            errors.append(abs(policy.revalue(observations, output).item()))
+            blocks = adder.add(observations, output, outcome)
     (items,) = blocks
     times = next(iter(items.pools.values()))[items.columns["obs"]].ravel()
     assert times[items.intervened].tolist() == overridden
     np.testing.assert_allclose(items.columns["action"].ravel(), np.where(np.isin(times, overridden), stored, proposed))
-    np.testing.assert_allclose(items.priorities, errors, rtol=1e-4)
+    np.testing.assert_allclose(agent.make_initial_priorities(blocks, policy), errors, rtol=1e-4)
     assert outcome.episodes[0].extras == {"intervention_share": len(overridden) / len(times)}

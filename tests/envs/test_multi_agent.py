@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
-from apex.actor.gate import RealTimeGate
+from apex.actor.limiter import Limiter
 from apex.adders.nstep import NStepAdder
 from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
@@ -55,7 +55,7 @@ gymnasium.register("Relay-v0", Relay)
 def test_agents_come_and_go(workers):
     settings = EnvSettings(id="Relay-v0", workers=workers)
     with closing(make_envs(settings, AtariSettings(), seeds=[0, 1])) as envs:
-        adder = NStepAdder(envs.spaces, n=2, gamma=0.5, block_items=64, evaluate=lambda seen: np.zeros(len(seen)))
+        adder = NStepAdder(envs.spaces, n=2, gamma=0.5, block_items=64)
         blocks, episodes, steps, zeros = [], [], 0, np.zeros(6)
         for _ in range(5):
             before, decision = (
@@ -84,11 +84,11 @@ def test_agents_come_and_go(workers):
 
 def test_a_real_time_actor_takes_only_the_worlds_end_for_an_episodes():
     with closing(make_envs(EnvSettings(id="Relay-v0"), AtariSettings(), seeds=[0])) as envs:
-        gate, between = RealTimeGate(None, None, None, None, None, envs), []
-        gate._is_open = True
+        parts = dict.fromkeys(("progress", "weights", "trials", "waiting"))
+        limiter, between = Limiter(None, envs=envs, between_episodes=True, **parts), []
         for _ in range(5):
-            gate.observe(envs.step(np.zeros(3, int)))
-            between.append(gate.wants_flush())
+            limiter.observe(envs.step(np.zeros(3, int)))
+            between.append(limiter.wants_flush)
     assert between == [False] * 4 + [True]
 
 

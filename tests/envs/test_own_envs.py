@@ -16,6 +16,7 @@ from apex.envs.make import make_envs
 from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
 from tests.support import toy_envs  # noqa: F401 (it registers them)
+from tests.support.episodes import endings_of
 from tests.support.processes import is_gone
 
 
@@ -79,7 +80,7 @@ def test_nested_observations_are_stacked_per_image_and_info_is_collected():
     outcomes = [envs.step(legal(envs)) for _ in range(5)]
     stacks = [outcome.observations["observation/camera"][0, :, 0, 0, 0].tolist() for outcome in outcomes]
     assert stacks == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [0, 0, 0]]
-    last = outcomes[-1].endings[0].observation
+    last = endings_of(outcomes[-1])[0].observation
     assert (last["observation/sensors/0"], last["observation/sensors/2/speed"]) == (4, 5)
     assert outcomes[-1].episodes[0].extras == {"info_won": 1, "info_parts/t": 15}
 
@@ -123,7 +124,7 @@ def test_continuous_actions_reach_workers_and_repeats_within_their_bounds():
     envs = make("Aim-v0", count=2, workers=2, wrappers=[{"name": "ActionRepeat", "times": 4}])
     outcome = envs.step(np.float32([[0.1, -3], [0.7, -1]]))  # As float32, 0.1 and 0.7 are not the bounds.
     envs.close()
-    assert (outcome.failures, list(outcome.endings)) == ({}, [0, 1])
+    assert (outcome.failures, list(endings_of(outcome))) == ({}, [0, 1])
 
 
 def test_info_is_summed_over_the_steps_that_max_and_skip_leaves_out(monkeypatch):
@@ -173,14 +174,14 @@ def test_workers_give_what_one_process_gives():
     for _ in range(6):
         ours, theirs = (envs.step(legal(envs)) for envs in (alone, parallel))
         assert (ours.observations == theirs.observations).all()
-        assert (ours.episodes, ours.endings.keys()) == (theirs.episodes, theirs.endings.keys())
+        assert (ours.episodes, endings_of(ours).keys()) == (theirs.episodes, endings_of(theirs).keys())
     parallel.close()
 
 
 def test_a_worker_that_hangs_or_dies_is_replaced_and_the_others_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     envs = make("Troubled-v0", 2, workers=2, step_timeout=3)
-    workers = [psutil.Process(worker._process.pid) for worker in envs._workers]
+    workers = [psutil.Process(worker.process.pid) for worker in envs._workers]
     for trouble, cause in (("hang with the lock", "hung for more than 3 s"), ("die", "died with status 139")):
         (tmp_path / "trouble").write_text(trouble)
         outcome = envs.step(np.zeros(2, int))

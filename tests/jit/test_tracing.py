@@ -14,6 +14,7 @@ from apex.config.sources import read_preset
 from apex.core.spaces import EnvironmentSpec
 from apex.jit.tracing import trace
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update, windows
+from tests.support.episodes import time_step
 from tests.support.jit import Interpreting
 
 FRAMES = EnvironmentSpec((4, 36, 36), "uint8", 3, stacked=True)
@@ -66,7 +67,6 @@ def test_so_is_that_of_r2d2(core):
 
 @pytest.mark.parametrize("kind", [{}, {"dpg": {}}, {"r2d2": {}}], ids=str)
 def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
-    from apex.core.steps import TimeStep
 
     agent, decisions = make_agent(LEVERS if "dpg" in kind else VECTORS, **kind), []
     weights = [agent.make_trainer(Settings.from_values({}).optimizer).weights() for _ in range(2)]
@@ -79,7 +79,7 @@ def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
         for step in range(10):
             policy.load(weights[step // 7])
             decision = policy.act(seen := random_batch(VECTORS, 4, step)["obs"])
-            policy.observe(TimeStep(seen, np.ones(4), {}, []))
+            policy.observe(time_step(seen, np.ones(4), actions=decision.actions))
             decisions[-1].append(decision)
     assert policy._step.is_compiled
     torch.testing.assert_close(*decisions, rtol=1e-4, atol=1e-5)

@@ -41,7 +41,7 @@ def train(store, name, tmp_path, monkeypatch):
         spec = resolve(Request.load(assignments=[*quick, "run.steps=3400", *assignments]))
         with (
             open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-            open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+            open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
         ):
             while not learner.stop_conditions.stop_reason:
                 actor.step()

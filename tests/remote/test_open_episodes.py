@@ -14,8 +14,8 @@ from apex import client as client_module
 from apex.client import Client, RefusedError, RunEndedError, ending_note, queue_key
 from apex.config.settings import Settings
 from apex.envs.convert import describe, observe
-from apex.remote.mailbox import Mailbox
 from apex.remote.open_episodes import OpenEpisodes
+from apex.remote.wire import Mailbox
 from apex.run.lease import announce_ending
 
 SEEN, ACTIONS = Box(-9, 9, (2,)), Discrete(3, start=5)
@@ -31,10 +31,12 @@ class Table:
         self.spaces = describe("it", seen, actions, frame_stack=1, masks=True, info={})
         self._given = {"observation_space": seen, "action_space": actions}
         self._settings = Settings.from_values({f"actor.{key}": value for key, value in actor.items()})
+        self.acted_on, self._last_seen = [], {}
         self.restart()
 
     def restart(self):
-        self.episodes = OpenEpisodes(Mailbox(self.store, self.name, "steps:0"), self.spaces, self._settings)
+        mailbox = Mailbox(self.store, self.name, "steps:0")
+        self.episodes = OpenEpisodes(mailbox, self.spaces, self._settings.env, self._settings.actor, is_raw=True)
 
     def client(self, url):
         return Client(url, run=self.name, **self._given)
@@ -44,10 +46,10 @@ class Table:
             arrivals, cut = self.episodes.exchange(0.01)
             self.arrivals += arrivals
             self.cut += cut
-            for episode in list(self.episodes.asking):
-                self.episodes.give(
-                    episode, self.spaces.random_actions(np.zeros(1), np.random.default_rng(0)).tolist()[0]
-                )
+            self.acted_on += [self._last_seen[arrival.episode.env_id] for arrival in arrivals]
+            for env_id, episode in list(self.episodes.asking.items()):
+                self._last_seen[env_id] = episode.observation
+                self.episodes.give(env_id, self.spaces.random_actions(np.zeros(1), np.random.default_rng(0))[0])
 
     def ask(self, header, body=BODY, *, number=1, queue="starts", first_line="apex1"):
         header = header if isinstance(header, str) else json.dumps(header)
@@ -70,8 +72,8 @@ def test_every_kind_of_space_crosses_the_wire(store, url, name):
         episode.step(last := seen.sample(), np.float32(1.5), np.True_)
         table.turn()
     (arrival,) = table.arrivals
-    assert (arrival.reward, arrival.ending.terminal, arrival.score.length) == (1.5, True, 1)
-    np.testing.assert_array_equal(arrival.ending.observation, observe(table.spaces, last, {}, None))
+    assert (arrival.reward, arrival.terminated, arrival.score.length) == (1.5, True, 1)
+    np.testing.assert_array_equal(arrival.episode.observation, observe(table.spaces, last, {}, None))
 
 
 def test_a_step_that_is_sent_again_counts_once(store, name):
@@ -86,7 +88,7 @@ def test_a_step_that_is_sent_again_counts_once(store, name):
     assert table.ask(last, number=4, queue=first["queue"]) == {"id": 4}
     assert table.ask(last, number=4, queue=first["queue"]) == {"id": 4}
     assert [arrival.reward for arrival in table.arrivals] == [2, 3]
-    assert (table.arrivals[1].score.score, table.arrivals[1].ending.terminal) == (5, False)
+    assert (table.arrivals[1].score.score, table.arrivals[1].terminated) == (5, False)
 
 
 HUGE = {"type": "Box", "shape": [1 << 20, 1 << 20]}
@@ -172,7 +174,7 @@ def test_after_its_actor_is_lost_an_episode_goes_on_unscored(store, url, name):
         episode.step([2, 2], 7, True, info={"intervene_action": 6})
         table.turn()
     (arrival,) = table.arrivals
-    assert (arrival.before.tolist(), arrival.reward, arrival.score, arrival.executed) == ([1, 1], 7, None, 1)
+    assert (table.acted_on[0].tolist(), arrival.reward, arrival.score, arrival.executed) == ([1, 1], 7, None, 1)
 
 
 def test_an_episode_leaves_an_actor_that_stays_silent(store, url, name, monkeypatch):
@@ -199,7 +201,7 @@ def test_abandoned_episodes_expire_and_memory_stays_flat(store, name):
         store.call("RPUSH", queue_key(name, "starts"), *starts)
         while len(table.cut) < 1000:
             table.turn()
-        assert max(episode.slot for episode in table.cut) < 1200
+        assert max(episode.env_id for episode in table.cut) < 1200
         table.cut.clear()
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
@@ -230,8 +232,8 @@ def test_a_step_that_comes_after_a_long_pause_is_stored(store, url, name, caplog
             episode.step([3, 3], 8, True)
             table.turn()
     first, last = table.arrivals[0], table.arrivals[-1]
-    assert (first.before.tolist(), first.reward, first.episode.slot) == ([1, 1], 7, table.cut[0].slot)
-    assert (len(table.arrivals), last.ending.terminal, last.score) == (1 if is_last else 2, True, None)
+    assert (table.acted_on[0].tolist(), first.reward, first.episode.env_id) == ([1, 1], 7, table.cut[0].env_id)
+    assert (len(table.arrivals), last.terminated, last.score) == (1 if is_last else 2, True, None)
     assert "stored but not scored" in caplog.text
 
 

@@ -21,7 +21,7 @@ def test_a_silent_actor_shows_for_how_long_and_keeps_its_rate_only_while_that_ma
     monkeypatch.setattr("apex.actor.writer.time", clock)
     claim(run, "learner")
     writer = Writer(claim(run, "actor 0"))
-    writer.submit(Flush([], None, 16, [], {"steps_per_second": 8.0, "waiting_for": "the learner"}))
+    writer.submit(Flush([], [], 16, [], {"steps_per_second": 8.0, "waiting_for": "the learner"}))
 
     def status_after(seconds):
         clock.monotonic = lambda: seconds
@@ -33,7 +33,7 @@ def test_a_silent_actor_shows_for_how_long_and_keeps_its_rate_only_while_that_ma
     assert facts["actor 0"].startswith("0.0 steps/s, acts at random, has not stepped for 42 s, process")
     assert facts["running"].startswith("no actor has stepped for 42 s")
     assert "<td>0.0, has not stepped for 42 s" in render_page(status, History())
-    writer.submit(Flush([], None, 16, [], {"steps_per_second": 8.0}))
+    writer.submit(Flush([], [], 16, [], {"steps_per_second": 8.0}))
     assert read_status(run)["actors"][0]["seconds_without_step"] is None
 
 

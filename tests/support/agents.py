@@ -10,9 +10,9 @@ from apex.agents.sac.agent import SacAgent
 from apex.agents.sac.traits import SacSettings
 from apex.agents.settings import AgentSettings, NetworkSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
-from apex.core.steps import Ending, TimeStep
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
+from tests.support.episodes import Ending, time_step
 
 VECTORS = EnvironmentSpec((3,), "float32", 2)
 LEVERS = EnvironmentSpec((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
@@ -57,7 +57,7 @@ def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
     rng, spaces, blocks = np.random.default_rng(0), agent._spaces, []
     policy = agent.make_exploring_policy(positions=np.zeros(1), noise_every=1, seed=0)
     policy.load(weights)
-    adder = agent.make_adder(policy, block_items=1)
+    adder = agent.make_adder(block_items=1)
 
     def observe():
         observations = spaces.empty(1)
@@ -67,20 +67,23 @@ def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
             observations["action_mask"] = np.arange(spaces.actions) != rng.integers(spaces.actions)
         return observations
 
-    observations = observe()
+    observations, priorities = observe(), []
     for episode, length in enumerate(lengths):
         for step in range(1, length + 1):
             decision = policy.act(observations)
             endings = {0: Ending(observe()[0], terminal=bool(episode % 2))} if step == length else {}
-            outcome = TimeStep(observe(), 3 * rng.normal(size=1), endings, [])
+            outcome = time_step(observe(), 3 * rng.normal(size=1), endings, actions=decision.actions)
             policy.observe(outcome)
-            blocks += adder.add(observations, decision, outcome)
+            outcome.shape_rewards(agent._common.shape_rewards)
+            if added := adder.add(observations, decision, outcome):
+                blocks += added
+                priorities.append(agent.make_initial_priorities(added, policy))
             observations = outcome.observations
     layout = Layout(fields)
     batch = Reader(layout).gather(
         [layout.seal(items.pack(layout).data) for items in blocks], np.zeros(len(blocks), int)
     )
-    return batch, np.concatenate([items.priorities for items in blocks])
+    return batch, np.concatenate(priorities)
 
 
 class FirstResult:

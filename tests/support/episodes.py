@@ -1,12 +1,35 @@
 """Scripted episodes, for the tests of adders."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import Ending, PolicyOutput, TimeStep
+from apex.core.steps import PolicyOutput, TimeStep
 
 
-def value(observations):
+class Ending(NamedTuple):
+    observation: np.ndarray
+    terminal: bool
+
+
+def time_step(observations, rewards, endings=None, *, actions=None, failed=()):
+    """A step of environments in lockstep. `endings` has an `Ending` for some rows."""
+    actions = np.zeros(len(rewards), int) if actions is None else actions
+    step = TimeStep.of(np.arange(len(rewards)), actions, rewards, observations)
+    for row, ending in (endings or {}).items():
+        step.end(row, ending.observation, terminated=ending.terminal)
+    for row in failed:
+        step.drop(row)
+    return step
+
+
+def endings_of(step):
+    rows = np.flatnonzero(step.terminated | step.truncated).tolist()
+    return {row: Ending(step.next_observation(row), bool(step.terminated[row])) for row in rows}
+
+
+def value(observations, memory=None):
     """A made-up state value, from the newest frame's first number."""
     return observations.reshape(len(observations), -1)[:, -2] / 7
 
@@ -51,4 +74,8 @@ class Script:
         states = observations.reshape(count, -1)[:, -2:]  # A recurrent state that tells which step it is of.
         next_states = states + np.float32([1, 0])
         decision = PolicyOutput(actions, values, value(observations), states=states, next_states=next_states)
-        return observations, decision, TimeStep(self.observations(), rewards, endings, [], failures)
+        return (
+            observations,
+            decision,
+            time_step(self.observations(), rewards, endings, actions=actions, failed=failures),
+        )

@@ -90,7 +90,7 @@ def test_light_commands_and_the_writer_do_without_torch(apex, store):
         process.popen.wait()
         assert " apex.cli\n" in process.output
         assert " torch\n" not in process.output
-    program = "import sys, apex.actor.writer_process, apex.launch.train; sys.exit('torch' in sys.modules)"
+    program = "import sys, apex.actor.writer, apex.launch.train; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -91,9 +91,9 @@ def test_train_restarts_a_killed_actor_or_writer_and_gives_up_on_one_that_keeps_
     train = apex.start(
         "train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, PACED, ROOMY, "--steps=1e9", "--actors=1"
     )
-    for victim in ("actor", "apex.actor.writer_process"):
+    for victim in ("actor", "apex.actor.writer"):
         apex.trains(100)
-        pair = [train.descendant("actor"), train.descendant("apex.actor.writer_process")]
+        pair = [train.descendant("actor"), train.descendant("apex.actor.writer")]
         train.descendant(victim).kill()
         wait_for(lambda pair=pair: all(map(is_gone, pair)), "the actor and its writer to be gone")
     apex.trains(100)

@@ -14,7 +14,7 @@ from apex.agents.contract import Losses, Tree
 from apex.agents.dqn.agent import Predictor, QAgent, QNetwork
 from apex.agents.networks.encoders import Observations, dense_layers
 from apex.agents.networks.statistics import standard_rewards
-from apex.agents.policy import Policy, PolicyFn, PolicyTensors, Recurrence, RecurrentInputs
+from apex.agents.policy import PolicyFn, PolicyTensors, Recurrence, RecurrentInputs
 from apex.agents.r2d2.traits import R2d2Settings, R2d2Traits
 from apex.agents.registry import register_agent
 from apex.agents.settings import AgentSettings, NetworkSettings
@@ -112,17 +112,9 @@ class R2d2Agent(R2d2Traits, QAgent):
         recurrence = Recurrence(self.settings.state_size, self.settings.sees_reward, self._common.shape_rewards)
         return PolicyFn(self._decide, has_q_values=True, recurrence=recurrence)
 
-    def make_adder(self, policy: Policy, *, block_items: int, hindsight: bool = False) -> SequenceAdder:
-        return SequenceAdder(
-            self._spaces,
-            self.sequence_windows(self._common, self.settings),
-            gamma=self._common.gamma,
-            max_share=self.settings.max_share,
-            evaluate=policy.state_values,
-            shape_rewards=self._common.shape_rewards,
-            normalize=self._normalizer(policy),
-            squash=self._head.squash_array,
-        )
+    def make_adder(self, *, block_items: int, hindsight: bool = False) -> SequenceAdder:
+        windows = self.sequence_windows(self._common, self.settings)
+        return SequenceAdder(self._spaces, windows, gamma=self._common.gamma, max_share=self.settings.max_share)
 
     def loss(self, online: QNetwork, target: QNetwork, batch: Tree, step: Tensor) -> Losses:
         """Every step weighs the same, however short its sequence. Padding has no part in losses or priorities."""

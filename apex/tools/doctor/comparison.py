@@ -54,11 +54,13 @@ def _played_batches(spec: RunSpec) -> list[Columns]:
     settings, rng = spec.settings, np.random.default_rng(0)
     agent, layout = settings.make_agent(spec.spaces, choose_device("cpu")), Layout(settings.item_fields(spec.spaces))
     policy = agent.make_exploring_policy(positions=np.zeros(4), noise_every=1, seed=0)
-    adder, blocks = agent.make_adder(policy, block_items=1), list[bytes]()
+    adder, blocks = agent.make_adder(block_items=1), list[bytes]()
     with closing(make_envs(settings.env, settings.atari, seeds=[0, 1, 2, 3])) as envs:
         while len(blocks) < _BLOCKS:
             observations, decision = envs.observations, policy.act(envs.observations)
-            policy.observe(outcome := envs.step(decision.actions))
+            outcome = envs.step(decision.actions)
+            policy.observe(outcome)
+            outcome.shape_rewards(settings.agent.shape_rewards)
             blocks += [layout.seal(items.pack(layout).data) for items in adder.add(observations, decision, outcome)]
     draws = rng.integers(_BLOCKS, size=(_UPDATES, size := settings.learner.batch_size))
     return [Reader(layout).gather([blocks[index] for index in drawn], np.zeros(size, int)) for drawn in draws]

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 
-from apex.actor.candidate import ActorPolicy
+from apex.actor.trials import ActorPolicy
 from apex.core.steps import PolicyOutput
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
@@ -16,14 +16,14 @@ class Constant:
     def __init__(self, action=0):
         self.action, self.overridden = action, 0
 
-    def act(self, observations, slots=None):
+    def act(self, observations, env_ids):
         return PolicyOutput(np.full(len(observations), self.action), *np.zeros((2, len(observations))))
 
     def revalue(self, observations, decision):
         return decision.actions * 10
 
-    def observe(self, outcome):
-        self.overridden += len(outcome.interventions)
+    def observe(self, step):
+        self.overridden += np.count_nonzero(step.actions != self.action)
 
     def load(self, weights):
         self.action = weights["action"]
@@ -56,7 +56,7 @@ class ShortOrLong(gymnasium.Env):
 def play_trials(count, *, action, episodes):
     """Returns the trials' episodes, the others, the policy, and the steps that the candidate took."""
     envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=list(range(8)))
-    policy = ActorPolicy(Constant(), Constant(), slots=8, agents=1, episodes=6, can_reset=True)
+    policy = ActorPolicy(Constant(), Constant(), envs=8, agents=1, episodes=6, can_reset=True)
     policy.compile(None)
     played, of_training, greedy_steps = [], [], 0
     for _ in range(count):
@@ -64,11 +64,11 @@ def play_trials(count, *, action, episodes):
         policy.begin_trial({"action": action})
         policy.set_share(Trial("id", {}, None, None, False), episodes)
         while len(policy.played) < episodes:
-            decision = policy.act(envs.observations)
+            decision = policy.act(envs.observations, envs.env_ids)
             if decision.actions.any():
                 np.testing.assert_array_equal(decision.action_values, 10 * decision.actions)
             greedy_steps += np.count_nonzero(decision.actions)
-            of_training += policy.observe(envs.step(decision.actions)).episodes
+            of_training += policy.observe(envs.step(decision.actions))
         played += policy.played
     return played, of_training, policy, greedy_steps
 
@@ -78,7 +78,7 @@ def test_short_and_long_episodes_count_alike_and_each_is_wholly_one_policys():
     assert len(played) == 400 and 0.43 < np.mean([episode.length == 40 for episode in played]) < 0.57
     assert all(episode.score == episode.length for episode in played)
     assert {episode.score for episode in of_training} == {0}
-    assert greedy_steps == sum(episode.length for episode in played) == policy.exploring.overridden
+    assert greedy_steps == sum(episode.length for episode in played) == policy._exploring.overridden
 
 
 def test_an_episode_that_breaks_off_is_played_again():
@@ -88,10 +88,10 @@ def test_an_episode_that_breaks_off_is_played_again():
 
 def test_an_episode_that_a_candidate_has_mostly_played_is_not_one_of_training():
     envs = GymEnvs(EnvSettings(), lambda index: ShortOrLong(), seeds=[0])
-    policy, of_training = ActorPolicy(Constant(), Constant(), slots=1, agents=1, episodes=6, can_reset=True), []
+    policy, of_training = ActorPolicy(Constant(), Constant(), envs=1, agents=1, episodes=6, can_reset=True), []
     policy.begin_trial({"action": 1})
     policy.set_share(Trial("id", {}, 30, None, False), 6)
     for _ in range(400):
-        of_training += policy.observe(envs.step(policy.act(envs.observations).actions)).episodes
+        of_training += policy.observe(envs.step(policy.act(envs.observations, envs.env_ids).actions))
     assert {(episode.score, episode.is_whole) for episode in policy.played} == {(2, True), (30, False)}
     assert {episode.score for episode in of_training} == {0}

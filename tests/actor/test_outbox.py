@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from apex.actor.statistics import ActorStatistics, ObtainedReturns
-from apex.core.steps import Ending, TimeStep
+from apex.actor.outbox import ActorStatistics, ObtainedReturns
 from apex.envs.convert import describe_actions
+from tests.support.episodes import Ending, time_step
 
 
 def obtained(rewards, *, terminal, gamma=0.5):
     returns = ObtainedReturns(gamma)
     for t, reward in enumerate(rewards, 1):
         endings = {0: Ending(np.zeros(1), terminal)} if t == len(rewards) and terminal is not None else {}
-        returns.add(np.array([reward]), TimeStep(np.zeros(1), np.zeros(1), endings, []), 0)
+        returns.add(time_step(np.zeros((1, 1)), np.array([reward]), endings))
     return returns.take()
 
 
@@ -35,8 +35,8 @@ def test_an_episode_that_is_cut_or_goes_on_counts_as_a_value_does(terminal):
     ],
 )
 def test_the_distribution_of_actions(space, actions, expected):
-    behaviour = ActorStatistics(describe_actions("it", space), 0.5, np.asarray)
+    behaviour = ActorStatistics(describe_actions("it", space), 0.5)
     for _ in range(250):
-        behaviour.add(np.array(actions), TimeStep(np.zeros(4), np.ones(4), {}, []), 0)
+        behaviour.add(time_step(np.zeros(4), np.ones(4), actions=np.array(actions)))
     expected = {"obtained_return": 2} | {f"action_{name}": value for name, value in expected.items()}
     assert behaviour.summary == pytest.approx(expected, rel=1e-4)
