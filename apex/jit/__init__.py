@@ -73,23 +73,6 @@ def is_replayed(function: TensorFunction) -> bool:
     return getattr(function, "is_replayed", False)
 
 
-def tensors_used(function: Callable[[], object]) -> list["torch.Tensor"]:
-    """Calls `function` once, and returns the existing tensors that it read or wrote, or none if tracing is broken."""
-
-    def call() -> list["torch.Tensor"]:
-        function()
-        return []
-
-    try:
-        from apex.jit import tracing
-
-        tracing.self_test()
-    except Exception:
-        return call()
-    _, trace = tracing.trace(call, [])
-    return trace.state
-
-
 def foreach(method: str, tensors: Sequence["torch.Tensor"], *arguments: Any, **keywords: Any) -> list["torch.Tensor"]:
     """Calls a method such as `"lerp_"` on each tensor, in one kernel where torch has one.
 

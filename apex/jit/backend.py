@@ -3,8 +3,6 @@
 import ctypes
 import logging
 import os
-import pickle
-import signal
 import subprocess
 import tempfile
 import threading
@@ -21,13 +19,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from apex.core.files import try_lock
-from apex.core.host import free_memory, start_module
+from apex.core.host import free_memory
+from apex.core.process import Subprocess
 from apex.errors import ApexError
 from apex.jit.cache import (
     NOT_COMPILED,
     NOT_REPLAYED,
     REPLAYED,
+    CompileError,
     cache_fault,
+    compile_into_cache,
     find_compiler,
     has_cuda_toolkit,
     package_path,
@@ -48,10 +49,6 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 _capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-
-
-class CompileError(ApexError):
-    pass
 
 
 class Job(NamedTuple):
@@ -139,33 +136,28 @@ class Backend:
             try:
                 if code := self._load(job):
                     return code
-                self._run_child(path, job._asdict())
+                self._run_child(path, job)
             finally:
                 lock_path.unlink(missing_ok=True)
         if code := self._load(job):
             return code
         raise CompileError("the compiler has left no code that loads")
 
-    def _run_child(self, path: Path, arguments: dict[str, Any]) -> None:
-        message, niceness = pickle.dumps(arguments), 0 if self.wait else _NICENESS
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    def _run_child(self, path: Path, job: Job) -> None:
+        niceness = 0 if self.wait else _NICENESS
+        silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         # In a session of its own, Linux would give it a full share of the processor, however nice it is.
         with (
             tempfile.TemporaryDirectory(prefix="apex-compile-", ignore_cleanup_errors=True) as scratch,
-            start_module(f"{__package__}.child", path, scratch, niceness, process_group=0, **pipes) as child,
+            Subprocess(compile_into_cache, path, scratch, niceness, group="new", **silent) as child,
         ):
-            assert child.stdin and child.stdout
+            child.send(job._asdict())
+            while not child.poll():
+                self._pause()
             try:
-                child.stdin.write(message)
-                child.stdin.close()
-                while child.poll() is None:
-                    self._pause()
-            finally:
-                with suppress(OSError):
-                    os.killpg(child.pid, signal.SIGKILL)
-            if child.returncode:
-                cause = child.stdout.read().decode(errors="replace").strip() or f"exit code {child.returncode}"
-                raise CompileError(f"the compiler failed ({cause})")
+                child.result()
+            except ApexError as error:
+                raise CompileError(f"the compiler failed ({error})") from None
 
     def _pause(self) -> None:
         if self._closed.wait(0.1):

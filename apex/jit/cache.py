@@ -1,4 +1,4 @@
-"""Where compiled graphs are kept, and what a machine needs to make them. `apex doctor` checks these things."""
+"""The cache of compiled graphs, the process that adds one, and what that needs. Importing this needs no torch."""
 
 import hashlib
 import importlib.util
@@ -9,7 +9,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from apex.core.files import replace_file
 from apex.core.host import cache_folder
+from apex.core.process import Parent
+from apex.errors import ApexError
 
 FORMAT = 1
 """Part of each file's name, so that no version loads a file of another layout."""
@@ -19,6 +22,10 @@ MOST_PACKAGES = 64
 REPLAYED = "is replayed as a CUDA graph"
 NOT_REPLAYED = "is not replayed as a CUDA graph"
 NOT_COMPILED = "is not compiled"
+
+
+class CompileError(ApexError):
+    """Why a graph has no code. The function then goes on eagerly."""
 
 
 def packages_folder() -> Path:
@@ -33,6 +40,26 @@ def package_path(*description: object) -> Path:
     recipe = Path(__file__).with_name("inductor.py").read_bytes()
     identity = repr((recipe, torch.__version__, platform.libc_ver(), processor, description))
     return packages_folder() / f"{FORMAT}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.pt2"
+
+
+def compile_into_cache(parent: Parent, package: Path, scratch: str, niceness: int) -> None:
+    """The compiler's process. It gets the arguments of `compile_graph` from its parent, once it has become nice."""
+    os.nice(niceness)
+    parent.on_death = lambda: shutil.rmtree(scratch, ignore_errors=True)
+    # Inductor's own cache is not used, since a compiler that is killed can leave half a file there.
+    os.environ["TMPDIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
+    made = Path(scratch, package.name)
+    try:
+        job = parent.recv()
+        from apex.jit.inductor import compile_graph
+
+        compile_graph(made, **job)
+        replace_file(package, made.read_bytes())
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [""]
+        detail = next((line for line in lines if "error: " in line), lines[0])  # What the C++ compiler has said.
+        raise CompileError(f"{type(error).__name__}: {detail[:300]}") from None
+    drop_least_used()
 
 
 def drop_least_used() -> None:

@@ -19,7 +19,7 @@ from apex.config.writing import library_versions
 from apex.core.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark import clients, loops, race, replays, training
+from scripts.benchmark import clients, compilers, loops, race, replays, training
 from scripts.benchmark.measure import Results
 
 PARTS: dict[str, Callable[[Results], None]] = {
@@ -28,6 +28,7 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "growth": replays.as_it_grows,
     "memory": loops.memory,
     "loops": loops.on_the_cpu,
+    "compilers": compilers.against_torch_compile,
     "clients": clients.clients,
     "train": training.whole_runs,
     "evaluating": training.cost_of_evaluating,
