@@ -120,6 +120,23 @@ def test_an_agent_acts_and_learns_as_on_the_cpu_by_replays_that_never_wait(case,
         assert (rare.replays, rare.waits) == (2, {})
 
 
+def test_k_updates_are_k_replays_with_their_own_results_and_one_wait():
+    spec = spec_of("control")
+    reference, _ = trainer_on(CPU, spec)
+    trainer, transfer = trainer_on(DEVICE, spec)
+    trainer.restore(reference.state())
+    batches = batches_of(play(CPU, spec, reference.weights())[0], CALLS_TO_CAPTURE + 3)
+    wanted = [priorities for priorities, _ in train(reference, batches)[0][-3:]]
+    last_three = transfer.send({name: np.stack([batch[name] for batch in batches[-3:]]) for name in batches[0]})
+    with closing(Compiler("the update", DEVICE)) as compiler:
+        trainer.compile(compiler)
+        train(trainer, [transfer.send(batch) for batch in batches[:-3]])
+        with watching() as activity:
+            found = trainer.update(last_three, np.ones((3, BATCH_SIZE), np.float32), CALLS_TO_CAPTURE).priorities
+    assert (activity.replays, sum(activity.waits.values())) == (3, 1)
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("case", ["atari-gpu", "r2d2-small", "sac"])
 def test_acting_waits_only_to_send_its_input_and_to_fetch_its_output(case):
     spec = spec_of(case)

@@ -1,9 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from apex.core.scheduler import INLINE, InlineExecutor
-from apex.learner.dataset import Dataset, Prefetcher
+from apex.learner.dataset import DEMOS, INTERVENTIONS, ONLINE, Dataset, Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.sampler import Sampler
@@ -19,15 +21,15 @@ def fill(storage, marks):
     Inserter(storage).insert([Block(block, len(marks))], np.ones(len(marks)))
 
 
+def prefetcher(storage, size, lag=0):
+    def send(columns):
+        return {key: torch.tensor(column) for key, column in columns.items()}
+
+    return Prefetcher(storage, Sampler(storage, seed=0), InlineExecutor(), batch_size=size, priority_lag=lag, send=send)
+
+
 def test_a_share_of_each_batch_is_kept_items_and_each_replay_has_its_own_priorities(store, name):
     run = create_run(store, name, "replay.alpha=1")
-
-    def prefetcher(storage, size):
-        def send(columns):
-            return {key: torch.tensor(column) for key, column in columns.items()}
-
-        sampler = Sampler(storage, seed=0)
-        return Prefetcher(storage, sampler, InlineExecutor(), batch_size=size, priority_lag=0, send=send)
 
     def draw(count):
         batches = [dataset.next(1) for _ in range(count)]
@@ -47,3 +49,36 @@ def test_a_share_of_each_batch_is_kept_items_and_each_replay_has_its_own_priorit
     marks = draw(300)[1]
     shares = {mark: (marks == mark).mean() for mark in (0, 1, 10, 11, 20, 21)}
     assert shares == pytest.approx({0: 0.075, 1: 0.675, 10: 0.1125, 11: 0.0125, 20: 0.0625, 21: 0.0625}, abs=0.01)
+
+
+@pytest.mark.parametrize("has_demos", [False, True])
+def test_k_batches_at_once_are_those_that_come_one_by_one(store, name, has_demos):
+    run = create_run(store, name)
+    for first in range(0, 1100, 100):
+        fill(run.storage, range(first, first + 100))
+    if has_demos:
+        fill(create_kept(run, "demos"), range(2000, 2010))
+        fill(create_kept(run, "interventions"), range(3000, 3010))
+
+    def draw(count):
+        options = {"batch_size": 8, "demo_share": 0.5, "fading": np.linspace(1, 0.1, 40), "imitated": ["demos"]}
+        dataset = Dataset(run, partial(prefetcher, lag=4096), INLINE, seed=0, **options)
+        calls = [dataset.next(1)]  # The first request is of one batch, since the replay's size is not yet known.
+        while sum(map(len, calls)) < 17:
+            calls.append(dataset.next(count))
+        assert {len(call) for call in calls[1:]} == {count}
+        columns = [call.data | {"ids": call.unique_ids, "probabilities": call.probabilities} for call in calls]
+        return {path: np.concatenate([each[path] for each in columns]) for path in columns[0]}
+
+    np.testing.assert_equal(draw(4), draw(1))
+
+
+def test_each_item_names_its_replay_and_has_an_id_that_no_other_replay_has(store, name):
+    run = create_run(store, name)
+    fill(run.storage, [ONLINE])
+    fill(create_kept(run, "demos"), [DEMOS])
+    fill(create_kept(run, "interventions"), [INTERVENTIONS])
+    batches = Dataset(run, prefetcher, INLINE, batch_size=40, demo_share=0.5, seed=0).next(4)
+    assert batches.ids.shape == (1, 40)  # With a lag of 0, a second batch must wait for the first one's priorities.
+    np.testing.assert_array_equal(batches.sources, batches.data["n_step_return"])
+    assert len(np.unique(batches.unique_ids % 2**48)) == 3

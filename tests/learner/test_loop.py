@@ -1,7 +1,10 @@
 """The learner's real parts, in turn in this process, around a trainer that only takes notes."""
 
+from collections import deque
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ from apex.learner.build import open_learner
 from apex.replay.npz import export_replay
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from tests.support.processes import QUICK
+from tests.support.processes import QUICK, QUICK_SETTINGS
 
 
 @pytest.fixture
@@ -148,3 +151,64 @@ def test_a_warm_start_keeps_the_actors_weights_and_imitates_their_play_less_and_
     train(spy, f"run.start_from={source.folder}", "run.warm_start_updates=50", "learner.publish_every=10")
     assert imitated == pytest.approx([max(0, 1 - step / 50) for step in range(len(imitated))], abs=1e-6)
     assert set(published[:50]) == {0} and published[55] == 50
+
+
+class Events(NamedTuple):
+    """What a run did, each by the number of updates before it."""
+
+    calls: list[range]
+    published: list[int]
+    saved: list[str]
+    betas: list[float]
+
+
+@pytest.fixture
+def train_in_calls(store, name, tmp_path, monkeypatch):
+    """Runs CartPole with up to 8 updates a call. The actor runs ahead as far as it may, and then the learner does."""
+    monkeypatch.setattr("apex.learner.dataset.Prefetcher.batches_per_request", 20)
+
+    def train(*assignments):
+        values = [f"{setting}={value}" for setting, value in QUICK_SETTINGS.items()]
+        values += ["learner.batch_size=4", "replay.min_size=600", "replay.slack=100", "actor.flush=16", *assignments]
+        spec = resolve(Request.load(assignments=values))
+        events = Events([], [], [], [])
+        with (
+            open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
+            open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+        ):
+            learner.updater.most_per_call = 8
+            learner.updater.metrics = deque()
+            while not learner.stop_conditions.stop_reason:
+                for _ in range(20):
+                    actor.step()
+                while True:
+                    before = learner.updater.steps
+                    learner.step()
+                    if weights := Run.open(store, name).published():
+                        events.published.append(weights.learner_steps)
+                    if learner.updater.steps == before:
+                        break
+                    events.calls.append(range(before, learner.updater.steps))
+                    at_last_update = replace(learner.publisher.progress, learner_steps=events.calls[-1][-1])
+                    assert learner.rate_limiter.learner_waits_for(at_last_update) is None
+            events.betas.extend(metrics["beta"] for metrics in learner.updater.metrics)
+        events.saved.extend(RunFolder(tmp_path).checkpoints.names())
+        assert max(map(len, events.calls)) == 8
+        return events
+
+    return train
+
+
+def test_several_updates_a_call_miss_no_publication_no_checkpoint_and_no_limit(train_in_calls):
+    periods = ["learner.publish_every=13", "checkpoint.every=25", "checkpoint.keep=9", "agent.target_every=30"]
+    events = train_in_calls(*periods, "run.updates=107", "replay.beta=0.2", "replay.beta_updates=800", "eval.share=0")
+    assert events.calls[-1].stop == 107
+    assert set(events.published) == set(range(13, 107, 13))
+    assert set(events.saved) == {"last", 25, 50, 75, 100}
+    assert {30, 60, 90, 16, 32, 48, 64, 80, 96} <= {call.stop for call in events.calls}
+    assert events.betas == pytest.approx([0.2 + step / 1000 for step in range(107)])
+
+
+def test_a_candidate_that_is_due_is_set_aside_after_one_update(train_in_calls):
+    events = train_in_calls("run.updates=40", "eval.every=500")
+    assert events.calls[0] == range(1)

@@ -53,3 +53,13 @@ def test_actors_never_wait_below_min_size_nor_with_the_throttle_off():
 def test_a_resumed_learner_neither_bursts_nor_stalls(previous):
     now = progress(5000, 50)
     assert THROTTLE.lead(replace(now, anchor=THROTTLE.next_anchor(previous, now))) == 0
+
+
+@pytest.mark.parametrize("inserted", [100, 101, 124, 131, 500])
+@pytest.mark.parametrize("budget", [None, 100])
+def test_the_allowance_is_the_updates_that_a_learner_would_take_one_by_one(inserted, budget):
+    limiter = replace(THROTTLE, step_budget=budget)
+    start = now = progress(inserted, 0, Baseline(100, 0))
+    while not (limiter.learner_waits_for(now) or (budget and limiter.lead(now) <= 0)):
+        now = replace(now, learner_steps=now.learner_steps + 1)
+    assert limiter.updates_allowed(start) == now.learner_steps

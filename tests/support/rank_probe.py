@@ -17,7 +17,7 @@ from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, rand
 KINDS = ("dqn", "dpg", "r2d2")
 
 
-def train(ranks, *, calibrates=False, kind="dqn"):
+def train(ranks, *, calibrates=False, kind="dqn", most_per_call=1):
     network = NetworkSettings(width=8, subtract_background=calibrates, normalize_observations=calibrates)
     spaces, own = {"dqn": (VECTORS, {}), "dpg": (LEVERS, {"dpg": {}}), "r2d2": (VECTORS, {"r2d2": {}})}[kind]
     agent = make_agent(spaces, network, noisy=False, target_every=2, normalize_rewards=calibrates, **own)
@@ -26,19 +26,19 @@ def train(ranks, *, calibrates=False, kind="dqn"):
     if kind == "r2d2":
         data = [played_batch(agent, sequence_fields(spaces, windows(agent)), trainer.weights(), [16])[0]] * 5
     share = slice(ranks.rank, None, ranks.size)
-    batches = [
-        Batches(
-            {name: column[None, share].copy() for name, column in data[seed].items()},
-            np.arange(8)[None, share],
-            np.random.default_rng(seed).random(8)[None, share],
-        )
-        for seed in range(5)
-    ]
+    whole = Batches(
+        {name: np.stack([batch[name][share] for batch in data]) for name in data[0]},
+        np.stack([np.arange(8)[share]] * 5),
+        np.stack([np.random.default_rng(seed).random(8)[share] for seed in range(5)]),
+    )
+    batches = [whole[step : step + 1] for step in range(5)]
+    if most_per_call > 1:  # The ranks have different numbers of batches ready.
+        batches = [whole[:1], whole[1:]] if ranks.rank else [whole]
     batches.insert(2 + ranks.rank, None)  # Each rank finds its replay empty at another moment.
     source = SimpleNamespace(next=lambda count: batches.pop(0), update_priorities=lambda *_: None, reads_ahead=True)
     updater = Updater(source, trainer, ranks, ReplaySettings(), 0)
     while updater.steps < 5:
-        updater.update(1)
+        updater.update(min(most_per_call, trainer.updates_until_due(updater.steps)))
     return trainer.state()
 
 
@@ -48,6 +48,7 @@ if __name__ == "__main__":
         for kind in KINDS:
             np.savez(f"{sys.argv[1]}/{kind}-{ranks.rank}.npz", **train(ranks, kind=kind))
         np.savez(f"{sys.argv[1]}/calibrated-{ranks.rank}.npz", **train(ranks, calibrates=True))
+        np.savez(f"{sys.argv[1]}/several-{ranks.rank}.npz", **train(ranks, most_per_call=2))
         ranks.agree(Vote.STOP)
         if ranks.rank:
             ranks.begin()

@@ -26,9 +26,10 @@ def test_two_ranks_stay_identical_and_match_one_rank_on_the_same_data(apex):
     probe = [sys.executable, "-m", "tests.support.rank_probe"]
     ranks = [apex.start(str(apex.folder), program=probe, PYTHONPATH=root, **meeting(rank, port)) for rank in (0, 1)]
     alone = {kind: train(Ranks(), kind=kind) for kind in KINDS}
+    alone["several"] = alone["dqn"]
     for rank in ranks:
         rank.ends()
-    for kind in ("calibrated", *KINDS):
+    for kind in ("calibrated", "several", *KINDS):
         first, second = (dict(np.load(apex.folder / f"{kind}-{rank}.npz")) for rank in (0, 1))
         np.testing.assert_equal(first, second)
         for name, tensor in alone.get(kind, {}).items():
