@@ -12,6 +12,8 @@ from apex.run.status import Status
 
 @dataclass(frozen=True)
 class Results:
+    """What `apex.train` returns."""
+
     score: float | None
     """Of the policy that the run delivers, from episodes without exploration. None if it was never evaluated."""
     score_interval: tuple[float, float] | None
@@ -54,7 +56,7 @@ class Results:
         return read_table(path) if path.exists() else {}
 
     def _repr_png_(self) -> bytes | None:
-        """A notebook shows the learning curve."""
+        """Let a notebook show the learning curve."""
         plot = RunFolder(self.folder).plot
         return plot.read_bytes() if plot.is_file() else None
 
@@ -93,6 +95,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `apex.evaluate` returns."""
+
     mean: float
     ci_low: float | None
     ci_high: float | None

@@ -82,6 +82,7 @@ class Storm:
         wait_for(moves, "the run to recover")
 
     def strike(self) -> str:
+        """Cause one fault, drawn by weight, and return its name."""
         actor = self.processes[self.random.choice(ACTORS)]
         victims = {
             "learner": psutil.Process(self.processes["learner"].popen.pid),
@@ -90,7 +91,8 @@ class Storm:
             "server": next(p for p in self.processes["server"].descendants() if "server" in p.name()),
         }
         simulator = self.processes[self.random.choice(self.clients)] if self.clients else actor
-        victims |= {"client": psutil.Process(simulator.popen.pid)} if self.clients else {}
+        if self.clients:
+            victims["client"] = psutil.Process(simulator.popen.pid)
         faults: dict[str, tuple[float, Callable[[], object]]] = {
             "kill learner": (1, victims["learner"].kill),
             "kill actor": (3, victims["actor"].kill),
@@ -106,7 +108,8 @@ class Storm:
             "block outputs": (1, self.block_outputs),
             "crash simulator": (2, lambda: self.crash_simulator(simulator)),
         }
-        faults |= {"kill client": (3, victims["client"].kill)} if self.clients else {}
+        if self.clients:
+            faults["kill client"] = (3, victims["client"].kill)
         (name,) = self.random.choices(list(faults), [weight for weight, _ in faults.values()])
         faults[name][1]()
         return name
@@ -124,7 +127,8 @@ class Storm:
             store.call("CLIENT", "KILL", "TYPE", "normal")
 
     def lose_replies(self) -> None:
-        self.proxy.lose_every, goal = 3, self.proxy.lost + 20
+        goal = self.proxy.lost + 20
+        self.proxy.lose_every = 3
         wait_for(lambda: self.proxy.lost >= goal, "replies to be lost")
         self.proxy.lose_every = 0
 
@@ -149,7 +153,8 @@ class Storm:
 
     def replace_learner(self, frozen: psutil.Process) -> None:
         """The old one wakes up once its successor has saved, and must leave that checkpoint alone."""
-        old, checkpoints = self.processes["learner"], RunFolder(self.apex.out).checkpoints
+        old = self.processes["learner"]
+        checkpoints = RunFolder(self.apex.out).checkpoints
         frozen.suspend()
         steps = self.apex.status()["learner_steps"]
         self.processes["learner"] = self.apex.start(*self.commands["learner"])
@@ -171,7 +176,8 @@ class Storm:
         assert self.processes["learner"].is_running, "a report ended training"
 
     def crash_simulator(self, actor: Process) -> None:
-        (order := self.apex.folder / f"misbehave-{actor.popen.pid}").touch()
+        order = self.apex.folder / f"misbehave-{actor.popen.pid}"
+        order.touch()
         wait_for(lambda: not order.exists(), "the simulator to crash")
 
     def stop(self, name: str) -> None:
@@ -237,11 +243,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(f"runs/faults-{time.strftime('%Y%m%d-%H%M%S')}"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True)
-    storm, tally = Storm(arguments.out.resolve(), arguments.seed, has_clients=arguments.clients), Counter[str]()
+    storm = Storm(arguments.out.resolve(), arguments.seed, has_clients=arguments.clients)
+    tally = Counter[str]()
     try:
         storm.recover()
         for number in range(1, arguments.faults + 1):
-            tally[fault := storm.strike()] += 1
+            fault = storm.strike()
+            tally[fault] += 1
             struck = time.monotonic()
             storm.recover()
             print(f"{number}: {fault}, moving again after {time.monotonic() - struck:.1f} s", flush=True)

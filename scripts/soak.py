@@ -47,7 +47,8 @@ def main() -> None:
                 quarters["Redis"][quarter].append(status["server"]["used_memory"])
                 for name, process in processes.items():
                     with suppress(psutil.Error):
-                        quarters[name][quarter] += [process.memory_info().rss] if process else []
+                        if process:
+                            quarters[name][quarter].append(process.memory_info().rss)
                 time.sleep(0.5)
             train.ends()
         finally:
@@ -57,7 +58,8 @@ def main() -> None:
     for name, readings in quarters.items():
         early, late = statistics.median(readings[1]) / 1e6, statistics.median(readings[3]) / 1e6
         print(f"| {name} | {early:.1f} | {late:.1f} |")
-        grown += [name] if late > 1.05 * early else []
+        if late > 1.05 * early:
+            grown.append(name)
     sys.exit(f"these grew: {', '.join(grown)}" if grown else 0)
 
 

@@ -102,7 +102,8 @@ def import_(
                 count = import_demos(run.manifest, found.folder, source, clip_actions=clip_actions)
             else:
                 count = import_into(run, source, clip_actions=clip_actions)
-        click.echo(f"imported {count:,} items into {'the demonstrations of ' * as_demos}run {run.name!r}")
+        where = f"the demonstrations of run {run.name!r}" if as_demos else f"run {run.name!r}"
+        click.echo(f"imported {count:,} items into {where}")
 
 
 @replay.command()

@@ -72,7 +72,7 @@ def _claim(folder: Path, bind: str, port: int) -> BinaryIO:
 
 
 def _refuse_foreign_dump(dump: Path) -> None:
-    """Every Redis gives its file this name, so a folder may well hold one that is not ours to replace."""
+    """Refuse to replace another Redis's dump.rdb, which is the name that every Redis gives its file."""
     if had_server(dump.parent) or not dump.exists():
         return
     with serving_rdb(dump, {}, private=True) as server, closing(Store(server.url)) as store:
@@ -118,6 +118,7 @@ def _check_port(bind: str, port: int) -> None:
 
 
 def _parse_size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.lower())):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)i?b?", text.lower())
+    if not match:
         raise UsageError(f"{text!r} is not a size: write it like 500mb or 8gb")
     return int(float(match[1]) * _BYTES[match[2]])

@@ -1,4 +1,4 @@
-"""Starting a Redis server that is set up for replay."""
+"""Starts a Redis server that is set up for replay."""
 
 import hashlib
 import logging
@@ -76,7 +76,8 @@ class LocalServer:
     ) -> None:
         program = program or find_server()
         scratch = Path(tempfile.mkdtemp(prefix=PRIVATE_PREFIX if private else "apex-", dir=_sockets_folder()))
-        self._scratch, socket = scratch, scratch / _SOCKET
+        self._scratch = scratch
+        socket = scratch / _SOCKET
         lines = {**_BASE_CONFIG, "port": "0", "dir": str(scratch), "unixsocket": str(socket), **(config or {})}
         (scratch / "redis.conf").write_text("".join(_config_line(*line) for line in lines.items()))
         self.url = _socket_url(scratch)
@@ -107,14 +108,16 @@ class LocalServer:
                 time.sleep(0.01)
 
     def complaints(self) -> list[str]:
-        """What it has logged, less its banner and its advice on tuning the machine."""
+        """Return what it has logged, less its banner and its advice on tuning the machine."""
         descriptor = self._output.fileno()
         lines = os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace").splitlines()
         said = (line.partition(" # ")[2] or line.strip() for line in lines)
         return [line for line in said if line and not line.startswith(("WARNING", "Server initialized"))]
 
     def check_alive(self) -> None:
-        if (status := self._guard.poll()) is None:
+        """Raise `StoreError` with the cause if the server has exited."""
+        status = self._guard.poll()
+        if status is None:
             return
         if status - 128 in signal.valid_signals():
             raise StoreError(f"the Redis server was killed by {signal.Signals(status - 128).name}")
@@ -134,7 +137,7 @@ class LocalServer:
             link.unlink(missing_ok=True)
 
     def stop(self) -> None:
-        """Return once it has exited. With a `saving_config`, it tries to save first."""
+        """End the server, and return once it has exited. With a `saving_config`, it tries to save first."""
         self._guard.communicate()
 
     def close(self) -> None:
@@ -155,8 +158,9 @@ class LocalServer:
 
 @contextmanager
 def saving_into(folder: Path, give_up: Callable[[], bool] = lambda: False) -> Iterator[BinaryIO]:
-    """The lock of the one server that may save into a folder. The one before it may still be saving."""
-    began, has_said = time.monotonic(), False
+    """Hold the lock of the one server that may save into a folder. The one before it may still be saving."""
+    began = time.monotonic()
+    has_said = False
     while not (lock := try_lock(folder / _LOCK)):
         if give_up():
             raise StoppedError(f"stopped while waiting for the last server of {folder}")
@@ -169,6 +173,7 @@ def saving_into(folder: Path, give_up: Callable[[], bool] = lambda: False) -> It
 
 
 def has_server(folder: Path) -> bool:
+    """Whether a server of apex is saving into this folder now."""
     return is_locked(folder / _LOCK)
 
 
@@ -183,22 +188,22 @@ def is_private(url: str) -> bool:
 
 
 def loading_config(path: Path) -> dict[str, str]:
-    """Makes a server start from the snapshot at `path`, and save there if told to."""
+    """Return the lines that make a server start from the snapshot at `path`, and save there if told to."""
     return {"dir": str(path.parent.resolve()), "dbfilename": path.name}
 
 
 def saving_config(path: Path) -> dict[str, str]:
-    """Makes it also save there on SIGTERM. A failed save does not keep it alive."""
+    """Like `loading_config`, and the server also saves on SIGTERM. A failed save does not keep it alive."""
     return {**loading_config(path), "shutdown-on-sigterm": "save force"}
 
 
 def _sockets_folder() -> Path:
-    """A socket's path may have about 100 bytes, which a deep TMPDIR would use up."""
+    """Return TMPDIR, unless it is so deep that it would use up the 100 bytes of a socket's path."""
     return Path(tempfile.gettempdir() if len(tempfile.gettempdir()) < 45 else "/tmp")
 
 
 def _users_folder() -> Path:
-    """It stays, so that no other user can put a socket where a stopped run had its own."""
+    """Return this user's folder for sockets. It stays, so that no other user can take a stopped run's address."""
     folder = _sockets_folder() / f"apex-user-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
