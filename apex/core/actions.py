@@ -10,12 +10,14 @@ import numpy as np
 
 from apex.core.arrays import Array
 
+Keys = tuple[str | int, ...]
+
 
 @dataclass(frozen=True)
 class ActionPart:
     """One array of the environment's own action."""
 
-    keys: tuple[str | int, ...]
+    keys: Keys
     """The way to it: a string for each Dict, and a number for each Tuple."""
     shape: tuple[int, ...]
     dtype: str
@@ -29,11 +31,12 @@ class ActionPart:
 
     @property
     def name(self) -> str:
-        """In files of recorded steps, and among the outputs of an ONNX file."""
+        """Its name in files of recorded steps, and among the outputs of an ONNX file."""
         words = ("".join(quote(char, safe="") if char in "%/\0" else char for char in str(key)) for key in self.keys)
         return "/".join(["action", *words])
 
     def of(self, action: Any) -> Any:
+        """Pick this part out of the environment's own action."""
         try:
             for key in self.keys:
                 action = action[key]
@@ -43,35 +46,44 @@ class ActionPart:
 
 
 def nested(parts: Sequence[ActionPart], values: Sequence[Any], depth: int = 0) -> Any:
-    """A value for each part, in the dicts and tuples that the environment takes."""
+    """Put a value for each part into the dicts and tuples that the environment takes."""
     if len(parts[0].keys) == depth:
         return values[0]
     members: dict[str | int, list[int]] = {}
     for index, part in enumerate(parts):
         members.setdefault(part.keys[depth], []).append(index)
-    inner = {key: nested([parts[i] for i in at], [values[i] for i in at], depth + 1) for key, at in members.items()}
+    inner = {
+        key: nested([parts[index] for index in indices], [values[index] for index in indices], depth + 1)
+        for key, indices in members.items()
+    }
     return inner if isinstance(parts[0].keys[depth], str) else tuple(inner.values())
 
 
 def unflatten(parts: Sequence[ActionPart], flat: Array) -> Any:
-    """From an action as agents number it, to the environment's own."""
-    pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]], dtype=int))
-    own = (piece + part.starts if part.starts else piece for part, piece in zip(parts, pieces, strict=True))
-    return nested(parts, [each.astype(p.dtype).reshape(p.shape)[()] for p, each in zip(parts, own, strict=True)])
+    """Turn an action as agents number it into the environment's own."""
+    values = []
+    for part in parts:
+        piece, flat = flat[: part.size], flat[part.size :]
+        if part.starts:
+            piece = piece + part.starts
+        values.append(piece.astype(part.dtype).reshape(part.shape)[()])  # `[()]` makes a scalar of an empty shape.
+    return nested(parts, values)
 
 
 def flatten(parts: Sequence[ActionPart], action: Any) -> Array:
     """The inverse of `unflatten`. It checks the sizes, and not the values."""
     pieces = []
     for part in parts:
-        if (piece := np.ravel(given := part.of(action))).size != part.size:
+        given = part.of(action)
+        piece = np.ravel(given)
+        if piece.size != part.size:
             raise ValueError(f"the {part.name} has shape {np.shape(given)}, not {part.shape}")
         pieces.append(piece - part.starts if part.starts else piece)
     return np.concatenate(pieces)
 
 
 def flatten_mask(parts: Sequence[ActionPart], mask: Any, size: int) -> Array:
-    """It may be flat already, as for sb3-contrib, or nested as Gymnasium's `sample` takes it."""
+    """Turn a mask into one number for each choice. It may be flat already, or nested as `Space.sample` takes it."""
     if isinstance(mask, np.ndarray | list | tuple) and len(mask) == size and all(map(np.isscalar, mask)):
         return np.asarray(mask)
     pieces = []
@@ -92,7 +104,7 @@ def _numbers(mask: Any) -> Array:
 
 
 class Branches:
-    """The choices of all branches lie side by side, as columns: in a mask, and among a network's outputs."""
+    """Where each branch's choices lie in a mask, and among a network's outputs: side by side, as columns."""
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.counts = np.array(counts)
@@ -103,6 +115,6 @@ class Branches:
         """The columns of each branch. A short row repeats its last, which an argmax never takes twice."""
 
     def best(self, scores: Array) -> Array:
-        """From [batch, columns] to [batch, branches]."""
+        """The best choice in each branch: from scores of shape [batch, columns] to [batch, branches]."""
         choices: Array = scores[:, self.table].argmax(axis=2)
         return choices

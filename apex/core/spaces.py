@@ -21,7 +21,10 @@ _MOST_LISTED = 256
 
 @dataclass(frozen=True)
 class ObservationBox:
-    """The bounds of one part of an observation. `low` and `high` are flat, or one number for all elements."""
+    """The bounds of one part of an observation, which tell whether recorded play can be this environment's.
+
+    `low` and `high` are flat, or one number for all elements.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -29,12 +32,11 @@ class ObservationBox:
     high: tuple[float, ...]
 
     @classmethod
-    def of(cls, name: str, low: Array, high: Array) -> Self:
-        """Of a large part only the outermost bounds are kept, since they are stored in every checkpoint."""
-        shape = low.shape
-        if low.size > _MOST_LISTED:
-            low, high = low.min(), high.max()
-        return cls(name, shape, _finite(low), _finite(high))
+    def of(cls, name: str, box: Box) -> Self:
+        """Take a Box's bounds. Of a large one only the outermost are kept, since every checkpoint stores them."""
+        if box.low.size > _MOST_LISTED:
+            return cls(name, box.shape, _finite(box.low.min()), _finite(box.high.max()))
+        return cls(name, box.shape, _finite(box.low), _finite(box.high))
 
     def holds_any(self, values: Array) -> bool:
         """Whether at least one of these values lies within the bounds. They may have any leading axes."""
@@ -68,7 +70,7 @@ class BoxCheck:
 
 
 def _finite(bounds: Array) -> tuple[float, ...]:
-    """JSON has no infinity, so the largest float stands for it."""
+    """Flatten bounds. JSON has no infinity, so the largest float stands for it."""
     return tuple(np.nan_to_num(np.ravel(bounds).astype(float)).tolist())
 
 
@@ -112,7 +114,7 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Bounds:
-    """Continuous actions. `low` and `high` are flat."""
+    """The range of continuous actions. `low` and `high` are flat."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -121,19 +123,22 @@ class Bounds:
 
     @cached_property
     def limits(self) -> tuple[Array, Array]:
-        low, high = (np.array(side, self.dtype).reshape(self.shape) for side in (self.low, self.high))
-        return low, high
+        """`low` and `high` in the shape and dtype of an action."""
+        return np.array(self.low, self.dtype).reshape(self.shape), np.array(self.high, self.dtype).reshape(self.shape)
 
     @cached_property
     def stored_limits(self) -> tuple[Array, Array]:
-        """Rounded to float32, as actions are in the replay."""
+        """The `limits`, rounded to float32, as actions are in the replay."""
         low, high = self.limits
         return low.astype(np.float32), high.astype(np.float32)
 
 
 @dataclass(frozen=True)
 class EnvironmentSpec:
-    """An observation of one array has a shape and a dtype, like an `ArraySpec`. Any other has `parts` instead."""
+    """An environment's observations and actions, as agents see them.
+
+    An observation of one array has a shape and a dtype, like an `ArraySpec`. Any other has `parts` instead.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -168,6 +173,7 @@ class EnvironmentSpec:
 
     @cached_property
     def leaves(self) -> tuple[ArraySpec, ...]:
+        """The arrays of an observation, whether it has parts or not."""
         return self.parts or (ArraySpec("", self.shape, self.dtype, self.stacked, self.classes),)
 
     @cached_property
@@ -184,16 +190,18 @@ class EnvironmentSpec:
 
     @cached_property
     def branches(self) -> Branches:
-        """A Discrete space is a single one."""
+        """The branches of a discrete action. A Discrete space has a single one."""
         return Branches(self.choices or (self.actions,))
 
     @property
     def action_shape(self) -> tuple[int, ...]:
-        """Of one action, as agents give it and items hold it."""
-        return self.bounds.shape if self.bounds else (len(self.choices),) if self.choices else ()
+        """The shape of one action, as agents give it and items hold it."""
+        if self.bounds:
+            return self.bounds.shape
+        return (len(self.choices),) if self.choices else ()
 
     def for_env(self, action: Any) -> Any:
-        """One action, as the environment takes it. Rounding to float32 may have left it just outside its bounds."""
+        """Convert one action for the environment. It is clipped, since rounding may have left it out of bounds."""
         if self.bounds:
             action = np.array(action, self.bounds.dtype)
             action.clip(*self.bounds.limits, out=action)
@@ -205,7 +213,8 @@ class EnvironmentSpec:
         """The inverse of `for_env`. Raises `ValueError` unless the action could be taken at this observation."""
         flat = self.flattened(action)
         if self.bounds:
-            (low, high), taken = self.bounds.stored_limits, flat.astype(np.float32)
+            low, high = self.bounds.stored_limits
+            taken = flat.astype(np.float32)
             if not ((low <= taken) & (taken <= high)).all():
                 raise OutOfBoundsError(f"the action is {action}, which is outside the environment's bounds")
             return taken
@@ -221,23 +230,24 @@ class EnvironmentSpec:
         return flatten(self.action_parts or (whole,), action).reshape(self.action_shape)
 
     def action_space(self) -> "Box | Discrete[Any] | MultiDiscrete[Any]":
-        """As an agent sees it: flat if it has parts, and numbered from 0 or in float32."""
+        """The action space as an agent sees it: flat if it has parts, and numbered from 0 or in float32."""
         if self.bounds:
             return Box(*self.bounds.stored_limits)
         return MultiDiscrete(list(self.choices)) if self.choices else Discrete(self.actions)
 
     def best_actions(self, scores: Array) -> Array:
-        """From a score for each of `actions`."""
+        """The actions with the highest scores, from scores of shape [batch, `actions`]."""
         return self.branches.best(scores) if self.choices else scores.argmax(axis=1)
 
     def random_actions(self, observations: Array, rng: np.random.Generator) -> Array:
-        """A legal one for each observation."""
+        """Draw a legal action for each observation."""
         if self.bounds:
             return rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape)).astype(np.float32)
         draws = rng.random((len(observations), self.actions))
         return self.best_actions(np.where(observations[MASK], draws, -1) if self.mask else draws)
 
     def empty(self, *batch: int) -> Array:
+        """An uninitialised array of observations."""
         return np.empty((*batch, *self.shape), self._dtype)
 
     @cached_property

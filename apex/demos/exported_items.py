@@ -42,7 +42,8 @@ class ReturnSettings:
     def scale_from(self, theirs: "ReturnSettings") -> float:
         """What turns their returns into ours. Raises `ValueError` if no factor does."""
         for name in ("gamma", "n_step", "reward_clip"):
-            if (given := getattr(theirs, name)) != (wanted := getattr(self, name)):
+            given, wanted = getattr(theirs, name), getattr(self, name)
+            if given != wanted:
                 raise ValueError(f"it was made with agent.{name} = {given}, and this run has {wanted}: {_REMEDY}")
         if not (isinstance(theirs.reward_scale, int | float) and theirs.reward_scale > 0):
             raise ValueError(f"its comment gives the reward_scale {theirs.reward_scale!r}")
@@ -54,7 +55,8 @@ class ReturnSettings:
         powers[0] = 0
         distinct, places = np.unique(discounts, return_inverse=True)
         matches = np.isclose(distinct[:, None], powers, rtol=_ROUNDING, atol=1e-30)
-        if len(odd := distinct[~matches.any(axis=1)]):
+        odd = distinct[~matches.any(axis=1)]
+        if len(odd):
             raise ValueError(
                 f"the discount {odd[0]:g} does not come from agent.gamma = {self.gamma} "
                 f"and agent.n_step = {self.n_step}: {_REMEDY}"
@@ -63,10 +65,12 @@ class ReturnSettings:
         return lengths[places]
 
     def check_clipped(self, returns: Array) -> None:
+        """Raise `ValueError` for a return that is too large for rewards that were clipped as ours are."""
         if self.reward_clip is None:
             return
         highest = self.reward_scale * self.reward_clip * (self.gamma ** np.arange(self.n_step)).sum()
-        if (found := np.abs(returns).max()) > highest * (1 + _ROUNDING):
+        found = np.abs(returns).max()
+        if found > highest * (1 + _ROUNDING):
             raise ValueError(
                 f"a return of size {found:g} cannot come from agent.reward_clip = {self.reward_clip} "
                 f"and agent.reward_scale = {self.reward_scale}: {_REMEDY}"
@@ -88,11 +92,13 @@ class ItemFile:
         self.scale = self._returns.scale_from(ReturnSettings.of(recorded)) if isinstance(recorded, dict) else 1.0
 
     def pages(self) -> Iterator[tuple[Columns, Array | None]]:
-        """The items, and their priorities if those are in the run's unit."""
-        names, first = array_names(self._path), 0
+        """Yield the items some at a time, with their priorities if those are in the run's unit."""
+        names = array_names(self._path)
         if names - {"priority"} != self._fields.keys():
             raise ValueError(f"it has the arrays {sorted(names)}, but this run's items have {sorted(self._fields)}")
-        short_windows, boxes = _ShortWindows(self._returns), BoxCheck(self._spaces.boxes)
+        short_windows = _ShortWindows(self._returns)
+        boxes = BoxCheck(self._spaces.boxes)
+        first = 0
         for page in read_pages(self._path, sorted(names)):
             try:
                 columns, priorities = self._converted(page)
@@ -122,6 +128,7 @@ class ItemFile:
         return columns, None if priorities is None else check_priorities(priorities, len(priorities))
 
     def _name_the_item(self, page: Columns, first: int) -> None:
+        """Raise the error of a faulty page again, with the number of the first item that has it."""
         for row in range(len(page["action"])):
             try:
                 self._converted({name: column[row : row + 1] for name, column in page.items()})
@@ -172,6 +179,7 @@ def _ends_in(columns: Columns, rows: Array, others: Array) -> Array:
 
 
 def _check_ranges(columns: dict[str, Array], spaces: EnvironmentSpec, windows: SequenceSpec | None) -> None:
+    """Raise `ValueError` for a value that no actor of this run could have stored."""
     last_actions = np.subtract(spaces.choices or spaces.actions, 1)
     ranges: dict[str, tuple[Any, Any]] = {"action": (0, last_actions), "discount": (0, 1)}
     if spaces.bounds:

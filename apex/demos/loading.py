@@ -1,6 +1,7 @@
-"""`--demos`: from recorded play to the demonstrations in a run's folder."""
+"""Takes recorded play into a run, as demonstrations in its folder or as items in its replay, and exports items."""
 
 import logging
+import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -18,7 +19,7 @@ from apex.replay.blocks import Block, Layout
 from apex.replay.inserter import Inserter
 from apex.replay.npz import export_replay
 from apex.replay.storage import Storage
-from apex.run.demo_buffers import MAX_DEMOS, DemoFile, demo_files, fields_text, stage, staging_path
+from apex.run.demo_buffers import MAX_DEMOS, DemoFile, demo_files, write_blocks
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import Run, read_manifest
@@ -35,7 +36,8 @@ def add_demos(
     stop: threading.Event | None = None,
 ) -> int:
     """Add all these sources, or none if one is unsound. Returns the number of items that are new to the folder."""
-    layout, known = Layout(spec.settings.item_fields(spec.spaces)), demo_files(folder.demos)
+    layout = Layout(spec.settings.item_fields(spec.spaces))
+    known = demo_files(folder.demos)
     sources = {
         name: Source(name, spec.settings, spec.spaces, block_items=layout.ideal_items, clip_actions=clip_actions)
         for name in names
@@ -48,9 +50,9 @@ def add_demos(
         for name, source in sources.items():
             with writing(folder.demos):
                 folder.demos.mkdir(parents=True, exist_ok=True)
-            staged = staging_path(folder.demos)
+            staged = folder.demos / f".{secrets.token_hex(8)}.partial"
             stack.callback(staged.unlink, missing_ok=True)
-            file = stage(staged, fields_text(layout), _blocks(source, stop))
+            file = write_blocks(staged, layout, _blocks(source, stop))
             if not file.items:
                 raise UsageError(f"{name} holds no step")
             if file in known or file in new:
@@ -97,7 +99,10 @@ def export_items(storage: Storage, path: Path, *, overwrite: bool = False) -> in
 
 
 def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
-    """The source is read twice, so that nothing is stored unless all of it is sound. Returns the number of items."""
+    """Add a source to a run's replay, and return the number of items.
+
+    The source is read twice, so that nothing is stored unless all of it is sound.
+    """
     spec, manifest = _spec(run.manifest), run.storage.manifest
     items = Source(source, spec.settings, spec.spaces, block_items=manifest.block_items, clip_actions=clip_actions)
     _check_room(source, items.fewest_items(), manifest.capacity)
@@ -107,10 +112,11 @@ def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
 
 
 def import_demos(manifest: RunManifest, folder: RunFolder | None, source: str, *, clip_actions: bool) -> int:
-    """They go into the learner's folder, where it finds them within a second, or when it next starts."""
+    """Add demonstrations to the learner's folder, where it finds them within a second, or when it next starts."""
     if not (folder and folder.config.exists()):  # Otherwise it is a monitor's.
         folder = RunFolder(Path(manifest.folder))
-    if not ((label := folder.label()) and label.id == manifest.id):
+    label = folder.label()
+    if not label or label.id != manifest.id:
         raise UsageError(
             f"demonstrations are kept in the run's folder, {manifest.folder}: add them on the learner's host"
         )

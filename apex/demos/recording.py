@@ -1,4 +1,8 @@
-"""Writes play to a .npz file of steps, which `--demos` and `apex replay import` take."""
+"""Records play as a .npz file of steps, which `--demos` and `apex replay import` take.
+
+While it is being made, the file is a journal: it only grows, and so survives any end of its process. Finishing turns
+it into a NumPy .npz file at the same path. See docs/format.md.
+"""
 
 import fcntl
 import json
@@ -31,11 +35,73 @@ _PIECE_BYTES = 4 << 20
 """How much of an unfinished episode may wait in memory."""
 
 
-class Journal:
-    """Appends steps to a new file. A step is a row: a value for each of the recording's arrays."""
+class PlayedStep(NamedTuple):
+    """A step, as agents see observations and number actions."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    observation: Array
+    action: Any
+    reward: float
+    next_observation: Array
+    terminated: bool
+
+
+class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records whatever plays `env` into a new .npz file. Each episode is on disk as soon as it has ended.
+
+    NumPy can read the file after `close`, after a `with` block, or once the process has ended.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], path: str | os.PathLike[str]) -> None:
+        super().__init__(MaskFromMethod.if_needed(env))
+        self._file = StepsFile(path)
+        weakref.finalize(self, self._file.close)
+        self._spaces: EnvironmentSpec | None = None
+
+    def reset(self, **arguments: Any) -> Any:
+        self._check_open()
+        self._file.end_episode()
+        raw, info = self.env.reset(**arguments)
+        self._spaces = self._spaces or describe(
+            "the environment", self.observation_space, self.action_space, frame_stack=1, masks=True, info=info
+        )
+        self._seen = observe(self._spaces, raw, info, None).copy()
+        return raw, info
+
+    def step(self, action: Any) -> Any:
+        self._check_open()
+        spaces = self._spaces
+        if spaces is None:
+            raise UsageError("call reset before step")
+        taken = spaces.flattened(action).copy()  # The environment may overwrite it.
+        raw, reward, terminated, truncated, info = returned = self.env.step(action)
+        executed = executed_action(spaces, info, self._seen)
+        before = self._seen
+        self._seen = observe(spaces, raw, info, None, is_last=terminated or truncated).copy()
+        action = (taken if executed is None else executed).tolist()
+        self._file.add_step(PlayedStep(before, action, reward_of(reward), self._seen, terminated), spaces)
+        if terminated or truncated:
+            self._file.end_episode()
+        return returned
+
+    def close(self) -> None:
+        try:
+            self._file.close()
+        finally:
+            super().close()
+
+    def _check_open(self) -> None:
+        if self._file.is_closed:
+            raise UsageError(f"the recording {self._file.path} is finished: make a new Recorder, with another path")
+
+
+class StepsFile:
+    """A new recording, which has each episode on disk once it has ended. It never replaces a file."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.path = path = absolute(Path(name).expanduser())
+        if path.suffix != ".npz":
+            raise UsageError(f"cannot record to {name}: name a new .npz file")
+        self._owner = os.getpid()
         self._rows: list[Array] = []
         self._dtype: np.dtype[Any] | None = None
         self._has_columns = False
@@ -58,7 +124,13 @@ class Journal:
     def is_closed(self) -> bool:
         return self._file.closed
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add_episode(self, steps: list[PlayedStep], spaces: EnvironmentSpec) -> None:
+        for step in steps:
+            self.add_step(step, spaces)
+        self.end_episode()
+
+    def add_step(self, step: PlayedStep, spaces: EnvironmentSpec) -> None:
+        row = _row(step, spaces)
         if self._dtype is None:
             self._dtype = np.dtype([(name, np.asarray(value).dtype, np.shape(value)) for name, value in row.items()])
         self._rows.append(np.array(tuple(row.values()), self._dtype))
@@ -72,19 +144,20 @@ class Journal:
             self._write(len(self._rows))
 
     def close(self) -> None:
-        """Finish the recording. Closing it again does nothing."""
-        if self.is_closed:
+        """Finish the recording. Closing it again does nothing, and neither does closing it in a forked child."""
+        if self.is_closed or os.getpid() != self._owner:
             return
         with self._finisher:
             try:
                 with self._file:
                     self.end_episode()
                     fcntl.flock(self._file, fcntl.LOCK_UN)  # A forked simulator may hold the file open.
-                finish(self._path)
+                finish(self.path)
             except OSError as error:
                 raise OSError(f"{error}. The episodes that were written are kept there, and apex reads them") from error
 
     def _write(self, count: int) -> None:
+        """Append the oldest waiting steps as one compressed piece. The first piece follows a line with the dtype."""
         rows = np.stack(self._rows[:count])
         piece = lz4.frame.compress(rows.tobytes(), content_checksum=True)
         columns = b"" if self._has_columns else _columns_line(rows.dtype)
@@ -93,9 +166,9 @@ class Journal:
         del self._rows[:count]
 
     def _append(self, data: bytes) -> None:
-        """If the disk takes only a part, that part is removed, so that a later attempt can go on."""
+        """Write and sync. If the disk takes only a part, that is removed, so that a later attempt can go on."""
         start = self._file.tell()
-        with writing(self._path):
+        with writing(self.path):
             try:
                 while data:
                     data = data[self._file.write(data) :]
@@ -105,19 +178,37 @@ class Journal:
                 raise
 
 
-def is_journal(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
-    return False
+def _row(step: PlayedStep, spaces: EnvironmentSpec) -> dict[str, Any]:
+    """The step's value in each of the file's arrays."""
+    row: dict[str, Any] = {"reward": float(step.reward), "terminated": bool(step.terminated), "truncated": False}
+    action = spaces.for_env(step.action)
+    row |= {part.name: part.of(action) for part in spaces.action_parts} or {"action": action}
+    for prefix, observation in (("", step.observation), ("next_", step.next_observation)):
+        for path, part in spaces.inputs.items():
+            value = np.asarray(part.of(observation))
+            row[f"{prefix}obs/{path}".rstrip("/")] = value[-1] if part.stacked else value
+        if spaces.mask:
+            name = MASK if spaces.mask == "info" else f"obs/{MASK}"
+            row[prefix + name] = observation[MASK]
+    return row
 
 
-def read_journal(path: Path) -> Iterator[Array]:
-    """Yield the steps in pieces. Each piece is an array of records, with a field for each of the recording's arrays."""
-    with path.open("rb") as file:
-        try:
-            yield from _pieces(file, path)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise FormatError(f"{path} is damaged: {error}") from None
+def _mark_as_last(step: Array) -> None:
+    step["truncated"] = ~step["terminated"]
+
+
+def _columns_line(dtype: np.dtype[Any]) -> bytes:
+    columns = [(name, dtype[name].base.str, dtype[name].shape) for name in dtype.names or ()]
+    return json.dumps(columns).encode() + b"\n"
+
+
+def _finish_after_exit(recorder: Parent, path: Path) -> None:
+    """Wait for the recording process to end, by whatever signal, and then finish its recording."""
+    recorder.poll(None)
+    while is_locked(path):  # A forked simulator may hold the file open.
+        time.sleep(0.1)
+    if is_journal(path):
+        finish(path)
 
 
 def finish(path: Path) -> int:
@@ -137,18 +228,19 @@ def finish(path: Path) -> int:
     return count
 
 
-def _finish_after_exit(recorder: Parent, path: Path) -> None:
-    """Wait for the recording process to end, by whatever signal, and then finish its recording."""
-    recorder.poll(None)
-    while is_locked(path):  # A forked simulator may hold the file open.
-        time.sleep(0.1)
-    if is_journal(path):
-        finish(path)
+def is_journal(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
-def _columns_line(dtype: np.dtype[Any]) -> bytes:
-    columns = [(name, dtype[name].base.str, dtype[name].shape) for name in dtype.names or ()]
-    return json.dumps(columns).encode() + b"\n"
+def read_journal(path: Path) -> Iterator[Array]:
+    """Yield the steps in pieces. Each piece is an array of records, with a field for each of the recording's arrays."""
+    with path.open("rb") as file:
+        try:
+            yield from _pieces(file, path)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise FormatError(f"{path} is damaged: {error}") from None
 
 
 def _pieces(file: BinaryIO, path: Path) -> Iterator[Array]:
@@ -167,116 +259,7 @@ def _pieces(file: BinaryIO, path: Path) -> Iterator[Array]:
 
 
 def _next_frame(file: BinaryIO) -> bytes:
-    """Empty at the end of the file, and for a frame whose writing was cut short."""
+    """Read a compressed piece. It is empty at the end of the file, and if its writing was cut short."""
     size = int.from_bytes(file.read(_SIZE_BYTES), "little")
     left = os.fstat(file.fileno()).st_size - file.tell()
     return file.read(size) if size <= left else b""
-
-
-def _mark_as_last(step: Array) -> None:
-    step["truncated"] = ~step["terminated"]
-
-
-class PlayedStep(NamedTuple):
-    """As agents see observations and number actions."""
-
-    observation: Array
-    action: Any
-    reward: float
-    next_observation: Array
-    terminated: bool
-
-
-class StepsFile:
-    """A new recording, which has each episode on disk once it has ended. It never replaces a file."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = absolute(Path(path).expanduser())
-        if self.path.suffix != ".npz":
-            raise UsageError(f"cannot record to {path}: name a new .npz file")
-        self._journal = Journal(self.path)
-        weakref.finalize(self, _close_if_owner, self._journal, os.getpid())
-
-    @property
-    def is_closed(self) -> bool:
-        return self._journal.is_closed
-
-    def add_step(self, step: PlayedStep, spaces: EnvironmentSpec) -> None:
-        self._journal.add(_row(step, spaces))
-
-    def end_episode(self) -> None:
-        self._journal.end_episode()
-
-    def add_episode(self, steps: list[PlayedStep], spaces: EnvironmentSpec) -> None:
-        for step in steps:
-            self.add_step(step, spaces)
-        self.end_episode()
-
-    def close(self) -> None:
-        self._journal.close()
-
-
-def _close_if_owner(journal: Journal, owner: int) -> None:
-    """For a recording that nobody has closed. A forked child leaves it to its parent."""
-    if os.getpid() == owner:
-        journal.close()
-
-
-def _row(step: PlayedStep, spaces: EnvironmentSpec) -> dict[str, Any]:
-    """The step's value in each of the file's arrays."""
-    row: dict[str, Any] = {"reward": float(step.reward), "terminated": bool(step.terminated), "truncated": False}
-    action = spaces.for_env(step.action)
-    row |= {part.name: part.of(action) for part in spaces.action_parts} or {"action": action}
-    for prefix, observation in (("", step.observation), ("next_", step.next_observation)):
-        for path, part in spaces.inputs.items():
-            value = np.asarray(part.of(observation))
-            row[f"{prefix}obs/{path}".rstrip("/")] = value[-1] if part.stacked else value
-        if spaces.mask:
-            row[f"{prefix}{'' if spaces.mask == 'info' else 'obs/'}{MASK}"] = observation[MASK]
-    return row
-
-
-class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Records whatever plays `env` into a new .npz file. Each episode is on disk as soon as it has ended.
-
-    NumPy can read the file after `close`, after a `with` block, or once the process has ended.
-    """
-
-    def __init__(self, env: gymnasium.Env[Any, Any], path: str | os.PathLike[str]) -> None:
-        super().__init__(MaskFromMethod.if_needed(env))
-        self._file = StepsFile(path)
-        self._spaces: EnvironmentSpec | None = None
-
-    def reset(self, **arguments: Any) -> Any:
-        self._check_open()
-        self._file.end_episode()
-        raw, info = self.env.reset(**arguments)
-        given = self.observation_space, self.action_space
-        self._spaces = self._spaces or describe("the environment", *given, frame_stack=1, masks=True, info=info)
-        self._seen = observe(self._spaces, raw, info, None).copy()
-        return raw, info
-
-    def step(self, action: Any) -> Any:
-        self._check_open()
-        if (spaces := self._spaces) is None:
-            raise UsageError("call reset before step")
-        taken = spaces.flattened(action).copy()  # The environment may overwrite it.
-        raw, reward, terminated, truncated, info = returned = self.env.step(action)
-        executed = executed_action(spaces, info, self._seen)
-        before = self._seen
-        self._seen = observe(spaces, raw, info, None, is_last=terminated or truncated).copy()
-        action = (taken if executed is None else executed).tolist()
-        self._file.add_step(PlayedStep(before, action, reward_of(reward), self._seen, terminated), spaces)
-        if terminated or truncated:
-            self._file.end_episode()
-        return returned
-
-    def close(self) -> None:
-        try:
-            self._file.close()
-        finally:
-            super().close()
-
-    def _check_open(self) -> None:
-        if self._file.is_closed:
-            raise UsageError(f"the recording {self._file.path} is finished: make a new Recorder, with another path")

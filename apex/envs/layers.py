@@ -1,4 +1,9 @@
-"""The layers of a wrapped environment, and a look at what passes between them."""
+"""Looks into the layers of a wrapped environment: at what passes between them, and for running statistics.
+
+Each copy of an environment would have statistics of its own, and no checkpoint would hold them. Gymnasium's two
+normalising wrappers are therefore left out, since apex normalises by itself. Any other is found by its behaviour, and
+refused.
+"""
 
 import time
 import warnings
@@ -13,9 +18,20 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from apex.envs.isolation import Env, Generators
+from apex.envs.convert import map_floats
+from apex.envs.isolation import Env, Generators, keeping_generators
 from apex.envs.watchdog import FAILURES
 from apex.errors import UsageError
+
+OBSERVATION_NORMALIZER = NormalizeObservation.__name__
+REWARD_NORMALIZER = NormalizeReward.__name__
+
+_DROPPED = "_apex_dropped_wrappers"
+_HISTORY, _PAUSE, _COMPARED = 128, 16, 4
+"""The steps of a trial's three episodes. What a wrapper merely forgot to reset has faded by the last."""
+_SECONDS_PER_TRIAL = 2.0
+_PLAIN = (type(None), Number, np.generic, np.ndarray, np.dtype, np.random.Generator, gymnasium.Space)
+_BOOKKEEPING = ("env", "_cached_spec", "_metadata", "_saved_kwargs")
 
 
 def layers_of(env: Env) -> list[Env]:
@@ -53,8 +69,9 @@ class StepSpy:
 
     @classmethod
     def on(cls, layer: Env, keys: tuple[str, ...]) -> "StepSpy":
-        """A layer that is used again keeps its spy."""
-        if not isinstance(spy := vars(layer).get("step"), cls):
+        """Put a spy on `layer`. A layer that is used again keeps the one that it has."""
+        spy = vars(layer).get("step")
+        if not isinstance(spy, cls):
             spy = vars(layer)["step"] = cls(layer, keys)
         spy.calls = 0
         return spy
@@ -64,18 +81,9 @@ class StepSpy:
         seen = observation if isinstance(observation, dict) else {}
         self.calls += 1
         self.parts = {key: deepcopy(seen[key]) for key in self._keys if key in seen}
-        self.reward, self.terminated = deepcopy(reward), bool(terminated)
+        self.reward = deepcopy(reward)
+        self.terminated = bool(terminated)
         return returned
-
-
-OBSERVATION_NORMALIZER, REWARD_NORMALIZER = NormalizeObservation.__name__, NormalizeReward.__name__
-
-_DROPPED = "_apex_dropped_wrappers"
-_HISTORY, _PAUSE, _COMPARED = 128, 16, 4
-"""The steps of a trial's three episodes. What a wrapper merely forgot to reset has faded by the last."""
-_SECONDS_PER_TRIAL = 2.0
-_PLAIN = (type(None), Number, np.generic, np.ndarray, np.dtype, np.random.Generator, gymnasium.Space)
-_BOOKKEEPING = ("env", "_cached_spec", "_metadata", "_saved_kwargs")
 
 
 def without_statistics(env: Env, known: Collection[str] | None) -> Env:
@@ -118,7 +126,7 @@ def _refusal(name: str, complication: str, which: str) -> UsageError:
 
 
 def _is_normalizer(wrapper: Any) -> bool:
-    """A subclass may do more than normalise, and frozen statistics are the same in every copy."""
+    """Whether it is one of Gymnasium's two. A subclass may do more, and frozen statistics are alike in every copy."""
     return type(wrapper) in (NormalizeObservation, NormalizeReward) and wrapper.update_running_mean
 
 
@@ -137,24 +145,21 @@ def _keeps_statistics(wrapper: Any) -> bool:
     state = [value for name, value in vars(wrapper).items() if name not in _BOOKKEEPING]
     if has_plain_step(wrapper) or not _is_plain_data(state):
         return False
-    (generators := Generators()).store()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with keeping_generators() as generators, warnings.catch_warnings(action="ignore"):
             seen, paid = _trial(wrapper, generators, observation_seed=0, reward_seed=0)
             seen_again, paid_again = _trial(wrapper, generators, observation_seed=0, reward_seed=0)
             other_seen, _ = _trial(wrapper, generators, observation_seed=1, reward_seed=0)
             _, other_paid = _trial(wrapper, generators, observation_seed=0, reward_seed=1)
     except FAILURES:
         return False
-    finally:
-        generators.install()
     follows_observations = _is_close(seen, seen_again) and not _is_close(seen, other_seen)
     follows_rewards = _is_close(paid, paid_again) and not _is_close(paid, other_paid)
     return follows_observations or follows_rewards
 
 
 def _is_plain_data(value: Any, depth: int = 6) -> bool:
-    """Numbers and words, in any containers or objects. A function, a handle, a path or an address is not."""
+    """Whether it holds only numbers and words, and so no function, handle, path or address."""
     if isinstance(value, _PLAIN):
         return True
     if isinstance(value, str):
@@ -169,11 +174,12 @@ def _is_plain_data(value: Any, depth: int = 6) -> bool:
 
 
 def _trial(wrapper: Any, generators: Generators, *, observation_seed: int, reward_seed: int) -> tuple[Any, Any]:
-    """The observations and the rewards of a copy's last episode. The seeds are those of its first episode."""
+    """Play three episodes through a copy, the first with these seeds. Returns the last's observations and rewards."""
     generators.install()
     source = _MadeUp(wrapper.env)
     copy = deepcopy(wrapper, {id(wrapper.env): source})
-    (actions := deepcopy(wrapper.action_space)).seed(0)
+    actions = deepcopy(wrapper.action_space)
+    actions.seed(0)
     deadline = time.monotonic() + _SECONDS_PER_TRIAL
     for length, seeds in ((_HISTORY, (observation_seed, reward_seed)), (_PAUSE, (2, 2)), (_COMPARED, (3, 3))):
         source.begin(*seeds)
@@ -200,19 +206,15 @@ class _MadeUp(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
-        return _moderate(self.observation_space.sample()), {}
+        return self._observation(), {}
 
     def step(self, action: Any) -> Any:
-        return _moderate(self.observation_space.sample()), self._rewards.normal(), False, False, {}
+        return self._observation(), self._rewards.normal(), False, False, {}
 
-
-def _moderate(sample: Any) -> Any:
-    """Some spaces have the largest float as their bound, and statistics of such samples would overflow."""
-    if isinstance(sample, dict):
-        return {key: _moderate(inner) for key, inner in sample.items()}
-    if isinstance(sample, tuple):
-        return tuple(map(_moderate, sample))
-    return np.fmod(sample, 999_983) if isinstance(sample, np.ndarray) and sample.dtype.kind == "f" else sample
+    def _observation(self) -> Any:
+        """Draw one of moderate size. Some spaces reach the largest float, where statistics would overflow."""
+        sample = self.observation_space.sample()
+        return map_floats(lambda values, _: np.fmod(values, 999_983), sample, self.observation_space)
 
 
 def _is_close(one: Any, other: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Gives an environment's class, or a function that makes one, an id for the length of a call."""
+"""Environments' ids: what an id stands for, and the id and the fingerprint of a class or function that makes one."""
 
 import dis
 import hashlib
@@ -25,48 +25,26 @@ from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import UnknownEnvError, UsageError, unknown
 
 EnvSource = str | Callable[..., Any]
+Family = Literal["atari", "minatar", "other"]
+
+_FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
+_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
+
+_DEEPEST = 8
+_INCIDENTAL = ("CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME")
+"""Instructions that come and go with the place where the same source is compiled."""
+_READS_NAME = ("LOAD_GLOBAL", "LOAD_DEREF")
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 _registry_lock = threading.RLock()
 """Calls on several threads may give different objects one id, so they take turns."""
-
-
-@contextmanager
-def named(env: EnvSource | None) -> Iterator[str | None]:
-    """The id comes from the object's name, so a resume with the same class or function finds the same id."""
-    with _registry_lock:
-        if env is None or isinstance(env, str):
-            yield env
-            return
-        if not callable(env) or isinstance(env, gymnasium.Env):
-            raise UsageError(
-                f"env is {str(env)[:100]}, but each actor builds environments of its own: pass an id, a class, "
-                "or a function that makes one, such as `lambda: MyEnv(size=5)`"
-            )
-        name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
-        env_id = OBJECT_PREFIX + (re.sub(r"\W", "", name) or "env")
-        earlier, gymnasium.registry[env_id] = gymnasium.registry.get(env_id), EnvSpec(env_id, env)
-        try:
-            yield env_id
-        finally:
-            del gymnasium.registry[env_id]
-            if earlier:
-                gymnasium.registry[env_id] = earlier
-
-
-Family = Literal["atari", "minatar", "other"]
-
-
-_FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
-
-
-_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
 
 
 def family(env_id: str) -> Family:
     return _FAMILIES.get(env_id.partition("/")[0], "other")
 
 
-def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
+def find_spec(env_id: str) -> EnvSpec:
     """Look an id up. It may come from Redis, so it is never taken for the name of a module to import."""
     _register(family(env_id))
     if env_id == REMOTE:
@@ -80,12 +58,12 @@ def find_spec(env_id: str) -> gymnasium.envs.registration.EnvSpec:
                 f"this run's environment is {env_id.removeprefix(OBJECT_PREFIX)[:200]}, an object given to apex.train: "
                 "pass it again as `env`. For `apex eval`, register it in a module, and use --env MODULE:ID"
             )
-        if env_id in (multi_agent := pettingzoo_specs()):
+        multi_agent = pettingzoo_specs()
+        if env_id in multi_agent:
             return multi_agent[env_id]
         for optional in _FAMILIES.values():
             with suppress(UsageError):
                 _register(optional)
-        # ALE's older ids imply preprocessing of their own, which apex would silently replace.
         known = [name for name, spec in gymnasium.registry.items() if _is_usable(name, spec)]
         raise UnknownEnvError(str(unknown("environment", env_id, [*known, *multi_agent])))
     spec = gymnasium.registry[env_id]
@@ -102,11 +80,14 @@ def is_built_in(env: EnvSettings) -> bool:
 
 
 def may_never_end(env: EnvSettings) -> bool:
+    """Whether no time limit is known for its episodes. Atari and MinAtar games are taken to end."""
     is_wrapped = any(entry.get("name") == "TimeLimit" for entry in env.wrappers)
-    return not (env.max_episode_steps or find_spec(env.id).max_episode_steps or is_wrapped or family(env.id) != "other")
+    has_limit = env.max_episode_steps or find_spec(env.id).max_episode_steps or is_wrapped
+    return not has_limit and family(env.id) == "other"
 
 
-def _is_usable(env_id: str, spec: gymnasium.envs.registration.EnvSpec) -> bool:
+def _is_usable(env_id: str, spec: EnvSpec) -> bool:
+    """False for ALE's older ids. They imply preprocessing of their own, which apex would silently replace."""
     return family(env_id) == "atari" or not str(spec.entry_point).startswith("ale_py")
 
 
@@ -117,14 +98,39 @@ def _register(name: Family) -> None:
         import_extra("minatar.gym", "minatar").register_envs()
 
 
-_DEEPEST = 8
-_INCIDENTAL = ("CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME")
-"""Instructions that come and go with the place where the same source is compiled."""
-_READS_NAME = ("LOAD_GLOBAL", "LOAD_DEREF")
-_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+@contextmanager
+def named(env: EnvSource | None) -> Iterator[str | None]:
+    """Register a class or function for the length of this block, and yield its id. An id is yielded as it is.
+
+    The id comes from the object's name, so a resume with the same object finds the same id.
+    """
+    with _registry_lock:
+        if env is None or isinstance(env, str):
+            yield env
+            return
+        if not callable(env) or isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"env is {str(env)[:100]}, but each actor builds environments of its own: pass an id, a class, "
+                "or a function that makes one, such as `lambda: MyEnv(size=5)`"
+            )
+        name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
+        env_id = OBJECT_PREFIX + (re.sub(r"\W", "", name) or "env")
+        earlier = gymnasium.registry.get(env_id)
+        gymnasium.registry[env_id] = EnvSpec(env_id, env)
+        try:
+            yield env_id
+        finally:
+            del gymnasium.registry[env_id]
+            if earlier:
+                gymnasium.registry[env_id] = earlier
 
 
 def fingerprint(make: object) -> str:
+    """A digest that tells one function that makes an environment from another.
+
+    It covers the function's code and the values that the code reads. It is the same in a new process, and for a
+    notebook's cell that was run again. A class at the top of a module counts by its name alone, as an id does.
+    """
     home = getattr(getattr(make, "func", make), "__module__", None)
     return hashlib.sha256(repr(_Describer(home).describe(make, ())).encode()).hexdigest()[:12]
 
@@ -165,7 +171,7 @@ class _Describer:
         return self._describe_object(value, inner)
 
     def _describe_object(self, value: Any, inner: Callable[[Any], Any]) -> Any:
-        """The state of a lock, a logger or another object of the standard library says nothing of the environment."""
+        """Describe an array or an instance. A lock, a logger or the like counts only by its type."""
         if hasattr(type(value), "__array__"):
             with suppress(TypeError, ValueError, RuntimeError):
                 array = np.asarray(value)
@@ -230,7 +236,7 @@ def _read_by(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
 
 
 def _narrowed(value: Any, following: list[dis.Instruction]) -> Any:
-    """Of `args.size` or `config["size"]`, only the size counts. The number of steps beside it may change."""
+    """Follow `args.size` or `config["size"]` to the size, so that the number of steps beside it may change."""
     if len(following) < 2:
         return value
     first, second = following[:2]

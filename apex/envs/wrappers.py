@@ -1,5 +1,6 @@
 """The wrappers that settings can name. Settings may come from Redis, so a name is looked up and never imported."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -8,13 +9,23 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, Dict, MultiDiscrete, Tuple
 
 from apex.core.actions import flatten_mask
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.convert import INTERVENTION, describe_actions, is_continuous, may_be_masked, numbers_in, reward_of
+from apex.envs.convert import (
+    INTERVENTION,
+    describe_actions,
+    is_continuous,
+    map_floats,
+    may_be_masked,
+    numbers_in,
+    reward_of,
+)
+from apex.envs.isolation import Env
 from apex.errors import UsageError, unknown
 
-Env = gymnasium.Env[Any, Any]
+log = logging.getLogger(__name__)
 
 
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -31,7 +42,9 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._summed = summed
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total, sums, intervention = 0.0, Counter[str](), {}
+        total = 0.0
+        sums = Counter[str]()
+        intervention = {}
         for _ in range(self._times):
             observation, reward, terminated, truncated, info = self.env.step(deepcopy(action))
             total += reward_of(reward)
@@ -43,7 +56,8 @@ class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, total, terminated, truncated, info | sums | intervention
 
     def _is_forbidden(self, action: Any, observation: Any, info: dict[str, Any]) -> bool:
-        mask = (observation if isinstance(observation, dict) and MASK in observation else info).get(MASK)
+        is_observed = isinstance(observation, dict) and MASK in observation
+        mask = observation[MASK] if is_observed else info.get(MASK)
         if mask is None or not may_be_masked(self.action_space):
             return False
         spaces = self._actions
@@ -66,45 +80,30 @@ class DiscretizeBoxes(gymnasium.ActionWrapper[Any, Any, Any]):
         self.action_space = self._offered(env.action_space)
 
     def action(self, action: Any) -> Any:
-        return self._meant(action, self.env.action_space)
+        return map_floats(self._values, action, self.env.action_space)
 
-    def step(self, action: Any) -> Any:
-        *results, info = super().step(action)
-        if info.get(INTERVENTION) is not None:
-            info = info | {INTERVENTION: self._nearest(info[INTERVENTION], self.env.action_space)}
-        return *results, info
+    def revert_action(self, action: Any) -> Any:
+        return map_floats(self._nearest_bins, action, self.env.action_space)
 
-    def _nearest(self, action: Any, space: Any) -> Any:
-        if isinstance(space, gymnasium.spaces.Dict):
-            return {key: self._nearest(action[key], inner) for key, inner in space.items()}
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return tuple(map(self._nearest, action, space))
-        if not is_continuous(space):
-            return action
-        share = (np.reshape(action, space.shape) - space.low) / np.where(
-            space.high > space.low, space.high - space.low, 1
-        )
+    def _values(self, bins: Any, box: Box) -> Any:
+        share = np.reshape(bins, box.shape) / (self._bins - 1)
+        values = (1 - share) * box.low + share * box.high
+        return np.asarray(values.clip(box.low, box.high), box.dtype)
+
+    def _nearest_bins(self, values: Any, box: Box) -> Any:
+        width = np.where(box.high > box.low, box.high - box.low, 1)
+        share = (np.reshape(values, box.shape) - box.low) / width
         return np.ravel(share.clip(0, 1) * (self._bins - 1)).round().astype(int)
 
-    def _offered(self, space: Any) -> gymnasium.Space[Any]:
-        if isinstance(space, gymnasium.spaces.Dict):
-            return gymnasium.spaces.Dict([(key, self._offered(inner)) for key, inner in space.items()])
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return gymnasium.spaces.Tuple(map(self._offered, space))
+    def _offered(self, space: Any) -> Any:
+        if isinstance(space, Dict):
+            return Dict([(key, self._offered(inner)) for key, inner in space.items()])
+        if isinstance(space, Tuple):
+            return Tuple(map(self._offered, space))
         if not is_continuous(space):
-            return deepcopy(space)  # type: ignore[no-any-return]
+            return deepcopy(space)
         describe_actions("the environment", space)  # It refuses one that is unbounded.
-        return gymnasium.spaces.MultiDiscrete(np.full(space.low.size, self._bins))
-
-    def _meant(self, action: Any, space: Any) -> Any:
-        if isinstance(space, gymnasium.spaces.Dict):
-            return {key: self._meant(action[key], inner) for key, inner in space.items()}
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return tuple(map(self._meant, action, space))
-        if not is_continuous(space):
-            return action
-        share = np.reshape(action, space.shape) / (self._bins - 1)
-        return np.asarray(((1 - share) * space.low + share * space.high).clip(space.low, space.high), space.dtype)
+        return MultiDiscrete(np.full(space.low.size, self._bins))
 
 
 class ClipObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
@@ -113,38 +112,29 @@ class ClipObservation(gymnasium.ObservationWrapper[Any, Any, Any]):
     def __init__(self, env: Env, low: float = -np.inf, high: float = np.inf, keys: Sequence[str] = ()) -> None:
         if not low < high or (np.isinf(low) and np.isinf(high)):
             raise TypeError("the arguments must give low, high or both, with low below high")
-        if missing := set(keys) - set(getattr(env.observation_space, "spaces", ())):
+        parts: Any = getattr(env.observation_space, "spaces", ())
+        if missing := set(keys) - set(parts):
             raise TypeError(f"the argument keys names {missing.pop()!r}, which the observation does not have")
         super().__init__(env)
         self._limits = low, high
-        self._keys = keys
+        self._clipped = Dict({key: parts[key] for key in keys}) if keys else env.observation_space
 
     def observation(self, observation: Any) -> Any:
-        space: Any = self.observation_space
-        if self._keys:
-            return observation | {key: self._clipped(observation[key], space[key]) for key in self._keys}
-        return self._clipped(observation, space)
-
-    def _clipped(self, value: Any, space: gymnasium.Space[Any]) -> Any:
-        if isinstance(space, gymnasium.spaces.Dict):
-            return {
-                key: self._clipped(inner, space[key]) if key in space.spaces else inner for key, inner in value.items()
-            }
-        if isinstance(space, gymnasium.spaces.Tuple):
-            return tuple(map(self._clipped, value, space))
-        return np.clip(value, *self._limits) if space.dtype is not None and space.dtype.kind == "f" else value
+        return map_floats(lambda values, _: np.clip(values, *self._limits), observation, self._clipped)
 
 
 class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Puts what `action_masks()` returns into info. That method is how sb3-contrib's environments give a mask."""
 
+    masks_in_info = True
+
     @classmethod
     def if_needed(cls, env: Env) -> Env:
-        has_method = may_be_masked(env.action_space) and env.has_wrapper_attr("action_masks")
-        is_needed = has_method and callable(env.get_wrapper_attr("action_masks"))
-        return cls(env) if is_needed and not env.has_wrapper_attr("masks_in_info") else env
-
-    masks_in_info = True
+        """Wrap `env` if it has that method, and has no such wrapper yet."""
+        if not may_be_masked(env.action_space) or env.has_wrapper_attr("masks_in_info"):
+            return env
+        has_method = env.has_wrapper_attr("action_masks") and callable(env.get_wrapper_attr("action_masks"))
+        return cls(env) if has_method else env
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(**arguments)
@@ -158,18 +148,28 @@ class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
         return info if MASK in info else info | {MASK: self.env.get_wrapper_attr("action_masks")()}
 
 
-class _RevertedInterventions(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Around a wrapper that changes the actions, and can tell which of its own an executed one stands for."""
+class _RevertsInterventions(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Goes around a wrapper that changes actions. `revert` tells which of its own an executed action stands for."""
+
+    def __init__(self, env: Env, revert: Callable[[Any], Any]) -> None:
+        super().__init__(env)
+        self._revert = revert
 
     def step(self, action: Any) -> Any:
         *results, info = self.env.step(action)
         if info.get(INTERVENTION) is not None:
-            info = info | {INTERVENTION: self.env.get_wrapper_attr("revert_action")(np.ravel(info[INTERVENTION]))}
+            info = info | {INTERVENTION: self._revert(info[INTERVENTION])}
         return *results, info
 
 
+def _discretize_boxes(env: Env, bins: int) -> Env:
+    inner = DiscretizeBoxes(env, bins)
+    return _RevertsInterventions(inner, inner.revert_action)
+
+
 def _discretize_action(env: Env, **arguments: Any) -> Env:
-    return _RevertedInterventions(gymnasium.wrappers.DiscretizeAction(env, **arguments))
+    inner: Any = gymnasium.wrappers.DiscretizeAction(env, **arguments)
+    return _RevertsInterventions(inner, lambda action: inner.revert_action(np.ravel(action)))
 
 
 class _SummedInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -187,10 +187,11 @@ class _SummedInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation):
-    """Gymnasium's own keeps only the last info, so `env.info_sum` would miss the skipped steps."""
+    """Gymnasium's wrapper, but it sums the values of `env.info_sum` over the skipped steps, whose info that drops."""
 
     def __init__(self, env: Env, summed: Sequence[str] = (), **arguments: Any) -> None:
-        super().__init__(inner := _SummedInfo(env, summed), **arguments)
+        inner = _SummedInfo(env, summed)
+        super().__init__(inner, **arguments)
         self._sums = inner.sums
 
     def step(self, action: Any) -> Any:
@@ -200,45 +201,48 @@ class _MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation):
 
 # Those of Gymnasium that take plain data, write no files, and keep no statistics that actors would not share.
 _GYMNASIUM = (
-    *("ClipReward", "DelayObservation", "DiscretizeAction", "FilterObservation", "FlattenObservation"),
+    *("ClipReward", "DelayObservation", "FilterObservation", "FlattenObservation"),
     *("GrayscaleObservation", "RescaleObservation", "ReshapeObservation"),
     *("ResizeObservation", "StickyAction", "TimeAwareObservation", "TimeLimit"),
 )
-_WRAPPERS: dict[str, Callable[..., Env]] = {
+_BUILT_IN: dict[str, Callable[..., Env]] = {
+    **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM},
     "ActionRepeat": ActionRepeat,
     "ClipObservation": ClipObservation,
-    "DiscretizeBoxes": DiscretizeBoxes,
+    "DiscretizeBoxes": _discretize_boxes,
     "MaxAndSkipObservation": _MaxAndSkip,
-    **{name: getattr(gymnasium.wrappers, name) for name in _GYMNASIUM if hasattr(gymnasium.wrappers, name)},
 }
-if "DiscretizeAction" in _WRAPPERS:
-    _WRAPPERS["DiscretizeAction"] = _discretize_action
-_BUILT_IN = dict(_WRAPPERS)
-_ADDED_LATER = ("ClipObservation", "DiscretizeBoxes")
-"""Programs have registered their own under these names."""
-
-
-def is_built_in_wrapper(entry: dict[str, Any]) -> bool:
-    return (name := str(entry.get("name"))) in _BUILT_IN and _WRAPPERS[name] is _BUILT_IN[name]
+if hasattr(gymnasium.wrappers, "DiscretizeAction"):  # Older versions of Gymnasium lack it.
+    _BUILT_IN["DiscretizeAction"] = _discretize_action
+_WRAPPERS = dict(_BUILT_IN)
 
 
 def register_wrapper(name: str, wrapper: Callable[..., Env]) -> None:
-    """Let `env.wrappers` name a function or class that takes an environment and keyword arguments."""
-    if name in _BUILT_IN and name not in _ADDED_LATER:
-        raise UsageError(f"apex has a wrapper named {name!r} itself: choose another name")
+    """Let `env.wrappers` name a function or class that takes an environment and keyword arguments.
+
+    It may take the place of a built-in one, so that a version of apex that adds a wrapper breaks no program.
+    """
+    if name in _BUILT_IN:
+        log.warning("your wrapper takes the place of the built-in wrapper %r", name)
     _WRAPPERS[name] = wrapper
+
+
+def is_built_in_wrapper(entry: dict[str, Any]) -> bool:
+    """Whether an entry of `env.wrappers` names one of apex's or Gymnasium's, and not the user's code."""
+    name = str(entry.get("name"))
+    return name in _BUILT_IN and _WRAPPERS[name] is _BUILT_IN[name]
 
 
 def find_wrapper(entry: dict[str, Any], summed: Sequence[str]) -> tuple[Callable[..., Env], dict[str, Any]]:
     """The wrapper that an entry of `env.wrappers` names, and its arguments. TOML's arrays become tuples."""
-    if not isinstance(name := entry.get("name"), str):
+    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
+    name = arguments.pop("name", None)
+    if not isinstance(name, str):
         raise UsageError(
             f'each of env.wrappers needs a name, as in {{name = "ActionRepeat", times = 4}}, unlike {entry}'
         )
     if name not in _WRAPPERS:
         raise unknown("wrapper", name, _WRAPPERS)
-    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
-    del arguments["name"]
-    return _WRAPPERS[name], arguments | (
-        {"summed": summed} if name in ("ActionRepeat", "MaxAndSkipObservation") else {}
-    )
+    if _WRAPPERS[name] in (ActionRepeat, _MaxAndSkip):
+        arguments["summed"] = summed
+    return _WRAPPERS[name], arguments

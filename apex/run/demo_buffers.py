@@ -1,8 +1,11 @@
-"""The two replays beside a run's own, which play does not evict from. Each is made when it gets its first item."""
+"""The demo buffers: two replays beside a run's own, for demonstrations and for interventions.
+
+Play does not evict from them, and each is made when it gets its first item. The run's folder has their blocks too, in
+files from which a server that has lost them is filled again.
+"""
 
 import hashlib
 import json
-import secrets
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -23,13 +26,18 @@ from apex.store.address import key
 Kind = Literal["demos", "interventions"]
 KINDS: tuple[Kind, ...] = ("demos", "interventions")
 MAX_DEMOS = 2_000_000
-"""In items. The learner's sum tree for them is this large from the start."""
+"""The most items of demonstrations. The learner's sum tree for them is this large from the start."""
+
+FORMAT = 1
+_SIZES = struct.Struct("<IQ")  # A block's items and bytes.
+_SUFFIX = ".lz4"
 
 
 def create_kept(run: Run, kind: Kind) -> Storage:
-    bound = run.manifest.settings["replay"]["intervention_capacity"]
+    """Open a demo buffer, and create it first if there is none."""
+    capacity = MAX_DEMOS if kind == "demos" else run.manifest.settings["replay"]["intervention_capacity"]
     main = run.storage.manifest
-    wanted = Manifest(main.fields, MAX_DEMOS if kind == "demos" else bound, main.alpha, (f"{run.name}.{kind}",))
+    wanted = Manifest(main.fields, capacity, main.alpha, (f"{run.name}.{kind}",))
     storage = Storage.create(run.store, run.name, wanted, home=kind)
     storage.fence = run.storage.fence
     return storage
@@ -38,7 +46,8 @@ def create_kept(run: Run, kind: Kind) -> Storage:
 def open_kept(run: Run, kind: Kind) -> Storage | None:
     if not run.store.call("HGET", key(run.name, kind), "ready"):
         return None
-    (storage := Storage.open(run.store, run.name, home=kind)).fence = run.storage.fence
+    storage = Storage.open(run.store, run.name, home=kind)
+    storage.fence = run.storage.fence
     return storage
 
 
@@ -46,17 +55,17 @@ def kept_sizes(run: Run) -> dict[str, int]:
     sizes = dict.fromkeys(map(str, KINDS), 0)
     for kind in KINDS:
         with suppress(NotFoundError):
-            sizes[kind] = storage.stats().size if (storage := open_kept(run, kind)) else 0
+            if storage := open_kept(run, kind):
+                sizes[kind] = storage.stats().size
     return sizes
 
 
-FORMAT = 1
-_SIZES = struct.Struct("<IQ")  # A block's items and bytes.
-_SUFFIX = ".lz4"
-
-
 class DemoFile(NamedTuple):
-    """Its name is a hash of its blocks, so the same items have one file, whichever source they came from."""
+    """A compressed file of blocks.
+
+    One of demonstrations is named by a hash of its blocks and their number of items. The same items thus have one
+    file, whichever source they came from.
+    """
 
     path: Path
 
@@ -64,13 +73,13 @@ class DemoFile(NamedTuple):
     def items(self) -> int:
         return int(self.path.stem.partition("-")[2])
 
-    def blocks(self, fields: str) -> Iterator[Block]:
-        """`fields` describes an item, as it did when the file was written."""
+    def blocks(self, layout: Layout) -> Iterator[Block]:
+        """Read the blocks. Raises `FormatError` if they were written with another layout."""
         try:
             with lz4.frame.open(self.path) as file:
                 header = json.loads(file.readline(1 << 24))
                 check_format(str(self.path), header["format"], FORMAT)
-                if header["fields"] != fields:
+                if header["fields"] != _fields_text(layout):
                     raise FormatError(f"{self.path} has the items of another kind of run: remove it")
                 while sizes := file.read(_SIZES.size):
                     items, size = _SIZES.unpack(sizes)
@@ -83,14 +92,16 @@ def demo_files(folder: Path) -> list[DemoFile]:
     return [DemoFile(path) for path in sorted(folder.glob(f"*-*{_SUFFIX}")) if path.stem.partition("-")[2].isdecimal()]
 
 
-def stage(path: Path, fields: str, blocks: Iterable[Block]) -> DemoFile:
-    """Write them to `path`. Returns the file that they become, beside it, by being renamed."""
-    digest, items = hashlib.sha256(), 0
+def write_blocks(path: Path, layout: Layout, blocks: Iterable[Block]) -> DemoFile:
+    """Write blocks to `path`. Returns the file of demonstrations, beside it, that `path` may be renamed to."""
+    digest = hashlib.sha256()
+    items = 0
     with writing(path), path.open("wb") as raw:
         with lz4.frame.open(raw, "wb", content_checksum=True, block_checksum=True) as file:
-            file.write(json.dumps({"format": FORMAT, "fields": fields}).encode() + b"\n")
+            file.write(json.dumps({"format": FORMAT, "fields": _fields_text(layout)}).encode() + b"\n")
             for block in blocks:
-                file.write(content := _SIZES.pack(block.items, len(block.data)) + block.data)
+                content = _SIZES.pack(block.items, len(block.data)) + block.data
+                file.write(content)
                 digest.update(content)
                 items += block.items
         raw.flush()
@@ -98,9 +109,5 @@ def stage(path: Path, fields: str, blocks: Iterable[Block]) -> DemoFile:
     return DemoFile(path.with_name(f"{digest.hexdigest()[:32]}-{items}{_SUFFIX}"))
 
 
-def staging_path(folder: Path) -> Path:
-    return folder / f".{secrets.token_hex(8)}.partial"
-
-
-def fields_text(layout: Layout) -> str:
+def _fields_text(layout: Layout) -> str:
     return json.dumps({name: asdict(field) for name, field in layout.fields.items()})

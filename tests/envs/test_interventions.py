@@ -38,6 +38,7 @@ gymnasium.register("Overridden-v0", Overridden)
         ([], [3, 4, 5], 2),
         (['env.wrappers=[{name="ActionRepeat", times=2}]'], [2, 4], 2),
         (["env.kwargs.is_box=true", 'env.wrappers=[{name="DiscretizeAction", bins=4}]'], [3, 4, 5], 3),
+        (["env.kwargs.is_box=true", 'env.wrappers=[{name="DiscretizeBoxes", bins=9}]'], [3, 4, 5], 7),
         (["env.kwargs.is_box=true", "run.preset=dpg"], [3, 4, 5], 7),
     ],
 )

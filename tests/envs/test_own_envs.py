@@ -56,6 +56,14 @@ def test_arguments_and_wrappers_come_from_settings_that_survive_being_saved(tmp_
     assert outcome.rewards.tolist() == [6, 7]
 
 
+def test_a_wrapper_of_the_users_takes_the_place_of_a_built_in_one_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("apex.envs.wrappers._WRAPPERS", dict(apex.envs.wrappers._WRAPPERS))
+    apex.register_wrapper("ActionRepeat", lambda env: gymnasium.wrappers.TransformReward(env, lambda reward: -reward))
+    assert "takes the place of the built-in wrapper 'ActionRepeat'" in caplog.text
+    envs = make("CartPole-v1", wrappers=[{"name": "ActionRepeat"}])
+    assert envs.step(np.zeros(1, int)).rewards.tolist() == [-1]
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
