@@ -67,7 +67,10 @@ def own_server(tmp_path):
     server.stop()
 
 
-@pytest.fixture(params=["redis-server-7.0", "redis-server-8", "valkey-server-9"])
+NEWER_SERVERS = [pytest.param(server, marks=pytest.mark.full) for server in ("redis-server-8", "valkey-server-9")]
+
+
+@pytest.fixture(params=["redis-server-7.0", *NEWER_SERVERS])
 def each_server(request, monkeypatch):
     """Servers that start during the test are of this kind. scripts/test.sh installs them."""
     folder = Path(sys.prefix, "servers", request.param, "bin")

@@ -134,6 +134,7 @@ def test_a_turn_based_game_is_refused_as_such(convert, masks, monkeypatch):
         envs.step(np.zeros(2, int))
 
 
+@pytest.mark.full
 def test_a_pettingzoo_environment_is_checked_trained_and_scored(apex):
     env = "--env=mpe2:simple_spread_v4"
     assert "up to 3, which share" in apex.run("check", env, "--seconds=0.5")

@@ -1,0 +1,110 @@
+"""Seeds real faults into a scratch copy of the tree, one at a time, and shows which test catches each.
+
+    python -m scripts.seeded_faults              # all of them
+    python -m scripts.seeded_faults no-fence     # only those that are named
+
+Only the tests of a plain `scripts/test.sh` count, and not those marked `full`. A test has caught a fault if it fails
+with the fault and passes without it. The script exits with 0 only if every fault is caught.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    path: str
+    """The file to change, within apex/."""
+    right: str
+    """Text that is in the file exactly once."""
+    wrong: str
+    """What takes its place."""
+    likeliest: str
+    """The file or folder within tests/ to try first. It only saves time, since all other tests follow."""
+
+
+FAULTS: list[Fault] = []
+
+
+def check_faults_fit(faults: list[Fault]) -> None:
+    """Exit with a line for each fault that no longer fits the source."""
+    complaints = []
+    for fault in faults:
+        path = ROOT / "apex" / fault.path
+        count = path.read_text().count(fault.right) if path.exists() else 0
+        if count != 1:
+            complaints.append(f"{fault.name}: apex/{fault.path} has {fault.right!r} {count} times, and not once")
+        if not (ROOT / "tests" / fault.likeliest).exists():
+            complaints.append(f"{fault.name}: there is no tests/{fault.likeliest}")
+    if complaints:
+        sys.exit("\n".join([*complaints, "Fit these faults to the code again, in scripts/seeded_faults.py."]))
+
+
+def copy_tree(scratch: Path) -> None:
+    """Copy the files that git does not ignore, as they are now."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(command, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, scratch / name)
+
+
+def first_failure(tree: Path, *arguments: str) -> str | None:
+    """Run pytest on the code in `tree`, and return the id of the first test that fails."""
+    command = [sys.executable, "-m", "pytest", "--exitfirst", "-m", "not full", "-qq", "--tb=no", "-rfE", *arguments]
+    # Cached bytecode goes by a file's size and its second of change, so it could outlast a fault.
+    variables = os.environ | {"PYTHONPATH": str(tree), "PYTHONDONTWRITEBYTECODE": "1"}
+    result = subprocess.run(command, cwd=tree, env=variables, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        return None
+    failure = re.search(r"^(?:FAILED|ERROR) (\S+::\w+(?:\[.*?\])?)(?: - |$)", result.stdout, re.MULTILINE)
+    if failure is None:
+        sys.exit(f"pytest could not run the tests:\n{result.stdout}{result.stderr}")
+    return failure[1]
+
+
+def find_catcher(fault: Fault, tree: Path) -> str | None:
+    """Return the id of a test that catches the fault. Afterwards `tree` is as it was."""
+    path, likeliest = tree / "apex" / fault.path, f"tests/{fault.likeliest}"
+    source = path.read_text()
+    path.write_text(source.replace(fault.right, fault.wrong))
+    test = first_failure(tree, likeliest) or first_failure(tree, "--numprocesses=4", f"--ignore={likeliest}")
+    path.write_text(source)
+    if test and first_failure(tree, test):
+        sys.exit(f"{test} fails without any fault: mend that first")
+    return test
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="FAULT", help=", ".join(fault.name for fault in FAULTS))
+    names = parser.parse_args().names
+    if unknown := set(names) - {fault.name for fault in FAULTS}:
+        parser.error(f"there is no fault named {', '.join(sorted(unknown))}: --help lists them")
+    faults = [fault for fault in FAULTS if fault.name in names or not names]
+    check_faults_fit(faults)
+
+    caught = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_tree(Path(scratch))
+        for fault in faults:
+            test = find_catcher(fault, Path(scratch))
+            print(f"{fault.name}: {test or 'MISSED'}", flush=True)
+            if test:
+                caught += 1
+    print(f"{caught} of {len(faults)} faults were caught")
+    sys.exit(0 if caught == len(faults) else 1)
+
+
+if __name__ == "__main__":
+    main()
