@@ -286,6 +286,7 @@ def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_wi
         apex.load_policy(results.folder)
 
 
+@pytest.mark.full
 def test_an_agent_for_a_box_learns_resumes_and_is_exported(tmp_path):
     apex.register_agent("mine", Sac)
     settings = SMALL | {"agent.kind": "mine", "replay.samples_per_insert": 6, "optimizer.learning_rate": 1e-2}

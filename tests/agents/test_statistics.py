@@ -99,8 +99,16 @@ def test_exploration_stays_wide_until_a_reward_has_been_seen():
     "agent",
     [
         {},
-        {"agent.kind": "r2d2", "r2d2.size": 8, "replay.min_size": 20},
-        {"env.kwargs.is_box": True, "sac.critic_layers": [16], "replay.alpha": 0.5, "agent.first_priority": "actor"},
+        pytest.param({"agent.kind": "r2d2", "r2d2.size": 8, "replay.min_size": 20}, marks=pytest.mark.full),
+        pytest.param(
+            {
+                "env.kwargs.is_box": True,
+                "sac.critic_layers": [16],
+                "replay.alpha": 0.5,
+                "agent.first_priority": "actor",
+            },
+            marks=pytest.mark.full,
+        ),
         {"env.kwargs.is_box": True, "dpg.critic_layers": [16]},
     ],
     ids=["dqn", "r2d2", "sac", "dpg"],

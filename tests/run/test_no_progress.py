@@ -42,6 +42,7 @@ def test_an_actors_error_is_the_likeliest_cause(store, name):
     assert likely_cause(run) == "no licence"
 
 
+@pytest.mark.full
 def test_a_run_whose_actors_never_come_fails_and_one_that_can_have_none_does_not(apex):
     assert "there are none" in apex.learner("--time-limit=0.2").ends(1).splitlines()[-1]
     with pytest.raises(ApexError, match=r"without a single new step.*there are none"):

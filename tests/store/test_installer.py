@@ -75,6 +75,7 @@ def test_without_a_channel_or_leave_it_says_what_to_install(apex, bare, tmp_path
     assert not list(tmp_path.glob("cache/apex/servers/[!.]*"))
 
 
+@pytest.mark.full
 def test_train_installs_a_server_and_uses_it(apex, bare):
     program = sys.executable, "-c", BARE + "from apex.cli import main; main()"
     assert "installing redis-server" in apex.run("train", *QUICK, "--steps=300", program=program, private=True, **bare)

@@ -31,7 +31,9 @@ QUICK = [
 """Settings for tests of the plumbing, in which nothing has to be learned."""
 QUICK_SETTINGS = dict(option.removeprefix("--set=").split("=") for option in QUICK)
 """The same, for `apex.train`."""
-PACED = "--set=env.kwargs.pause=1e-3"
+PACED = "--set=env.kwargs.pause=2e-3"
+ENDLESS = ["--steps=1e9", "--set=replay.samples_per_insert=4"]
+"""Follows QUICK, for a run that its test stops. Tests wait for updates, and this way each costs the actor few steps."""
 
 
 def wait_for(condition, what, timeout=90):
@@ -128,10 +130,11 @@ class Commands:
         return self.start(*arguments, **options).ends(code)
 
     def learner(self, *arguments, env="Counting-v0"):
-        """Its run is endless, and so is paced: while a test waits for a lease, the cores are free for others."""
-        if env in ("Counting-v0", "Troubled-v0") and not any(word.startswith("--steps") for word in arguments):
-            arguments = (*arguments, PACED)
-        return self.start("learner", f"--env={env}", f"--import={TOY_ENVS}", *QUICK, "--steps=1e9", *arguments)
+        """Without --steps its run is endless, and paced, so that the cores are free while a test waits."""
+        if not any(word.startswith("--steps") for word in arguments):
+            pace = [PACED] if env in ("Counting-v0", "Troubled-v0") else []
+            arguments = (*ENDLESS, *pace, *arguments)
+        return self.start("learner", f"--env={env}", f"--import={TOY_ENVS}", *QUICK, *arguments)
 
     def actor(self, actor_id=0, *arguments, **variables):
         return self.start("actor", f"--id={actor_id}", f"--import={TOY_ENVS}", *arguments, **variables)

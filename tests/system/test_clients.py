@@ -15,7 +15,7 @@ from apex.client import Client, RefusedError
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from tests.support.audit import audit_counting
-from tests.support.processes import QUICK, TOY_ENVS, read_csv, wait_for
+from tests.support.processes import PACED, QUICK, TOY_ENVS, read_csv, wait_for
 from tests.support.servers import free_port
 from tests.support.toy_envs import Counting, Gated, episode_length
 
@@ -31,7 +31,7 @@ def rollout(apex, env, *arguments, **options):
 
 def test_steps_arrive_once_on_a_cluster_though_a_client_and_an_actor_die(apex, cluster):
     apex.url = cluster.url
-    clients = [rollout(apex, "Counting-v0", "--envs=4", "--set=env.kwargs.pause=1e-3") for _ in range(2)]
+    clients = [rollout(apex, "Counting-v0", "--envs=4", PACED) for _ in range(2)]
     actor = apex.start("actor", "--id=0")
     learner = apex.learner("--set=replay.capacity=3e6", "--set=actor.episode_timeout=5", env="remote")
     apex.trains()
@@ -76,6 +76,7 @@ def test_a_client_learns_and_its_greedy_episodes_are_scored_apart(apex):
     assert json.loads(score)["mean"] > 0.7
 
 
+@pytest.mark.full
 def test_memory_masks_stacks_and_logged_values_reach_a_client(apex):
     settings = ["env.frame_stack=2", 'env.info_last=["parts/t"]', "r2d2.size=8", "replay.min_size=20"]
     settings += ["replay.samples_per_insert=2", "learner.batch_size=8", "actor.max_open_episodes=5"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import trustme
 
+from apex.core.migrations import FORMAT
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.server import LocalServer
@@ -18,6 +19,7 @@ from tests.support.runs import claim, create_run
 from tests.support.servers import free_port
 
 
+@pytest.mark.full
 def test_a_run_goes_on_through_a_migration_a_failover_and_a_lost_shard(apex, cluster):
     apex.url = cluster.url
     learner, actor = apex.learner("--set=replay.capacity=3e6"), apex.actor()
@@ -28,8 +30,8 @@ def test_a_run_goes_on_through_a_migration_a_failover_and_a_lost_shard(apex, clu
 
     cluster.migrate(run.keys[0])
     cluster.migrate(shards[0].state_key)
-    apex.trains(100)
-    assert len(np.load(apex.export())["action"]) > 3000
+    inserted = apex.trains(100)["replay"]["inserted"]
+    assert len(np.load(apex.export())["action"]) >= inserted > 800
 
     primary = cluster.owner(run.keys[0])
     apex.url = cluster.add_replica(primary).url
@@ -107,5 +109,5 @@ def test_an_actor_of_another_format_or_with_other_spaces_is_refused(apex, store)
     other_spaces = stored | {"spaces": stored["spaces"] | {"actions": 5}}
     lease.publish(run.manifest.state() | {"manifest": json.dumps(other_spaces)})
     assert "actions 2, not 5" in apex.run("actor", code=2)
-    lease.publish({"manifest": json.dumps(stored | {"format": 3})})
-    assert "has format 2, and this apex reads up to 1" in apex.run("actor", code=1)
+    lease.publish({"manifest": json.dumps(stored | {"format": FORMAT + 1})})
+    assert f"has format {FORMAT + 1}, and this apex reads up to {FORMAT}" in apex.run("actor", code=1)

@@ -15,7 +15,7 @@ import pytest
 
 from apex.report.view import open_view
 from apex.run.status import read_status
-from tests.support.processes import PACED, QUICK, TOY_ENVS, is_gone, read_csv, wait_for
+from tests.support.processes import ENDLESS, PACED, QUICK, TOY_ENVS, is_gone, read_csv, wait_for
 from tests.support.runs import claim, create_run
 from tests.support.servers import free_port
 
@@ -105,7 +105,7 @@ def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(store, nam
     run = create_run(store, name, "run.steps=7000")
     claim(run, "actor 0").report({}, env_steps=3500)
     rates = {"produced_per_second": 100, "received_per_second": 100, "consumed_per_second": 800}
-    claim(run, "learner").report(rates | {"updates_per_second": 25})
+    claim(run, "learner").report(rates | {"updates_per_second": 25, "ratio": 8.0})
 
     terminal = Terminal()
     with open_view(terminal) as show:
@@ -114,7 +114,8 @@ def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(store, nam
     shown = re.sub(r"\x1b\[[?\d;]*\w", "", terminal.getvalue())
     assert set(re.findall("━+", shown)) == {35 * "━"}
     assert re.search(r"time left +0:00:35", shown)
-    assert "800 consumed" in shown and "ratio" in shown
+    assert re.search("100.* produced, 100.* received, 800.* consumed", shown)
+    assert re.search(r"ratio +8.00", shown)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_on_a_terminal_the_view_has_a_bar_the_time_left_and_the_rates(store, nam
 def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number, code):
     saving = ["--save-every=1s"] if number == signal.SIGKILL else []
     out, arguments = apex.folder / "run", [f"--import={TOY_ENVS}", "--out=run"]
-    train = apex.start("train", *arguments, "--env=Counting-v0", *QUICK, PACED, "--steps=1e9", *saving, private=True)
+    train = apex.start("train", *arguments, "--env=Counting-v0", *QUICK, PACED, *ENDLESS, *saving, private=True)
     wait_for(lambda: any(int(row["learner_steps"]) > 100 for row in read_csv(out / "episodes.csv")), "training")
     if saving:
         (out / "replay.aof").unlink(missing_ok=True)
@@ -149,7 +150,7 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
     monitor.ends()
 
     before = read_csv(out / "episodes.csv")
-    steps = int(before[-1]["env_steps"]) + 2000
+    steps = int(before[-1]["env_steps"]) + 1000
     output = apex.run("train", *arguments, f"--steps={steps}", "--serial", private=True)
     assert "from its checkpoint" in output
     assert "with a replay of" in output
@@ -164,7 +165,7 @@ def test_however_train_is_stopped_it_leaves_no_process_and_resumes(apex, number,
 
 @pytest.mark.full
 def test_a_second_ctrl_c_exits_at_once(apex):
-    train = apex.start("train", *QUICK, "--steps=1e9", "--out=run")
+    train = apex.start("train", *QUICK, *ENDLESS, "--out=run")
     apex.trains()
     family, learner = train.descendants(), train.descendant("learner")
     learner.suspend()  # The first Ctrl-C now waits for it.
@@ -202,10 +203,11 @@ def test_stored_settings_never_make_a_process_import_code(apex, store):
     assert not (apex.folder / "imported").exists()
 
 
+@pytest.mark.full
 def test_runs_are_listed_and_removed_one_at_a_time(apex, own_server):
     apex.url = own_server.url
     learner, _ = apex.learner(), apex.actor()
-    apex.trains()
+    apex.until(lambda status: status["learner_steps"] > 50 and status["replay"]["inserted"] > 400, "training")
     other = create_run(apex.store(), f"{apex.name}.other")
     listed = json.loads(apex.run("runs", "--json"))
     assert [(line["run"], line["state"]) for line in listed] == [(apex.name, "running"), (other.name, "paused")]

@@ -12,7 +12,7 @@ from tests.support.processes import QUICK, QUICK_SETTINGS, TOY_ENVS, read_csv, w
 from tests.support.toy_envs import episode_length
 
 
-@pytest.mark.parametrize(("actors", "shards"), [pytest.param(1, 1, marks=pytest.mark.full), (3, 2)])
+@pytest.mark.parametrize(("actors", "shards"), [(1, 1), pytest.param(3, 2, marks=pytest.mark.full)])
 def test_every_step_arrives_once_and_the_ratio_holds(apex, actors, shards):
     helpers = [apex.actor(number) for number in range(actors)]
     for actor in helpers:

@@ -1,5 +1,7 @@
 """`apex status` on runs that do not learn, each for its own reason, and on runs that do."""
 
+import tomllib
+
 import numpy as np
 import pytest
 
@@ -23,7 +25,7 @@ FAULTS = {
     "runaway_values": (
         "running away",
         "Counting-v0",
-        ["agent.head=scalar", "agent.target_every=1", "agent.double=false", "optimizer.learning_rate=300"],
+        ['agent.head="scalar"', "agent.target_every=1", "agent.double=false", "optimizer.learning_rate=300"],
     ),
     "concentrated_priorities": (
         "most of the priority",
@@ -33,10 +35,11 @@ FAULTS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", FAULTS)
 def test_a_fault_is_named(apex, kind):
     words, env, assignments = FAULTS[kind]
-    settings = SMALL | dict(each.split("=") for each in assignments)
+    settings = SMALL | tomllib.loads("\n".join(assignments))
     reports = []
 
     def stop_once_named(progress):
@@ -48,9 +51,10 @@ def test_a_fault_is_named(apex, kind):
     assert results.reason == "the callback stopped it"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options",
-    [[], pytest.param(["--env=Valve-v0", "--set=env.kwargs.is_box=true", "--preset=dpg"], marks=pytest.mark.full)],
+    [[], ["--env=Valve-v0", "--set=env.kwargs.is_box=true", "--preset=dpg"]],
 )
 def test_a_healthy_run_has_no_finding_and_explains_itself(apex, options):
     settings = ["--set=replay.capacity=4000", "--set=replay.alpha=0.3", "--set=agent.gamma=0.9"]

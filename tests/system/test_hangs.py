@@ -11,6 +11,7 @@ CODE = f"--import={Path(TOY_ENVS).with_name('stuck_envs.py')}"
 STUCK = [CODE, "--env=Stuck-v0", *QUICK, "--set=actor.envs=1"]
 
 
+@pytest.mark.full
 def test_a_serial_run_and_its_evaluation_go_on_after_a_deadlock_that_holds_the_interpreter_lock(apex):
     hangs = ["--set=env.kwargs.how=lock", "--set=env.kwargs.after=200", "--set=env.step_timeout=1"]
     output = apex.start("train", *STUCK, *hangs, "--serial", "--steps=400", private=True).ends()

@@ -43,6 +43,7 @@ def test_a_serial_run_repeats_learns_and_is_scored_as_it_was_trained(apex):
     assert not list((apex.folder / "elsewhere").iterdir())
 
 
+@pytest.mark.full
 def test_the_printed_settings_are_toml_and_pass_the_check(apex):
     (apex.folder / "rude.toml").write_text(printed := stdout_of(apex, "config", *RUDE))
     assert tomllib.loads(printed)["env"]["kwargs"] == {"size": [8]}

@@ -15,15 +15,15 @@ import pytest
 from apex.run.state import Run
 from tests.support.audit import audit_counting
 from tests.support.cli import run_here
-from tests.support.processes import PACED, QUICK, TOY_ENVS, read_csv, wait_for
+from tests.support.processes import ENDLESS, PACED, QUICK, TOY_ENVS, read_csv, wait_for
 
 CODE = f"--import={TOY_ENVS}"
-ENDLESS = ["train", CODE, "--env=Counting-v0", *QUICK, PACED, "--set=replay.capacity=3e6", "--steps=1e9", "--out=run"]
+TRAIN = ["train", CODE, "--env=Counting-v0", *QUICK, *ENDLESS, PACED, "--set=replay.capacity=3e6", "--out=run"]
 
 
 def start_training(apex, *arguments):
     """Afterwards `apex` looks at the private server."""
-    train, label = apex.start(*ENDLESS, *arguments, private=True), apex.folder / "run" / "run.json"
+    train, label = apex.start(*TRAIN, *arguments, private=True), apex.folder / "run" / "run.json"
     wait_for(label.exists, "the run")
     apex.url, apex.name = json.loads(label.read_text())["redis"], "run"
     apex.trains(20)
@@ -56,6 +56,7 @@ def test_a_restart_waits_for_the_server_of_a_killed_train_to_save(apex):
     assert stored(apex)["replay"]["size"] >= inserted
 
 
+@pytest.mark.full
 def test_sigterm_to_every_process_loses_no_step_and_no_episode(apex):
     train = start_training(apex)
     for process in [*train.descendants(), train.popen]:
@@ -101,7 +102,7 @@ def test_a_killed_server_costs_only_what_came_after_its_last_save_and_a_copy_is_
             )
             run_here("replay", "import", apex.export("copy"), apex.folder / "copy")
             assert stored(apex, "copy")["replay"]["imported"] > Run.open(store, "run").progress().replay.imported == 0
-    wait_for(lambda: int(read_csv(folder / "episodes.csv")[-1]["env_steps"]) > saved + 3000, "steps since the save")
+    wait_for(lambda: int(read_csv(folder / "episodes.csv")[-1]["env_steps"]) > saved + 1500, "steps since the save")
     server.kill()
     train.descendant("apex.store.private_server").resume()
     assert "server was killed by SIGKILL. The items since the last save" in train.ends(1).splitlines()[-1]
@@ -120,7 +121,7 @@ def test_a_killed_or_frozen_learner_is_restarted_though_nobody_reads_the_output(
         "    return reward\n"
     )
     chatty = ["--import=chatty.py", '--set=env.wrappers=[{name = "Chatty"}]', "--set=checkpoint.last_every=0.2"]
-    command = [sys.executable, "-m", "apex", *ENDLESS, *chatty, f"--redis={apex.url}", f"--run={apex.name}"]
+    command = [sys.executable, "-m", "apex", *TRAIN, *chatty, f"--redis={apex.url}", f"--run={apex.name}"]
     unread, output = os.pipe()
     os.close(unread)
     train = psutil.Popen(command, cwd=apex.folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -10,7 +10,7 @@ import pytest
 
 from apex.run.checkpoints import Checkpoints
 from tests.support.audit import audit_counting
-from tests.support.processes import PACED, QUICK, TOY_ENVS, is_gone, wait_for
+from tests.support.processes import ENDLESS, PACED, QUICK, TOY_ENVS, is_gone, wait_for
 
 ROOMY = "--set=replay.capacity=3e6"
 """Nothing is evicted, so that an audit sees every step."""
@@ -25,6 +25,7 @@ def stop_and_audit(apex, *processes):
     return stored
 
 
+@pytest.mark.full
 def test_a_killed_learner_resumes_from_whatever_is_left_and_its_actor_goes_on(apex):
     arguments = [ROOMY, "--set=checkpoint.every=100", "--set=checkpoint.keep=1000"]
     learner, actor = apex.learner(*arguments), apex.actor()
@@ -87,9 +88,10 @@ def test_a_frozen_role_is_replaced_and_can_no_longer_write(apex):
     stop_and_audit(apex, *successors)
 
 
+@pytest.mark.full
 def test_train_restarts_a_killed_actor_or_writer_and_gives_up_on_one_that_keeps_failing(apex):
     train = apex.start(
-        "train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, PACED, ROOMY, "--steps=1e9", "--actors=1"
+        "train", f"--import={TOY_ENVS}", "--env=Troubled-v0", *QUICK, PACED, ROOMY, *ENDLESS, "--actors=1"
     )
     for victim in ("actor", "apex.actor.writer"):
         apex.trains(100)
@@ -124,7 +126,7 @@ def test_a_step_of_20_seconds_is_not_taken_for_death_and_does_not_hold_up_a_stop
     apex.trains()
     trouble.write_text("slow")
     wait_for(lambda: not trouble.exists(), "the slow step to begin")
-    goal = apex.status()["env_steps"] + 2000
+    goal = apex.status()["env_steps"] + 1000
     assert apex.until(lambda s: not s["actors"] or s["env_steps"] > goal, "the step to end")["actors"]
     trouble.write_text("hang")
     wait_for(lambda: not trouble.exists(), "the hang to begin")

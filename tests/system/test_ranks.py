@@ -10,7 +10,7 @@ import pytest
 
 from apex.learner.ranks import Ranks
 from apex.run.folder import RunFolder
-from tests.support.processes import QUICK, TOY_ENVS
+from tests.support.processes import ENDLESS, QUICK, TOY_ENVS
 from tests.support.rank_probe import KINDS, train
 from tests.support.servers import free_port
 
@@ -51,7 +51,7 @@ def test_two_ranks_under_torchrun_learn_and_keep_the_ratio_of_the_whole_batch(ap
 @pytest.mark.full
 def test_ranks_restore_a_lost_run_and_none_hangs_when_another_is_killed(apex, own_server):
     apex.url, port = own_server.url, free_port()
-    arguments = ["learner", *QUICK, "--steps=1e9"]
+    arguments = ["learner", *QUICK, *ENDLESS]
     (first, second), _ = [apex.start(*arguments, **meeting(rank, port)) for rank in (0, 1)], apex.actor()
     apex.trains()
     own_server.restart(empty=True)
@@ -78,10 +78,11 @@ def test_an_error_in_the_middle_of_an_update_is_shown_and_ends_every_rank(apex):
     assert "another rank of the learner has failed" in second.ends(1)
 
 
-@pytest.mark.parametrize("signalled", [pytest.param(0, marks=pytest.mark.full), 1])
+@pytest.mark.full
+@pytest.mark.parametrize("signalled", [0, 1])
 def test_a_signal_to_any_rank_stops_all_with_a_checkpoint_of_the_last_update(apex, signalled):
     port = free_port()
-    ranks = [apex.start("learner", *QUICK, "--steps=1e9", **meeting(rank, port)) for rank in (0, 1)]
+    ranks = [apex.start("learner", *QUICK, *ENDLESS, **meeting(rank, port)) for rank in (0, 1)]
     apex.actor()
     seen = apex.trains()["learner_steps"]
     ranks[signalled].signal(signal.SIGTERM)

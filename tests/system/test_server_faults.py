@@ -17,6 +17,7 @@ from tests.support.processes import read_csv, wait_for
 from tests.support.servers import Proxy
 
 
+@pytest.mark.full
 def test_every_step_lands_once_though_replies_are_lost(apex, own_server):
     proxy = Proxy(own_server.port)
     proxy.lose_every = 13
@@ -29,6 +30,7 @@ def test_every_step_lands_once_though_replies_are_lost(apex, own_server):
     proxy.close()
 
 
+@pytest.mark.full
 def test_a_run_goes_on_after_its_server_restarts_whole_older_or_empty(apex, own_server):
     apex.url = own_server.url
     processes = [apex.start("monitor", "--out=seen"), apex.actor(), apex.learner("--set=replay.capacity=3e6")]

@@ -14,7 +14,7 @@ from apex.replay.sampler import Sampler
 from apex.run.demo_buffers import open_kept
 from apex.run.state import Run
 from scripts import sparse_tasks
-from tests.support.processes import QUICK, read_csv
+from tests.support.processes import ENDLESS, QUICK, read_csv
 
 LOCK = ["--env=Lock-v0", f"--import={sparse_tasks.__file__}"]
 CODE = sparse_tasks.Lock.CODE
@@ -25,10 +25,11 @@ def watch_share_of_marked_items(monkeypatch):
     """Returns a list that gets, for each update, the share of its items that have the reward MARK."""
     shares, update = [], Trainer.update
 
-    def watched(trainer, batch, *arguments, **options):
-        rewards = batch["reward"] if "reward" in batch else batch["n_step_return"]
-        shares.append(np.mean([(item == MARK).any() for item in np.asarray(rewards)]))
-        return update(trainer, batch, *arguments, **options)
+    def watched(trainer, batches, *arguments, **options):
+        rewards = batches["reward"] if "reward" in batches else batches["n_step_return"]
+        for items in np.asarray(rewards):  # [updates, items], and [updates, items, steps] for sequences
+            shares.append(np.mean([(item == MARK).any() for item in items]))
+        return update(trainer, batches, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "update", watched)
     return shares
@@ -63,7 +64,7 @@ def test_demonstrations_solve_what_play_never_finds_and_outlast_the_replay(apex)
 def test_demonstrations_survive_an_empty_server_and_a_move_and_can_be_added_live(apex, own_server):
     apex.url = own_server.url
     first, second = record(apex.folder / "first.npz"), record(apex.folder / "second.npz", episodes=1)
-    arguments = ["learner", *LOCK, *QUICK, "--steps=1e9", "--set=checkpoint.last_every=1", f"--demos={first}"]
+    arguments = ["learner", *LOCK, *QUICK, *ENDLESS, "--set=checkpoint.last_every=1", f"--demos={first}"]
     learner, actor = apex.start(*arguments, f"--demos={first}"), apex.start("actor", LOCK[1])
 
     def has(items):
@@ -114,6 +115,7 @@ def test_every_agent_is_trained_on_what_another_run_has_recorded(apex, env, pres
     assert len(shares) > 0 and set(shares) == {0.25}
 
 
+@pytest.mark.full
 def test_a_helper_that_corrects_every_mistake_becomes_idle(apex):
     results = apex.train_here("Lock-v0", {"env.kwargs.watched": 1}, steps=12_000)
     assert results.episodes["intervention_share"][-100:].mean() < 0.02
