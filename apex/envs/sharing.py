@@ -12,7 +12,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -37,7 +37,8 @@ _PROOF = 1e6
 _BET = 0.8
 _MOST_ROUNDS = 300
 _FAILURES_AS_PROOF = 4
-_MOST_STEPS_BEFORE_GAP, _STEPS_IN_GAP = 3, 7
+_MOST_STEPS_BEFORE_GAP = 3
+_STEPS_IN_GAP = 7
 _POOLS = 16
 _SLOW_STEP = 0.001
 _SECONDS_TO_MENTION = 5.0
@@ -45,8 +46,10 @@ _SECONDS_TO_MENTION = 5.0
 
 @dataclass(frozen=True)
 class _Effort:
+    """How many steps the experiment spends."""
+
     steps_alone: int
-    """At the start, to learn which transitions are possible."""
+    """The steps at the start, which show the transitions that are possible."""
     steps_after_gap: int
     least_steps: int
     least_growth: float
@@ -74,20 +77,22 @@ def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) 
 class _Step(NamedTuple):
     before: Array
     after: Array
-    """Both are pooled. If the step ended an episode, this is its last observation."""
+    """The pooled observations before and after the step. No reset lies between them."""
     transition: int
     """A hash of the two and the action."""
-    outcome: TimeStep
+    time_step: TimeStep
 
 
 class _Play(NamedTuple):
     measurements: Array
     failure: str | None
-    """Of the step after the gap."""
+    """Why the step after the gap failed, if it did."""
     transitions: set[int]
 
 
 class _Experiment:
+    """Plays environment 0, the subject, and disturbs it with environment 1."""
+
     def __init__(self, settings: EnvSettings, build: Callable[[int], Env], stack: ExitStack) -> None:
         self._name = settings.id
         self._rng = np.random.default_rng(0)
@@ -117,7 +122,7 @@ class _Experiment:
             ) from error
 
     def run(self) -> str | None:
-        """Returns the evidence that they share a simulator, if it finds any."""
+        """Return the evidence that they share a simulator, or None if there is none."""
         mention_at = time.monotonic() + _SECONDS_TO_MENTION
         self._play_other(seed=1)
         self._subject.restart([0])
@@ -150,10 +155,12 @@ class _Experiment:
         return None
 
     def _play(self, plan: int, seed: int, effort: _Effort, *, is_disturbed: bool) -> _Play:
-        """The `plan` fixes the subject's actions, and the place of the gap."""
-        envs, actions = self._subject, np.random.default_rng(plan)
+        """Play the subject through a gap, and measure what follows. `plan` fixes its actions, and the gap's place."""
+        envs = self._subject
+        actions = np.random.default_rng(plan)
+        steps_before_gap = _MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1)
         envs.restart([seed])
-        early = [_step(envs, actions) for _ in range(_MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1))]
+        early = [_step(envs, actions) for _ in range(steps_before_gap)]
 
         # A gap's length does not depend on what happens in it, or a real-time environment could tell them apart.
         usual = median(self._gaps)
@@ -164,32 +171,34 @@ class _Experiment:
         time.sleep(max(0, gap_end - time.monotonic()))
 
         self._clock.limits_next_step = True
-        late = [first := _step(envs, actions)]
-        while len(late) < effort.steps_after_gap and not (late[-1].outcome.episodes or late[-1].outcome.failures):
+        first = _step(envs, actions)
+        late = [first]
+        while len(late) < effort.steps_after_gap and not (late[-1].time_step.episodes or late[-1].time_step.failures):
             late.append(_step(envs, actions))
 
-        rewards = [step.outcome.rewards.sum() for step in late]
+        rewards = [step.time_step.rewards.sum() for step in late]
         measurements = [
             first.after,
             np.abs(first.after - first.before),
             rewards[0] * first.before,
             [rewards[0], sum(rewards), len(late), first.transition in self._known],
         ]
-        failure = first.outcome.failures[0] if first.outcome.abandoned[0] else None
+        failure = first.time_step.failures[0] if first.time_step.abandoned[0] else None
         return _Play(np.concatenate(measurements), failure, {step.transition for step in early + late})
 
     def _play_other(self, seed: int) -> None:
-        began, actions = time.monotonic(), np.random.default_rng(_MOST_ROUNDS)
+        began = time.monotonic()
+        actions = np.random.default_rng(_MOST_ROUNDS)  # No plan has this number.
         self._other.restart([seed])
         for _ in range(_STEPS_IN_GAP):
             _step(self._other, actions)
         self._gaps.append(time.monotonic() - began)
 
 
+@dataclass
 class _StepClock:
-    def __init__(self) -> None:
-        self.durations: list[float] = []
-        self.limits_next_step = False
+    durations: list[float] = field(default_factory=list)
+    limits_next_step: bool = False
 
 
 class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -200,7 +209,8 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._clock = clock
 
     def step(self, action: Any) -> Any:
-        clock, began = self._clock, time.monotonic()
+        clock = self._clock
+        began = time.monotonic()
         limit = max(SECONDS_AFTER_GAP, 20 * max(clock.durations, default=0)) if clock.limits_next_step else None
         clock.limits_next_step = False
         try:
@@ -215,16 +225,17 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _step(envs: GymEnvs, rng: np.random.Generator) -> _Step:
-    before, actions = _pooled(envs.observations), envs.spaces.random_actions(envs.observations, rng)
-    outcome = envs.step(actions)
-    observations = np.array([outcome.next_observation(row) for row in range(len(actions))])
-    after = _pooled(observations)
-    return _Step(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), outcome)
+    before = _pooled(envs.observations)
+    actions = envs.spaces.random_actions(envs.observations, rng)
+    step = envs.step(actions)
+    after = _pooled(np.array([step.next_observation(row) for row in range(len(actions))]))
+    return _Step(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), step)
 
 
 def _pooled(observations: Array) -> Array:
     """Weighted sums over a few stretches of all their values. The weights differ, so that a one-hot vector shows."""
     parts = [observations[name] for name in observations.dtype.names] if observations.dtype.names else [observations]
     values = np.concatenate([part.ravel() for part in parts], dtype=float)
-    places = np.arange(count := len(values))
+    count = len(values)
+    places = np.arange(count)
     return np.bincount(places * min(_POOLS, count) // count, weights=values * (1 + places / count))
