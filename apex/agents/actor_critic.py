@@ -31,6 +31,8 @@ class ActorCriticNetwork(nn.Module):
     high: Tensor
     middle: Tensor
     reach: Tensor
+    varies: Tensor
+    """For each element of an action, 1 if its bounds differ, and otherwise 0."""
 
     def __init__(
         self, encoder: Encoder, bounds: Bounds, policy_sizes: Sequence[int], critic_sizes: Sequence[int], critics: int
@@ -38,7 +40,14 @@ class ActorCriticNetwork(nn.Module):
         super().__init__()
         self._shape = bounds.shape
         low, high = np.array(bounds.low), np.array(bounds.high)
-        for name, values in {"low": low, "high": high, "middle": (low + high) / 2, "reach": (high - low) / 2}.items():
+        buffers = {
+            "low": low,
+            "high": high,
+            "middle": (low + high) / 2,
+            "reach": (high - low) / 2,
+            "varies": high > low,
+        }
+        for name, values in buffers.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
         self.encoder = encoder
         self.policy = perceptron(encoder.features, *policy_sizes, last_scale=_LAST_LAYER_SCALE)
@@ -54,7 +63,7 @@ class ActorCriticNetwork(nn.Module):
 
     def critic_inputs(self, features: Tensor, normalized_actions: Tensor) -> Tensor:
         """Join features and actions. An element whose bounds are equal is 0, whatever the policy says."""
-        return torch.cat([features, normalized_actions * self.reach.sign()], 1)
+        return torch.cat([features, normalized_actions * self.varies], 1)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load weights that may have more critics or fewer, as published weights do.

@@ -43,12 +43,14 @@ def check_device(name: str) -> str:
     device = _parse_device(name)
     if device.type != "cuda" or not torch.cuda.is_available():
         return choose_device(name).type
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
         raise UsageError(f"there is no device {name!r}: the last GPU here is cuda:{count - 1}")
     return device.type
 
 
 def choose_device(name: str) -> "torch.device":
+    """The device that `name` stands for, once a small computation has worked on it."""
     import torch
 
     if name == "auto":
@@ -69,7 +71,7 @@ def _parse_device(name: str) -> "torch.device":
 
 
 def _cuda_works() -> bool:
-    """MPS is never chosen in its place: it has no float64, and some of its pooling is silently wrong."""
+    """Whether "auto" is CUDA. It is never MPS, which has no float64, and some of whose pooling is silently wrong."""
     import torch
 
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -112,6 +114,7 @@ def _explained(fault: str) -> str:
 
 
 def choose_precision(name: str, device: "torch.device", *, is_convolutional: bool) -> "torch.dtype":
+    """The dtype in which encoders compute. "auto" is bfloat16 for convolutions, where the hardware has it."""
     import torch
 
     if name == "auto":
@@ -143,6 +146,7 @@ def set_up_cuda_training(*, repeatable: bool) -> None:
 
 
 def set_up_torch(*, threads: int, seed: int, trains: bool = False) -> None:
+    """Set this process's threads and seed, and the switches that make torch faster."""
     import torch
 
     torch.set_num_threads(threads)

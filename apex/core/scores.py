@@ -31,13 +31,14 @@ def summarise(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def metric_values(episodes: list[Episode], metric: str) -> list[float]:
-    """`metric` is a column of episodes.csv. An episode that lacks it, as one may that did not succeed, counts as 0."""
+    """Each episode's value of `metric`, which is a column of episodes.csv. An episode that lacks it counts as 0."""
     return [episode.score if metric == "return" else episode.extras.get(metric, 0.0) for episode in episodes]
 
 
 def with_interval(values: list[float]) -> tuple[float, float, float]:
     """The mean, and the ends of its 95% interval. A single value is all three."""
-    mean, count = float(statistics.mean(values)), len(values)
+    mean = float(statistics.mean(values))
+    count = len(values)
     margin = student_t_975(count - 1) * statistics.stdev(values) / count**0.5 if count > 1 else 0.0
     return mean, mean - margin, mean + margin
 
@@ -51,7 +52,7 @@ def student_t_975(freedom: int) -> float:
 
 
 def evaluation_row(episodes: list[Episode]) -> dict[str, Any]:
-    """For evaluations.csv."""
+    """The columns of evaluations.csv that describe these episodes."""
     mean, low, high = with_interval([episode.score for episode in episodes])
     row = {"mean_return": mean, "ci_low": low, "ci_high": high, "episodes": len(episodes)}
     return {**row, **summarise(episodes)["extras"]}

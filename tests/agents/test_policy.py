@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from apex.agents import Agent, Choice
 from apex.agents.exploration import epsilons, ladder_positions
-from apex.agents.settings import AgentSettings, OptimizerSettings
-from tests.support.agents import make_agent, update
+from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.errors import UsageError
+from tests.support.agents import LEVERS, VECTORS, make_agent, update
 from tests.support.episodes import Ending, time_step
 
 SAME = np.ones((200, 3), np.float32)
@@ -74,3 +76,55 @@ def test_the_actors_first_priority_is_the_one_that_the_learner_would_give(head, 
     floats = {name: items.columns[name].astype(np.float32) for name in ("n_step_return", "discount")}
     batch = {"obs": obs, "next_obs": final, "action": items.columns["action"], **floats}
     np.testing.assert_allclose(priorities, update(trainer, batch).priorities, rtol=1e-4)
+
+
+class Lending(Agent):
+    """Its `act` calls `use` on a layer that is not published."""
+
+    unpublished = ("critic.",)
+
+    def build_network(self):
+        return torch.nn.ModuleDict({"policy": torch.nn.Linear(3, 2), "critic": torch.nn.Linear(3, 2)})
+
+    def act(self, network, observations, exploration):
+        self.use(network.critic, observations)
+        return Choice(network.policy(observations).argmax(1))
+
+    def loss(self, online, target, batch, step):
+        raise NotImplementedError
+
+
+def lending_policy(use):
+    agent = Lending(VECTORS, None, AgentSettings(), NetworkSettings(), torch.device("cpu"))
+    agent.use = use
+    return agent.make_greedy_policy(epsilon=0, seed=0)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda critic, observations: critic(observations),
+        lambda critic, observations: torch.cat([observations[0], critic.bias]),
+        lambda critic, observations: torch.add(observations[:, :2], other=critic.bias),
+        lambda critic, observations: critic.bias.data + 1,
+    ],
+    ids=["called", "in a list", "by keyword", "by an alias"],
+)
+def test_act_may_not_compute_with_an_unpublished_tensor(use):
+    with pytest.raises(UsageError, match=r"Lending\.act uses critic\.(weight|bias), which actors never get"):
+        lending_policy(use)
+
+
+def test_act_may_ask_for_the_shape_and_device_of_an_unpublished_tensor():
+    policy = lending_policy(lambda critic, _: (critic.weight.shape, critic.weight.device, len(critic.bias)))
+    assert policy.act(SAME).actions.shape == (200,)
+
+
+@pytest.mark.parametrize("kind", [{}, {"dpg": {}}, {"sac": {}}], ids=str)
+def test_a_replaced_action_gets_its_own_value(kind):
+    agent = make_agent(LEVERS if kind else VECTORS, noisy=False, epsilon=0 if "sac" in kind else 0.5, **kind)
+    policy = trained_policy(agent)
+    output = policy.act(SAME)
+    assert np.ptp(output.action_values) > 1e-3
+    revalued = policy.revalue(SAME, output._replace(actions=output.actions[::-1].copy()))
+    np.testing.assert_allclose(revalued, output.action_values[::-1], atol=1e-5)

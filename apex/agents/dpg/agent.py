@@ -29,12 +29,12 @@ class GaussianExploration(Exploration):
         self._sigmas = sigmas.reshape(-1, 1)
 
     def inputs(self, count: int, env_ids: Array | None) -> Array:
-        """[count, 1 + elements]: a 1 and a random action, or else a 0 and the noise for the policy's action."""
+        """[count, 1 + elements]: a 1 and the noise for the policy's action, or else a 0 and a random action."""
         shape = count, self._spaces.actions
         noise = of_envs(self._sigmas, env_ids) * self._rng.standard_normal(shape)
         is_random = self.is_random((count, 1), env_ids)
         draws = np.where(is_random, self._rng.uniform(-1, 1, shape), noise)
-        return np.concatenate([is_random, draws], axis=1, dtype=np.float32)
+        return np.concatenate([~is_random, draws], axis=1, dtype=np.float32)
 
     def randomize(self, actions: Array, observations: Array, env_ids: Array | None) -> Array:
         return actions
@@ -116,8 +116,8 @@ def _explored(best: Tensor, draws: Tensor | None) -> Tensor:
     """Apply `GaussianExploration.inputs` to normalized actions."""
     if draws is None:
         return best
-    is_random, numbers = draws.tensor_split([1], dim=1)
-    return torch.where(is_random.bool(), numbers, (best + numbers).clamp(-1, 1))
+    weight_of_best, offsets = draws.tensor_split([1], dim=1)
+    return torch.addcmul(offsets, weight_of_best, best).clamp(-1, 1)
 
 
 register_agent("dpg", DpgAgent)

@@ -23,7 +23,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Encoder(nn.Module):
-    """With a `precision` below float32, it computes in that. Its parameters and its features stay float32."""
+    """Turns observations of any space into [batch, `features`].
+
+    With a `precision` below float32, it computes in that. Its parameters and its features stay float32.
+    """
 
     def __init__(self, spaces: EnvironmentSpec, settings: NetworkSettings) -> None:
         super().__init__()
@@ -60,15 +63,19 @@ class Encoder(nn.Module):
     def calibrate(self, observations: Observations) -> None:
         """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
         for path, each in zip(self._paths, self._each_input(), strict=True):
-            if path in self._backgrounds and not (background := self.get_buffer(self._backgrounds[path])).any():
-                background.copy_(each(observations).float().cpu().median(0).values)
+            if path in self._backgrounds:
+                background = self.get_buffer(self._backgrounds[path])
+                if not background.any():
+                    background.copy_(each(observations).float().cpu().median(0).values)
 
     def update_statistics(self, observations: Observations) -> None:
+        """Show a batch to the statistics that standardise the inputs."""
         for path, each in zip(self._paths, self._each_input(), strict=True):
             if each.apex_statistics:
                 each.apex_statistics.update(self._foreground(path, each(observations), each.exact_dtype))
 
     def _foreground(self, path: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy of one input in this dtype, less its background if it has one."""
         values = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
         return values.sub_(getattr(self, self._backgrounds[path]).to(dtype)) if path in self._backgrounds else values
 
@@ -129,6 +136,7 @@ class _Branches(nn.Module):
 
 
 def _custom_body(make: Callable[..., nn.Module], shapes: Shapes, settings: NetworkSettings) -> tuple[nn.Module, int]:
+    """Build an encoder that the user has registered. Returns it with its number of features."""
     try:
         body = make(shapes.get("", shapes), **settings.options)
         return body, _features(body, shapes)
@@ -138,6 +146,7 @@ def _custom_body(make: Callable[..., nn.Module], shapes: Shapes, settings: Netwo
 
 
 def _features(body: nn.Module, shapes: Shapes) -> int:
+    """Count a body's features, by trying it on zeros."""
     inputs = {path: torch.zeros(2, *shape) for path, shape in shapes.items()}
     with torch.no_grad():
         features = body.eval()(inputs.get("", inputs))

@@ -23,7 +23,8 @@ _LARGEST_TYPICAL = 2.5
 """How far the largest return is taken to lie above a typical one."""
 _COUNTERS = 1 << 48
 """The part of an item's id that does not depend on the server."""
-LARGEST_RETURN, _MOMENTS = f"{STATISTICS}_largest_return", f"{STATISTICS}_moments"
+LARGEST_RETURN = f"{STATISTICS}_largest_return"
+_MOMENTS = f"{STATISTICS}_moments"
 _REWARD_BUFFERS = LARGEST_RETURN, _MOMENTS, f"{STATISTICS}_records", f"{STATISTICS}_record_holders"
 
 
@@ -41,15 +42,19 @@ class ObservationStatistics(nn.Module):
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
 
     def forward(self, values: Tensor) -> Tensor:
-        """An element that has never varied gives 0, and the limit if it does after all."""
+        """Standardise a batch. An element that has never varied gives 0, and the limit if it does after all."""
         least = self.mean.abs() * (_RESOLUTION * torch.finfo(self.mean.dtype).eps)
         deviation = torch.maximum(self.deviation, least).clamp(min=torch.finfo(torch.float32).tiny)
         return ((values - self.mean) / deviation).float().clamp(-_LIMIT, _LIMIT)
 
     def update(self, values: Tensor) -> None:
+        """Move the mean and the deviation towards those of a batch, in which outliers are clipped."""
         values = values.to(self.mean.dtype).reshape(*values.shape[:2], -1)  # [batch, elements or channels, pixels]
-        mean, deviation = self.mean.view(-1, 1), self.deviation.view(-1, 1)
-        mean.copy_(torch.where(self.batches > 0, mean, values.mean(2, keepdim=True).sort(0).values[len(values) // 2]))
+        mean = self.mean.view(-1, 1)
+        deviation = self.deviation.view(-1, 1)
+        median = values.mean(2, keepdim=True).sort(0).values[len(values) // 2]
+        mean.copy_(torch.where(self.batches > 0, mean, median))  # The first batch's median is the starting point.
+
         offsets = values - mean
         peaks = offsets.abs().amax(2, keepdim=True).sort(0).values
         # Nine in ten observations stay within `usual`, so an outlier is told from a change that has come to stay.
@@ -59,6 +64,7 @@ class ObservationStatistics(nn.Module):
         scores = _ratio(offsets, unit).clamp(-_LIMIT, _LIMIT)
         # A small object on a plain background would otherwise lie beyond the limit.
         squares = torch.maximum(scores.square().mean((0, 2))[:, None], (2 * _ratio(usual, unit) / _LIMIT).square())
+
         rate = 1 / self.batches.add_(1).clamp(max=1000).to(mean.dtype)
         shift = rate * scores.mean((0, 2))[:, None]
         variance = torch.lerp(_ratio(deviation, unit).square(), squares, rate) - shift.square()
@@ -79,6 +85,7 @@ class RewardStatistics:
 
     @staticmethod
     def add_to(network: nn.Module) -> None:
+        """Give a new network the buffers."""
         buffers = torch.zeros(()), torch.zeros(3), torch.zeros(_RECORDS), torch.full((_RECORDS,), -1)
         for name, buffer in zip(_REWARD_BUFFERS, buffers, strict=True):
             network.register_buffer(name, buffer)
@@ -89,25 +96,32 @@ class RewardStatistics:
         return self._largest / self._size
 
     def normalize(self, returns: Tensor) -> Tensor:
-        """Only an outlier lies beyond the largest return, or any reward before the first is known."""
+        """Scale returns, and clip them at the largest. That cuts outliers, and any reward before the first is known."""
         return _ratio(returns, self._largest).clamp(-1, 1) * self._size
 
     def update(self, returns: Tensor, discounts: Tensor, ids: Tensor, is_real: Tensor) -> None:
-        """`ids` has one value per item. The others have a row per item, of one transition or a sequence's."""
+        """Update the estimate from a batch of items.
+
+        `ids` has one value per item. The others have a row per item, of one transition or of a sequence's.
+        """
         record = self._note_records(returns.abs().amax(1), ids % _COUNTERS // self._n_step)
-        batches, root_mean_square, ending = self._moments.unbind()
-        rate, shares = 1 / batches.add_(1).clamp(max=100), is_real / is_real.sum()
+        batches, root_mean_square, mean_decay = self._moments.unbind()
+        rate = 1 / batches.add_(1).clamp(max=100)
+        shares = is_real / is_real.sum()
         squares = (shares * _ratio(returns, record).clamp(-1, 1).square()).sum()
         root_mean_square.copy_(
             torch.lerp(_ratio(root_mean_square, record).clamp(max=1).square(), squares, rate).sqrt() * record
         )
-        ending.lerp_((shares * (1 - discounts)).sum(), rate)
+        mean_decay.lerp_((shares * (1 - discounts)).sum(), rate)
         # The sum of a geometric series. With gamma = 1 and no ending in sight, it has 1,000 terms.
-        typical = root_mean_square / ending.clamp(min=1e-3)
+        typical = root_mean_square / mean_decay.clamp(min=1e-3)
         self._largest.copy_(torch.maximum(_LARGEST_TYPICAL * typical, 1.25 * record))
 
     def _note_records(self, sizes: Tensor, stretches: Tensor) -> Tensor:
-        """The least of the largest sizes so far, or 0. However often a stretch is sampled, it holds one record."""
+        """Keep the largest sizes of return so far, and return the least of them, or 0.
+
+        However often a stretch of play is sampled, it holds one record.
+        """
         sizes, order = torch.cat([self._records, sizes]).sort(descending=True, stable=True)
         stretches, grouped = torch.cat([self._holders, stretches])[order].sort(stable=True)
         is_repeat = torch.cat([stretches.new_zeros(1, dtype=torch.bool), stretches[1:] == stretches[:-1]])
@@ -132,11 +146,11 @@ class ReturnScale:
 
 
 def standard_rewards(network: nn.Module, rewards: Tensor) -> Tensor:
-    """Rewards as an input: of a size near 1 if the network has `RewardStatistics`, and otherwise as they are."""
+    """Scale rewards to a size near 1, as an input of a network. Without `RewardStatistics` they stay as they are."""
     moments = getattr(network, _MOMENTS, None)
     return rewards if moments is None else _ratio(rewards, moments[1]).clamp(-_LIMIT, _LIMIT)
 
 
 def _ratio(values: Tensor, unit: Tensor) -> Tensor:
-    """0 over 0 is 0."""
+    """Divide, with 0 over 0 as 0."""
     return values / unit.clamp(min=torch.finfo(torch.float32).tiny)

@@ -10,16 +10,18 @@ from apex.replay.blocks import nest
 
 
 def export_weights(network: nn.Module, *, without: tuple[str, ...] = ()) -> Tensors:
+    """Copy a network's tensors into arrays, but for those whose names begin with one of `without`."""
     return {name: to_array(tensor) for name, tensor in network.state_dict().items() if not name.startswith(without)}
 
 
 def load_weights(network: nn.Module, weights: Tensors, *, optional: tuple[str, ...] = ()) -> None:
-    """The names that begin with one of `optional` may be missing."""
+    """Copy stored arrays into a network. The names that begin with one of `optional` may be missing."""
     try:
         missing, extra = network.load_state_dict({name: torch.from_numpy(weights[name]) for name in weights}, False)
     except RuntimeError as error:
         raise FormatError(f"the weights do not fit the network: {' '.join(str(error).split())}") from None
-    if misfits := [name for name in missing if not name.startswith(optional)] + extra:
+    misfits = [name for name in missing if not name.startswith(optional)] + extra
+    if misfits:
         raise FormatError(f"the weights do not fit the network: only one of the two has {', '.join(misfits)}")
 
 
@@ -29,6 +31,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def to_tensors(observations: Array, device: torch.device) -> Observations:
+    """A tensor, or nested dicts of them for a structured array."""
     if names := observations.dtype.names:
         return nest({name: torch.from_numpy(observations[name].copy()).to(device) for name in names})
     return torch.from_numpy(observations).to(device)

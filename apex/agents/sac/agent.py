@@ -44,7 +44,7 @@ class SacNetwork(ActorCriticNetwork):
         log_deviations = _MIN_LOG_DEVIATION + (_MAX_LOG_DEVIATION - _MIN_LOG_DEVIATION) * torch.sigmoid(spreads + 1)
         noise = torch.randn_like(means)
         actions, log_densities = tanh_gaussian(means=means, log_deviations=log_deviations, noise=noise)
-        return actions, (log_densities * self.reach.sign()).sum(1)
+        return actions, (log_densities * self.varies).sum(1)
 
 
 def tanh_gaussian(*, means: Tensor, log_deviations: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ class SacAgent(SacTraits, ActorCriticAgent[SacNetwork]):
         losses, priorities, values = self._critic_losses(online, features, batch, td_target)
         # Half of each batch costs what a policy update at every second step would, and keeps the update one graph.
         policy_loss, entropy = self._policy_loss(online, features[::2].detach(), temperature)
-        excess_entropy = entropy - self.settings.target_entropy * online.reach.sign().sum()
+        excess_entropy = entropy - self.settings.target_entropy * online.varies.sum()
         return Losses(
             losses,
             priorities,
