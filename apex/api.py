@@ -155,7 +155,8 @@ def evaluate(
 
     By default the checkpoint is the one that the run delivers, and `env` is the run's.
     """
-    from apex.evaluator.build import evaluate_checkpoint  # It needs torch, which a supervisor does without.
+    # It needs torch, which a supervisor does without.
+    from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint
 
     counts = {"episodes": (episodes, 1), "max_episode_steps": (max_episode_steps, 1), "seed": (seed, 0)}
     for name, (count, least) in counts.items():
@@ -167,15 +168,9 @@ def evaluate(
         summary = evaluate_checkpoint(
             RunFolder(Path(folder)),
             None if checkpoint is None else str(checkpoint),
+            EvalOptions(episodes=episodes, seed=seed, device=device, max_episode_steps=max_episode_steps, env=env_id),
             stop,
-            episodes=episodes,
-            seed=seed,
-            device=device,
-            actor=None,
             video=Path(video) if video else None,
-            render=False,
-            max_episode_steps=max_episode_steps,
-            env=env_id,
             record=Path(record) if record else None,
             overwrite=overwrite,
         )

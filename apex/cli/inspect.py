@@ -115,7 +115,7 @@ def evaluate(
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
         with importing_torch():
             from apex.envs.isolation import import_user_code
-            from apex.evaluator.build import evaluate_checkpoint, follow_weights
+            from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint, follow_weights
             from apex.run.connecting import RunAddress
 
         import_user_code([*imports, *filter(None, [module])], seed=None if follow else 0)
@@ -123,23 +123,18 @@ def evaluate(
             show = json.dumps if as_json else evaluation_line
             follow_weights(
                 RunAddress.find(url, name, run_dir, wait),
+                EvalOptions(**how),
                 stop,
                 lambda row: click.echo(show(row), own_output()),
                 every=every,
-                **how,
             )
-        elif run_dir and (
-            result := evaluate_checkpoint(
-                RunFolder(run_dir),
-                checkpoint,
-                stop,
-                video=video,
-                render=render,
-                record=record,
-                overwrite=overwrite,
-                **how,
-            )
-        ):
+            return
+        assert run_dir
+        folder = RunFolder(run_dir)
+        result = evaluate_checkpoint(
+            folder, checkpoint, EvalOptions(**how), stop, video=video, render=render, record=record, overwrite=overwrite
+        )
+        if result:
             click.echo(json.dumps(result, indent=2) if as_json else evaluation_text(result), own_output())
 
 

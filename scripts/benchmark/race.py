@@ -14,7 +14,7 @@ from apex.actor.build import envs_of
 from apex.agents.devices import choose_device
 from apex.config.settings import Settings
 from apex.errors import NotFoundError
-from apex.evaluator.scoring import play
+from apex.evaluator.play import play
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.server import LocalServer

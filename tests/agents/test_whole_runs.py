@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import apex
-from apex.evaluator.build import evaluate_checkpoint
+from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint
 from apex.run.folder import RunFolder
 from apex.tools.export_onnx import export_policy
 from tests.support.toy_envs import Aim, Console, console_numbers, gated_onnx_inputs
@@ -27,8 +27,8 @@ def train_and_resume(env, settings, steps, folder):
 
 
 def score(folder):
-    options = {"episodes": 4, "seed": 0, "device": "cpu", "actor": 0, "video": None, "render": False}
-    return evaluate_checkpoint(RunFolder(folder), "last", threading.Event(), **options)["mean"]
+    options = EvalOptions(episodes=4)
+    return evaluate_checkpoint(RunFolder(folder), "last", options, threading.Event())["mean"]
 
 
 @pytest.mark.parametrize("kind", ["dpg", "sac"])

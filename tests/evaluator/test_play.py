@@ -6,7 +6,7 @@ from apex.core.scores import student_t_975, summarise
 from apex.core.steps import Episode
 from apex.envs.gym import GymEnvs
 from apex.envs.settings import EnvSettings
-from apex.evaluator.scoring import EndlessEpisodeError, play
+from apex.evaluator.play import EndlessEpisodeError, play
 from tests.support.agents import make_agent
 
 

@@ -1,0 +1,252 @@
+"""Scores a checkpoint, or a live run's weights, in environments of its own."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apex.actor.build import envs_of
+from apex.agents.devices import choose_device, set_up_torch
+from apex.agents.policy import Policy
+from apex.config.settings import Settings
+from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
+from apex.core.files import absolute
+from apex.core.scheduler import BackgroundTasks, Waiting
+from apex.core.scores import evaluation_row, metric_values, summarise, with_interval
+from apex.core.spaces import EnvironmentSpec
+from apex.core.steps import Episode
+from apex.demos.recording import StepsFile
+from apex.envs.registry import find_spec, is_built_in, may_never_end
+from apex.envs.vector import LockstepEnvs
+from apex.errors import ApexError, UsageError
+from apex.evaluator.play import EndlessEpisodeError, play
+from apex.report.screen import Screen, Video, Window
+from apex.run.checkpoints import Checkpoint
+from apex.run.connecting import RunAddress, join_run
+from apex.run.folder import RunFolder
+from apex.run.lease import RENEW_SECONDS, Lease
+from apex.run.manifest import RunManifest
+from apex.run.state import ACTOR, EVALUATOR, ProgressClient, Run
+from apex.run.weights import WeightClient
+
+log = logging.getLogger(__name__)
+
+_MAX_ENVS = 16
+_DEFAULT_EVERY = 50_000
+_ENDLESS_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    """How `apex eval` plays. What is unset is taken from the run."""
+
+    episodes: int | None = None
+    seed: int = 0
+    device: str = "cpu"
+    actor: int | None = None
+    """What "$actor" stands for in the environment's arguments."""
+    max_episode_steps: int | None = None
+    env: str = ""
+    """The id of another environment. It gets the run's wrappers, but not the arguments of the run's own."""
+
+
+class Evaluator:
+    """A run's greedy `policy`, and the seeded episodes that score it. Two scores differ by their weights alone.
+
+    Episodes are cut at `horizon` steps, if one is given.
+    """
+
+    def __init__(self, manifest: RunManifest, options: EvalOptions, horizon: int | None = None) -> None:
+        self.settings = settings = _settings_for(manifest, options, horizon)
+        self._manifest = manifest
+        self._episodes = options.episodes or settings.eval.episodes
+        arguments = str((settings.env.kwargs, settings.env.wrappers))
+        self.has_own_simulators = "$actor" in arguments or "$env" in arguments
+        """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
+        seed_count = min(self._episodes, settings.actor.envs if self.has_own_simulators else _MAX_ENVS)
+        self._seeds = [int(word) >> 1 for word in np.random.SeedSequence(options.seed).generate_state(seed_count)]
+        agent = settings.make_agent(EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
+        self.policy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=options.seed)
+
+    def make_envs(self, actor: int, *, render: bool = False) -> LockstepEnvs:
+        """Build the environments for the first seeds.
+
+        A user's simulator may have one world per process, so no more of them share a process than in training.
+        """
+        settings = self.settings
+        if is_built_in(settings.env):
+            width = _MAX_ENVS
+        elif render:  # Environments that are shown have no workers.
+            width = max(1, settings.actor.envs // (settings.env.workers or 1))
+        else:
+            width = settings.actor.envs
+        return envs_of(self._manifest, settings, self._seeds[:width], render=render, actor=actor)
+
+    def play(
+        self, envs: LockstepEnvs, env_steps: int, on_step: Callable[[bool], bool], record: StepsFile | None = None
+    ) -> list[Episode] | None:
+        """Play the episodes, of a policy that has trained for `env_steps`. The rest is as for the function `play`.
+
+        Without a time limit, an episode is taken for endless once it is long, and longer than all of training.
+        """
+        longest = max(_ENDLESS_STEPS, env_steps) if may_never_end(self.settings.env) else None
+        return play(
+            envs, self.policy, self._episodes, on_step=on_step, seeds=self._seeds, longest=longest, record=record
+        )
+
+
+def evaluate_checkpoint(
+    folder: RunFolder,
+    name: str | None,
+    options: EvalOptions,
+    stop: threading.Event,
+    *,
+    video: Path | None = None,
+    render: bool = False,
+    record: Path | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any] | None:
+    """Score a checkpoint, or return None if stopped. A video or window shows the first environment's episodes."""
+    checkpoint = folder.checkpoints.load(name)
+    horizon = None if options.max_episode_steps else _horizon(folder, checkpoint)
+    set_up_torch(threads=checkpoint.manifest.settings["actor"]["threads"], seed=options.seed)
+    evaluator = Evaluator(checkpoint.manifest, options, horizon)
+    evaluator.policy.load(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+    settings = evaluator.settings
+    actor = options.actor
+    if actor is None:
+        actor = _id_beside_actors(folder) if evaluator.has_own_simulators else 0
+
+    with ExitStack() as stack:
+        file = stack.enter_context(closing(StepsFile(record))) if record else None
+        envs = stack.enter_context(closing(evaluator.make_envs(actor, render=bool(video or render))))
+        fps = 15 if envs.spaces.frames_per_step > 1 else 30
+        screens: list[Screen] = []
+        if video:
+            screens.append(stack.enter_context(closing(Video(absolute(video), fps, overwrite=overwrite))))
+        if render:
+            screens.append(stack.enter_context(closing(Window(settings.env.id, fps))))
+
+        def on_step(first_is_playing: bool) -> bool:
+            if first_is_playing:
+                for screen in screens:
+                    screen.show(envs.render())
+            return not stop.is_set()
+
+        episodes = evaluator.play(envs, checkpoint.counters.env_steps, on_step, file)
+    if episodes is None:
+        return None
+
+    mean, low, high = with_interval(metric_values(episodes, settings.eval.metric))
+    return {
+        "env": settings.env.id,
+        "learner_steps": checkpoint.counters.learner_steps,
+        "score": {"metric": settings.eval.metric, "mean": mean, "ci_low": low, "ci_high": high},
+        "horizon": horizon if any(episode.length == horizon for episode in episodes) else None,
+        **summarise(episodes),
+    }
+
+
+def follow_weights(
+    address: RunAddress,
+    options: EvalOptions,
+    stop: threading.Event,
+    report: Callable[[dict[str, Any]], None],
+    *,
+    every: int | None = None,
+) -> None:
+    """Score the published weights whenever a live run passes a multiple of `every` steps, and `report` each row."""
+    set_up_torch(threads=1, seed=options.seed)
+
+    def follow(run: Run) -> None:
+        evaluator = Evaluator(run.manifest, options)
+        actor = _free_id(run) if options.actor is None else options.actor
+        interval = every or evaluator.settings.eval.every or _DEFAULT_EVERY
+        with ExitStack() as stack:
+            lease = Lease.claim(run, EVALUATOR, stop)
+            stack.callback(lease.release)
+            tasks = stack.enter_context(closing(BackgroundTasks()))
+            tasks.add(lambda: lease.report({}), every=RENEW_SECONDS)
+
+            def keep_going(_: bool) -> bool:
+                tasks.poll()
+                return not stop.is_set()
+
+            for env_steps, learner_steps in _load_when_due(run, evaluator.policy, interval, stop):
+                try:
+                    with closing(evaluator.make_envs(actor)) as envs:
+                        episodes = evaluator.play(envs, env_steps, keep_going)
+                except EndlessEpisodeError as error:
+                    log.warning("this evaluation is left out, since %s", error)
+                    continue
+                if episodes:
+                    row = {"env_steps": env_steps, "learner_steps": learner_steps, **evaluation_row(episodes)}
+                    lease.report({}, stream="evaluations", events=[row])
+                    report(row)
+
+    join_run(address, stop, follow)
+
+
+def _load_when_due(run: Run, policy: Policy, every: int, stop: threading.Event) -> Iterator[tuple[int, int]]:
+    """Load the newest weights each time an evaluation is due, and yield their counts of steps and of updates."""
+    progress = ProgressClient(run, patience=run.store.patience)
+    weights = WeightClient(run, progress, policy.load)
+    waiting = Waiting(says=False)
+    earlier = run.latest_events("evaluations", 1)
+    evaluated_at = earlier[0].data["env_steps"] if earlier else 0
+    while not (stop.is_set() or progress.latest.finished):
+        latest = progress.poll()
+        is_due = latest.env_steps // every > evaluated_at // every
+        has_new_weights = latest.weights_version not in (0, weights.version)
+        if is_due and has_new_weights:
+            weights.wait_for_latest()
+            evaluated_at = latest.env_steps
+            yield evaluated_at, weights.learner_steps
+        else:
+            waiting.on("the next evaluation to be due")
+
+
+def _settings_for(manifest: RunManifest, options: EvalOptions, horizon: int | None) -> Settings:
+    """The run's settings, with the environment and the time limit of this evaluation."""
+    settings = Settings.from_sections(manifest.settings)
+    env = settings.env
+    if options.env not in ("", env.id):
+        env = replace(env, id=options.env, kwargs={})
+    registered_limit = find_spec(env.id).max_episode_steps
+    limit = options.max_episode_steps or env.max_episode_steps
+    if horizon:
+        limit = min(horizon, limit or registered_limit or horizon)
+    return replace(settings, env=replace(env, max_episode_steps=limit))
+
+
+def _horizon(folder: RunFolder, checkpoint: Checkpoint) -> int | None:
+    """The steps over which the run has scored its policies, if it had to cut their episodes."""
+    score = checkpoint.score
+    best = folder.checkpoints.path("best")
+    if score is None and best.is_file():
+        score = Checkpoint.read(best, header_only=True).score
+    return checkpoint.manifest.settings["eval"]["horizon"] or (score.horizon if score else None)
+
+
+def _id_beside_actors(folder: RunFolder) -> int:
+    """An id whose simulators no actor of this folder's run is using."""
+    if not folder.is_in_use_by("learner"):
+        return 0
+    address = RunAddress.find(os.environ.get("APEX_REDIS_URL"), None, folder.path, wait=0)
+    try:
+        with closing(address.connect()) as store:
+            return _free_id(address.open(store))
+    except ApexError as error:
+        raise UsageError(f"cannot tell which simulators the run is using ({error}): name free ones with --id") from None
+
+
+def _free_id(run: Run) -> int:
+    members = run.members()
+    return next(number for number in count() if f"{ACTOR}{number}" not in members)
