@@ -40,7 +40,8 @@ PROTOCOL = "apex1"
 MAX_HEADER_BYTES = 1 << 20
 QUEUE_SECONDS = 60
 """How long a list that nobody reads is kept."""
-_RESEND_SECONDS, _MOST_RESENDS = 1.0, 5
+_RESEND_SECONDS = 1.0
+_MOST_RESENDS = 5
 _MOST_UNREAD = 256
 _SECONDS_TO_CLOSE = 3.0
 _TEMPORARY = ("CLUSTERDOWN", "TRYAGAIN", "ASK ", "READONLY", "MASTERDOWN", "NOREPLICAS", "BUSY", "UNBLOCKED", "MISCONF")
@@ -86,8 +87,10 @@ class Client:
         self._is_listening = False
         self._resend_at = 0.0
         self._quiet_until: dict[str, float] = {}
-        self._refusal = self._ending = ""
-        """Why a last step was refused, which is yet to be raised, and why the run has ended."""
+        self._refusal = ""
+        """Why a last step was refused, which is yet to be raised."""
+        self._ending = ""
+        """Why the run has ended."""
 
     def start(self, observation: Any, info: Mapping[str, Any] | None = None, *, greedy: bool = False) -> Episode:
         """Begin an episode, without waiting. A `greedy` one has no exploration, is scored apart, and is not stored."""
@@ -115,8 +118,11 @@ class Client:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        with suppress(*[RefusedError] if kind else []):  # The first failure is the one to show.
+        try:
             self.close()
+        except RefusedError:
+            if kind is None:  # Otherwise the first failure is the one to show.
+                raise
 
     def _awaits_receipt(self) -> bool:
         return any(message.is_last for message in self._unanswered.values())
@@ -126,22 +132,27 @@ class Client:
         return {"info": _plain_info(info)} if info else {}, body
 
     def _send(self, message: _Message) -> None:
-        message.id, message.sent_at, message.resends = next(self._ids), time.monotonic(), 0
+        message.id = next(self._ids)
+        message.sent_at = time.monotonic()
         message.data = f"{PROTOCOL} {self.name} {message.id}\n{json.dumps(message.header)}\n".encode() + message.body
         self._unanswered[message.id] = message.episode._message = message
         key = queue_key(self._run, message.queue)
-        self._link.send(("RPUSH", key, message.data), *[("EXPIRE", key, QUEUE_SECONDS)] * (message.queue == "starts"))
+        self._link.send(("RPUSH", key, message.data))
+        if message.queue == "starts":
+            self._link.send(("EXPIRE", key, QUEUE_SECONDS))
 
     def _wait(self, is_done: Callable[[], bool], timeout: float | None, told: _Message | None = None) -> None:
-        """One of the waiting threads listens for all of them. The run's end is raised once for the message `told`."""
-        deadline, has_listened = time.monotonic() + (math.inf if timeout is None else timeout), False
+        """Wait until `is_done`. One of the waiting threads listens for all. The run's end is raised once for `told`."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        has_listened = False
         with self._changed:
             while not is_done():
                 self._raise_refusal()
                 if self._ending and has_listened and told and not told.knows_ending:
                     told.knows_ending = True
                     raise RunEndedError(f"run {self._run!r} has ended: {self._ending}")
-                if (left := deadline - time.monotonic()) <= 0 and has_listened:
+                left = deadline - time.monotonic()
+                if left <= 0 and has_listened:
                     raise TimeoutError
                 if self._is_listening:
                     self._changed.wait(max(0, min(left, 0.25)))
@@ -170,19 +181,23 @@ class Client:
 
     def _take(self, message: _Message, answer: dict[str, Any]) -> None:
         if "waiting" in answer:
-            message.waits_for, message.queue, message.resends = answer["waiting"], answer["queue"], 0
+            message.waits_for = answer["waiting"]
+            message.queue = answer["queue"]
+            message.resends = 0
             return
         if "cut" in answer:
             self._start_again(message, answer["cut"])
             return
         del self._unanswered[message.id]
-        message.answer, self._ending = answer, ""
+        message.answer = answer
+        self._ending = ""
         if "error" in answer and message.is_last:
             self._refusal = answer["error"]
 
     def _resend(self) -> None:
-        """A message or its answer may have been lost with a connection. An actor knows one that it has seen."""
-        now, pause = time.monotonic(), _RESEND_SECONDS * (1 + len(self._unanswered) // 500)
+        """Send overdue messages again, since a connection may have lost them. An actor knows one that it has seen."""
+        now = time.monotonic()
+        pause = _RESEND_SECONDS * (1 + len(self._unanswered) // 500)
         overdue = [each for each in self._unanswered.values() if now - each.sent_at > pause]
         if overdue and not self._ending:
             self._ending = self._link.read_ending(queue_key(self._run, "ended"))
@@ -190,13 +205,15 @@ class Client:
             if message.resends == _MOST_RESENDS:
                 self._start_again(message, "its actor does not answer")
             else:
-                key, message.sent_at = queue_key(self._run, message.queue), now
+                key = queue_key(self._run, message.queue)
+                message.sent_at = now
                 self._link.send(("LREM", key, 0, message.data), ("RPUSH", key, message.data))
                 self._link.send(("EXPIRE", key, QUEUE_SECONDS))
-                message.resends += message.queue != "starts" and not self._link.trouble
+                if message.queue != "starts" and not self._link.trouble:
+                    message.resends += 1
 
     def _start_again(self, message: _Message, cause: str) -> None:
-        """The rest of the episode becomes one of its own, which is stored but not scored."""
+        """Make the rest of an episode one of its own, which is stored but not scored."""
         del self._unanswered[message.id]
         if message.is_last:
             self._warn(f"an episode's last step may be lost, with its reward, since {cause}")
@@ -209,7 +226,7 @@ class Client:
         self._send(_Message(message.episode, header, message.body, "starts", knows_ending=message.knows_ending))
 
     def _warn(self, text: str) -> None:
-        """Many episodes may be cut at once, so each text is logged once in a while."""
+        """Log a text at most every 10 s, since many episodes may be cut at once."""
         now = time.monotonic()
         if now > self._quiet_until.get(text, 0) and not self._ending:
             log.warning("%s", text)
@@ -265,10 +282,14 @@ class Episode:
         info: Mapping[str, Any] | None = None,
     ) -> None:
         """Tell what came of the action, without waiting. After a `ValueError`, nothing was sent."""
-        if self.is_over or "ticket" not in (answer := self._message.answer or {}):
-            raise ValueError("the episode is over: start another" if self.is_over else "call action() before step()")
+        if self.is_over:
+            raise ValueError("the episode is over: start another")
+        answer = self._message.answer or {}
+        if "ticket" not in answer:
+            raise ValueError("call action() before step()")
         header, body = self._client._encoded(observation, info)
-        if not abs(reward := float(reward if isinstance(reward, float) else np.asarray(reward).item())) <= 1e30:
+        reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
+        if not abs(reward) <= 1e30:
             raise ValueError(f"the reward is {reward}")
         header |= {"ticket": answer["ticket"], "reward": reward}
         if terminated or truncated:
@@ -282,7 +303,8 @@ class Episode:
         with self._client._changed:
             if not self.is_over:
                 self._end()
-                self._client._unanswered.pop((last := self._message).id, None)
+                last = self._message
+                self._client._unanswered.pop(last.id, None)
                 queue = (last.answer or {}).get("queue", last.queue)
                 if queue == "starts":
                     self._client._link.send(("LREM", queue_key(self._client._run, queue), 0, last.data))
@@ -351,7 +373,8 @@ class _Link:
                 return []
             wait = ("BLMPOP", max(seconds, 0.01)) if seconds > 0 else ("LMPOP",)
             connection.send_command(*wait, 1, self._answers, "LEFT", "COUNT", 256, check_health=False)
-            popped, self.trouble = connection.read_response(), ""
+            popped = connection.read_response()
+            self.trouble = ""
         except redis.RedisError as error:
             self._fail("receiver", error)
             return []
@@ -395,7 +418,8 @@ class _Link:
     def _fail(self, role: str, error: redis.RedisError) -> None:
         if connection := self._connections.pop(role, None):
             connection.disconnect()
-        self._unread *= role != "sender"
+        if role == "sender":
+            self._unread = 0
         kinds = redis.exceptions
         if isinstance(error, kinds.MovedError):
             moved = {"host": error.host or (self._options | self._addresses[0])["host"], "port": error.port}
@@ -405,7 +429,8 @@ class _Link:
         is_passing = isinstance(error, (*passing, kinds.ReadOnlyError, kinds.OutOfMemoryError))
         if isinstance(error, kinds.AuthenticationError) or not (is_passing or str(error).startswith(_TEMPORARY)):
             raise RefusedError(f"Redis has refused this client: {error}") from None
-        self.trouble, self._retry_at = str(error), time.monotonic() + 0.2
+        self.trouble = str(error)
+        self._retry_at = time.monotonic() + 0.2
         self._addresses.append(self._addresses.pop(0))
 
 
@@ -440,7 +465,7 @@ class _OwnerConnection(redis.Connection):
         return public
 
     def _connect_privately(self, note: Path) -> socket.socket | None:
-        """None if the note is from a server that has ended, or from another machine that shares this home."""
+        """Connect to the socket in a note. None if that is from a server that has ended, or from another machine."""
         private = socket.socket(socket.AF_UNIX)
         private.settimeout(self.socket_timeout)
         with suppress(OSError, ValueError):
@@ -454,7 +479,7 @@ class _OwnerConnection(redis.Connection):
 
 
 def _declared(space: Any, *, bounded: bool = False) -> dict[str, Any]:
-    """Gymnasium's classes are known by their names, since it may not be installed."""
+    """Describe a space as the protocol does. Gymnasium may not be installed, so its classes are known by name."""
     if isinstance(space, dict):
         return space
     kinds = {kind.__name__ for kind in type(space).__mro__}
@@ -499,7 +524,8 @@ def _part_bytes(observation: Any, keys: tuple[Any, ...], shape: tuple[int, ...],
             observation = observation[key]
     except (LookupError, TypeError):
         raise ValueError(f"{what} is missing") from None
-    if (given := np.asarray(observation)).shape != shape:
+    given = np.asarray(observation)
+    if given.shape != shape:
         raise ValueError(f"{what} has shape {given.shape}, not {shape}")
     if given.dtype.kind not in "biuf" or (given.dtype.kind == "f" and not np.isfinite(given).all()):
         raise ValueError(f"{what} holds a NaN, an infinity, or something that is no number")
@@ -520,7 +546,7 @@ def _decoded(space: dict[str, Any], action: Any) -> Any:
 
 
 def _plain_info(info: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """The mask, an intervention, and whatever is one finite number."""
+    """Keep the mask, an intervention, and whatever is one finite number."""
     kept = {}
     for key, value in info.items():
         if not depth and key in ("action_mask", "intervene_action"):
@@ -529,13 +555,14 @@ def _plain_info(info: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
             kept[str(key)] = _plain_info(value, depth + 1)
         elif isinstance(value, (int, float, np.generic, np.ndarray)) and np.size(value) == 1:
             with suppress(TypeError):
-                if math.isfinite(number := np.asarray(value).item()):
+                number = np.asarray(value).item()
+                if math.isfinite(number):
                     kept[str(key)] = number
     return kept
 
 
 def plain(value: Any) -> Any:
-    """In the types that JSON has."""
+    """Convert a value to the types that JSON has."""
     if isinstance(value, Mapping):
         return {key: plain(inner) for key, inner in value.items()}
     if isinstance(value, (list, tuple)):

@@ -118,7 +118,8 @@ class ActorSettings:
     threads: Threads = 1
     """Threads for torch and for Atari emulators, per actor."""
     overlap: bool | None = None
-    """Step one half of the environments while the other half's actions are computed. Unset, on CUDA."""
+    """Step one half of the environments while the other half's actions are computed. Each half then steps in workers,
+    unless the games are Atari's. Unset, it is on for Atari or with env.workers, on CUDA."""
     compile: bool | None = None
     """As learner.compile, for the policy of an actor on a CPU."""
     pull_every: Count = 256

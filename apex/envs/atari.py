@@ -102,6 +102,7 @@ class AtariEnvs(LockstepEnvs):
     def __init__(
         self, game: str, settings: AtariSettings, *, seeds: list[int], max_steps: int | None, threads: int, render: bool
     ) -> None:
+        super().__init__()
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         protocol = _PROTOCOLS[settings.protocol]
         sticky = protocol.sticky_actions if settings.sticky_actions is None else settings.sticky_actions
@@ -125,8 +126,6 @@ class AtariEnvs(LockstepEnvs):
         self._max_steps = max_steps or protocol.max_steps
         self._max_idle_steps = protocol.max_idle_steps
         self._games = [Game() for _ in seeds]
-        self._cuts: set[int] = set()
-        self._actions: Array | None = None
         self.observations, info = self._ale.reset(seed=np.array(seeds))
         self._lives = info["lives"]
         self._screens: Array = self._twin.reset(seed=seeds[0])[0] if self._twin else np.empty(0)
@@ -135,17 +134,12 @@ class AtariEnvs(LockstepEnvs):
             self.observations.shape[1:], "uint8", actions, stacked=True, frames_per_step=FRAMES_PER_STEP
         )
 
-    def send(self, env_ids: Array, actions: Array) -> None:
+    def _begin_step(self, actions: Array) -> None:
         if actions.min() < 0 or actions.max() >= self.spaces.actions:  # ALE would hang for good.
             raise ValueError(f"actions must be from 0 to {self.spaces.actions - 1}, not {actions}")
         self._ale.send(actions)
-        self._actions = actions
 
-    def recv(self, timeout: float | None = None) -> TimeStep | None:
-        actions = self._actions
-        if actions is None:
-            return None
-        self._actions = None
+    def _finish_step(self, actions: Array) -> TimeStep:
         observations, raw_rewards, terminated, truncated, info = self._ale.recv()
         rewards = np.array([game.count(reward) for game, reward in zip(self._games, raw_rewards.tolist(), strict=True)])
         step = TimeStep.of(self.env_ids, actions, rewards, observations)
@@ -161,19 +155,14 @@ class AtariEnvs(LockstepEnvs):
                 step.episodes.append(self._end_game(row))
             elif lost_life:
                 step.end(row, observations[row], terminated=True)
-        self._cuts.clear()
         if is_cut.any():
             step.observations, info = self._ale.reset(options={"reset_mask": is_cut})
         if self._twin:
             self._screens = self._twin.step(actions[:1])[0]
             if is_cut[0]:
                 self._screens = self._twin.reset()[0]
-        self.observations = step.observations
         self._lives = info["lives"]
         return step
-
-    def cut(self, env_id: int) -> None:
-        self._cuts.add(env_id)
 
     def restart(self, seeds: list[int] | None = None) -> None:
         """Only take the cuts back. An emulator stands still between steps, and an evaluation has one for each seed."""

@@ -29,7 +29,8 @@ _LONGEST = 1000
 """The steps of an episode that are held, and among which a goal is looked for."""
 _ROUNDING = 1e-4
 """Two rewards count as equal within this share of the largest one."""
-_PROBE_STEPS, _PROBE_SECONDS = 8, 1.0
+_PROBE_STEPS = 8
+_PROBE_SECONDS = 1.0
 _GOALS = (ACHIEVED_GOAL, DESIRED_GOAL)
 
 
@@ -61,9 +62,12 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Hindsight:
+    """Tells environments to relabel their steps."""
+
     goals: int
     """For each step."""
     n: int
+    """The steps in a transition."""
     evidence: Evidence = field(default_factory=Evidence)
     """The environments of one process share it."""
     is_probe: bool = False
@@ -75,7 +79,8 @@ class Hindsight:
 
     def is_borne_out(self, envs: LockstepEnvs) -> bool:
         """Take a few random steps, which show most faults of `compute_reward` before a run is planned around it."""
-        deadline, rng = time.monotonic() + _PROBE_SECONDS, np.random.default_rng(0)
+        deadline = time.monotonic() + _PROBE_SECONDS
+        rng = np.random.default_rng(0)
         for _ in range(_PROBE_STEPS):
             envs.step(envs.spaces.random_actions(envs.observations, rng))
             if self.evidence.is_refuted or time.monotonic() > deadline:
@@ -84,8 +89,9 @@ class Hindsight:
 
 
 def has_goals(env: Env, spaces: EnvironmentSpec) -> bool:
-    """A stack of goals could not be replaced by one."""
-    achieved, desired = spaces.inputs.get(ACHIEVED_GOAL), spaces.inputs.get(DESIRED_GOAL)
+    """Whether it has Gymnasium's goal interface. A stack of goals does not count, since one could not replace it."""
+    achieved = spaces.inputs.get(ACHIEVED_GOAL)
+    desired = spaces.inputs.get(DESIRED_GOAL)
     if not (achieved and desired) or desired.stacked or achieved.frame_shape != desired.shape:
         return False
     return env.has_wrapper_attr("compute_reward")
@@ -121,14 +127,16 @@ class Relabeller:
             return
         if not spaces.has_goals:
             raise UsageError("replay.hindsight needs an environment with compute_reward, and it has none here")
-        self._steps, self._env = [], env
+        self._steps = []
+        self._env = env
         self._reward = env.get_wrapper_attr("compute_reward")
-        owner, layers = owner_of(env, "compute_reward"), layers_of(env)
+        owner = owner_of(env, "compute_reward")
+        layers = layers_of(env)
         self._spy = StepSpy.on(owner, _GOALS)
         self._suspects = [type(layer).__name__ for layer in layers[: layers.index(owner)] if _may_pay(layer)]
 
     def add(self, raw: Any, reward: float, terminated: bool, is_over: bool, info: dict[str, Any]) -> Relabelling | None:
-        """At an episode's end, it relabels all the steps that are held. Of a long episode, it relabels some earlier."""
+        """Hold a step. Returns other goals for all held steps at an episode's end, and for some of a long one."""
         if self._is_idle:
             return None
         step = _Step(np.array(raw[ACHIEVED_GOAL]), _copied(info))
@@ -145,21 +153,26 @@ class Relabeller:
         return self._relabel(_LONGEST // 2) if len(self._steps) >= _LONGEST + self._settings.n else None
 
     def _check_wrappers(self, raw: Any, reward: float) -> None:
-        """Those around the layer that has `compute_reward` must pass its goals and rewards on as they are."""
-        spy, remedy = self._spy, "give that wrapper a compute_reward of its own"
-        calls, spy.calls = spy.calls, 0
+        """Check that the wrappers around the layer with `compute_reward` pass its goals and rewards on as they are."""
+        spy = self._spy
+        remedy = "give that wrapper a compute_reward of its own"
+        calls = spy.calls
+        spy.calls = 0
         if calls != 1:
             raise _RefutedError(f"a wrapper takes {calls} steps of the environment for one of its own")
         for key, inner in spy.parts.items():
             if np.shape(inner) != np.shape(raw[key]) or not np.allclose(inner, raw[key], rtol=1e-6, atol=0):
                 raise _RefutedError(f"a wrapper changes the {key} from what compute_reward expects: {remedy}")
-        if not self._evidence.is_same(paid := reward_of(spy.reward), reward):
+        paid = reward_of(spy.reward)
+        if not self._evidence.is_same(paid, reward):
             raise _RefutedError(f"a wrapper changed a reward from {paid:g} to {reward:g}: {remedy}")
 
     def _checked(self, step: _Step, goal: Array, reward: float, terminated: bool) -> _Step:
         """Compare a step with what is computed for its own goal, and note what it shows."""
-        evidence, computed = self._evidence, self._pay(step, goal)
-        shortfall, should_end = self._shortfall(step, computed), self._computed_end(step, goal)
+        evidence = self._evidence
+        computed = self._pay(step, goal)
+        shortfall = self._shortfall(step, computed)
+        should_end = self._computed_end(step, goal)
         if should_end and not terminated:
             raise _RefutedError("compute_terminated gives True for a step after which the episode went on")
         if not terminated:
@@ -177,20 +190,27 @@ class Relabeller:
                 f"a step paid {reward:g}, and compute_reward gives {computed:g} for it: make that return the whole "
                 "reward, and pass it any costs in info"
             )
-        evidence.lowest, evidence.highest = min(evidence.lowest, computed), max(evidence.highest, computed)
+        evidence.lowest = min(evidence.lowest, computed)
+        evidence.highest = max(evidence.highest, computed)
         return step
 
     def _relabel(self, count: int) -> Relabelling:
-        steps, copies, n = self._steps, self._settings.goals, self._settings.n
+        """Draw goals for the oldest `count` steps, work out their windows, and let those steps go."""
+        steps = self._steps
+        copies = self._settings.goals
+        n = self._settings.n
         sources = self._rng.integers(np.arange(count)[:, None], len(steps), (count, copies))
-        rewards, lengths = np.zeros((count, copies, n)), np.zeros((count, copies), int)
-        terminal, known = np.zeros((count, copies), bool), dict[tuple[int, int], tuple[float, bool] | None]()
+        rewards = np.zeros((count, copies, n))
+        lengths = np.zeros((count, copies), int)
+        terminal = np.zeros((count, copies), bool)
+        known: dict[tuple[int, int], tuple[float, bool] | None] = {}
         for first, copy in np.ndindex(count, copies):
             source = int(sources[first, copy])
             for at in range(first, min(first + n, len(steps))):
                 if (at, source) not in known:
                     known[at, source] = self._outcome(steps[at], steps[source].achieved)
-                if (outcome := known[at, source]) is None:
+                outcome = known[at, source]
+                if outcome is None:
                     lengths[first, copy] = 0
                     break
                 rewards[first, copy, at - first], terminal[first, copy] = outcome
@@ -201,7 +221,7 @@ class Relabeller:
         return Relabelling(np.array([step.achieved for step in steps])[sources], rewards, lengths, terminal)
 
     def _outcome(self, step: _Step, goal: Array) -> tuple[float, bool] | None:
-        """A step's reward under this goal, and whether it ends the episode. None if they cannot be known."""
+        """Return a step's reward under this goal, and whether it ends the episode. None if they cannot be known."""
         evidence = self._evidence
         if evidence.is_refuted or step.is_unclear:
             return None
@@ -246,7 +266,7 @@ def _may_pay(wrapper: Env) -> bool:
 
 
 def _copied(info: dict[str, Any]) -> dict[str, Any]:
-    """An environment may reuse its dict and its arrays. Other objects may be large, and are left shared."""
+    """Copy what an environment may reuse: the dict and its arrays. Other objects may be large, and stay shared."""
     return {
         key: deepcopy(value) if isinstance(value, np.ndarray | dict | list) else value for key, value in info.items()
     }

@@ -41,13 +41,12 @@ class GymEnvs(LockstepEnvs):
 
         `neighbours` counts the environments that this process has besides these.
         """
+        super().__init__()
         self._name = settings.id
         self._release = release
         self._generators = None if is_built_in else Generators(seeds[0])
         self._hangs = HangCount(settings.id, envs=len(seeds) + neighbours)
         self._board = own_board()
-        self._actions: Array | None = None
-        self._cuts: set[int] = set()
         self._envs: list[RestartingEnv] = []
         self._adapters: list[GymAdapter | MultiAgentAdapter] = []
         if not is_built_in:
@@ -70,22 +69,13 @@ class GymEnvs(LockstepEnvs):
             raise
         self.spaces = self._adapters[0].spaces
 
-    def send(self, env_ids: Array, actions: Array) -> None:
-        self._actions = actions
-
-    def recv(self, timeout: float | None = None) -> TimeStep | None:
-        actions = self._actions
-        if actions is None:
-            return None
-        self._actions = None
+    def _finish_step(self, actions: Array) -> TimeStep:
         step = TimeStep.of(self.env_ids, actions, np.zeros(len(actions)), np.empty_like(self.observations))
         listed = actions.tolist()
         with self._calling():
             for index in range(len(self._envs)):
                 self._step_one(index, listed, step)
-        self._cuts.clear()
         self._hangs.note_step(ends_episode=bool(step.episodes))
-        self.observations = step.observations
         return step
 
     def _step_one(self, index: int, actions: list[Any], step: TimeStep) -> None:
@@ -107,9 +97,6 @@ class GymEnvs(LockstepEnvs):
             if not is_over:
                 step.drop(rows)
             step.observations[rows] = env.rebuild(adapter.reset, step.failures[first])
-
-    def cut(self, env_id: int) -> None:
-        self._cuts.add(env_id)
 
     def restart(self, seeds: list[int] | None = None) -> None:
         self._cuts.clear()

@@ -64,14 +64,13 @@ class ParallelEnvs(LockstepEnvs):
         first_env: int = 0,
     ) -> None:
         """`make` runs in each worker, with the index of its first environment, and their seeds."""
+        super().__init__()
         count = min(settings.workers or 1, len(seeds))
         borders = [len(seeds) * number // count for number in range(count + 1)]
         code = CodeBundle.of(make)
         limits = Limits(settings.step_timeout)
         self._shares = [slice(start, stop) for start, stop in pairwise(borders)]
         self._workers = [_Worker(settings.id, code, first_env + at.start, seeds[at], limits) for at in self._shares]
-        self._actions: Array | None = None
-        self._cuts: set[int] = set()
         try:
             self._await_starts()
         except BaseException:
@@ -79,28 +78,18 @@ class ParallelEnvs(LockstepEnvs):
             raise
         self._rows = [slice(at.start * self.spaces.agents, at.stop * self.spaces.agents) for at in self._shares]
 
-    def send(self, env_ids: Array, actions: Array) -> None:
+    def _begin_step(self, actions: Array) -> None:
         for worker, rows in zip(self._workers, self._rows, strict=True):
             cuts = [env_id - rows.start for env_id in self._cuts if rows.start <= env_id < rows.stop]
             worker.send(_Step(actions[rows], cuts))
-        self._cuts.clear()
-        self._actions = actions
 
-    def recv(self, timeout: float | None = None) -> TimeStep | None:
-        actions = self._actions
-        if actions is None:
-            return None
-        self._actions = None
+    def _finish_step(self, actions: Array) -> TimeStep:
         with boundary.crossed():
             shares = zip(self._workers, self._rows, strict=True)
             parts = [self._await_step(worker, actions[rows]).shifted(rows.start) for worker, rows in shares]
         step = TimeStep.concatenate(parts)
         step.env_ids = self.env_ids
-        self.observations = step.observations
         return step
-
-    def cut(self, env_id: int) -> None:
-        self._cuts.add(env_id)
 
     def restart(self, seeds: list[int] | None = None) -> None:
         self._cuts.clear()

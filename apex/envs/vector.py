@@ -64,12 +64,33 @@ class LockstepEnvs(VectorEnv):
     observations: Array
     """What to act on, with a row for each id. Each step makes a new array."""
 
+    def __init__(self) -> None:
+        self._actions: Array | None = None
+        self._cuts: set[int] = set()
+
     @cached_property
     def env_ids(self) -> Array:
         return np.arange(len(self.observations))
 
     def ready(self) -> tuple[Array, Array]:
         return self.env_ids, self.observations
+
+    def send(self, env_ids: Array, actions: Array) -> None:
+        self._begin_step(actions)
+        self._actions = actions
+
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        actions = self._actions
+        if actions is None:
+            return None
+        self._actions = None
+        step = self._finish_step(actions)
+        self._cuts.clear()
+        self.observations = step.observations
+        return step
+
+    def cut(self, env_id: int) -> None:
+        self._cuts.add(env_id)
 
     def step(self, actions: Array) -> TimeStep:
         """Send every environment its action, and wait for the step."""
@@ -81,6 +102,13 @@ class LockstepEnvs(VectorEnv):
     def render(self) -> Array:
         """Return the first environment as an RGB image. Only for environments that were made to render."""
         raise NotImplementedError
+
+    def _begin_step(self, actions: Array) -> None:
+        """Start the step, if the environments can take it while this thread does something else."""
+
+    @abstractmethod
+    def _finish_step(self, actions: Array) -> TimeStep:
+        """Return the step, with `env_ids` as its ids. The episodes of `_cuts` end in it."""
 
 
 class DoubleBufferedEnvs(VectorEnv):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import secrets
 import threading
 import time
@@ -29,37 +30,52 @@ Described = tuple[EnvironmentSpec, Array]
 
 
 def wait_for_spaces(address: RunAddress, stop: threading.Event, settings: Settings) -> Described:
-    name, began, token = address.name, time.monotonic(), secrets.token_hex(8)
-    is_remote, sections = settings.env.id == REMOTE, settings.sections()
-    wanted = "a client to declare its spaces" if is_remote else f"an actor to describe {settings.env.id}"
-    question = "" if is_remote else json.dumps([token, {section: sections[section] for section in ("env", "atari")}])
+    """Wait until a client has declared the spaces, or an actor has described them. A run that exists has its own."""
+    name = address.name
+    token = secrets.token_hex(8)
+    if settings.env.id == REMOTE:
+        wanted = "a client to declare its spaces"
+        question = ""
+        deadline = math.inf
+    else:
+        wanted = f"an actor to describe {settings.env.id}"
+        sections = settings.sections()
+        question = json.dumps([token, {"env": sections["env"], "atari": sections["atari"]}])
+        deadline = time.monotonic() + address.wait
     with closing(address.connect(stop)) as store:
         if manifest := read_manifest(store, name):
-            return (spaces := EnvironmentSpec.from_dict(manifest.spaces)), np.zeros_like(spaces.empty(1))
+            spaces = EnvironmentSpec.from_dict(manifest.spaces)
+            return spaces, np.zeros_like(spaces.empty(1))
         log.info("waiting for %s, in run %r at %s", wanted, name, store.address)
         try:
-            while not (found := _from_client(store, name, settings) if is_remote else _from_actor(store, name, token)):
+            while True:
+                found = _from_actor(store, name, token) if question else _from_client(store, name, settings)
+                if found:
+                    return found
                 now = server_time(store, name)
                 store.call("HSET", probe_key(name), "waiting_for", wanted, "time", now, "question", question)
                 if stop.wait(0.1):
                     raise StoppedError(f"stopped while waiting for {wanted}")
-                if not is_remote and time.monotonic() - began >= address.wait:
+                if time.monotonic() >= deadline:
                     raise ApexError(f"gave up waiting for {wanted}")
         finally:
             with suppress(StoreError):
                 store.call("UNLINK", probe_key(name))
-    return found
 
 
 def describe_if_asked(store: Store, *, name: str, actor: int) -> None:
-    """For an actor that waits for its run. The environment that it builds is kept for the run."""
+    """Answer a learner's question about the spaces, if there is a new one. The environment is kept for the run."""
     question, answered = store.call("HMGET", probe_key(name), "question", "answered")
-    if question and (answered or b"").decode() != (asked := json.loads(question))[0]:
-        settings = Settings.from_sections(asked[1])
-        spaces, observations = probe(settings.env, settings.atari, actor=actor)
-        described = json.dumps([spaces.to_dict(), spaces.has_goals])
-        store.call("HSET", probe_key(name), "answered", asked[0], "spaces", described, "seen", observations.tobytes())
-        log.info("described %s to the learner", settings.env.id)
+    if not question:
+        return
+    token, sections = json.loads(question)
+    if answered == token.encode():
+        return
+    settings = Settings.from_sections(sections)
+    spaces, observations = probe(settings.env, settings.atari, actor=actor)
+    described = json.dumps([spaces.to_dict(), spaces.has_goals])
+    store.call("HSET", probe_key(name), "answered", token, "spaces", described, "seen", observations.tobytes())
+    log.info("described %s to the learner", settings.env.id)
 
 
 def _from_actor(store: Store, name: str, token: str) -> Described | None:
@@ -72,13 +88,14 @@ def _from_actor(store: Store, name: str, token: str) -> Described | None:
 
 
 def _from_client(store: Store, name: str, settings: Settings) -> Described | None:
-    """The first sound start of an episode decides, and is left for an actor."""
+    """Take the spaces from the first sound start of an episode, which is left for an actor."""
     mailbox = Mailbox(store, name)
     while (data := mailbox.first_start()) is not None:
         if message := read_envelope(data):
             try:
                 header, body = message.opened()
-                spaces = (declaration := Declaration(header.get("spaces"))).spaces(settings.env, header["info"])
+                declaration = Declaration(header.get("spaces"))
+                spaces = declaration.spaces(settings.env, header["info"])
                 return spaces, observe(spaces, declaration.observation(body), header["info"], None)[None]
             except (ValueError, TypeError) as error:
                 log.warning("client %s was refused: %s", message.client, error)

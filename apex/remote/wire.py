@@ -1,4 +1,7 @@
-"""Reads what clients send: see docs/clients.md. Nothing in it is taken on trust, and a fault is a `ValueError`."""
+"""The run's end of the protocol in docs/clients.md: the lists in Redis, and how to read what clients put there.
+
+Nothing in a message is taken on trust, and a fault in one is a `ValueError`.
+"""
 
 import json
 import logging
@@ -23,7 +26,8 @@ from apex.store.topology import Command
 
 _ENVELOPE = re.compile(rb"(apex[0-9]{1,9}) ([A-Za-z0-9_.-]{1,100}) ([0-9]{1,15})\n")
 _DTYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
-_MOST_PARTS, _DEEPEST = 4096, 16
+_MOST_PARTS = 4096
+_DEEPEST = 16
 _MOST_ACTION_ELEMENTS = 100_000
 _LARGEST_RAW = 1e12
 
@@ -35,7 +39,7 @@ class Message(NamedTuple):
     header_at: int
 
     def opened(self) -> tuple[dict[str, Any], memoryview]:
-        """Its header and its body."""
+        """Return its header and its body."""
         if not self.data.startswith(f"{PROTOCOL} ".encode()):
             raise ValueError(f"this run speaks the protocol {PROTOCOL}, and the message another: upgrade apex")
         end = self.data.find(b"\n", self.header_at, self.header_at + MAX_HEADER_BYTES + 1)
@@ -51,7 +55,7 @@ class Message(NamedTuple):
 
 
 def read_envelope(data: bytes) -> Message | None:
-    """None if it does not even say whom to answer."""
+    """Read a message's first line. Returns None if it does not even say whom to answer."""
     envelope = _ENVELOPE.match(data)
     return envelope and Message(envelope[2].decode(), int(envelope[3]), data, envelope.end())
 
@@ -74,10 +78,10 @@ class Declaration:
         return replace(described, boxes=())  # Clients declare no bounds for their observations.
 
     def observation(self, body: memoryview, *, is_raw: bool = False) -> Any:
-        """One that the network gets raw must not overflow it."""
+        """Read an observation. One that the network gets raw, without normalising, must not overflow it."""
         if len(body) != self.size:
             raise ValueError(f"the observation has {len(body):,} bytes, and its space has {self.size:,}")
-        return _read(self.observation_space, body, [0], is_raw)
+        return _read(self.observation_space, body, 0, is_raw)[0]
 
     def _space(self, declared: dict[str, Any], *, depth: int, is_action: bool) -> Space[Any]:
         self._parts += 1
@@ -100,22 +104,25 @@ class Declaration:
                     raise ValueError(f"a client may have at most {_MOST_ACTION_ELEMENTS:,} actions")
                 return spaces.Discrete(declared["n"], start=declared.get("start", 0))
             case "MultiDiscrete":
-                self._count(shape := np.shape(declared["nvec"]), dtype := declared.get("dtype", "int64"), is_action)
-                return spaces.MultiDiscrete(
-                    declared["nvec"], dtype, start=np.broadcast_to(declared.get("start", 0), shape)
-                )
+                shape = np.shape(declared["nvec"])
+                dtype = declared.get("dtype", "int64")
+                self._count(shape, dtype, is_action)
+                start = np.broadcast_to(declared.get("start", 0), shape)
+                return spaces.MultiDiscrete(declared["nvec"], dtype, start=start)
             case "MultiBinary":
                 self._count(declared["shape"], "int8", is_action)
                 return spaces.MultiBinary(declared["shape"])
             case "Box":
-                self._count(shape := tuple(declared["shape"]), dtype := declared.get("dtype", "float32"), is_action)
+                shape = tuple(declared["shape"])
+                dtype = declared.get("dtype", "float32")
+                self._count(shape, dtype, is_action)
                 low, high = (declared["low"], declared["high"]) if is_action else (0, 1)
                 low, high = (np.broadcast_to(np.array(side, dtype), shape) for side in (low, high))
                 return spaces.Box(low, high, shape, dtype)
         raise ValueError(f"there is no space of the type {str(declared['type'])[:50]!r}")
 
     def _count(self, shape: Any, dtype: str, is_action: bool) -> None:
-        """Before anything of that size is made."""
+        """Check an array's size and add it to the total, before anything of that size is made."""
         if dtype not in _DTYPES or len(shape) > 8 or not all(type(side) is int and side >= 0 for side in shape):
             raise ValueError(f"a shape is up to 8 whole numbers, and a dtype one of {', '.join(sorted(_DTYPES))}")
         self._bytes += math.prod(shape) * np.dtype(dtype).itemsize
@@ -126,22 +133,24 @@ class Declaration:
             )
 
 
-def _read(space: Any, body: memoryview, at: list[int], is_raw: bool) -> Any:
-    """`at` holds the position, which this moves on."""
+def _read(space: Any, body: memoryview, start: int, is_raw: bool) -> tuple[Any, int]:
+    """Read a value of `space` at `start`. Returns it, and where it ends."""
     kind = type(space)  # `isinstance` is slow for Gymnasium's abstract classes.
-    if kind is spaces.Dict:
-        return {key: _read(inner, body, at, is_raw) for key, inner in space.spaces.items()}
-    if kind is spaces.Tuple:
-        return tuple(_read(inner, body, at, is_raw) for inner in space.spaces)
+    if kind is spaces.Dict or kind is spaces.Tuple:
+        values = []
+        for inner in space.spaces.values() if kind is spaces.Dict else space.spaces:
+            value, start = _read(inner, body, start, is_raw)
+            values.append(value)
+        return (dict(zip(space.spaces, values, strict=True)) if kind is spaces.Dict else tuple(values)), start
     if kind is spaces.Text:
-        return ""
-    array = np.ndarray(space.shape, space.dtype, body, at[0])
-    at[0] += array.nbytes
+        return "", start
+    array = np.ndarray(space.shape, space.dtype, body, start)
     if is_raw and array.dtype.kind == "f" and _LARGEST_RAW < float(np.abs(array).max(initial=0)) < math.inf:
         raise ValueError(
             f"the observation has a value beyond {_LARGEST_RAW:g}, and this run does not normalise: cap it"
         )
-    return array if space.dtype.kind != "b" else array.view(np.uint8) != 0
+    value = array.view(np.uint8) != 0 if space.dtype.kind == "b" else array
+    return value, start + array.nbytes
 
 
 log = logging.getLogger(__name__)
@@ -152,31 +161,44 @@ _MOST_UNREAD = 4096
 
 
 class Mailbox:
-    """Whatever a broken connection loses or repeats here, the client's resending and the tickets make good."""
+    """Takes messages from an actor's `queue` and from the list of starts, and sends the answers.
+
+    Whatever a broken connection loses or repeats here, the client's resending and the tickets make good.
+    """
 
     def __init__(self, store: Store, run: str, queue: str = STARTS) -> None:
         self.queue = queue
         self._store = store
         self._run = run
-        self._keys = [queue_key(run, name) for name in (queue, STARTS)]
+        self._own_key = queue_key(run, queue)
+        self._starts_key = queue_key(run, STARTS)
         self._answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
     def answer(self, client: str, answer: dict[str, Any]) -> None:
-        """It goes out with the next `exchange`."""
+        """Keep an answer for the next `exchange`."""
         self._answers[client].append(answer)
 
     def exchange(self, *, seconds: float, starts: int) -> list[bytes]:
         """Send the answers, and take what has come, waiting for that at most so long. Takes up to so many `starts`."""
-        keys = self._keys[: 1 + (starts >= _MOST_MESSAGES)]
+        keys = [self._own_key]
+        if starts >= _MOST_MESSAGES:  # Otherwise the wait could bring more starts than there is room for.
+            keys.append(self._starts_key)
         wait: Command = ("BLMPOP", seconds, len(keys), *keys, "LEFT", "COUNT", _MOST_MESSAGES)
-        further: list[Command] = [("LPOP", self._keys[1], min(starts, _MOST_MESSAGES))] * bool(starts)
+        commands = [wait]
+        if starts:
+            commands.append(("LPOP", self._starts_key, min(starts, _MOST_MESSAGES)))
         self.send()
-        popped, *started = self._store.pipeline([wait, *further])
-        return [*(popped[1] if popped else ()), *(started and (started[0] or ()))]
+        popped, *further = self._store.pipeline(commands)
+        messages: list[bytes] = list(popped[1]) if popped else []
+        if further and further[0]:
+            messages += further[0]
+        return messages
 
     def send(self) -> None:
-        """A full server, or a key that a client has spoilt, fails only that client."""
-        answers, self._answers, commands = self._answers, defaultdict(list), list[Command]()
+        """Send the answers. A full server, or a key that a client has spoilt, fails only that client."""
+        answers = self._answers
+        self._answers = defaultdict(list)
+        commands: list[Command] = []
         for client, each in answers.items():
             key = queue_key(self._run, f"answers:{client}")
             commands += [("RPUSH", key, json.dumps(each)), ("EXPIRE", key, QUEUE_SECONDS)]
@@ -193,9 +215,9 @@ class Mailbox:
             log.debug("some clients were not answered: %s", error)
 
     def first_start(self) -> bytes | None:
-        """It stays in its list."""
-        first: bytes | None = self._store.call("LINDEX", self._keys[1], 0)
+        """Return the oldest start of an episode, and leave it in its list."""
+        first: bytes | None = self._store.call("LINDEX", self._starts_key, 0)
         return first
 
     def remove_start(self, message: bytes) -> None:
-        self._store.call("LREM", self._keys[1], 0, message)
+        self._store.call("LREM", self._starts_key, 0, message)
