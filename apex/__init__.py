@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from apex.agents.registry import register_agent, register_encoder
+    from apex.agents.registry import register_agent
     from apex.api import evaluate, train
+    from apex.config.encoders import register_encoder
     from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
     from apex.results import Progress
@@ -31,7 +32,7 @@ __getattr__ = lazy_names(
     evaluate="api",
     load_policy="tools.load_policy",
     register_agent="agents.registry",
-    register_encoder="agents.registry",
+    register_encoder="config.encoders",
     register_wrapper="envs.wrappers",
     train="api",
 )

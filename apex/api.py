@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from apex.agents.devices import keeping_torch
-from apex.config.request import Request
 from apex.config.settings import dotted
-from apex.config.sources import normalised, parse_duration
+from apex.config.sources import Overrides, normalised, parse_duration
 from apex.core.files import anchored
 from apex.core.signals import Stop, stop_on_interrupt
 from apex.envs.code_bundle import CodeBundle
@@ -91,16 +90,17 @@ def train(
             "actor.device": actor_device,
         }
         values = dotted(settings or {}) | {name: value for name, value in flags.items() if value is not None}
-        request = Request.load(
+        overrides = Overrides.load(
             config=Path(config) if config else None,
             flags=normalised(values),
             imports=_as_texts(imports),
             allowed_changes=_as_texts(allow_change),
         )
-        imported = tuple(map(_with_its_folder, request.imports))
+        imported = tuple(map(_with_its_folder, overrides.imports))
         is_importable = bool(imported) and not callable(env)
         options = TrainOptions(
-            request=replace(request, imports=imported, steps_here=serial or not is_importable),
+            overrides=replace(overrides, imports=imported),
+            steps_here=serial or not is_importable,
             out=Path(out) if out else None,
             demos=_as_texts(demos),
             clip_actions=clip_actions,
@@ -118,7 +118,7 @@ def train(
         code = CodeBundle(imported)
         if not serial:
             try:
-                code = bundle_code(spec.settings.values() if spec else request.values, imported)
+                code = bundle_code(spec.settings.values() if spec else overrides.values, imported)
             except UsageError as error:
                 if not is_importable:
                     log.warning(_CANNOT_BE_SENT, error)

@@ -23,9 +23,9 @@ from pathlib import Path
 
 import numpy as np
 
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE
+from apex.launch.planning import plan
 from apex.learner.dataset import Prefetcher
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
@@ -147,7 +147,7 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(8192, most_files), most_files))
     capacity = round(1.5 * seconds * INSERTS_PER_SECOND)
-    spec = resolve(Request.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
+    spec = plan(Overrides.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
     with closing(Cluster()) as cluster, tempfile.TemporaryDirectory() as folder:
         setup = Bench(spec, Store(cluster.url, patience=30), RunFolder(Path(folder)))
         with setup.learner(INLINE):  # It only creates the run.

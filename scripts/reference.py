@@ -6,12 +6,11 @@ from pathlib import Path
 
 import click
 
-from apex.agents.registry import built_in_traits
 from apex.cli import main as apex
-from apex.config.changes import OPERATING, STRUCTURAL
-from apex.config.schema import as_options, help_text
-from apex.config.settings import SHARED_SECTIONS, is_read, matches, section_class
-from apex.config.writing import inline
+from apex.config.agents import BUILT_IN_AGENTS
+from apex.config.schema import Tag, as_options, help_text
+from apex.config.settings import SHARED_SECTIONS, is_read, is_structural, section_class, tags_of
+from apex.config.sources import inline
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
@@ -29,8 +28,13 @@ the run's [preset](algorithms.md#presets) says nothing, and `apex config` prints
 `"none"` means unset.
 
 The last column says whether the setting may change when a run is resumed. Where it says "if allowed", name the
-setting with `--allow-change`.
+setting with `--allow-change`. Settings that few runs need are listed [at the end](#advanced-settings).
 """
+_ADVANCED = """### Advanced settings
+
+Few runs need these.
+"""
+_SETTINGS_COLUMNS = ("| Setting | Default | Meaning | May change |", "|---|---|---|---|")
 
 
 def page() -> str:
@@ -52,22 +56,37 @@ def _commands(context: click.Context) -> Iterator[str]:
 
 
 def _settings() -> Iterator[str]:
-    agents = built_in_traits()
-    for section in [*SHARED_SECTIONS, *agents]:
-        if defaults := as_options((kind := section_class(section))()):
-            yield from (f"### [{section}]", "", "| Setting | Default | Meaning | May change |", "|---|---|---|---|")
-            for option, default in defaults.items():
-                name, text = f"{section}.{option}", help_text(kind, option)
-                if section not in agents and (others := [agent for agent in agents if not is_read(name, agent)]):
-                    text += f" It does not apply to {' or '.join(others)}."
-                fixed_for = [agent for agent, traits in agents.items() if matches(name, traits.structural_settings)]
-                change = "yes" if matches(name, OPERATING) else "if allowed"
-                if matches(name, STRUCTURAL) or section in fixed_for:
-                    change = "no"
-                elif fixed_for:
-                    change += f", but not for {' or '.join(fixed_for)}"
-                yield _row(f"`{option}`", f"`{inline(default)}`", text, change)
-            yield ""
+    """A table for each section, and then one of the advanced settings."""
+    advanced = []
+    for section in [*SHARED_SECTIONS, *BUILT_IN_AGENTS]:
+        rows = []
+        for option, default in as_options(section_class(section)()).items():
+            name = f"{section}.{option}"
+            cells = f"`{inline(default)}`", _meaning(section, option), _may_change(name)
+            if Tag.ADVANCED in tags_of(name):
+                advanced.append(_row(f"`{name}`", *cells))
+            else:
+                rows.append(_row(f"`{option}`", *cells))
+        if rows:
+            yield from (f"### [{section}]", "", *_SETTINGS_COLUMNS, *rows, "")
+    yield from (_ADVANCED, *_SETTINGS_COLUMNS, *advanced, "")
+
+
+def _meaning(section: str, option: str) -> str:
+    text = help_text(section_class(section), option)
+    others = [agent for agent in BUILT_IN_AGENTS if not is_read(f"{section}.{option}", agent)]
+    if others and section in SHARED_SECTIONS:
+        text += f" It does not apply to {' or '.join(others)}."
+    return text
+
+
+def _may_change(name: str) -> str:
+    if Tag.STRUCTURAL in tags_of(name):
+        return "no"
+    text = "yes" if Tag.OPERATING in tags_of(name) else "if allowed"
+    if fixed_for := [agent for agent, spec in BUILT_IN_AGENTS.items() if is_structural(name, spec)]:
+        text += f", but not for {' or '.join(fixed_for)}"
+    return text
 
 
 def _row(*cells: str) -> str:

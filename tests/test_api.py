@@ -12,12 +12,12 @@ import torch
 
 import apex
 from apex.actor.build import open_actor
-from apex.agents.settings import NetworkSettings, OptimizerSettings
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.agents import NetworkSettings, OptimizerSettings
+from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
+from apex.launch.planning import plan
 from apex.learner.build import open_learner
 from apex.run.folder import RunFolder
 from apex.run.state import Run
@@ -110,8 +110,8 @@ def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):
         "actor.flush=1",
         "env.id=Gated-v0",
     ]
-    spec = resolve(
-        Request.load(assignments=[*assignments, "actor.throttle_between_episodes=true", "replay.min_size=13"])
+    spec = plan(
+        Overrides.load(assignments=[*assignments, "actor.throttle_between_episodes=true", "replay.min_size=13"])
     )
     with (
         open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,

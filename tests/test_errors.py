@@ -1,7 +1,7 @@
 import gymnasium
 import pytest
 
-from apex.config.presets import preset_names
+from apex.config import preset_names
 from apex.errors import suggest
 
 

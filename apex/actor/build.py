@@ -18,7 +18,9 @@ from apex.actor.trials import ActorPolicy, TrialClient
 from apex.actor.writer import Writer, WriterProcess
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
-from apex.agents.registry import find_agent, find_encoder
+from apex.agents.registry import find_agent, make_agent
+from apex.config.encoders import find_encoder
+from apex.config.sections import REMOTE
 from apex.config.settings import Settings
 from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Scheduler, Stopwatch, Waiting
 from apex.core.signals import Stop
@@ -26,7 +28,6 @@ from apex.core.spaces import EnvironmentSpec
 from apex.envs.goals import Hindsight
 from apex.envs.make import make_envs
 from apex.envs.registry import family, find_spec, is_built_in
-from apex.envs.settings import REMOTE
 from apex.envs.vector import DoubleBufferedEnvs, LockstepEnvs, VectorEnv
 from apex.envs.watchdog import own_board
 from apex.errors import ApexError, ReplacedError, UsageError
@@ -138,7 +139,7 @@ def _build(
         remote = None
         count = settings.actor.envs * envs.spaces.agents
 
-    agent = settings.make_agent(envs.spaces, device)
+    agent = make_agent(settings, envs.spaces, device)
     exploring = agent.make_exploring_policy(
         positions=ladder_positions(actor=actor_id, envs=count),
         noise_every=settings.actor.noise_every * envs.turns,

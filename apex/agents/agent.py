@@ -4,10 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from apex.adders.adder import Adder, Items, initial_priorities
@@ -29,9 +30,8 @@ from apex.agents.networks.heads import make_head
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import load_weights
 from apex.agents.policy import Policy, PolicyFn, PolicyTensors
-from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.agents.trainer import Trainer
-from apex.agents.traits import Traits
+from apex.config.agents import AgentSettings, NetworkSettings, NoSettings, OptimizerSettings
 from apex.core.arrays import Array, Tensors
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.errors import UsageError
@@ -39,12 +39,16 @@ from apex.errors import UsageError
 N = TypeVar("N", bound=nn.Module)
 
 
-class Agent(Traits, ABC, Generic[N]):
+class Agent(ABC, Generic[N]):
     """An algorithm: a network, a loss and a way to act.
 
     Each process makes its own instance, so all that is learnt must be in the network's parameters and buffers.
     """
 
+    Settings: ClassVar[type[Any]] = NoSettings
+    """A dataclass with defaults. Its fields are the settings in the section that has the agent's name."""
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
+    """The kinds of Gymnasium space that the agent can act in."""
     unpublished: tuple[str, ...] = ()
     """The beginnings of the network's names that `act` has no use for, such as "critic.". Actors do not get these."""
     compiles = True

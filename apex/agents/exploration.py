@@ -3,7 +3,7 @@
 import numpy as np
 
 from apex.agents.networks.statistics import LARGEST_RETURN
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.arrays import Array, Tensors
 from apex.core.spaces import EnvironmentSpec
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from apex.agents.networks.heads import DiscreteActions, QuantileLevels
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.policy import PolicyFn, RecurrentInputs
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.replay.blocks import nest
 

@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 
 from apex.agents.contract import OptimizerSpec
 from apex.agents.networks.weights import to_array
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from apex.core.arrays import Tensors
 from apex.jit import foreach
 

@@ -17,7 +17,7 @@ from apex.agents.networks.noisy import noisy_layers
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.optimizer import Gradients, Optimizer
-from apex.agents.settings import AgentSettings, OptimizerSettings
+from apex.config.agents import AgentSettings, OptimizerSettings
 from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
 from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed
 from apex.replay.blocks import nest

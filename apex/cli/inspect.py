@@ -13,7 +13,7 @@ from apex.report.text import evaluation_line, evaluation_text, status_text
 from apex.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from apex.config.request import Request
+    from apex.config.sources import Overrides
 
 
 @click.command()
@@ -140,10 +140,13 @@ def evaluate(
 
 @click.command()
 @options.settings_options
-def config(load_request: Callable[[], "Request"]) -> None:
-    """Print the settings that a run would have, with their help."""
+@options.allow_change_option
+@click.option("--out", type=options.FOLDER, help="A run's folder, to show what resuming it would have.")
+def config(load_overrides: Callable[[], "Overrides"], out: Path | None) -> None:
+    """Print the settings that a run would have, with their help and their sources."""
     with errors_as_exit_codes("config", user_code=True):
-        from apex.config.resolving import resolve
-        from apex.config.writing import to_toml
+        from apex.config.sources import to_toml
+        from apex.launch.planning import plan
 
-        click.echo(to_toml(resolve(load_request()).settings), own_output(), nl=False)
+        spec = plan(load_overrides(), RunFolder(out) if out else None)
+        click.echo(to_toml(spec.settings, sources=spec.sources), own_output(), nl=False)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from apex.config.presets import preset_names
+from apex.config import preset_names
 from apex.errors import UsageError
 from apex.store.address import DEFAULT_URL
 
 if TYPE_CHECKING:
-    from apex.config.request import Request
+    from apex.config.sources import Overrides
 
 Command = Callable[..., None]
 
@@ -110,7 +110,7 @@ _SETTINGS_OPTIONS = (
 
 
 def settings_options(command: Command) -> Command:
-    """Adds the options that say what to run. The command gets `load_request`, which reads them all."""
+    """Adds the options that say what to run. The command gets `load_overrides`, which reads them all."""
 
     @functools.wraps(command)
     def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:
@@ -120,14 +120,14 @@ def settings_options(command: Command) -> Command:
             flags["env.spaces_from_actor"] = True
         allowed = options.pop("allowed_changes", ())
 
-        def load_request() -> "Request":
-            from apex.config.request import Request
+        def load_overrides() -> "Overrides":
+            from apex.config.sources import Overrides
 
-            return Request.load(
+            return Overrides.load(
                 config=config_file, assignments=assignments, flags=flags, imports=imports, allowed_changes=allowed
             )
 
-        command(load_request=load_request, **options)
+        command(load_overrides=load_overrides, **options)
 
     decorated: Command = wrapped
     for option in reversed(_SETTINGS_OPTIONS):

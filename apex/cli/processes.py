@@ -16,7 +16,7 @@ from apex.run.folder import RunFolder
 from apex.store.address import without_password
 
 if TYPE_CHECKING:
-    from apex.config.request import Request
+    from apex.config.sources import Overrides
 
 
 @click.command()
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 @options.run_option("the folder's name")
 @options.wait_option
 def train(
-    load_request: Callable[[], "Request"],
+    load_overrides: Callable[[], "Overrides"],
     abandon_replay: bool,
     demos: tuple[str, ...],
     clip_actions: bool,
@@ -54,14 +54,15 @@ def train(
         from apex.envs.code_bundle import CodeBundle
         from apex.launch.train import TrainOptions, prepare, run_training
 
-        request = replace(load_request(), steps_here=serial)
+        overrides = load_overrides()
         given = TrainOptions(
-            request=request,
+            overrides=overrides,
             out=out,
             demos=demos,
             clip_actions=clip_actions,
             actors=actors,
             serial=serial,
+            steps_here=serial,
             url=url,
             name=name,
             wait=wait,
@@ -73,10 +74,10 @@ def train(
         if serial:
             with importing_torch():
                 import apex.launch.serial  # noqa: F401
-        run_training(given, spec, folder, CodeBundle(request.imports), stop, output=own_output())
+        run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
         if folder.label():
             _name_results(folder)
-            _say(f"resume with  {_resume_command(folder, url, request.imports)}")
+            _say(f"resume with  {_resume_command(folder, url, overrides.imports)}")
 
 
 @click.command()
@@ -93,7 +94,7 @@ def train(
 @options.run_option()
 @options.wait_option
 def learner(
-    load_request: Callable[[], "Request"],
+    load_overrides: Callable[[], "Overrides"],
     out: Path | None,
     abandon_replay: bool,
     demos: tuple[str, ...],
@@ -104,24 +105,29 @@ def learner(
 ) -> None:
     """Create a run, or resume it, and train. Under torchrun, several processes train together."""
     with until_signalled("learner", user_code=True) as stop:
+        from apex.demos.loading import add_demos
+        from apex.envs.isolation import import_user_code
+        from apex.launch.planning import plan_learner
         from apex.run.catalog import bring_replay
         from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, None, wait)
-        request = replace(load_request(), demos=demos, clip_actions=clip_actions)
+        overrides = load_overrides()
         with importing_torch():
             from apex.learner.build import run_learner, run_rank
             from apex.learner.ranks import open_ranks
 
         with open_ranks(stop) as ranks:
             if ranks.rank:
-                request.import_code()
+                import_user_code(overrides.imports)
                 run_rank(ranks, address, stop)
                 return
             folder = RunFolder(out or Path("runs", address.name))
             if not abandon_replay:
                 bring_replay(folder, address.url, address.name, wait, stop)
-            run_learner(request, address, folder, stop, ranks)
+            spec = plan_learner(overrides, folder, address, stop)
+            add_demos(folder, demos, spec, clip_actions=clip_actions, stop=stop)
+            run_learner(spec, address, folder, stop, ranks)
         _name_results(folder)
 
 
@@ -190,13 +196,13 @@ def rollout(
 ) -> None:
     """Play environments as a client of a run with --env remote. It needs no torch."""
     with until_signalled("rollout", deadline=9, user_code=True) as stop:
-        from apex.config.request import Request
+        from apex.config.sources import Overrides
         from apex.run.connecting import RunAddress
         from apex.tools.rollout import run_rollout
 
         flags = {"env.id": env} if env else {}
-        request = Request.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
-        run_rollout(request, RunAddress.find(url, name, run_dir, wait), stop, **how)
+        overrides = Overrides.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
+        run_rollout(overrides, RunAddress.find(url, name, run_dir, wait), stop, **how)
 
 
 @click.command()

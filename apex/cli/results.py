@@ -1,7 +1,6 @@
 """The commands for before and after a run."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,19 +13,19 @@ from apex.launch.command import errors_as_exit_codes, importing_torch, own_outpu
 from apex.report.text import facts_text
 
 if TYPE_CHECKING:
-    from apex.config.request import Request
+    from apex.config.sources import Overrides
     from apex.tools.doctor.findings import Finding
 
 
 @click.command()
 @options.settings_options
 @click.option("--seconds", type=options.duration, default=3.0, help="How long to play. [default: 3]")
-def check(load_request: Callable[[], "Request"], seconds: float) -> None:
+def check(load_overrides: Callable[[], "Overrides"], seconds: float) -> None:
     """Try an environment: its spaces, speed, preset and memory."""
     with errors_as_exit_codes("check", user_code=True):
-        from apex.config.resolving import resolve
+        from apex.launch.planning import plan
 
-        spec = resolve(replace(load_request(), steps_here=True))
+        spec = plan(load_overrides(), steps_here=True)
         with importing_torch():
             from apex.tools import check_env
 

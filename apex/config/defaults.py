@@ -1,201 +1,146 @@
-"""Which preset, agent and encoder suit an environment."""
+"""Applies the rules of defaults.toml, which choose a preset and adapt it to the environment."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+import tomllib
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from typing import Any
 
-from apex.agents.devices import check_device
-from apex.agents.networks.images import SMALLEST_SIDES, convolved, image_shape
-from apex.agents.registry import built_in_traits, find_encoder, require_traits
-from apex.agents.settings import AgentSettings, NetworkSettings
-from apex.agents.traits import Traits
+from apex.config.agents import AgentSettings, NetworkSettings, find_agent_spec
+from apex.config.encoders import find_encoder, natural_encoder
+from apex.config.schema import Tag
 from apex.config.sections import ReplaySettings
-from apex.config.settings import Settings, Values, is_read, matches, section_class
-from apex.config.sources import read_preset
-from apex.config.writing import inline
+from apex.config.settings import Values, dotted, is_read, matches, section_class, tags_of
+from apex.config.sources import inline, normalised, read_preset
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.layers import OBSERVATION_NORMALIZER, REWARD_NORMALIZER
-from apex.envs.registry import family
-from apex.envs.settings import EnvSettings
-from apex.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_IN_REWARD_UNITS = ("agent.reward_scale", "agent.v_m*", "agent.kappa", "agent.munchausen_tau", "agent.munchausen_clip")
-_ROOM_FOR_HINDSIGHT = "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
+ROOM_FOR_HINDSIGHT = "needs a replay.capacity of 256 per shard, and a ninth above replay.min_size"
+
+Facts = dict[str, Any]
+"""What the conditions of rules go by. The head of defaults.toml lists them."""
 
 
-def starting_values(preset: Values, chosen: Values, settings: Settings, spaces: EnvironmentSpec) -> Values:
-    """The preset, or else the default one, adapted to the environment and to the `chosen` values that go on top.
+@dataclass(frozen=True)
+class Rule:
+    reason: str
+    """Names the rule in the log, and in the output of `apex config`."""
+    when: Facts = field(default_factory=dict)
+    unless: Facts = field(default_factory=dict)
+    preset: str | None = None
+    set: dict[str, Values] = field(default_factory=dict)
 
-    Each rule that changes a setting is logged, with its reason.
-    """
-    encoder = _natural_network(spaces, settings.network).encoder
-    rules: list[_Rule] = []
-    if not preset:
-        preset, rules = _default_preset(chosen, settings, spaces, encoder)
-    kind = str((preset | chosen).get("agent.kind", AgentSettings.kind))
-    values = {"network.encoder": encoder} | preset
-    rules += _raw_units(preset, chosen)
-    if chosen.get("agent.priority") == "loss":
-        rules.append(_Rule("an actor's TD error is not on the scale of a loss", {"agent.first_priority": "max"}))
-    rules += _for_dropped_wrappers(spaces)
-    rules += _for_goals(preset, chosen, spaces, kind)
-    for rule in rules:
+    def fires(self, facts: Facts) -> bool:
+        if any(_holds(facts.get(name), wanted) for name, wanted in self.unless.items()):
+            return False
+        return all(_holds(facts.get(name), wanted) for name, wanted in self.when.items())
+
+    def values(self, facts: Facts) -> Values:
+        """What the rule sets. A value such as "$images" stands for the fact of that name."""
+        values = normalised(dotted(self.set))
+        return {name: facts[value[1:]] if str(value).startswith("$") else value for name, value in values.items()}
+
+
+@cache
+def rules() -> list[Rule]:
+    table = tomllib.loads((resources.files(__package__) / "defaults.toml").read_text(encoding="utf-8"))
+    return [Rule(**row) for row in table["rule"]]
+
+
+def default_values(
+    given: Values, spaces: EnvironmentSpec, *, family: str, device: str
+) -> tuple[Values, dict[str, str]]:
+    """The values that go under the `given` ones, and where each comes from. Rules that change any are logged."""
+    is_named = "run.preset" in given
+    preset = read_preset(given["run.preset"]) if is_named else {}
+    facts = _facts(given, preset, spaces) | {"family": family, "device": device}
+    fired = []
+    if not is_named:
+        fired.append(next(rule for rule in rules() if rule.preset and rule.fires(facts)))
+        preset = read_preset(fired[0].preset)
+    kind = _kind(preset | given)
+    facts |= _preset_facts(given, preset) | _hindsight_facts(given, preset, spaces)
+    fired += [rule for rule in rules() if not rule.preset and rule.fires(facts)]
+
+    values = {name: value for name, value in preset.items() if is_read(name, kind)}
+    sources = dict.fromkeys(values, f"preset {preset['run.preset']}")
+    for rule in fired:
+        reason = rule.reason.format_map(facts)
         changes = {
             name: value
-            for name, value in rule.values.items()
-            if is_read(name, kind) and name not in chosen and value != _in_effect(name, values)
+            for name, value in rule.values(facts).items()
+            if is_read(name, kind) and name not in given and value != _in_effect(name, values)
         }
         if changes:
-            log.info("%s: %s", rule.reason, ", ".join(f"{name} = {inline(value)}" for name, value in changes.items()))
+            log.info("%s: %s", reason, ", ".join(f"{name} = {inline(value)}" for name, value in changes.items()))
         values |= changes
-    return {name: value for name, value in values.items() if is_read(name, kind)}
+        sources |= dict.fromkeys(changes, f"rule: {reason}")
+        if rule.preset:
+            sources["run.preset"] = f"rule: {reason}"
+    return values, sources
 
 
-class _Rule(NamedTuple):
-    reason: str
-    values: Values
-
-
-def _in_effect(name: str, preset: Values) -> object:
-    """The value that a setting has unless one is given."""
-    section, _, option = name.partition(".")
-    return preset.get(name, getattr(section_class(section), option, None))
-
-
-def _default_preset(
-    chosen: Values, settings: Settings, spaces: EnvironmentSpec, encoder: str
-) -> tuple[Values, list[_Rule]]:
-    asked = require_traits(str(chosen.get("agent.kind", AgentSettings.kind)))
-    able = (traits for traits in (asked, *_by_preference(chosen)) if _takes(traits, spaces))
-    situation = family(settings.env.id), encoder, lambda: check_device(settings.learner.device)
-    default = next(filter(None, (traits.default_preset(*situation) for traits in able)))
-    preset = read_preset(default["run.preset"])
-    # An agent and its encoder are what the other rules go by, so they count as a part of the preset.
-    preset |= {name: default[name] for name in ("agent.kind", "network.encoder") if name in default}
-    rules = [_Rule(f"preset {preset['run.preset']} is adapted to these observations", default)]
-    if len(spaces.choices) > 1:
-        traits = require_traits(str(preset.get("agent.kind", AgentSettings.kind)))
-        rules.append(_Rule("the action has several branches", traits.for_branches))
-    if "agent.epsilon" in chosen and "agent.epsilon_ladder" not in preset:
-        rules.append(_Rule("the ladder would take the place of agent.epsilon", {"agent.epsilon_ladder": False}))
-    return preset, rules
-
-
-def _by_preference(chosen: Values) -> list[type[Traits]]:
-    """The built-in agents. One whose own settings are given comes first."""
-    agents, sections = built_in_traits(), {name.partition(".")[0] for name in chosen}
-    return [
-        agents[name] for name in sorted(agents, key=lambda name: (name not in sections, not agents[name].is_default))
-    ]
-
-
-def _raw_units(preset: Values, chosen: Values) -> Iterator[_Rule]:
-    """A preset's normalising gives way to what the user has made for raw numbers."""
-    if find_encoder(str(chosen.get("network.encoder", "mlp"))):
-        yield _Rule("an encoder of your own gets raw observations", {"network.normalize_observations": False})
-    for name, value in chosen.items():
-        if matches(name, _IN_REWARD_UNITS) and value != _in_effect(name, preset):
-            yield _Rule(f"{name} is given in the rewards' own units", {"agent.normalize_rewards": False})
-
-
-def _for_dropped_wrappers(spaces: EnvironmentSpec) -> Iterator[_Rule]:
-    switches = {OBSERVATION_NORMALIZER: "network.normalize_observations", REWARD_NORMALIZER: "agent.normalize_rewards"}
-    for name in spaces.dropped_wrappers:
-        log.warning("this run goes without the environment's %s: apex keeps such statistics in its checkpoints", name)
-        yield _Rule(f"apex normalises in place of {name}", {switches[name]: True})
-
-
-def _for_goals(preset: Values, chosen: Values, spaces: EnvironmentSpec, kind: str) -> Iterator[_Rule]:
-    """The preset's sizes go on counting played steps. Hindsight gives way to sizes that do not suit it."""
-    if not chosen.get("replay.hindsight", spaces.has_goals and not require_traits(kind).learns_from_sequences):
-        return
-
-    def number(name: str, source: Values) -> int:
-        value = source.get(f"replay.{name}")
-        return int(
-            value if isinstance(value, int | float) and 0 < value < 2**63 else getattr(ReplaySettings, name) or 1
-        )
-
-    items_per_step = 1 + number("hindsight_goals", chosen)
-    preset_min_size = number("min_size", preset)
-    sizes = {"replay.capacity": items_per_step * number("capacity", preset)}
-    capacity = number("capacity", sizes | chosen)
-    sizes["replay.min_size"] = min(items_per_step * preset_min_size, max(preset_min_size, capacity // 2))
-    has_room = _has_room_for_hindsight(capacity, number("min_size", sizes | chosen), number("shards", chosen))
-    if has_room or "replay.hindsight" in chosen:
-        yield _Rule("the environment has goals", {"replay.hindsight": True} | sizes)
-    else:
-        log.warning("this run has no hindsight, which %s", _ROOM_FOR_HINDSIGHT)
-
-
-def _has_room_for_hindsight(capacity: int, min_size: int, shards: int) -> bool:
+def has_room_for_hindsight(capacity: int, min_size: int, shards: int) -> bool:
     return capacity >= 256 * shards and min_size <= 0.9 * capacity
 
 
-def check_hindsight(settings: Settings, spaces: EnvironmentSpec, *, is_new: bool) -> None:
-    """Stored spaces do not tell whether there are goals."""
-    if not (replay := settings.replay).hindsight:
-        return
-    if settings.traits.learns_from_sequences:
-        raise UsageError(f"replay.hindsight needs transitions, and {settings.agent.kind} learns from sequences")
-    if is_new and not spaces.has_goals:
-        raise UsageError(
-            "replay.hindsight needs an environment with compute_reward, which gives the rewards that are paid. Its "
-            "observation must be a Dict with an achieved_goal and a desired_goal of one shape, not stacked. "
-            "A client's is out of an actor's reach"
-        )
-    if not _has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):
-        raise UsageError(f"replay.hindsight {_ROOM_FOR_HINDSIGHT}")
+def _holds(fact: Any, wanted: str | bool) -> bool:
+    if isinstance(wanted, bool):
+        return bool(fact) == wanted
+    entries = fact if isinstance(fact, list) else [fact]
+    return any(matches(str(entry), [wanted]) for entry in entries)
 
 
-def check_masks(env: EnvSettings, spaces: EnvironmentSpec) -> None:
-    """Refuse a wrapper that would play an action which the mask forbids."""
-    for entry in env.wrappers if spaces.mask else ():
-        if entry["name"] in ("MaxAndSkipObservation", "StickyAction"):
-            raise UsageError(
-                f"{entry['name']} would repeat an action that the mask has since forbidden: use ActionRepeat, "
-                "which stops there, or set env.action_masks=false if the environment takes any action"
-            )
+def _kind(values: Values) -> str:
+    return str(values.get("agent.kind", AgentSettings.kind))
 
 
-def check_actions(kind: str, env_id: str, spaces: EnvironmentSpec) -> None:
-    if not _takes(traits := require_traits(kind), spaces):
-        space = type(spaces.action_space()).__name__
-        problem = f"{env_id} has {space} actions, which the {kind} agent cannot take"
-        if not traits.__module__.startswith("apex.agents."):
-            raise UsageError(f"{problem}: if it can, give its class `action_spaces = (gymnasium.spaces.{space},)`")
-        able = " or ".join(name for name, traits in built_in_traits().items() if _takes(traits, spaces))
-        raise UsageError(
-            f"{problem}: choose a --preset or agent.kind for {able}"
-            + ", or the DiscretizeBoxes wrapper" * bool(spaces.bounds)
-        )
+def _in_effect(name: str, values: Values) -> object:
+    """The value that a setting has among these, or else its default."""
+    section, _, option = name.partition(".")
+    return values.get(name, getattr(section_class(section), option, None))
 
 
-def _takes(traits: type[Traits], spaces: EnvironmentSpec) -> bool:
-    return isinstance(spaces.action_space(), tuple(traits.action_spaces))
+def _facts(given: Values, preset: Values, spaces: EnvironmentSpec) -> Facts:
+    """The facts that are known before a default preset is chosen."""
+    kind = _kind(preset | given)
+    return given | {
+        "agent": kind if find_agent_spec(kind).is_built_in else "own",
+        "actions": type(spaces.action_space()).__name__,
+        "branches": len(spaces.choices) > 1,
+        "images": natural_encoder(spaces, NetworkSettings()),
+        "dropped_wrappers": list(spaces.dropped_wrappers),
+        "given": list(given),
+        "own_encoder": find_encoder(str(given.get("network.encoder", NetworkSettings.encoder))) is not None,
+    }
 
 
-def _natural_network(spaces: EnvironmentSpec, network: NetworkSettings) -> NetworkSettings:
-    images = [image_shape(part, network) for part in spaces.inputs.values() if part.is_image]
-    side = max((min(image[1:]) for image in images if image), default=0)
-    return replace(network, encoder="small" if side > 32 else "minatar" if side >= 3 else "mlp")
+def _preset_facts(given: Values, preset: Values) -> Facts:
+    changed = [name for name, value in given.items() if value != _in_effect(name, preset)]
+    return {
+        "default_preset": "run.preset" not in given,
+        "in_preset": list(preset),
+        "reward_units": next((name for name in changed if Tag.REWARD_UNITS in tags_of(name)), None),
+    }
 
 
-def suitable_network(network: NetworkSettings, spaces: EnvironmentSpec, *, is_chosen: bool) -> NetworkSettings:
-    """A preset's encoder gives way to one that fits, so that any agent runs on any environment."""
-    if find_encoder(network.encoder) is None and network.options:
-        raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")
-    if network.encoder == "mlp" and not network.layers and network.width != NetworkSettings.width:
-        log.warning("network.width does nothing with network.layers = 0: see the agent's own settings")
-    if network.encoder not in SMALLEST_SIDES or convolved(spaces, network):
-        return network
-    natural = _natural_network(spaces, network)
-    shapes = ", ".join(str(part.shape) for part in spaces.leaves)
-    problem = f"the {network.encoder} encoder cannot take observations of shape {shapes}"
-    if is_chosen:
-        raise UsageError(f"{problem}: try --set network.encoder={natural.encoder}")
-    log.warning("%s, so this run uses %s", problem, natural.encoder)
-    return natural
+def _hindsight_facts(given: Values, preset: Values, spaces: EnvironmentSpec) -> Facts:
+    """Whether the run has hindsight, and the preset's sizes grown for it. Too small a replay rules it out."""
+    is_possible = spaces.has_goals and not find_agent_spec(_kind(preset | given)).learns_from_sequences
+    if not given.get("replay.hindsight", is_possible):
+        return {}
+
+    def size(option: str, values: Values, default: int) -> int:
+        value = values.get(f"replay.{option}")  # One that is not valid is refused later, with its cause.
+        return int(value) if isinstance(value, int | float) and 0 < value < 2**63 else default
+
+    items_per_step = 1 + size("hindsight_goals", given, ReplaySettings.hindsight_goals)
+    preset_min_size = size("min_size", preset, ReplaySettings.min_size)
+    capacity = size("capacity", given, items_per_step * size("capacity", preset, ReplaySettings.capacity))
+    min_size = size("min_size", given, min(items_per_step * preset_min_size, max(preset_min_size, capacity // 2)))
+    if "replay.hindsight" not in given and not has_room_for_hindsight(capacity, min_size, size("shards", given, 1)):
+        log.warning("this run has no hindsight, which %s", ROOM_FOR_HINDSIGHT)
+        return {}
+    return {"hindsight": True, "hindsight_capacity": capacity, "hindsight_min_size": min_size}

@@ -1,61 +1,74 @@
-"""From what a command asks for to checked settings. Whatever is wrong with them shows here, before anything starts."""
+"""From what a command asks for to the checked spec of a run. Whatever is wrong shows here, before anything starts."""
 
-import json
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from apex.agents.devices import check_device
-from apex.agents.settings import AgentSettings
-from apex.config.changes import NETWORK_SHAPING, check_changes, describe_changes
-from apex.config.defaults import check_actions, check_hindsight, check_masks, starting_values, suitable_network
+from apex.config.agents import BUILT_IN_AGENTS, AgentSettings, NetworkSettings, find_agent_spec
+from apex.config.defaults import ROOM_FOR_HINDSIGHT, default_values, has_room_for_hindsight
+from apex.config.encoders import SMALLEST_SIDES, convolved, find_encoder, natural_encoder
 from apex.config.memory import estimate_item_bytes
-from apex.config.request import Request
-from apex.config.settings import Settings, Values, check_shared_sections, matches
-from apex.config.sources import read_file, read_preset
-from apex.core.lazy import import_extra
-from apex.core.migrations import complete_settings
+from apex.config.schema import Tag
+from apex.config.sections import OBJECT_PREFIX, EnvSettings
+from apex.config.settings import Settings, Values, check_changes, matches, tags_of
+from apex.config.sources import Overrides, read_preset
+from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.make import probe
-from apex.envs.registry import find_spec
-from apex.envs.settings import OBJECT_PREFIX, REMOTE
 from apex.errors import UsageError
 from apex.replay.shard import MAX_SHARDS
 from apex.replay.storage import Manifest
-from apex.run.checkpoints import load_checkpoint
-from apex.run.demo_buffers import demo_files
-from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
-from apex.run.state import read_manifest
-from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
 
-_BEFORE_PRESET = ("env.", "atari.", "learner.device")
-"""The settings that the choice of a preset follows."""
-_IN_ITEMS = ("agent.gamma", "agent.n_step", "agent.reward_*")
-"""The settings that are worked into stored returns."""
-_Estimate = Callable[[Settings], int]
-"""Gives an item's bytes."""
 
+@dataclass(frozen=True)
+class EnvInfo:
+    """What has been found out about the environment, and about the machine that learns from it."""
 
-class NoSpacesYetError(UsageError):
-    def __init__(self) -> None:
-        super().__init__("this needs the environment's spaces, which only a client or an actor knows: name an --env")
+    spaces: EnvironmentSpec
+    observations: Array | None = None
+    """Consecutive ones, from which an item's size is estimated."""
+    item_bytes: int = 0
+    """A stored run's estimate, which holds if there are no observations."""
+    family: str = "other"
+    device: str = "cpu"
+    """The type of the learner's device."""
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """All that it takes to create a run."""
+    """All that it takes to create a run, or to resume one."""
 
     settings: Settings
     spaces: EnvironmentSpec
     item_bytes: int
+    """An estimate of what an item costs the server."""
     imports: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Where each setting came from, by its name. Those at their plain default are left out."""
 
-    def probed(self) -> str:
-        return json.dumps([self.spaces.to_dict(), self.spaces.has_goals, self.item_bytes])
+    def to_dict(self) -> dict[str, Any]:
+        """The spec in JSON's types, for the process that runs it."""
+        return {
+            "settings": self.settings.sections(),
+            "spaces": self.spaces.to_dict(),
+            "item_bytes": self.item_bytes,
+            "imports": list(self.imports),
+            "sources": dict(self.sources),
+        }
+
+    @classmethod
+    def from_dict(cls, sent: Mapping[str, Any]) -> "RunSpec":
+        """The inverse of `to_dict`. Import the user's code first, since it defines the settings of their agent."""
+        settings = Settings.from_sections(sent["settings"])
+        spaces = EnvironmentSpec.from_dict(sent["spaces"])
+        return cls(settings, spaces, sent["item_bytes"], tuple(sent["imports"]), sent.get("sources", {}))
+
+    @classmethod
+    def from_manifest(cls, manifest: RunManifest) -> "RunSpec":
+        return cls.from_dict(vars(manifest))
 
     def replay_manifest(self, name: str, primaries: int = 1) -> Manifest:
         replay = self.settings.replay
@@ -70,153 +83,148 @@ class RunSpec:
         return manifest
 
 
-def saved_settings(folder: RunFolder) -> Settings | None:
-    if not (folder.label() and folder.config.exists()):
-        return None
-    return Settings.from_values(complete_settings(read_file(folder.config)))
+def resolve(
+    overrides: Overrides, env: EnvInfo, stored: Settings | None = None, *, start_from: Settings | None = None
+) -> RunSpec:
+    """Decide every setting of a run. It touches nothing outside its arguments, but it logs what it decides.
 
-
-def resolve_in_folder(request: Request, folder: RunFolder | None) -> RunSpec:
-    if folder is None or (stored := saved_settings(folder)) is None:
-        return resolve(request)
-    spec = resolve(request, stored, saved.manifest if (saved := folder.checkpoints.header()) else None)
-    stale = [name for name in describe_changes(stored, spec.settings) if matches(name, _IN_ITEMS)]
-    if stale and demo_files(folder.demos):
-        raise UsageError(
-            f"the run's demonstrations were made with the old {stale[0]}, and would stay so: "
-            f"remove {folder.demos}, and give --demos again"
-        )
-    return spec
-
-
-def resolve_with_server(request: Request, spec: RunSpec, store: Store, name: str, folder: RunFolder) -> RunSpec:
-    """Check that the server's run of this name, if it has one, is the folder's. Its settings then come first."""
-    store.check_server()
-    found = read_manifest(store, name)
-    if found is None:
-        if folder.label() is None:
-            folder.check_owner(None, name)
-        return spec
-    folder.check_owner(found.id, name)
-    if folder.label() is None and found.folder != str(folder.path.resolve()):
-        raise UsageError(
-            f"{store.address} already has a run named {name!r}, whose folder is {found.folder}: "
-            "resume it with that as --out, or choose another --run"
-        )
-    if saved_settings(folder):
-        check_changes(Settings.from_sections(found.settings), spec.settings, request.allowed_changes)
-        return spec
-    return resolve(request, Settings.from_sections(found.settings), found)
-
-
-def resolve(request: Request, stored: Settings | None = None, manifest: RunManifest | None = None) -> RunSpec:
-    """For a new run, or for resuming one with `stored` settings and perhaps a `manifest`."""
-    values = request.values
-    preset = read_preset(values["run.preset"]) if "run.preset" in values else {}
-    settings, spaces, estimate = _resumed(request, preset, stored, manifest) if stored else _new(request, preset)
-    if settings.run.tensorboard:
-        import_extra("tensorboard", "tensorboard")
-    if settings.learner.device not in ("auto", "cpu"):
-        check_device(settings.learner.device)
-    network = suitable_network(settings.network, spaces, is_chosen="network.encoder" in values)
-    spec = RunSpec(replace(settings, network=network), spaces, estimate(settings), request.imports)
-    spec.replay_manifest("check")
-    check_hindsight(settings, spaces, is_new=stored is None)
-    return spec
-
-
-def _new(request: Request, preset: Values) -> tuple[Settings, EnvironmentSpec, _Estimate]:
-    chosen = _inherited_values(request.values, preset) | request.values
-    early = Settings.from_values({name: value for name, value in chosen.items() if name.startswith(_BEFORE_PRESET)})
-    spaces, estimate = _probe(request, early, None)
-    check_masks(early.env, spaces)
-    values = starting_values(preset, chosen, early, spaces) | chosen
-    check_actions(str(values.get("agent.kind", AgentSettings.kind)), early.env.id, spaces)
-    return Settings.from_values(values), spaces, estimate
-
-
-def _resumed(
-    request: Request, preset: Values, stored: Settings, manifest: RunManifest | None
-) -> tuple[Settings, EnvironmentSpec, _Estimate]:
-    """The manifest saves building an environment, whose simulator a live actor may be using."""
-
-    def checked() -> Settings:
-        before = Settings.from_values(stored.values())
-        other_preset = {} if preset.get("run.preset") == before.run.preset else preset
-        after = Settings.from_values(before.values() | other_preset | request.values)
-        after = _with_same_object(before, after, request.allowed_changes)
-        check_changes(before, after, request.allowed_changes)
-        return after
-
-    settings = checked()
-    if manifest and _shaping(Settings.from_sections(manifest.settings)) == _shaping(settings):
-        request.import_code()
-        if not is_elsewhere(request, settings):
-            find_spec(settings.env.id)
-        spaces, estimate = EnvironmentSpec.from_dict(manifest.spaces), _constant(manifest.item_bytes)
+    A run with `stored` settings is resumed. For a new one, `start_from` has the settings of `run.start_from`.
+    """
+    if stored:
+        settings = resumed_settings(overrides, stored)
+        sources = dict.fromkeys(settings.values(), "stored run")
+        sources |= dict.fromkeys(_other_preset(overrides, stored), f"preset {settings.run.preset}")
+        _check_actions(settings.agent.kind, settings.env.id, env.spaces)
     else:
-        spaces, estimate = _probe(request, settings, EnvironmentSpec.from_dict(manifest.spaces) if manifest else None)
-    check_actions(settings.agent.kind, settings.env.id, spaces)
-    return checked(), spaces, estimate  # Only now is the code there that checks a user's agent's own settings.
+        settings, sources = _new_settings(overrides, env, start_from)
+    sources |= overrides.sources
+    network = _fitting_network(settings.network, env.spaces, is_given="network.encoder" in overrides.values)
+    if network != settings.network:
+        sources["network.encoder"] = f"{settings.network.encoder} cannot take the observation"
+    settings = replace(settings, network=network)
+    item_bytes = env.item_bytes
+    if env.observations is not None:
+        item_bytes = estimate_item_bytes(settings, env.spaces, env.observations)
+    spec = RunSpec(settings, env.spaces, item_bytes, overrides.imports, sources)
+    spec.replay_manifest("check")
+    if settings.replay.hindsight:
+        _check_hindsight(settings, has_goals=env.spaces.has_goals or stored is not None)  # Stored spaces do not tell.
+    return spec
 
 
-def _with_same_object(before: Settings, after: Settings, allowed: tuple[str, ...]) -> Settings:
-    """Refuse another function of the same name. A run that has no fingerprint goes on without one."""
-    if before.env.fingerprint is None:
-        return replace(after, env=replace(after.env, fingerprint=None))
-    is_other = before.env.id == after.env.id and before.env.fingerprint != after.env.fingerprint
-    if is_other and not matches("env.fingerprint", allowed):
+def probe_settings(overrides: Overrides) -> Settings:
+    """The settings with which a new run's environment is probed. No preset has a say in them, since it follows."""
+    values = overrides.values
+    if "run.preset" in values:
+        read_preset(values["run.preset"])  # A mistyped name is refused before a slow probe.
+    early = ("env.*", "atari.*", "learner.device")
+    return Settings.from_values({name: value for name, value in values.items() if matches(name, early)})
+
+
+def resumed_settings(overrides: Overrides, stored: Settings) -> Settings:
+    """The stored settings with the overrides on top. Raises `UsageError` for a change that is not allowed."""
+    before = Settings.from_values(stored.values())  # The code of a user's agent may have been imported since.
+    after = Settings.from_values(before.values() | _other_preset(overrides, before) | overrides.values)
+    if before.env.fingerprint is None:  # A run that has no fingerprint goes on without one.
+        after = replace(after, env=replace(after.env, fingerprint=None))
+    is_other_object = before.env.id == after.env.id and before.env.fingerprint != after.env.fingerprint
+    if is_other_object and not matches("env.fingerprint", overrides.allowed_changes):
         raise UsageError(
             f"this run was trained on another {before.env.id.removeprefix(OBJECT_PREFIX)} than the one given as env: "
             "its code, a value that it reads, or Python's version differs. Start a new run with another `out`, or if "
             'it makes the same environment, add allow_change=["env.fingerprint"]'
         )
+    check_changes(before, after, overrides.allowed_changes)
     return after
 
 
-def is_elsewhere(request: Request, settings: Settings) -> bool:
-    """Whether this host does without the environment."""
-    return settings.env.id == REMOTE or (settings.env.spaces_from_actor and not request.steps_here)
+def _other_preset(overrides: Overrides, stored: Settings) -> Values:
+    """The preset that a resume names, unless the run began with it."""
+    name = overrides.values.get("run.preset", stored.run.preset)
+    return {} if name == stored.run.preset else read_preset(name)
 
 
-def _constant(item_bytes: int) -> _Estimate:
-    return lambda _: item_bytes
+def _new_settings(overrides: Overrides, env: EnvInfo, start_from: Settings | None) -> tuple[Settings, dict[str, str]]:
+    """From the bottom: the preset, the rules, the network of `start_from`, and the overrides."""
+    env_settings = probe_settings(overrides).env
+    _check_wrappers(env_settings, env.spaces)
+    inherited = _inherited_values(overrides.values, start_from) if start_from else {}
+    given = inherited | overrides.values
+    defaults, sources = default_values(given, env.spaces, family=env.family, device=env.device)
+    values = defaults | given
+    _check_actions(str(values.get("agent.kind", AgentSettings.kind)), env_settings.id, env.spaces)
+    return Settings.from_values(values), sources | dict.fromkeys(inherited, "--start-from")
 
 
-def _shaping(settings: Settings) -> tuple[object, ...]:
-    env = settings.env
-    return env.id, env.kwargs, env.wrappers, env.frame_stack, env.action_masks, settings.atari
-
-
-def _inherited_values(values: Values, preset: Values) -> Values:
-    """The settings that make the network that of `run.start_from`, unless another agent is asked for."""
-    if not isinstance(path := values.get("run.start_from"), str):
-        return {}
-    source = Settings.from_sections(load_checkpoint(Path(path)).manifest.settings)
+def _inherited_values(given: Values, source: Settings) -> Values:
+    """The settings that make the network that of `source`, unless another agent is asked for."""
     kind = source.agent.kind
-    if values.get("agent.kind", preset.get("agent.kind", AgentSettings.kind) if preset else kind) != kind:
+    asked = kind
+    if "run.preset" in given:
+        asked = read_preset(given["run.preset"]).get("agent.kind", AgentSettings.kind)
+    if given.get("agent.kind", asked) != kind:
         return {}
-    patterns = (*NETWORK_SHAPING, "agent.v_m*", *(f"{kind}.{each}" for each in source.traits.inherited_settings))
-    log.info("the agent's and the network's settings are those of %s, unless they are given", path)
-    return {name: value for name, value in source.values().items() if matches(name, patterns)}
+    log.info("the agent's and the network's settings are those of %s, unless they are given", given["run.start_from"])
+    # Nothing tells which of its own settings shape the network of a user's agent, so all go along.
+    own = [] if source.agent_spec.is_built_in else [f"{kind}.*"]
+    return {
+        name: value for name, value in source.values().items() if Tag.INHERITED in tags_of(name) or matches(name, own)
+    }
 
 
-def _probe(request: Request, settings: Settings, stored: EnvironmentSpec | None) -> tuple[EnvironmentSpec, _Estimate]:
-    """The spaces, and the way to estimate an item's bytes. The user's code is imported afterwards, if not before."""
-    if request.probed:
-        request.import_code()
-        described, has_goals, item_bytes = json.loads(request.probed)
-        return replace(EnvironmentSpec.from_dict(described), has_goals=has_goals), _constant(item_bytes)
-    if request.steps_here:
-        request.import_code()
-    if is_elsewhere(request, settings):
-        check_shared_sections(request.values)  # Now, and not after a wait.
-        if request.ask_for_spaces is None:
-            raise NoSpacesYetError
-        spaces, observations = request.ask_for_spaces(settings)
-    else:
-        imports = () if request.steps_here else request.imports
-        spaces, observations = probe(settings.env, settings.atari, imports=imports, stored=stored)
-    request.import_code()
-    spaces = spaces.with_boxes_that_hold(observations)
-    return spaces, lambda final: estimate_item_bytes(final, spaces, observations)
+def _check_wrappers(env: EnvSettings, spaces: EnvironmentSpec) -> None:
+    """Refuse a wrapper that would play an action which the mask forbids, and warn of those that are dropped."""
+    for entry in env.wrappers:
+        if spaces.mask and entry["name"] in ("MaxAndSkipObservation", "StickyAction"):
+            raise UsageError(
+                f"{entry['name']} would repeat an action that the mask has since forbidden: use ActionRepeat, "
+                "which stops there, or set env.action_masks=false if the environment takes any action"
+            )
+    for name in spaces.dropped_wrappers:
+        log.warning("this run goes without the environment's %s: apex keeps such statistics in its checkpoints", name)
+
+
+def _check_actions(kind: str, env_id: str, spaces: EnvironmentSpec) -> None:
+    agent_spec = find_agent_spec(kind)
+    if agent_spec.takes_actions(spaces):
+        return
+    space = type(spaces.action_space()).__name__
+    problem = f"{env_id} has {space} actions, which the {kind} agent cannot take"
+    if not agent_spec.is_built_in:
+        raise UsageError(f"{problem}: if it can, give its class `action_spaces = (gymnasium.spaces.{space},)`")
+    able = [name for name, each in BUILT_IN_AGENTS.items() if each.takes_actions(spaces)]
+    remedy = f"choose a --preset or agent.kind for {' or '.join(able)}"
+    if spaces.bounds:
+        remedy += ", or the DiscretizeBoxes wrapper"
+    raise UsageError(f"{problem}: {remedy}")
+
+
+def _check_hindsight(settings: Settings, *, has_goals: bool) -> None:
+    if settings.agent_spec.learns_from_sequences:
+        raise UsageError(f"replay.hindsight needs transitions, and {settings.agent.kind} learns from sequences")
+    if not has_goals:
+        raise UsageError(
+            "replay.hindsight needs an environment with compute_reward, which gives the rewards that are paid. Its "
+            "observation must be a Dict with an achieved_goal and a desired_goal of one shape, not stacked. "
+            "A client's is out of an actor's reach"
+        )
+    replay = settings.replay
+    if not has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):
+        raise UsageError(f"replay.hindsight {ROOM_FOR_HINDSIGHT}")
+
+
+def _fitting_network(network: NetworkSettings, spaces: EnvironmentSpec, *, is_given: bool) -> NetworkSettings:
+    """Replace a preset's encoder that cannot take the observation, so that any preset runs on any environment."""
+    if find_encoder(network.encoder) is None and network.options:
+        raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")
+    if network.encoder == "mlp" and not network.layers and network.width != NetworkSettings.width:
+        log.warning("network.width does nothing with network.layers = 0: see the agent's own settings")
+    if network.encoder not in SMALLEST_SIDES or convolved(spaces, network):
+        return network
+    natural = natural_encoder(spaces, network)
+    shapes = ", ".join(str(part.shape) for part in spaces.leaves)
+    problem = f"the {network.encoder} encoder cannot take observations of shape {shapes}"
+    if is_given:
+        raise UsageError(f"{problem}: try --set network.encoder={natural}")
+    log.warning("%s, so this run uses %s", problem, natural)
+    return replace(network, encoder=natural)

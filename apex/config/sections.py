@@ -1,13 +1,18 @@
-"""The settings of a run and its processes. Those of environments and agents are defined beside them."""
+"""The settings of a run, its environment and its processes. A field's type checks it, and its docstring is its help."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
-from apex.agents.settings import Count, NonNegative, Positive, Share
+from apex.config.schema import Count, NonNegative, Positive, Share, Tag, Threads, Whole, tagged
 
-Threads = Annotated[int, Interval(ge=1, le=1024)]
+OBJECT_PREFIX = "python/"
+"""Begins the id of a class or function that was passed to `apex.train`."""
+REMOTE = "remote"
+"""The id of a run whose simulators connect as clients."""
+SUCCESS = "is_success"
+"""The key of `info` that becomes a column without being named in `env.info_last`."""
 
 
 @dataclass(frozen=True)
@@ -16,19 +21,19 @@ class RunSettings:
     """The preset that the settings started from. By default it follows the environment and the device."""
     seed: Annotated[int, Interval(ge=0, le=2**64 - 1)] = 0
     """Seeds the learner, and together with its id, each actor."""
-    steps: Count | None = None
+    steps: Annotated[Count | None, Tag.OPERATING] = None
     """End after this many environment steps, counted over all actors."""
-    updates: Count | None = None
+    updates: Annotated[Count | None, Tag.OPERATING] = None
     """End after this many updates."""
-    stop_at_return: float | None = None
+    stop_at_return: Annotated[float | None, Tag.OPERATING] = None
     """End once an evaluation has reached this score, and fresh episodes have confirmed it."""
-    time_limit: Positive | None = None
+    time_limit: Annotated[Positive | None, Tag.OPERATING] = None
     """End after the learner process has run this long: seconds, or a duration such as "48h"."""
     start_from: str | None = None
     """Another run's folder, or a checkpoint, whose weights this run begins with. A folder gives its best."""
-    warm_start_updates: Annotated[int, Interval(ge=0, le=2**63 - 1)] = 1000
+    warm_start_updates: Whole = 1000
     """With start_from, the updates for which actors keep those weights, while the values adapt to the new task."""
-    tensorboard: bool = False
+    tensorboard: Annotated[bool, Tag.OPERATING] = False
     """Also write TensorBoard events into the run's folder."""
 
     @property
@@ -37,16 +42,83 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
+class EnvSettings:
+    id: Annotated[str, Tag.SCORING | Tag.SHAPES_SPACES | Tag.FOR_ROLLOUT] = "CartPole-v1"
+    """A Gymnasium or PettingZoo id, or "remote" for simulators that connect as clients."""
+    fingerprint: Annotated[str | None, Tag.SCORING | Tag.ADVANCED] = None
+    """Set by apex.train: a digest of the class or function that it was given. A resume with another is refused."""
+    spaces_from_actor: Annotated[bool, Tag.OPERATING] = False
+    """Let the first actor describe the environment, so that the learner's host need not have it."""
+    kwargs: Annotated[
+        dict[str, Any],
+        Tag.SCORING | Tag.SHAPES_SPACES | Tag.SECRET | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT,
+    ] = field(default_factory=dict)
+    """For its constructor. A value of "$actor" becomes the actor's id, and "$env" the environment's index in it."""
+    wrappers: Annotated[
+        list[dict[str, Any]],
+        Tag.SCORING | Tag.SHAPES_SPACES | Tag.SECRET | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT,
+    ] = field(default_factory=list)
+    """From the innermost, each a registered name and its arguments, as in {name = "ActionRepeat", times = 4}."""
+    frame_stack: Annotated[int, Interval(ge=1, le=64), Tag.SCORING | Tag.SHAPES_SPACES | Tag.NOT_FOR_ATARI] = 1
+    """The frames in a stack. Images are stacked, or if there are none, the other Boxes."""
+    action_masks: Annotated[bool, Tag.SCORING | Tag.SHAPES_SPACES | Tag.FOR_ROLLOUT] = True
+    """Obey an action_mask in the observation or in info."""
+    info_last: Annotated[list[str], Tag.OPERATING | Tag.SCORING | Tag.NOT_FOR_ATARI] = field(default_factory=list)
+    """Keys of info whose value at an episode's end becomes a column of episodes.csv."""
+    info_sum: Annotated[list[str], Tag.OPERATING | Tag.SCORING | Tag.NOT_FOR_ATARI | Tag.FOR_ROLLOUT] = field(
+        default_factory=list
+    )
+    """Keys of info whose sum over an episode does."""
+    workers: Annotated[int, Interval(ge=0, le=1024), Tag.OPERATING | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS] = 0
+    """Processes in which an actor's environments step in parallel. With 0 they take turns in its own."""
+    max_episode_steps: Annotated[Count | None, Tag.SCORING | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT] = None
+    """Cut an episode after this many steps. Unset, the environment's own limit holds."""
+    seed_limit: Annotated[
+        Whole | None, Tag.SCORING | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT | Tag.ADVANCED
+    ] = None
+    """The seeds that reset gets lie below this, and with 0 it gets none. Unset, they have 31 bits."""
+    step_timeout: Annotated[Positive | None, Tag.OPERATING | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT] = None
+    """Seconds after which a step or a reset counts as hung. Unset, a step has 90 s, or 10 times the longest so far."""
+
+    def __post_init__(self) -> None:
+        if both := set(self.info_last) & set(self.info_sum):
+            raise ValueError(f"{both.pop()!r} is in both env.info_last and env.info_sum, but it has one column")
+        if self.id == REMOTE and self.given(Tag.NOT_FOR_CLIENTS):
+            option = self.given(Tag.NOT_FOR_CLIENTS)[0]
+            raise ValueError(f"env.{option} does not apply to clients: give it to `apex rollout`, or to your own")
+
+    def given(self, tag: Tag) -> list[str]:
+        """The options with this tag that are not at their defaults."""
+        defaults = EnvSettings()
+        return [option for option in tagged(EnvSettings, tag) if getattr(self, option) != getattr(defaults, option)]
+
+
+@dataclass(frozen=True)
+class AtariSettings:
+    protocol: Annotated[Literal["saber", "classic"], Tag.SCORING] = "saber"
+    """saber: sticky actions, 18 actions, a game ends after 5 minutes without reward. classic: 30 no-ops,
+    minimal actions, a game ends after 30 minutes."""
+    sticky_actions: Annotated[Share | None, Tag.SCORING] = None
+    """The chance that a frame repeats the last action. Unset, 0.25 under saber and 0 under classic."""
+    actions: Annotated[Literal["full", "minimal"] | None, Tag.SCORING] = None
+    """All 18 actions, or those that the game uses. Unset, the protocol decides."""
+    life_loss: Annotated[bool, Tag.SCORING] = False
+    """Learn as if losing a life ended the game. Scores are still those of whole games."""
+    fire_reset: Annotated[bool, Tag.SCORING] = False
+    """Press FIRE at the start of a game."""
+
+
+@dataclass(frozen=True)
 class ReplaySettings:
-    capacity: Count = 100_000
+    capacity: Annotated[Count, Tag.STRUCTURAL] = 100_000
     """The most items that are stored. An item is a transition, or for a recurrent agent a sequence."""
     min_size: Count = 1_000
     """The items that it takes before the learner starts."""
     samples_per_insert: NonNegative = 8.0
     """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off."""
-    slack: Count | None = None
+    slack: Annotated[Count | None, Tag.OPERATING | Tag.ADVANCED] = None
     """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
-    alpha: Annotated[float, Interval(ge=0, le=4)] = 0.6
+    alpha: Annotated[float, Interval(ge=0, le=4), Tag.STRUCTURAL] = 0.6
     """An item is drawn in proportion to its priority to this power. 0 samples uniformly."""
     beta: Share = 0.4
     """The exponent of the importance weights at the first update."""
@@ -54,11 +126,11 @@ class ReplaySettings:
     """That exponent after beta_updates, reached in a straight line."""
     beta_updates: Count = 100_000
     """The horizon of that schedule."""
-    shards: Count | None = None
+    shards: Annotated[Count | None, Tag.STRUCTURAL | Tag.ADVANCED] = None
     """The parts that the replay is split into. Unset, one per primary of the server."""
     demo_share: Share = 0.5
     """The share of each batch that is drawn from demonstrations and interventions, once there are any."""
-    intervention_capacity: Annotated[int, Interval(ge=256, le=10_000_000)] = 20_000
+    intervention_capacity: Annotated[int, Interval(ge=256, le=10_000_000), Tag.STRUCTURAL] = 20_000
     """The most items of interventions that are kept beside the demonstrations. The oldest go first."""
     hindsight: bool = False
     """Also store each step under goals that its episode went on to achieve. It is on by default for a goal
@@ -72,7 +144,7 @@ class ReplaySettings:
 
     @property
     def goals_per_step(self) -> int:
-        return self.hindsight_goals * self.hindsight
+        return self.hindsight_goals if self.hindsight else 0
 
     def beta_at(self, step: int) -> float:
         return self.beta + (self.final_beta - self.beta) * min(1, step / self.beta_updates)
@@ -82,25 +154,25 @@ class ReplaySettings:
 class LearnerSettings:
     batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 128
     """Items per update, over all learner processes."""
-    device: str = "auto"
+    device: Annotated[str, Tag.OPERATING] = "auto"
     """A torch device. auto takes CUDA if it works, and else the CPU."""
-    threads: Threads | None = None
+    threads: Annotated[Threads | None, Tag.OPERATING] = None
     """Threads for torch. Unset, half of the cores, and at most 8."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Annotated[Literal["auto", "float32", "bfloat16"], Tag.OPERATING] = "auto"
     """What the learner's encoder computes in. auto takes bfloat16 for images, if the device has it built in."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Tag.OPERATING] = None
     """Compile the update. With true, training waits for that. Unset, it is compiled in the background where that pays,
     but never in a serial run."""
-    resident: bool | None = None
+    resident: Annotated[bool | None, Tag.OPERATING | Tag.ADVANCED] = None
     """Keep sampled items in the learner's memory, to fetch each only once. Unset, if they fit."""
-    priority_lag: Annotated[int, Interval(ge=0, le=2**20)] | None = None
+    priority_lag: Annotated[Annotated[int, Interval(ge=0, le=2**20)] | None, Tag.OPERATING | Tag.ADVANCED] = None
     """The most items that may be drawn before an update's new priorities take effect. More is faster. With 0, each
     batch is drawn only after the last one's priorities are stored. Unset, 4,096, or two batches if that is more."""
-    publish_every: Count = 20
+    publish_every: Annotated[Count, Tag.OPERATING] = 20
     """Updates between publishing the weights."""
-    publish_half: bool = False
+    publish_half: Annotated[bool, Tag.OPERATING | Tag.ADVANCED] = False
     """Publish the weights as float16, which halves what actors download."""
-    report_every: Positive = 2.0
+    report_every: Annotated[Positive, Tag.OPERATING] = 2.0
     """Seconds between rows of metrics.csv."""
 
     @property
@@ -110,59 +182,59 @@ class LearnerSettings:
 
 @dataclass(frozen=True)
 class ActorSettings:
-    envs: Annotated[int, Interval(ge=1, le=4096)] = 16
+    envs: Annotated[int, Interval(ge=1, le=4096), Tag.OPERATING] = 16
     """Environments per actor, served by one batched forward pass."""
-    device: str = "cpu"
+    device: Annotated[str, Tag.OPERATING] = "cpu"
     """Where the policy runs: a torch device, or auto for CUDA if it works. Under `apex train`, auto is the learner's
     device. `apex actor --device` overrides it."""
-    threads: Threads = 1
+    threads: Annotated[Threads, Tag.OPERATING] = 1
     """Threads for torch and for Atari emulators, per actor."""
-    overlap: bool | None = None
+    overlap: Annotated[bool | None, Tag.OPERATING | Tag.ADVANCED] = None
     """Step one half of the environments while the other half's actions are computed. Each half then steps in workers,
     unless the games are Atari's. Unset, it is on for Atari or with env.workers, on CUDA."""
-    compile: bool | None = None
+    compile: Annotated[bool | None, Tag.OPERATING] = None
     """As learner.compile, for the policy of an actor on a CPU."""
-    pull_every: Count = 256
+    pull_every: Annotated[Count, Tag.OPERATING] = 256
     """An actor's environment steps between looks for new weights."""
-    noise_every: Count = 1
+    noise_every: Annotated[Count, Tag.NOISY_LAYERS | Tag.ADVANCED] = 1
     """Forward passes between draws of new noise."""
-    flush: Count = 64
+    flush: Annotated[Count, Tag.OPERATING | Tag.ADVANCED] = 64
     """An actor's environment steps between handing full blocks to its writer, and checking the throttle."""
-    throttle_between_episodes: bool = False
+    throttle_between_episodes: Annotated[bool, Tag.OPERATING] = False
     """For a simulator that runs in real time: never wait within an episode. It needs actor.envs = 1, or clients."""
-    max_open_episodes: Annotated[int, Interval(ge=1, le=65_536)] = 4096
+    max_open_episodes: Annotated[int, Interval(ge=1, le=65_536), Tag.OPERATING | Tag.ADVANCED] = 4096
     """With clients, the most episodes that one actor has open. Further ones wait, or go to another actor."""
-    episode_timeout: Positive = 60.0
+    episode_timeout: Annotated[Positive, Tag.OPERATING] = 60.0
     """With clients, the seconds of silence after which an episode counts as abandoned."""
-    max_block_age: Positive = 30.0
+    max_block_age: Annotated[Positive, Tag.OPERATING | Tag.ADVANCED] = 30.0
     """Seconds after which a slow environment's block is sent, though it is not full."""
 
 
 @dataclass(frozen=True)
 class CheckpointSettings:
-    every: Count = 10_000
+    every: Annotated[Count, Tag.OPERATING] = 10_000
     """Updates between periodic checkpoints."""
-    keep: Count = 3
+    keep: Annotated[Count, Tag.OPERATING] = 3
     """How many periodic checkpoints are kept."""
-    last_every: Positive = 30.0
+    last_every: Annotated[Positive, Tag.OPERATING] = 30.0
     """Seconds between saves of the last checkpoint. It is also saved when the learner stops."""
 
 
 @dataclass(frozen=True)
 class EvalSettings:
-    share: Annotated[float, Interval(ge=0, le=0.5)] = 0.2
+    share: Annotated[float, Interval(ge=0, le=0.5), Tag.OPERATING] = 0.2
     """The share of the run's steps that evaluations take. They are stored like any others. 0 turns evaluations off."""
-    every: Count | None = None
+    every: Annotated[Count | None, Tag.OPERATING] = None
     """Environment steps between evaluations, in place of that share. They never take more than half of the steps."""
-    episodes: Count = 10
+    episodes: Annotated[Count, Tag.OPERATING] = 10
     """Episodes per evaluation."""
-    metric: str = "return"
+    metric: Annotated[str, Tag.OPERATING | Tag.SCORING] = "return"
     """What the score is the mean of: return, or a column of episodes.csv that comes from info, such as info_is_success.
     Higher is better."""
-    horizon: Count | None = None
+    horizon: Annotated[Count | None, Tag.OPERATING | Tag.SCORING] = None
     """The steps after which an evaluation's episode is scored as it stands. Unset, only an environment without a time
     limit has one: 1,000, doubled until it is twice what nine in ten training episodes take."""
-    epsilon: Share = 0.0
+    epsilon: Annotated[Share, Tag.OPERATING | Tag.SCORING] = 0.0
     """The chance of a random action in evaluations. Noisy layers use their mean weights."""
 
     def __post_init__(self) -> None:

@@ -17,6 +17,8 @@ WEIGHTS_PREFIX = "online."
 """Begins the names, in a checkpoint, of what a policy can load."""
 STATISTICS = "apex_statistics"
 """Is part of the name of each tensor that normalises observations or rewards."""
+IMITATED = "is_imitated"
+"""A column that a batch has while some of its items are to be imitated."""
 
 
 class DivergedError(ApexError):

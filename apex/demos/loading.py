@@ -9,9 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from apex.config.resolving import RunSpec
-from apex.config.settings import Settings
 from apex.core.files import writing
-from apex.core.spaces import EnvironmentSpec
 from apex.demos.exported_items import ReturnSettings
 from apex.demos.sources import Source
 from apex.errors import StoppedError, UsageError
@@ -103,7 +101,7 @@ def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
 
     The source is read twice, so that nothing is stored unless all of it is sound.
     """
-    spec, manifest = _spec(run.manifest), run.storage.manifest
+    spec, manifest = RunSpec.from_manifest(run.manifest), run.storage.manifest
     items = Source(source, spec.settings, spec.spaces, block_items=manifest.block_items, clip_actions=clip_actions)
     _check_room(source, items.fewest_items(), manifest.capacity)
     _check_room(source, sum(block.items for blocks, _ in items.pages() for block in blocks), manifest.capacity)
@@ -120,7 +118,7 @@ def import_demos(manifest: RunManifest, folder: RunFolder | None, source: str, *
         raise UsageError(
             f"demonstrations are kept in the run's folder, {manifest.folder}: add them on the learner's host"
         )
-    return add_demos(folder, [source], _spec(manifest), clip_actions=clip_actions)
+    return add_demos(folder, [source], RunSpec.from_manifest(manifest), clip_actions=clip_actions)
 
 
 def _check_room(source: str, count: int, capacity: int) -> None:
@@ -129,9 +127,3 @@ def _check_room(source: str, count: int, capacity: int) -> None:
             f"{source} makes {count:,} items or more, and this run has replay.capacity = {capacity:,}: "
             "import it into a new run with a larger one"
         )
-
-
-def _spec(manifest: RunManifest) -> RunSpec:
-    return RunSpec(
-        Settings.from_sections(manifest.settings), EnvironmentSpec.from_dict(manifest.spaces), manifest.item_bytes
-    )

@@ -11,10 +11,10 @@ import ale_py
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
+from apex.config.sections import AtariSettings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode, TimeStep
-from apex.envs.settings import AtariSettings
 from apex.envs.vector import LockstepEnvs
 
 

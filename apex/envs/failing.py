@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from apex.config.sections import EnvSettings
 from apex.envs.convert import NotFiniteError
 from apex.envs.isolation import Env, close_all
-from apex.envs.settings import EnvSettings
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from apex.config.sections import SUCCESS
 from apex.core.arrays import Array
 from apex.core.spaces import ACHIEVED_GOAL, DESIRED_GOAL, EnvironmentSpec
 from apex.core.steps import Relabelling
 from apex.envs.convert import reward_of
 from apex.envs.isolation import Env
 from apex.envs.layers import StepSpy, has_plain_step, layers_of, owner_of
-from apex.envs.vector import SUCCESS, LockstepEnvs
+from apex.envs.vector import LockstepEnvs
 from apex.errors import UsageError
 
 log = logging.getLogger(__name__)

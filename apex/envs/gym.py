@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
@@ -17,7 +18,6 @@ from apex.envs.failing import HangCount, RestartingEnv, cause_of, one_simulator
 from apex.envs.goals import Hindsight, Relabeller, has_goals
 from apex.envs.isolation import Env, Generators, boundary, close_all
 from apex.envs.multi_agent import MultiAgentAdapter, MultiAgentEnv
-from apex.envs.settings import EnvSettings
 from apex.envs.vector import STEP_RESULTS, EpisodeStatistics, LockstepEnvs, check_no_late_mask, checked, env_action
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
 from apex.errors import ApexError, UsageError

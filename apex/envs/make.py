@@ -14,6 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from apex.config.schema import Tag
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.lazy import install_hint
 from apex.core.spaces import MASK, EnvironmentSpec
@@ -26,15 +28,12 @@ from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_s
 from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import family, find_spec, is_built_in
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import FAILURES, needs_workers
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact, refuse_withheld
-
-_NOT_FOR_ATARI = ("kwargs", "wrappers", "frame_stack", "info_last", "info_sum", "workers", "seed_limit")
 
 
 def make_envs(
@@ -60,7 +59,7 @@ def make_envs(
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
 
-        if unused := [name for name in _NOT_FOR_ATARI if getattr(env, name) != getattr(EnvSettings(), name)]:
+        if unused := env.given(Tag.NOT_FOR_ATARI):
             raise UsageError(
                 f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
             )

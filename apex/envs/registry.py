@@ -18,9 +18,9 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from apex.config.sections import OBJECT_PREFIX, REMOTE, EnvSettings
 from apex.core.lazy import import_extra
 from apex.envs.multi_agent import pettingzoo_specs
-from apex.envs.settings import OBJECT_PREFIX, REMOTE, EnvSettings
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import UnknownEnvError, UsageError, unknown
 

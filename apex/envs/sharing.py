@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
 from apex.core.steps import TimeStep
 from apex.envs.failing import ONE_PER_PROCESS, one_simulator
 from apex.envs.gym import GymEnvs, refuse_one_object
 from apex.envs.isolation import Env
-from apex.envs.settings import EnvSettings
 from apex.envs.watchdog import Hung, interrupted_after
 from apex.errors import ApexError, UsageError
 

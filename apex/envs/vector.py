@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from apex.config.sections import SUCCESS, EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
 from apex.envs.convert import DiscreteAction, numbers_in
-from apex.envs.settings import EnvSettings
 
-SUCCESS = "is_success"
 STEP_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from apex.actor.build import envs_of
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
+from apex.agents.registry import make_agent
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
 from apex.core.files import absolute
@@ -72,7 +73,7 @@ class Evaluator:
         """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
         seed_count = min(self._episodes, settings.actor.envs if self.has_own_simulators else _MAX_ENVS)
         self._seeds = [int(word) >> 1 for word in np.random.SeedSequence(options.seed).generate_state(seed_count)]
-        agent = settings.make_agent(EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
+        agent = make_agent(settings, EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
         self.policy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=options.seed)
 
     def make_envs(self, actor: int, *, render: bool = False) -> LockstepEnvs:

@@ -14,16 +14,17 @@ from typing import Any, Literal, Self
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from apex.agents.registry import find_agent, find_encoder, register_agent, register_encoder, require_traits
-from apex.config.request import Request
+from apex.agents.registry import find_agent, register_agent
+from apex.config.agents import find_agent_spec
+from apex.config.encoders import find_encoder, register_encoder
+from apex.config.resolving import RunSpec
+from apex.config.sections import REMOTE
 from apex.config.settings import Settings, Values
-from apex.config.sources import _parse
 from apex.core.process import Parent, Subprocess
 from apex.core.signals import Stop
 from apex.envs.code_bundle import CodeBundle
 from apex.envs.isolation import boundary
 from apex.envs.registry import family, find_spec, is_built_in
-from apex.envs.settings import REMOTE
 from apex.envs.watchdog import NEEDS_WORKERS
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper
 from apex.errors import ApexError, UsageError
@@ -55,7 +56,7 @@ class RoleSpec:
     """For an actor's policy, in place of the run's `actor.device`."""
 
     run: dict[str, Any] | None = None
-    """The run that a learner is to create or resume."""
+    """The run that a learner is to create or resume, as `RunSpec.to_dict` gives it."""
     folder: str | None = None
     seconds_used: float | None = None
     """For a learner that is restarted: how much of the time limit has passed."""
@@ -96,7 +97,7 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
         os.environ[NEEDS_WORKERS] = "1"
     _install(code)
     if spec.role == "learner":
-        _run_learner(spec, code, stop, started)
+        _run_learner(spec, stop, started)
     else:
         with importing_torch():
             from apex.actor.build import run_actor
@@ -104,16 +105,15 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
         run_actor(spec.address, spec.actor_id, spec.device, stop, shared_weights=shared_weights)
 
 
-def _run_learner(spec: RoleSpec, code: CodeBundle, stop: Stop, started: float | None) -> None:
+def _run_learner(spec: RoleSpec, stop: Stop, started: float | None) -> None:
     with importing_torch():
         from apex.learner.build import run_learner
         from apex.learner.ranks import Ranks
 
     assert spec.run and spec.folder
-    values = _parse(spec.run["settings"], "the settings")
-    request = Request(values, code.imports, tuple(spec.run["allowed_changes"]), probed=spec.run["probed"])
+    run = RunSpec.from_dict(spec.run)
     try:
-        run_learner(request, spec.address, RunFolder(Path(spec.folder)), stop, Ranks(), started=started)
+        run_learner(run, spec.address, RunFolder(Path(spec.folder)), stop, Ranks(), started=started)
     except NoProgressError:
         if spec.expects_steps:
             raise
@@ -151,7 +151,7 @@ def _registrations(values: Values) -> list[Callable[[], None]]:
     if encoder := find_encoder(encoder_name):
         calls.append(partial(register_encoder, encoder_name, encoder))
     kind = str(values.get("agent.kind", ""))
-    if kind and not require_traits(kind).__module__.startswith("apex.agents."):
+    if kind and not find_agent_spec(kind).is_built_in:
         calls.append(partial(register_agent, kind, find_agent(kind)))
     return calls
 

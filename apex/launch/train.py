@@ -7,28 +7,25 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 from apex.agents.devices import check_device
 from apex.client import ending_note
-from apex.config.request import Request
-from apex.config.resolving import NoSpacesYetError, RunSpec, resolve_in_folder, resolve_with_server
-from apex.config.sections import ActorSettings
-from apex.config.writing import to_toml
+from apex.config.resolving import RunSpec
+from apex.config.sections import REMOTE, ActorSettings
+from apex.config.sources import Overrides
 from apex.core.files import absolute
 from apex.core.host import half_the_cores
 from apex.core.signals import Stop
 from apex.demos.loading import add_demos
 from apex.envs.code_bundle import CodeBundle
-from apex.envs.settings import REMOTE
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
 from apex.launch.launchers import Launcher, LocalLauncher
+from apex.launch.planning import plan_offline, plan_on_server
 from apex.launch.roles import RoleSpec
 from apex.launch.supervisor import supervised
-from apex.remote.describing import wait_for_spaces
 from apex.report.view import OnProgress, View, open_view
 from apex.run.catalog import bring_replay
 from apex.run.connecting import RunAddress
@@ -48,13 +45,15 @@ log = logging.getLogger(__name__)
 class TrainOptions:
     """The options of `apex train`, as the command line and the Python call fill them in."""
 
-    request: Request
+    overrides: Overrides
     """The settings that are given, and the modules to import."""
     out: Path | None = None
     demos: tuple[str, ...] = ()
     clip_actions: bool = False
     actors: int | None = None
     serial: bool = False
+    steps_here: bool = False
+    """Whether this process may come to step the environments itself, as in a serial run."""
     url: str | None = None
     """Without one, the run gets a private server."""
     name: str | None = None
@@ -74,12 +73,11 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
         find_server()
     if options.name is not None:
         check_name(options.name)
-    spec = None
-    try:
-        spec = resolve_in_folder(options.request, RunFolder(options.out) if options.out else None)
-    except NoSpacesYetError:
-        if options.request.values.get("env.spaces_from_actor"):
-            raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here") from None
+    spec = plan_offline(
+        options.overrides, RunFolder(options.out) if options.out else None, steps_here=options.steps_here
+    )
+    if spec is None and options.overrides.values.get("env.spaces_from_actor"):
+        raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here")
     if spec and spec.settings.actor.device != "auto":
         check_device(spec.settings.actor.device)  # A learner does not check it, since its actors may be elsewhere.
     folder = RunFolder(options.out or _new_folder(spec.settings.env.id if spec else REMOTE))
@@ -121,8 +119,7 @@ def run_training(
         if is_remote:
             level = logging.WARNING if server else logging.INFO  # Nothing else tells a private server's address.
             log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
-        request = replace(options.request, ask_for_spaces=partial(wait_for_spaces, address, stop))
-        spec = resolve_with_server(request, spec or resolve_in_folder(request, folder), store, name, folder)
+        spec = plan_on_server(options.overrides, spec, folder, store, address, stop)
         add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if options.serial:
@@ -149,7 +146,7 @@ def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: Ru
     actors = options.actors
     if actors is None:
         actors = 1 if settings.env.id == REMOTE else _default_actors(settings.actor)
-    run = {"settings": to_toml(settings), "probed": spec.probed(), "allowed_changes": options.request.allowed_changes}
+    run = spec.to_dict()
     # A private server without actors is there to import items into.
     expects_steps = actors > 0 or not is_private(address.url)
     learner = replace(RoleSpec.at(address, "learner"), run=run, folder=str(folder.path), expects_steps=expects_steps)

@@ -8,31 +8,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 
 from apex.actor.compiling import compiling
 from apex.agents.devices import choose_device, choose_precision, set_up_cuda_training, set_up_torch
+from apex.agents.registry import make_agent
 from apex.agents.trainer import Trainer
-from apex.config.request import Request
-from apex.config.resolving import RunSpec, resolve_in_folder, resolve_with_server
+from apex.config.resolving import RunSpec
 from apex.config.settings import Settings, is_read
 from apex.core.arrays import DivergedError, decode
 from apex.core.host import half_the_cores
 from apex.core.scheduler import THREADED, BackgroundTasks, Scheduler, Waiting
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
-from apex.demos.loading import add_demos
 from apex.demos.syncing import DemoLoader
 from apex.errors import (
     ApexError,
     NotFoundError,
     ReplacedError,
     StoreError,
-    UnknownEnvError,
     UsageError,
 )
 from apex.learner.checkpointer import Checkpointer
@@ -45,7 +41,6 @@ from apex.learner.restore import restore_run
 from apex.learner.selection import Selector
 from apex.learner.sizing import check_publishable, check_size
 from apex.learner.trials import Trials
-from apex.remote.describing import wait_for_spaces
 from apex.replay.reader import Reader, fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.shard import Fence
@@ -67,7 +62,7 @@ _IMITATED: dict[str, tuple[Kind, ...]] = {"nothing": (), "interventions": ("inte
 
 
 def run_learner(
-    request: Request,
+    spec: RunSpec,
     address: RunAddress,
     folder: RunFolder,
     stop: threading.Event,
@@ -76,16 +71,9 @@ def run_learner(
     started: float | None = None,
 ) -> None:
     """Train until the run ends or `stop` is set. If the server loses the run, restore it and go on."""
-    request = replace(request, ask_for_spaces=partial(wait_for_spaces, address, stop))
-    try:
-        spec = resolve_in_folder(request, folder)
-    except UnknownEnvError as error:
-        raise UsageError(f"{error}. If only the actors' hosts have it, add --spaces-from-actor") from None
+    """Train until the run ends or `stop` is set. If the server loses the run, restore it."""
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
-            spec = resolve_with_server(request, spec, store, address.name, folder)
-            add_demos(folder, request.demos, spec, clip_actions=request.clip_actions, stop=stop)
-            request = replace(request, demos=())
             try:
                 with open_learner(spec, store, address.name, folder, stop, ranks=ranks, started=started) as learner:
                     started = learner.stop_conditions.started
@@ -262,7 +250,7 @@ def build_trainer(settings: Settings, spaces: EnvironmentSpec, *, seed: int, rep
     if device.type == "cuda":
         set_up_cuda_training(repeatable=repeatable)
     precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
-    agent = settings.make_agent(spaces, device)
+    agent = make_agent(settings, spaces, device)
     trainer = agent.make_trainer(settings.optimizer, precision)
     check_publishable(trainer.online, agent.unpublished, settings)  # Only now is the user's code part of it.
     return trainer

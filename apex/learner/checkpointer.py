@@ -6,17 +6,20 @@ from dataclasses import replace
 
 from apex.agents.trainer import Trainer
 from apex.config.sections import CheckpointSettings
-from apex.config.writing import shareable
+from apex.envs.wrappers import is_built_in_wrapper
 from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
 from apex.run.state import Counters, Progress
+from apex.run.withheld import withhold
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, names: list[str | int], *, keep: int) -> None:
     """Write it without the settings that may be secret, since people pass checkpoints on."""
-    folder.checkpoints.save(replace(checkpoint, manifest=shareable(checkpoint.manifest)), names, keep=keep)
+    folder.checkpoints.save(
+        replace(checkpoint, manifest=withhold(checkpoint.manifest, is_built_in_wrapper)), names, keep=keep
+    )
 
 
 class Checkpointer:

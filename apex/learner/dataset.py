@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.agents.settings import IMITATED
 from apex.agents.trainer import to_device
-from apex.core.arrays import Array
+from apex.core.arrays import IMITATED, Array
 from apex.core.scheduler import Scheduler
 from apex.replay.reader import Columns, Stacks
 from apex.replay.sampler import Sampler

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from statistics import mean
 from typing import Any
 
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.scheduler import Rates
 from apex.learner.loop import Learner
 from apex.report.recorder import Outputs

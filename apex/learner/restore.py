@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from apex.agents.trainer import Trainer
-from apex.config.changes import changes_the_score, describe_changes
-from apex.config.memory import check_memory
-from apex.config.resolving import RunSpec, saved_settings
-from apex.config.settings import Settings
-from apex.config.writing import save_config
+from apex.config.resolving import RunSpec
+from apex.config.schema import Tag
+from apex.config.settings import Settings, changes_the_score, describe_changes, tags_of
+from apex.config.sources import library_versions, saved_settings, to_toml
 from apex.core.arrays import WEIGHTS_PREFIX, encode, halved, with_prefix
+from apex.core.files import replace_file
+from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import FormatError, NewerFormatError, UsageError
 from apex.learner.checkpointer import save_checkpoint
 from apex.replay.storage import Storage
@@ -25,7 +26,6 @@ from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.state import LEARNER, Counters, Progress, Run, read_manifest, server_time
-from apex.run.withheld import PRIVATE_SETTINGS
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ def restore_run(
     """
     found = read_manifest(store, name)
     label = folder.label()
+    if found and label:  # Another run may have taken the name since this one was planned.
+        folder.check_owner(found.id, name)
     known = found or label
     # A learner of the same run may be frozen, with the lock in its hands. Between those two, the lease decides.
     if not folder.try_lock("learner") and not (found and label and label.name == name):
@@ -53,7 +55,6 @@ def restore_run(
         item_bytes=spec.item_bytes,
         imports=spec.imports,
     )
-    check_memory(store, name, spec.spaces, item_bytes=spec.item_bytes, capacity=spec.settings.replay.capacity)
     saved = folder.checkpoints.header()
     if saved:  # Before anything is created, so that a refusal leaves no run behind.
         _check_same_run(saved.manifest, manifest, spec)
@@ -87,7 +88,7 @@ def restore_run(
                 save_checkpoint(folder, best := first, ["best"], keep=spec.settings.checkpoint.keep)
             if checkpoint is None and trainer.unpublished_names:
                 save_checkpoint(folder, first, ["last"], keep=spec.settings.checkpoint.keep)
-        save_config(folder, spec.settings)
+        _save_config(folder, spec.settings)
         run.manifest, progress = manifest, run.progress()
         lost = _lost_counts(progress, folder, checkpoint)
         if missing := lost.get("env_steps", progress.env_steps) - progress.env_steps:
@@ -134,6 +135,15 @@ def _check_published_is_whole(run: Run, trainer: Trainer) -> None:
         )
 
 
+def _save_config(folder: RunFolder, settings: Settings) -> None:
+    """Write the run's config.toml. If it may hold a secret, only its owner can read it."""
+    content = to_toml(settings, library_versions()).encode()
+    if settings.env.kwargs or not all(map(is_built_in_wrapper, settings.env.wrappers)):
+        folder.replace_privately(folder.config, content)
+    else:
+        replace_file(folder.config, content)
+
+
 def _record_changes(before: Settings, after: Settings, folder: RunFolder, **counters: int) -> None:
     old, new, rows = before.values(), after.values(), []
     for name, change in describe_changes(before, after).items():
@@ -142,7 +152,7 @@ def _record_changes(before: Settings, after: Settings, folder: RunFolder, **coun
     try:
         if rows:
             changes = CsvLog(folder.csv("changes"), list(rows[0]))
-            if any(row["setting"] in PRIVATE_SETTINGS for row in rows):
+            if any(Tag.SECRET in tags_of(str(row["setting"])) for row in rows):
                 folder.make_private(folder.csv("changes"))
             changes.append(rows)
     except (FormatError, OSError) as error:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from apex.agents.registry import find_encoder
+from apex.agents.registry import make_agent
+from apex.config.encoders import find_encoder
+from apex.config.schema import Tag
 from apex.config.settings import Settings
 from apex.core.host import free_memory
 from apex.core.spaces import EnvironmentSpec
@@ -23,9 +25,9 @@ _SMALL_BYTES = 64 << 20
 
 
 def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> None:
-    if not settings.traits.size_settings:
+    if not settings.agent_spec.is_built_in:
         return
-    check_publishable(network := _outline(settings, spaces), settings.make_agent(spaces, _CPU).unpublished, settings)
+    check_publishable(network := _outline(settings, spaces), make_agent(settings, spaces, _CPU).unpublished, settings)
     weights = sum(parameter.nbytes for parameter in network.parameters())
     needed = _COPIES * weights + _loss_bytes(settings) if device.type == "cpu" else weights
     if needed > (free := free_memory()):
@@ -60,7 +62,7 @@ def _outline(settings: Settings, spaces: EnvironmentSpec) -> nn.Module:
 
 
 def _build(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> nn.Module:
-    network: nn.Module = settings.make_agent(spaces, device).build_network()
+    network: nn.Module = make_agent(settings, spaces, device).build_network()
     return network
 
 
@@ -87,10 +89,10 @@ def _loss_bytes(settings: Settings) -> int:
 
 def _sizes(settings: Settings) -> str:
     """The settings that this network's size follows."""
-    if not settings.traits.size_settings:
+    if not settings.agent_spec.is_built_in:
         return "the sizes of its layers"
     encoder, agent = settings.network.encoder, settings.agent
     by_encoder = {"mlp": ["network.width", "network.layers"], "impala": ["network.impala_scale"], "nature": []}
     by_head = {"scalar": [], "c51": ["agent.atoms"], "qr": ["agent.quantiles"], "iqn": ["agent.quantiles"]}
     first = ["network.options"] if find_encoder(encoder) else by_encoder.get(encoder, ["network.width"])
-    return ", ".join([*first, *settings.traits.size_settings, *by_head[agent.head]])
+    return ", ".join([*first, *settings.tagged(Tag.SIZE), *by_head[agent.head]])

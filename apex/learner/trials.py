@@ -10,12 +10,12 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
+from apex.config.sections import REMOTE
 from apex.config.settings import Settings
 from apex.core.arrays import Tensors, encode
 from apex.core.scheduler import Scheduler
 from apex.core.steps import Episode
 from apex.envs.registry import may_never_end
-from apex.envs.settings import REMOTE
 from apex.run.evaluation import Trial
 from apex.run.events import RETURN_WINDOW
 from apex.run.lease import Lease

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from apex.config.sections import REMOTE
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.convert import observe
 from apex.envs.make import probe
-from apex.envs.settings import REMOTE
 from apex.errors import ApexError, StoppedError, StoreError
 from apex.remote.wire import Declaration, Mailbox, read_envelope
 from apex.run.connecting import RunAddress

@@ -12,12 +12,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from apex.client import plain
-from apex.config.sections import ActorSettings
+from apex.config.sections import ActorSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import Episode, check_reward
 from apex.envs.convert import executed_action, observe
-from apex.envs.settings import EnvSettings
 from apex.envs.vector import EpisodeStatistics, check_no_late_mask
 from apex.remote.wire import STARTS, Declaration, Mailbox, Message, read_envelope
 

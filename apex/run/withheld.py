@@ -15,7 +15,6 @@ from apex.run.manifest import RunManifest
 
 WITHHELD = "$withheld"
 """Stands in a checkpoint for the value of such an argument."""
-PRIVATE_SETTINGS = ("env.kwargs", "env.wrappers")
 
 _SHORTEST_SECRET = 6  # Characters. A shorter value, such as 1 or "left", turns up in a message by chance.
 _GYMNASIUMS_LIST = re.compile(r" with kwargs \(\{.*\}\)", re.DOTALL)

@@ -11,10 +11,11 @@ from apex.actor.build import actor_seeds
 from apex.adders.adder import Items
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
-from apex.agents.networks.images import convolved
-from apex.config.advice import for_slow_simulator
+from apex.agents.registry import make_agent
+from apex.config.encoders import convolved
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings
+from apex.config.sources import read_preset
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Episode
 from apex.envs.goals import Hindsight
@@ -24,6 +25,35 @@ from apex.learner.sizing import check_size
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 from apex.report.text import number_text, size_text
+
+_SLOW_STEP = 0.005
+_WARM_UP_SECONDS = 60.0
+_LEARNER_ITEMS_PER_SECOND = 12_800
+"""What one CPU core learns from with the presets for vectors, roughly. With images, the learner then sets the pace."""
+_MOST_REPLAY = 4
+"""How many times the preset's ratio is still taken to be safe."""
+
+
+def for_slow_simulator(settings: Settings, *, step_seconds: float) -> dict[str, int]:
+    """Fewer environments, a shorter warm-up and a higher ratio, as far as the settings do not have them already.
+
+    Environments that take turns are no faster than one, and their episodes all end late.
+    """
+    if step_seconds <= _SLOW_STEP:
+        return {}
+    replay, batch_size, workers = settings.replay, settings.learner.batch_size, settings.env.workers or 1
+    steps_per_item = windows.period if (windows := settings.windows()) else 1
+    item_seconds = step_seconds * steps_per_item / workers
+    usual = Settings.from_values(read_preset(settings.run.preset)).replay
+    warm_up = max(min(round(_WARM_UP_SECONDS / item_seconds), usual.min_size // 2), 2 * batch_size)
+    ratio = round(min(_LEARNER_ITEMS_PER_SECOND * item_seconds, _MOST_REPLAY * usual.samples_per_insert, batch_size))
+    proposed = {
+        "actor.envs": workers if workers < settings.actor.envs else None,
+        "replay.min_size": warm_up if warm_up < replay.min_size else None,
+        "replay.samples_per_insert": ratio if 0 < replay.samples_per_insert < ratio else None,
+    }
+    return {name: value for name, value in proposed.items() if value}
+
 
 _SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
 _STEPS_TOGETHER = 3
@@ -83,7 +113,7 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
     settings, manifest, trial = spec.settings, spec.replay_manifest("check"), _Trial()
     check_size(settings, spec.spaces, choose_device("cpu"))
     set_up_torch(threads=1, seed=0)
-    agent = settings.make_agent(spec.spaces, choose_device("cpu"))
+    agent = make_agent(settings, spec.spaces, choose_device("cpu"))
     policy = agent.make_exploring_policy(
         positions=ladder_positions(actor=0, envs=spec.spaces.agents), noise_every=1000, seed=0
     )

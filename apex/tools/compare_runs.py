@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.config.changes import OPERATING
-from apex.config.settings import Settings, Values, matches
+from apex.config.schema import Tag
+from apex.config.settings import Settings, Values, tags_of
 from apex.config.sources import read_file
 from apex.core.arrays import Array
 from apex.core.files import Output
@@ -20,7 +20,6 @@ from apex.report.sources import CurveSource, SettingChange, find_source, read_ch
 from apex.report.text import printable
 from apex.run.events import RETURN_WINDOW
 from apex.run.folder import RunFolder
-from apex.run.withheld import PRIVATE_SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ def _load(path: Path, by: Sequence[str], aliases: dict[str, str]) -> _Run:
         return _Run(path, {}, {}, [])
 
     def shown(name: str, value: object) -> object:
-        if name not in PRIVATE_SETTINGS or name in by:
+        if Tag.SECRET not in tags_of(name) or name in by:
             return value
         if name == "env.wrappers" and isinstance(value, list):
             return [{"name": each["name"]} | _without_texts(_arguments(each), aliases) for each in value]
@@ -160,7 +159,7 @@ def _without_texts(value: Any, aliases: dict[str, str]) -> Any:
 
 
 def _is_experimental(name: str) -> bool:
-    return name not in _NO_DIFFERENCE and not matches(name, OPERATING)
+    return name not in _NO_DIFFERENCE and Tag.OPERATING not in tags_of(name)
 
 
 def _values_of(name: str, last: object, changes: list[SettingChange]) -> str:

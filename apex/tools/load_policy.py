@@ -10,6 +10,7 @@ import torch
 
 from apex.agents.devices import choose_device
 from apex.agents.export import NEXT_STATE, REWARD, STATE, ExportedPolicy
+from apex.agents.registry import make_agent
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, Array, with_prefix
 from apex.core.spaces import EnvironmentSpec
@@ -126,7 +127,7 @@ def load_exported(path: Path, name: str | None, device: torch.device) -> LoadedP
     checkpoint = load_checkpoint(path, name)
     settings = Settings.from_sections(checkpoint.manifest.settings)
     spaces = EnvironmentSpec.from_dict(checkpoint.manifest.spaces)
-    agent = settings.make_agent(spaces, device)
+    agent = make_agent(settings, spaces, device)
     with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not disturb the caller's draws.
         module = agent.make_exported_policy(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
     return LoadedPolicy(module, spaces, settings)

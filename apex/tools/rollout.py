@@ -11,15 +11,16 @@ from functools import partial
 from typing import Any
 
 from apex.client import Client, Episode, RefusedError, RunEndedError
-from apex.config.request import Request
-from apex.config.settings import Settings
+from apex.config.schema import Tag
+from apex.config.sections import EnvSettings
+from apex.config.settings import Settings, tags_of
+from apex.config.sources import Overrides
 from apex.envs.convert import DiscreteAction
 from apex.envs.failing import HangCount, RestartingEnv
-from apex.envs.isolation import Env, boundary, close_all
+from apex.envs.isolation import Env, boundary, close_all, import_user_code
 from apex.envs.make import Builder
 from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.registry import is_built_in
-from apex.envs.settings import EnvSettings
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.vector import STEP_RESULTS, checked
 from apex.envs.watchdog import FAILURES, Call, own_board, watchdog
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 _WORTH_SAYING = 2.0
 _SECONDS_PER_TURN = 0.25
-_READ = ("id", "kwargs", "wrappers", "action_masks", "max_episode_steps", "seed_limit", "info_sum", "step_timeout")
 
 
 class _Simulator:
@@ -86,7 +86,7 @@ class _Simulator:
 
 
 def run_rollout(
-    request: Request,
+    overrides: Overrides,
     address: RunAddress,
     stop: threading.Event,
     *,
@@ -97,10 +97,10 @@ def run_rollout(
     actor: int,
 ) -> None:
     """Play until the run ends, or until so many `episodes` have."""
-    if unread := [name for name in request.values if name.split(".")[:2] not in (["env", each] for each in _READ)]:
+    if unread := [name for name in overrides.values if Tag.FOR_ROLLOUT not in tags_of(name)]:
         log.warning("these settings are the run's, and do nothing here: %s", ", ".join(unread))
-    request.import_code()
-    settings = Settings.from_values({name: value for name, value in request.values.items() if name not in unread}).env
+    import_user_code(overrides.imports)
+    settings = Settings.from_values({name: value for name, value in overrides.values.items() if name not in unread}).env
     hangs = HangCount(settings.id, envs=min(envs, episodes or envs))
     with ExitStack() as stack:
         built = _open_envs(settings, actor, secrets.randbits(31) if seed is None else seed, hangs, stack)

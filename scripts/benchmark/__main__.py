@@ -15,7 +15,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from apex.config.writing import library_versions
+from apex.config.sources import library_versions
 from apex.core.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 
 from apex.agents.trainer import Trainer
-from apex.config.request import Request
-from apex.config.resolving import RunSpec, resolve
+from apex.config.resolving import RunSpec
+from apex.config.sources import Overrides
 from apex.core.host import cache_folder
 from apex.jit import Compiler, TensorFunction
+from apex.launch.planning import plan
 from apex.learner.build import build_trainer
 from scripts.benchmark.measure import Results
 
@@ -62,7 +63,7 @@ def _in_a_process(side: str, preset: str, seconds: float) -> dict[str, float]:
 def _measure(side: str, preset: str, seconds: float) -> dict[str, float]:
     """`start` is the CPU time of this process and its children until its first compiled update has ended."""
     assignments = [f"env.id={CASES[preset]}", f"run.preset={preset}", "learner.device=cpu", "learner.threads=1"]
-    spec = resolve(Request.load(assignments=assignments))
+    spec = plan(Overrides.load(assignments=assignments))
     trainer = build_trainer(spec.settings, spec.spaces, seed=0)
     update = partial(_update, trainer, _random_batch(spec))
     if side == "apex":

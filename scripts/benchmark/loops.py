@@ -11,6 +11,7 @@ import numpy as np
 from apex.actor.build import envs_of, open_actor
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
+from apex.agents.registry import make_agent
 from apex.core.signals import Stop
 from apex.jit import Compiler
 from apex.learner.build import build_trainer
@@ -30,7 +31,7 @@ def actor_rates(results: Results, title: str, env: str, assignments: Sequence[st
         count = settings.actor.envs
         actor = stack.enter_context(open_actor(run, 0, Stop(), device=device))
         envs = stack.enter_context(closing(envs_of(run.manifest, settings, list(range(count)))))
-        agent = settings.make_agent(envs.spaces, choose_device(device))
+        agent = make_agent(settings, envs.spaces, choose_device(device))
         policy = agent.make_exploring_policy(
             positions=ladder_positions(actor=0, envs=count), noise_every=settings.actor.noise_every, seed=0
         )

@@ -9,10 +9,10 @@ import numpy as np
 
 from apex.adders.adder import Items, initial_priorities
 from apex.adders.nstep import NStepAdder, transition_fields
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.inserter import Inserter
 from apex.replay.storage import Manifest, Storage
 from apex.store.connection import Store

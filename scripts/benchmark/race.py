@@ -12,6 +12,7 @@ import psutil
 
 from apex.actor.build import envs_of
 from apex.agents.devices import choose_device
+from apex.agents.registry import make_agent
 from apex.config.settings import Settings
 from apex.errors import NotFoundError
 from apex.evaluator.play import play
@@ -88,7 +89,7 @@ def _greedy_score(store: Store) -> float:
         settings = Settings.from_sections(run.manifest.settings)
         if weights := run.weights():
             with closing(envs_of(run.manifest, settings, list(range(1000, 1000 + EPISODES)))) as envs:
-                agent = settings.make_agent(envs.spaces, choose_device("cpu"))
+                agent = make_agent(settings, envs.spaces, choose_device("cpu"))
                 policy = agent.make_greedy_policy(epsilon=0, seed=0)
                 policy.load(weights.tensors)
                 return fmean(episode.score for episode in play(envs, policy, EPISODES, on_step=lambda _: True))

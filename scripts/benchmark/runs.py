@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex.actor.build import open_actor
-from apex.config.request import Request
-from apex.config.resolving import RunSpec, resolve
+from apex.config.resolving import RunSpec
+from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE, THREADED, Scheduler
 from apex.core.signals import Stop
+from apex.launch.planning import plan
 from apex.learner.build import open_learner
 from apex.learner.loop import Learner
 from apex.run.folder import RunFolder
@@ -45,6 +46,6 @@ class Bench:
 
 @contextmanager
 def bench(env: str, *assignments: str) -> Iterator[Bench]:
-    spec = resolve(Request.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
+    spec = plan(Overrides.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
     with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
         yield Bench(spec, Store(server.url, patience=math.inf), RunFolder(Path(folder)))

@@ -4,9 +4,9 @@ import gymnasium
 import numpy as np
 
 from apex.actor.trials import ActorPolicy
+from apex.config.sections import EnvSettings
 from apex.core.steps import PolicyOutput
 from apex.envs.gym import GymEnvs
-from apex.envs.settings import EnvSettings
 from apex.run.evaluation import Trial
 
 

@@ -11,14 +11,14 @@ from gymnasium.wrappers import ClipReward, TransformObservation, TransformReward
 
 from apex.adders.adder import field_name, initial_priorities, pool_name
 from apex.adders.nstep import HindsightAdder
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sections import AtariSettings, EnvSettings
+from apex.config.sources import Overrides
 from apex.core.steps import PolicyOutput
 from apex.envs import goals
 from apex.envs.goals import Hindsight
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.wrappers import ActionRepeat
+from apex.launch.planning import plan
 
 PLACE = Box(0, np.inf, (1,))
 
@@ -137,7 +137,7 @@ def test_an_end_at_the_old_goal_is_no_end_for_another(monkeypatch):
     ],
 )
 def test_hindsight_is_the_default_where_it_fits(given, expected):
-    replay = resolve(Request.load(assignments=["env.id=Road-v0", *given])).settings.replay
+    replay = plan(Overrides.load(assignments=["env.id=Road-v0", *given])).settings.replay
     assert (replay.hindsight, replay.capacity, replay.min_size) == expected
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from apex.agents.networks.encoders import BODIES
-from apex.agents.settings import NetworkSettings
+from apex.config.agents import NetworkSettings
 
 
 @pytest.mark.parametrize("sides", [(84, 84), (8, 50)])

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from apex.agents.devices import check_device, choose_device, keeping_torch, set_up_torch
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sources import Overrides
 from apex.errors import UsageError
 from apex.jit import Compiler
 from apex.jit.backend import matmul_precision
 from apex.jit.tracing import trace
+from apex.launch.planning import plan
 from apex.launch.train import TrainOptions, _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
@@ -86,16 +86,16 @@ def test_checking_auto_asks_a_child_whether_the_gpu_works(cuda):
 
 
 def test_atari_with_a_gpu_gets_a_preset_whose_actors_use_it(monkeypatch):
-    monkeypatch.setattr("apex.config.defaults.check_device", lambda name: "cuda")
+    monkeypatch.setattr("apex.launch.planning.check_device", lambda name: "cuda")
     monkeypatch.setattr("apex.launch.train.half_the_cores", lambda: 8)
-    settings = resolve(Request.load(assignments=["env.id=ALE/Pong-v5"])).settings
+    settings = plan(Overrides.load(assignments=["env.id=ALE/Pong-v5"])).settings
     assert (settings.run.preset, settings.actor.device, _default_actors(settings.actor)) == ("atari-gpu", "auto", 2)
     assert _default_actors(replace(settings.actor, device="cpu")) == 8
 
 
 def test_train_refuses_an_actors_device_that_is_not_there_before_it_starts(tmp_path):
     with pytest.raises(UsageError, match="'gpu' is not a device"):
-        prepare(TrainOptions(request=Request.load(flags={"actor.device": "gpu"}), out=tmp_path / "run"))
+        prepare(TrainOptions(overrides=Overrides.load(flags={"actor.device": "gpu"}), out=tmp_path / "run"))
     assert not (tmp_path / "run").exists()
 
 

@@ -4,7 +4,7 @@ import torch
 
 from apex.adders.nstep import transition_fields
 from apex.agents.networks.weights import export_weights
-from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.config.agents import NetworkSettings, OptimizerSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.errors import FormatError
 from tests.support.agents import LEVERS, make_agent, played_batch, random_batch, update

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from apex.agents.networks.heads import make_head
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from tests.support.agents import make_agent, update
 
 STATES = np.eye(3, dtype=np.float32)

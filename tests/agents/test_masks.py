@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from tests.support.agents import make_agent, update
 from tests.support.episodes import Ending, time_step

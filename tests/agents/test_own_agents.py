@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, make_dataclass
 from typing import Literal
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -12,11 +13,12 @@ from torch import nn
 
 import apex
 from apex.agents import Agent, Choice, Losses, NoisyLinear, OptimizerSpec, registry
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.agents.registry import make_agent
+from apex.config.agents import AGENTS
 from apex.config.settings import Settings
-from apex.config.writing import to_toml
+from apex.config.sources import Overrides, to_toml
 from apex.errors import UsageError
+from apex.launch.planning import plan
 from apex.run.folder import RunFolder
 from apex.tools.check_env import check
 from apex.tools.compare_runs import compare
@@ -28,10 +30,9 @@ SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "net
 
 
 @pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    for name in registry.built_in_traits():
-        registry.find_agent(name)
-    monkeypatch.setattr(registry, "_AGENTS", dict(registry._AGENTS))
+def own_registry():
+    with mock.patch.dict(AGENTS):
+        yield
 
 
 @dataclass
@@ -106,14 +107,14 @@ class Sac(Agent):
 
 def resolved(agent, *assignments):
     apex.register_agent("mine", agent)
-    return resolve(Request.load(assignments=["agent.kind=mine", *assignments]))
+    return plan(Overrides.load(assignments=["agent.kind=mine", *assignments]))
 
 
 def trainer_of(agent, spaces):
     apex.register_agent("mine", agent)
     settings = Settings.from_values({"agent.kind": "mine", "network.width": 8})
     torch.manual_seed(0)
-    return settings.make_agent(spaces, torch.device("cpu")).make_trainer(settings.optimizer)
+    return make_agent(settings, spaces, torch.device("cpu")).make_trainer(settings.optimizer)
 
 
 def test_own_settings_are_checked_shown_and_read_back(tmp_path):
@@ -121,7 +122,7 @@ def test_own_settings_are_checked_shown_and_read_back(tmp_path):
     assert settings.own == Knobs(2.0, (1, 2), "a", {"x": 1.0})
     (tmp_path / "saved.toml").write_text(text := to_toml(settings))
     assert "[mine]\n# Multiplies nothing.\nscale = 2.0" in text and "munchausen" not in text
-    assert resolve(Request.load(config=tmp_path / "saved.toml")).settings == settings
+    assert plan(Overrides.load(config=tmp_path / "saved.toml")).settings == settings
 
 
 def test_the_word_none_and_derived_fields_are_read_back(tmp_path):
@@ -135,7 +136,7 @@ def test_the_word_none_and_derived_fields_are_read_back(tmp_path):
     settings = resolved(broken(Settings=Words), "mine.label=None", "mine.limit=none").settings
     assert settings.own == Words("none", "None", None)
     (tmp_path / "saved.toml").write_text(to_toml(settings))
-    assert resolve(Request.load(config=tmp_path / "saved.toml")).settings == settings
+    assert plan(Overrides.load(config=tmp_path / "saved.toml")).settings == settings
     assert Settings.from_sections(settings.sections()) == settings
 
 
@@ -167,8 +168,8 @@ def test_an_agent_gets_what_it_reads_of_the_preset_for_its_task():
 
 def test_a_users_agent_may_take_a_built_in_name(caplog):
     apex.register_agent("dpg", Sac)
-    settings = resolve(Request.load(assignments=["env.id=Pendulum-v1", "agent.kind=dpg"])).settings
-    assert type(settings.make_agent(LEVERS, torch.device("cpu"))) is Sac and "takes the place" in caplog.text
+    settings = plan(Overrides.load(assignments=["env.id=Pendulum-v1", "agent.kind=dpg"])).settings
+    assert type(make_agent(settings, LEVERS, torch.device("cpu"))) is Sac and "takes the place" in caplog.text
 
 
 def broken(**methods):

@@ -4,7 +4,7 @@ import torch
 
 from apex.agents import Agent, Choice
 from apex.agents.exploration import epsilons, ladder_positions
-from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.config.agents import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.errors import UsageError
 from tests.support.agents import LEVERS, VECTORS, make_agent, update
 from tests.support.episodes import Ending, time_step

@@ -4,7 +4,7 @@ import torch
 
 from apex.adders.sequences import sequence_fields
 from apex.agents.export import REWARD, STATE
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.core.spaces import ArraySpec, EnvironmentSpec

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from apex.agents.sac.agent import SacNetwork, tanh_gaussian
-from apex.agents.sac.traits import SacSettings
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from tests.support.agents import make_agent, random_batch, update
 

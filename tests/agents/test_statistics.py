@@ -6,7 +6,7 @@ import torch
 import apex
 from apex.agents.exploration import Exploration
 from apex.agents.networks.statistics import LARGEST_RETURN, ObservationStatistics, RewardStatistics
-from apex.agents.settings import AgentSettings, NetworkSettings, OptimizerSettings
+from apex.config.agents import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.core.arrays import STATISTICS, halved
 from apex.run.checkpoints import load_checkpoint
 from apex.tools.export_onnx import export_policy

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents import OptimizerSpec
+from apex.agents import OptimizerSpec, registry
 from apex.agents.networks.weights import export_weights
 from apex.agents.optimizer import Optimizer
-from apex.agents.settings import NetworkSettings, OptimizerSettings
-from apex.config.presets import preset_names
+from apex.config import preset_names
+from apex.config.agents import NetworkSettings, OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
 from apex.core.arrays import decode, encode
@@ -30,7 +30,7 @@ def test_every_preset_builds_takes_updates_and_acts(preset):
     settings = Settings.from_values(read_preset(preset))
     vectors = LEVERS if settings.agent.kind in ("dpg", "sac") else VECTORS
     spaces = {"mlp": vectors, "minatar": MINATAR}.get(settings.network.encoder, ATARI)
-    agent = settings.make_agent(spaces, torch.device("cpu"))
+    agent = registry.make_agent(settings, spaces, torch.device("cpu"))
     trainer = agent.make_trainer(settings.optimizer)
     before = trainer.weights()
     batch, _ = played_batch(agent, settings.item_fields(spaces), decode(encode(before), "weights"), lengths=[2])

@@ -8,17 +8,18 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 import apex
-from apex.agents.settings import AgentSettings
-from apex.config.advice import for_slow_simulator
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.agents.registry import make_agent
+from apex.config.agents import AgentSettings
+from apex.config.sources import Overrides
+from apex.launch.planning import plan
+from apex.tools.check_env import for_slow_simulator
 from tests.support import toy_envs  # noqa: F401
 
 DATA = Path(__file__).parents[1] / "data"
 
 
-def plan(*assignments, **options):
-    return resolve(Request.load(assignments=assignments, **options)).settings
+def planned(*assignments, **options):
+    return plan(Overrides.load(assignments=assignments, **options)).settings
 
 
 def switches(settings):
@@ -27,37 +28,37 @@ def switches(settings):
 
 @pytest.mark.parametrize("given", ["", "env.id=Pendulum-v1", "agent.kind=r2d2", "env.id=Pendulum-v1 dpg.sigma=0.1"])
 def test_every_agent_normalises_by_default(given):
-    assert switches(plan(*given.split())) == (True, True)
+    assert switches(planned(*given.split())) == (True, True)
 
 
 def test_settings_of_dpg_choose_it():
-    assert plan("env.id=Pendulum-v1", "dpg.sigma=0.1").agent.kind == "dpg"
+    assert planned("env.id=Pendulum-v1", "dpg.sigma=0.1").agent.kind == "dpg"
 
 
 @pytest.mark.parametrize("given", ["agent.reward_scale=0.1", "agent.head=c51 agent.v_max=200"])
 def test_a_setting_in_the_rewards_units_keeps_its_meaning(given):
-    assert switches(plan(*given.split())) == (False, True)
-    assert switches(plan(*given.split(), "agent.normalize_rewards=true")) == (True, True)
+    assert switches(planned(*given.split())) == (False, True)
+    assert switches(planned(*given.split(), "agent.normalize_rewards=true")) == (True, True)
 
 
 def test_a_users_encoder_gets_raw_input_unless_it_asks():
     apex.register_encoder("raw", lambda shape: torch.nn.Linear(shape[0], 3))
-    assert switches(plan("network.encoder=raw")) == (True, False)
-    assert switches(plan("network.encoder=raw", "network.normalize_observations=true")) == (True, True)
+    assert switches(planned("network.encoder=raw")) == (True, False)
+    assert switches(planned("network.encoder=raw", "network.normalize_observations=true")) == (True, True)
 
 
 @pytest.mark.parametrize("stored", ["format-1", "format-1-nested", "format-1-dpg", "format-1-r2d2"])
 def test_a_released_config_and_a_start_from_a_released_run_have_the_new_switches_off(stored):
-    configured = plan(config=DATA / stored / "run/config.toml")
-    started = plan(f"env.id={configured.env.id}", f"run.start_from={DATA / stored / 'run'}")
+    configured = planned(config=DATA / stored / "run/config.toml")
+    started = planned(f"env.id={configured.env.id}", f"run.start_from={DATA / stored / 'run'}")
     for settings in (configured, started):
         assert (*switches(settings), settings.network.merge_width) == (False, False, 0)
         assert settings.agent.kind == configured.agent.kind
 
 
 def test_the_branches_of_a_dict_meet_in_a_layer():
-    spec = resolve(Request.load(assignments=["env.id=Gated-v0"]))
-    encoder = spec.settings.make_agent(spec.spaces, torch.device("cpu")).build_encoder()
+    spec = plan(Overrides.load(assignments=["env.id=Gated-v0"]))
+    encoder = make_agent(spec.settings, spec.spaces, torch.device("cpu")).build_encoder()
     assert (encoder.body.merge[0][0].in_features, encoder.features) == (256, 128)
 
 
@@ -84,48 +85,48 @@ def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
     monkeypatch.setitem(
         gymnasium.registry, "Spaces-v0", gymnasium.envs.registration.EnvSpec("Spaces-v0", EnvironmentSpec)
     )
-    assert plan("env.id=Spaces-v0").agent.gamma == gamma
-    assert plan("env.id=Spaces-v0").agent.epsilon_ladder == has_ladder
-    assert not plan("env.id=Spaces-v0", "agent.epsilon=0.1").agent.epsilon_ladder
-    assert plan("env.id=Spaces-v0", "agent.epsilon=0.1", "agent.epsilon_ladder=true").agent.epsilon_ladder
+    assert planned("env.id=Spaces-v0").agent.gamma == gamma
+    assert planned("env.id=Spaces-v0").agent.epsilon_ladder == has_ladder
+    assert not planned("env.id=Spaces-v0", "agent.epsilon=0.1").agent.epsilon_ladder
+    assert planned("env.id=Spaces-v0", "agent.epsilon=0.1", "agent.epsilon_ladder=true").agent.epsilon_ladder
 
 
 def test_a_slow_simulator_gets_advice_until_it_is_followed():
-    assert not for_slow_simulator(plan(), step_seconds=1e-4)
-    proposed = for_slow_simulator(plan(), step_seconds=0.2)
+    assert not for_slow_simulator(planned(), step_seconds=1e-4)
+    proposed = for_slow_simulator(planned(), step_seconds=0.2)
     assert proposed == {"actor.envs": 1, "replay.min_size": 300, "replay.samples_per_insert": 64}
-    assert not for_slow_simulator(plan(*(f"{name}={value}" for name, value in proposed.items())), step_seconds=0.2)
-    assert for_slow_simulator(plan("env.workers=4"), step_seconds=0.2)["actor.envs"] == 4
+    assert not for_slow_simulator(planned(*(f"{name}={value}" for name, value in proposed.items())), step_seconds=0.2)
+    assert for_slow_simulator(planned("env.workers=4"), step_seconds=0.2)["actor.envs"] == 4
 
 
 @pytest.mark.parametrize("choice", get_args(get_type_hints(AgentSettings)["imitate"]))
 def test_each_kind_of_imitation_can_be_asked_for(choice):
-    assert plan(f"agent.imitate={choice}").agent.imitate == choice
+    assert planned(f"agent.imitate={choice}").agent.imitate == choice
 
 
 @pytest.mark.parametrize("option", ["kappa", "reward_scale", "v_min", "v_max", "munchausen_tau", "munchausen_clip"])
 def test_a_setting_at_its_own_default_changes_nothing(option):
-    assert plan(f"agent.{option}={getattr(plan().agent, option)}") == plan()
+    assert planned(f"agent.{option}={getattr(planned().agent, option)}") == planned()
 
 
 def test_the_log_names_each_rule_that_changed_a_setting(caplog):
     caplog.set_level("INFO", "apex")
-    plan()
+    planned()
     assert not caplog.messages
-    plan("agent.kappa=2")
+    planned("agent.kappa=2")
     assert caplog.messages == ["agent.kappa is given in the rewards' own units: agent.normalize_rewards = false"]
-    plan("env.id=Console-v0", "agent.n_step=5")
+    planned("env.id=Console-v0", "agent.n_step=5")
     assert "several branches" in caplog.messages[-1] and 'agent.head = "scalar"' in caplog.messages[-1]
     assert "n_step" not in caplog.text
 
 
 def test_new_items_get_a_priority_on_the_scale_of_the_others():
-    assert plan("agent.priority=loss").agent.first_priority == "max"
-    assert plan("agent.priority=loss", "agent.first_priority=actor").agent.first_priority == "actor"
+    assert planned("agent.priority=loss").agent.first_priority == "max"
+    assert planned("agent.priority=loss", "agent.first_priority=actor").agent.first_priority == "actor"
 
 
 def test_a_wrapper_that_would_break_a_mask_is_refused():
     given = "env.id=Gated-v0", 'env.wrappers=[{name = "StickyAction", repeat_action_probability = 0.5}]'
     with pytest.raises(ValueError, match="StickyAction would repeat an action"):
-        plan(*given)
-    assert plan(*given, "env.action_masks=false").env.wrappers
+        planned(*given)
+    assert planned(*given, "env.action_masks=false").env.wrappers

@@ -7,10 +7,9 @@ import click
 import pytest
 
 from apex.cli import options
-from apex.config.limits import MAX_CHARACTERS, MAX_DEPTH, load_toml
+from apex.config.schema import MAX_CHARACTERS, MAX_DEPTH, load_toml
 from apex.config.settings import Settings
-from apex.config.sources import read_assignments, read_file
-from apex.config.writing import to_toml
+from apex.config.sources import read_assignments, read_file, to_toml
 from apex.errors import UsageError
 
 DEEP_KEY = "a." * 15_000 + "a"
@@ -18,7 +17,7 @@ DEEP_KEY = "a." * 15_000 + "a"
 UNDER_A_CAP = """
 import contextlib, io, json, multiprocessing, resource, sys
 import psutil
-import apex.config.resolving
+import apex.launch.planning
 from apex import train
 from apex.cli import main
 from apex.errors import UsageError

@@ -5,8 +5,9 @@ from fnmatch import fnmatch
 
 import pytest
 
-from apex.config.resolving import resolve, saved_settings
+from apex.config.sources import saved_settings
 from apex.envs.isolation import import_user_code
+from apex.launch.planning import plan
 from apex.run.folder import RunFolder
 from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, request_of
 
@@ -48,12 +49,12 @@ def test_a_command_gets_the_settings_that_it_got_in_the_release(case):
     expected = released_values(case)
     expected |= {name: value for cases, name, value in DELIBERATE_CHANGES if fnmatch(case.stem, cases)}
 
-    assert differences(expected, resolve(request_of(command_of(case))).settings) == {}
+    assert differences(expected, plan(request_of(command_of(case))).settings) == {}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_a_config_that_the_release_printed_keeps_its_values(case):
-    assert differences(released_values(case), resolve(request_of(f"--config '{case}'")).settings) == {}
+    assert differences(released_values(case), plan(request_of(f"--config '{case}'")).settings) == {}
 
 
 @pytest.mark.parametrize("config", sorted(DATA.rglob("run/config.toml")), ids=lambda config: config.parts[-3])

@@ -1,31 +1,29 @@
 import pytest
 
-from apex.config.presets import preset_names
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config import preset_names
 from apex.config.settings import Settings
-from apex.config.sources import parse_duration, read_file, read_preset
-from apex.config.writing import library_versions, to_toml
+from apex.config.sources import Overrides, library_versions, parse_duration, read_file, read_preset, to_toml
 from apex.errors import FormatError, UsageError
+from tests.support.runs import resolved
 
 
-def plan(*assignments, stored=None, **options):
-    return resolve(Request.load(assignments=assignments, **options), stored).settings
+def planned(*assignments, stored=None, **options):
+    return resolved(Overrides.load(assignments=assignments, **options), stored)
 
 
 def test_flags_beat_set_which_beats_the_file_which_beats_the_preset(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text("[run]\npreset = 'rainbow'\nseed = 1\nsteps = 1\n[agent]\nn_step = 1\n")
-    settings = plan("run.seed=2", "run.steps=2", config=path, flags={"run.steps": 3})
+    settings = planned("run.seed=2", "run.steps=2", config=path, flags={"run.steps": 3})
     assert (settings.run.steps, settings.run.seed, settings.agent.n_step, settings.agent.head) == (3, 2, 1, "c51")
 
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_a_saved_config_reads_back_as_the_same_settings(preset, tmp_path):
     env = "Pendulum-v1" if preset in ("dpg", "apex-dpg", "sac") else "CartPole-v1"
-    settings = plan(f"run.preset={preset}", f"env.id={env}", "run.steps=none", "run.time_limit=1h30m")
+    settings = planned(f"run.preset={preset}", f"env.id={env}", "run.steps=none", "run.time_limit=1h30m")
     (tmp_path / "config.toml").write_text(to_toml(settings, library_versions()))
-    assert plan(config=tmp_path / "config.toml") == settings
+    assert planned(config=tmp_path / "config.toml") == settings
     assert (settings.run.steps, settings.run.time_limit) == (None, 5400)
 
 
@@ -76,7 +74,7 @@ def test_a_file_works_as_people_save_it(tmp_path, encoding, count):
 )
 def test_a_bad_setting_is_refused_with_its_cause_or_the_nearest_name(assignment, message):
     with pytest.raises(UsageError) as refusal:
-        plan(*assignment.split())
+        planned(*assignment.split())
     assert message in str(refusal.value)
 
 
@@ -105,42 +103,42 @@ def test_a_config_of_a_newer_format_is_refused(tmp_path):
     ],
 )
 def test_the_preset_follows_the_environment(env, preset):
-    settings = plan(*f"env.id={env}".split(), "learner.device=cpu")
+    settings = planned(*f"env.id={env}".split(), "learner.device=cpu")
     assert (settings.run.preset, settings.atari.protocol) == (preset, "saber")
     assert read_preset(preset).items() <= settings.values().items()
 
 
 @pytest.mark.parametrize(("preset", "encoder"), [("r2d2-small", "minatar"), ("control", "mlp")])
 def test_the_encoder_follows_the_observations_unless_the_preset_names_one(preset, encoder):
-    assert plan("env.id=MinAtar/Freeway-v0", f"run.preset={preset}").network.encoder == encoder
+    assert planned("env.id=MinAtar/Freeway-v0", f"run.preset={preset}").network.encoder == encoder
 
 
 def test_a_width_without_layers_gets_a_warning(caplog):
-    plan("env.id=Pendulum-v1")
-    plan("env.id=Pendulum-v1", "network.width=512")
+    planned("env.id=Pendulum-v1")
+    planned("env.id=Pendulum-v1", "network.width=512")
     assert caplog.text.count("network.width does nothing") == 1
 
 
 def test_the_sections_of_other_agents_are_not_stored():
-    assert {"dpg", "r2d2"} & plan().sections().keys() == set()
-    assert {"dpg", "r2d2"} & plan("agent.kind=r2d2").sections().keys() == {"r2d2"}
+    assert {"dpg", "r2d2"} & planned().sections().keys() == set()
+    assert {"dpg", "r2d2"} & planned("agent.kind=r2d2").sections().keys() == {"r2d2"}
 
 
 def test_on_resuming_only_operating_settings_change_unasked():
-    stored = plan("run.preset=rainbow", "run.seed=7", "agent.gamma=0.9")
-    resumed = plan("run.preset=rainbow", "run.steps=5", "checkpoint.every=3", stored=stored)
+    stored = planned("run.preset=rainbow", "run.seed=7", "agent.gamma=0.9")
+    resumed = planned("run.preset=rainbow", "run.steps=5", "checkpoint.every=3", stored=stored)
     assert (resumed.run.steps, resumed.run.seed, resumed.agent.gamma) == (5, 7, 0.9)
     with pytest.raises(UsageError, match=r"run\.seed from 7 to 8.*--allow-change run\.seed"):
-        plan("run.seed=8", stored=stored)
-    assert plan("run.seed=8", stored=stored, allowed_changes=["run.seed"]).run.seed == 8
+        planned("run.seed=8", stored=stored)
+    assert planned("run.seed=8", stored=stored, allowed_changes=["run.seed"]).run.seed == 8
     with pytest.raises(UsageError, match=r"no longer fit.*network\.width"):
-        plan("network.width=3", stored=stored, allowed_changes=["network.width"])
+        planned("network.width=3", stored=stored, allowed_changes=["network.width"])
 
 
 @pytest.mark.parametrize("change", ["agent.n_step=2", "r2d2.burn_in=1", "r2d2.core=none"])
 def test_what_shapes_a_stored_sequence_cannot_change(change):
     with pytest.raises(UsageError, match="no longer fit"):
-        plan(change, stored=plan("agent.kind=r2d2"), allowed_changes=[change.partition("=")[0]])
+        planned(change, stored=planned("agent.kind=r2d2"), allowed_changes=[change.partition("=")[0]])
 
 
 def test_durations():

@@ -1,8 +1,7 @@
 import pytest
 
 from apex.config.settings import Settings, dotted
-from apex.config.sources import read_assignments, read_file
-from apex.config.writing import to_toml
+from apex.config.sources import read_assignments, read_file, to_toml
 from apex.errors import UsageError
 
 
@@ -31,11 +30,11 @@ def test_the_keys_of_a_python_dict_are_taken_as_they_are():
     assert Settings.from_values(dotted({"env.kwargs": kwargs})).env.kwargs == kwargs
 
 
-def test_a_stored_key_with_a_dot_stays_and_the_command_that_made_it_resumes(tmp_path):
+def test_a_stored_key_with_a_dot_stays_and_is_set_in_quotes(tmp_path):
     stored = Settings.from_sections({"env": {"kwargs": {"a.b": 1}}})
     (tmp_path / "config.toml").write_text(to_toml(stored))
     assert stored.env.kwargs == {"a.b": 1}
-    assert settings("env.kwargs.a.b=1", before=read_file(tmp_path / "config.toml")) == stored
+    assert settings('env.kwargs."a.b"=1', before=read_file(tmp_path / "config.toml")) == stored
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from apex.config import presets
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.agents.registry import make_agent
+from apex.config import preset_names
+from apex.config.sources import Overrides
 from apex.jit import Compiler
+from apex.launch.planning import plan
 from apex.learner.build import build_trainer
 from apex.learner.dataset import DeviceTransfer
 from tests.support.agents import played_batch, update
@@ -55,7 +56,7 @@ CALLS_TO_CAPTURE = 5
 def spec_of(case):
     assignments = [f"run.preset={case.split()[0]}", *CASES[case], f"learner.batch_size={BATCH_SIZE}"]
     assignments += ["learner.threads=1", "learner.precision=float32"]
-    return resolve(Request.load(assignments=assignments, imports=[str(OWN_AGENT)] if "user" in case else []))
+    return plan(Overrides.load(assignments=assignments, imports=[str(OWN_AGENT)] if "user" in case else []))
 
 
 def trainer_on(device, spec, serial=False, **learner):
@@ -67,7 +68,7 @@ def trainer_on(device, spec, serial=False, **learner):
 def play(device, spec, weights):
     """The items of a few episodes, and the priorities that the actor gives them."""
     torch.manual_seed(0)
-    agent = spec.settings.make_agent(spec.spaces, device)
+    agent = make_agent(spec.settings, spec.spaces, device)
     return played_batch(agent, spec.settings.item_fields(spec.spaces), weights, lengths=(7, 1, 4))
 
 
@@ -83,7 +84,7 @@ def train(trainer, batches):
 
 
 def test_every_preset_has_a_case():
-    assert {path.stem for path in Path(presets.__file__).parent.glob("*.toml")} <= set(CASES)
+    assert set(preset_names()) <= set(CASES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -140,7 +141,7 @@ def test_k_updates_are_k_replays_with_their_own_results_and_one_wait():
 @pytest.mark.parametrize("case", ["atari-gpu", "r2d2-small", "sac"])
 def test_acting_waits_only_to_send_its_input_and_to_fetch_its_output(case):
     spec = spec_of(case)
-    agent = spec.settings.make_agent(spec.spaces, DEVICE)
+    agent = make_agent(spec.settings, spec.spaces, DEVICE)
     policy = agent.make_exploring_policy(positions=np.zeros(3), noise_every=1, seed=0)
     policy.load(trainer_on(CPU, spec)[0].weights())
     with watching() as activity:

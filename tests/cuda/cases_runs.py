@@ -12,12 +12,12 @@ import apex
 from apex.actor.build import open_actor
 from apex.agents import distributed
 from apex.agents.devices import set_up_torch
-from apex.agents.settings import OptimizerSettings
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.agents import OptimizerSettings
+from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.errors import ApexError
+from apex.launch.planning import plan
 from apex.learner.build import open_learner
 from apex.run.checkpoints import load_checkpoint
 from apex.run.folder import RunFolder
@@ -43,7 +43,7 @@ SMALL = {
 
 
 def test_pong_gets_the_gpu_preset_and_trains_by_replays_while_threads_bring_its_batches(store, name, tmp_path, caplog):
-    spec = resolve(Request.load(flags=SMALL | {"env.id": "ALE/Pong-v5"}))
+    spec = plan(Overrides.load(flags=SMALL | {"env.id": "ALE/Pong-v5"}))
     assert spec.settings.run.preset == "atari-gpu"
     with (
         watching() as activity,
@@ -127,7 +127,7 @@ def prove_r2d2(monkeypatch, caplog):
     """The doctor's finding on the update of R2D2. Its child's work is done in this process, which has the device."""
 
     def run_here(module, *assignments, deadline):
-        return json.dumps(comparison.compare(resolve(Request.load(assignments=assignments)))), caplog.text
+        return json.dumps(comparison.compare(plan(Overrides.load(assignments=assignments)))), caplog.text
 
     case = proof.CASES["r2d2"]
     monkeypatch.setattr(proof, "CASES", {"r2d2": case._replace(steps=0)})

@@ -3,10 +3,10 @@ import threading
 import numpy as np
 import pytest
 
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sources import Overrides
 from apex.demos.loading import add_demos
 from apex.errors import StoppedError, UsageError
+from apex.launch.planning import plan
 from apex.run.demo_buffers import demo_files
 from apex.run.folder import Label, RunFolder
 from tests.support.processes import wait_for
@@ -15,7 +15,7 @@ from tests.support.runs import create_run
 
 @pytest.fixture(scope="module")
 def spec():
-    return resolve(Request.load())
+    return plan(Overrides.load())
 
 
 def save_steps(path, count, *, reward=1.0):

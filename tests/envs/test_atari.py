@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from apex.adders.nstep import NStepAdder, transition_fields
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.steps import PolicyOutput
 from apex.envs import atari
 from apex.envs.atari import Game, score_shares
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 from tests.support.episodes import endings_of

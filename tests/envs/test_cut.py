@@ -3,10 +3,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.envs.gym import GymEnvs
 from apex.envs.make import make_envs
 from apex.envs.multi_agent import MultiAgentEnv
-from apex.envs.settings import AtariSettings, EnvSettings
 from tests.envs.test_multi_agent import Relay
 from tests.support.episodes import endings_of
 

@@ -6,9 +6,10 @@ import gymnasium
 import pytest
 
 import apex
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sources import Overrides
 from apex.envs.registry import fingerprint, named
+from apex.launch.planning import plan
+from tests.support.runs import resolved
 
 START = """
 import argparse, functools, logging, threading
@@ -80,9 +81,9 @@ def make(): return Env(lock, log, tags, space, object, 'a' in {'a', 'b', 'c'}, m
 
 def test_a_run_without_a_fingerprint_resumes():
     with named(lambda: gymnasium.make("CartPole-v1")) as env_id:
-        stored = resolve(Request.load(assignments=[f"env.id={env_id}"])).settings
+        stored = plan(Overrides.load(assignments=[f"env.id={env_id}"])).settings
         assert stored.env.fingerprint is None
-        assert resolve(Request.load(flags={"env.id": env_id}), stored).settings == stored
+        assert resolved(Overrides.load(flags={"env.id": env_id}), stored) == stored
 
 
 def test_a_run_resumes_only_with_its_own_lambda(tmp_path):
@@ -98,7 +99,7 @@ def test_a_run_resumes_only_with_its_own_lambda(tmp_path):
 
 def test_allowing_another_id_allows_another_function():
     with named(lambda: gymnasium.make("CartPole-v1")) as env_id:
-        stored = resolve(Request.load(flags={"env.id": env_id})).settings
+        stored = plan(Overrides.load(flags={"env.id": env_id})).settings
     with named(lambda: gymnasium.make("CartPole-v1", max_episode_steps=5)) as env_id:
-        resumed = resolve(Request.load(flags={"env.id": env_id}, allowed_changes=["env.id"]), stored).settings
+        resumed = resolved(Overrides.load(flags={"env.id": env_id}, allowed_changes=["env.id"]), stored)
     assert resumed.env.fingerprint != stored.env.fingerprint

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.envs.gym import GymEnvs
 from apex.envs.make import make_envs
 from apex.envs.registry import find_spec
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
 from tests.support.episodes import endings_of
 

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import tests.support.stuck_envs  # noqa: F401
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.envs import watchdog
 from apex.envs.isolation import hosting
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.watchdog import Call, CallBoard, CallTimer, Limits, own_board
 from apex.errors import UsageError
 from tests.support.processes import wait_for

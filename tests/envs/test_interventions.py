@@ -6,9 +6,10 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from apex.actor.trials import ActorPolicy
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.agents.registry import make_agent
+from apex.config.sources import Overrides
 from apex.envs.make import make_envs
+from apex.launch.planning import plan
 
 
 class Overridden(gymnasium.Env):
@@ -43,8 +44,8 @@ gymnasium.register("Overridden-v0", Overridden)
     ],
 )
 def test_the_executed_action_is_stored_with_its_own_priority(settings, overridden, stored):
-    spec = resolve(Request.load(assignments=["env.id=Overridden-v0", "agent.gamma=0", *settings]))
-    agent = spec.settings.make_agent(spec.spaces, "cpu")
+    spec = plan(Overrides.load(assignments=["env.id=Overridden-v0", "agent.gamma=0", *settings]))
+    agent = make_agent(spec.settings, spec.spaces, "cpu")
     policy = agent.make_exploring_policy(positions=np.zeros(1), noise_every=1000, seed=0)
     with closing(make_envs(spec.settings.env, spec.settings.atari, seeds=[0])) as envs:
         actor_policy = ActorPolicy(policy, None, envs=1, agents=1, episodes=1, can_reset=True)

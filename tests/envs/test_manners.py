@@ -13,13 +13,13 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.spaces import EnvironmentSpec
 from apex.envs import isolation
 from apex.envs.convert import DiscreteAction, ListOrTuple, describe, observe
 from apex.envs.failing import FailureCount
 from apex.envs.isolation import hosting
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
 
 

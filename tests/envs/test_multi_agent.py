@@ -10,9 +10,9 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from apex.actor.limiter import Limiter
 from apex.adders.nstep import NStepAdder
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
 from tests.support.processes import QUICK, read_csv
 

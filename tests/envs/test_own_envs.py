@@ -5,16 +5,14 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
 import apex
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.config.settings import Settings
-from apex.config.sources import read_file
-from apex.config.writing import to_toml
+from apex.config.sources import Overrides, read_file, to_toml
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.convert import describe, observe
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
+from apex.launch.planning import plan
 from tests.support import toy_envs  # noqa: F401 (it registers them)
 from tests.support.episodes import endings_of
 from tests.support.processes import is_gone
@@ -48,7 +46,7 @@ def test_arguments_and_wrappers_come_from_settings_that_survive_being_saved(tmp_
     apex.register_wrapper("Bonus", lambda env, by: gymnasium.wrappers.TransformReward(env, lambda reward: reward + by))
     wrappers = '[{name = "ActionRepeat", times = 4}, {name = "Bonus", by = "$env"}]'
     assignments = ["env.id=Placed-v0", 'env.kwargs={place = ["$actor", "$env"]}', "env.kwargs.scale=9"]
-    settings = resolve(Request.load(assignments=[*assignments, f"env.wrappers={wrappers}"])).settings
+    settings = plan(Overrides.load(assignments=[*assignments, f"env.wrappers={wrappers}"])).settings
     (tmp_path / "saved.toml").write_text(to_toml(settings))
     assert Settings.from_values(read_file(tmp_path / "saved.toml")) == settings
     outcome = make_envs(settings.env, settings.atari, seeds=[0, 1], actor=7, first_env=2).step(np.zeros(2, int))
@@ -79,7 +77,7 @@ def test_a_wrapper_of_the_users_takes_the_place_of_a_built_in_one_with_a_warning
 )
 def test_bad_settings_are_refused_by_name(assignment, message):
     with pytest.raises(UsageError, match=message):
-        resolve(Request.load(assignments=[assignment]))
+        plan(Overrides.load(assignments=[assignment]))
 
 
 def test_nested_observations_are_stacked_per_image_and_info_is_collected():
@@ -165,7 +163,7 @@ def test_a_repeated_action_stays_legal_and_its_info_is_summed():
 def test_a_file_that_would_not_be_the_one_imported_is_refused(tmp_path, name, message):
     (tmp_path / "json.py").touch()
     with pytest.raises(UsageError, match=message):
-        Request.load(imports=[str(tmp_path / name)]).import_code()
+        plan(Overrides.load(imports=[str(tmp_path / name)]), steps_here=True)
 
 
 def test_a_raw_atari_screen_becomes_nearly_the_frame_that_training_saw():

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
 
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sections import AtariSettings, EnvSettings
+from apex.config.sources import Overrides
 from apex.envs import sharing
 from apex.envs.make import make_envs
 from apex.envs.registry import named
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import ApexError, UsageError
+from apex.launch.planning import plan
 from apex.tools.check_env import check
 from tests.envs.test_multi_agent import Relay
 
@@ -127,7 +127,7 @@ def test_a_simulator_that_hangs_once_it_is_shared_is_refused(monkeypatch):
 def test_check_tries_as_many_environments_as_an_actor_has():
     def checked(*assignments):
         with named(lambda: Facade(shared)) as env_id:
-            return check(resolve(Request.load(assignments=assignments, flags={"env.id": env_id})), seconds=0)
+            return check(plan(Overrides.load(assignments=assignments, flags={"env.id": env_id})), seconds=0)
 
     shared = Blind()
     with pytest.raises(UsageError, match="share one simulator"):

@@ -17,12 +17,12 @@ from gymnasium.wrappers import (
     TransformObservation,
 )
 
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sections import AtariSettings, EnvSettings
+from apex.config.sources import Overrides
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
+from apex.launch.planning import plan
 
 
 class Steady(gymnasium.Env):
@@ -119,7 +119,7 @@ def test_gymnasiums_normalisers_are_left_out_so_that_all_is_raw(open_envs, worke
 
 def test_apex_normalises_in_their_place(open_envs):
     with open_envs(lambda env: NormalizeReward(NormalizeObservation(env))):
-        settings = resolve(Request.load(assignments=["env.id=Steady-v0", "run.preset=minatar"])).settings
+        settings = plan(Overrides.load(assignments=["env.id=Steady-v0", "run.preset=minatar"])).settings
     assert settings.network.normalize_observations and settings.agent.normalize_rewards
 
 

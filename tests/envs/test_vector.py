@@ -3,9 +3,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.steps import TimeStep
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.envs.vector import DoubleBufferedEnvs
 
 

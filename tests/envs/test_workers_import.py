@@ -4,9 +4,9 @@ import gymnasium
 import numpy as np
 import pytest
 
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.envs.isolation import hosting, import_user_code
 from apex.envs.make import make_envs
-from apex.envs.settings import AtariSettings, EnvSettings
 from apex.errors import UsageError
 
 WRAPS_ANOTHER = """

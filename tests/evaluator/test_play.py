@@ -2,10 +2,10 @@ import gymnasium
 import numpy as np
 import pytest
 
+from apex.config.sections import EnvSettings
 from apex.core.scores import student_t_975, summarise
 from apex.core.steps import Episode
 from apex.envs.gym import GymEnvs
-from apex.envs.settings import EnvSettings
 from apex.evaluator.play import EndlessEpisodeError, play
 from tests.support.agents import make_agent
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from apex.jit import Compiler, cache
 from tests.agents.test_own_agents import Sac, own_registry, trainer_of  # noqa: F401
 from tests.support.agents import LEVERS, VECTORS, make_agent, random_batch, update

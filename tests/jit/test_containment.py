@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import apex.jit
-from apex.agents.settings import OptimizerSettings
+from apex.config.agents import OptimizerSettings
 from apex.jit import Compiler, foreach, is_compiled
 from tests.support.agents import LEVERS, make_agent, random_batch, update
 

@@ -12,13 +12,12 @@ import pytest
 import apex
 from apex.actor.build import actor_seeds, open_actor
 from apex.agents.dqn.agent import QAgent
-from apex.agents.settings import IMITATED
-from apex.config.request import Request
-from apex.config.resolving import resolve
-from apex.core.arrays import STATISTICS, DivergedError
+from apex.config.sources import Overrides
+from apex.core.arrays import IMITATED, STATISTICS, DivergedError
 from apex.core.scheduler import INLINE
 from apex.core.signals import Stop
 from apex.errors import ReplacedError
+from apex.launch.planning import plan
 from apex.learner.build import open_learner
 from apex.replay.npz import export_replay
 from apex.run.folder import RunFolder
@@ -41,7 +40,7 @@ def train(store, name, tmp_path, monkeypatch):
 
         monkeypatch.setattr(QAgent, "make_trainer", spied)
         quick = [option.removeprefix("--set=") for option in QUICK]
-        spec = resolve(Request.load(assignments=[*quick, "run.steps=3400", *assignments]))
+        spec = plan(Overrides.load(assignments=[*quick, "run.steps=3400", *assignments]))
         with (
             open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
             open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
@@ -170,7 +169,7 @@ def train_in_calls(store, name, tmp_path, monkeypatch):
     def train(*assignments):
         values = [f"{setting}={value}" for setting, value in QUICK_SETTINGS.items()]
         values += ["learner.batch_size=4", "replay.min_size=600", "replay.slack=100", "actor.flush=16", *assignments]
-        spec = resolve(Request.load(assignments=values))
+        spec = plan(Overrides.load(assignments=values))
         events = Events([], [], [], [])
         with (
             open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from apex.actor.writer import Flush, Writer
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.scheduler import Stopwatch
 from apex.learner.metrics import MetricsReporter
 from apex.report.history import History

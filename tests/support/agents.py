@@ -2,13 +2,10 @@ import numpy as np
 import torch
 
 from apex.agents.dpg.agent import DpgAgent
-from apex.agents.dpg.traits import DpgSettings
 from apex.agents.dqn.agent import QAgent
 from apex.agents.r2d2.agent import R2d2Agent
-from apex.agents.r2d2.traits import R2d2Settings
 from apex.agents.sac.agent import SacAgent
-from apex.agents.sac.traits import SacSettings
-from apex.agents.settings import AgentSettings, NetworkSettings
+from apex.config.agents import AgentSettings, DpgSettings, NetworkSettings, R2d2Settings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from apex.adders.sequences import sequence_fields
-from apex.agents.settings import NetworkSettings, OptimizerSettings
+from apex.config.agents import NetworkSettings, OptimizerSettings
 from apex.config.sections import ReplaySettings
 from apex.core.signals import Stop
 from apex.learner.dataset import Batches

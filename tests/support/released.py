@@ -19,8 +19,8 @@ def request_of(arguments):
 
     @click.command()
     @options.settings_options
-    def config(load_request):
-        requests.append(load_request())
+    def config(load_overrides):
+        requests.append(load_overrides())
 
     config.main(shlex.split(arguments), standalone_mode=False)
     return requests[0]

@@ -17,9 +17,8 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from torch import nn
 
 import apex as library
-from apex.config.request import Request
 from apex.config.settings import Settings
-from apex.config.sources import read_preset
+from apex.config.sources import Overrides, read_preset
 from apex.envs.isolation import import_user_code
 from tests.support.cli import find_command
 from tests.support.processes import QUICK
@@ -87,7 +86,7 @@ def test_a_documented_command_parses_and_its_settings_are_valid(words):
     command, arguments = find_command(words)
     given = command.make_context("apex", arguments).params
 
-    request = Request.load(config=given.get("config_file"), assignments=given.get("assignments", ()))
+    request = Overrides.load(config=given.get("config_file"), assignments=given.get("assignments", ()))
     preset = read_preset(given["preset"]) if given.get("preset") else {}
     values = Settings.from_values(preset | request.values).values()
     assert {*request.values, *given.get("allowed_changes", ())} <= values.keys()
@@ -96,7 +95,7 @@ def test_a_documented_command_parses_and_its_settings_are_valid(words):
 @pytest.mark.parametrize("text", [text for blocks in PAGES.values() for text in blocks.get("toml", [])], ids=len)
 def test_a_documented_config_sets_what_it_says(text, tmp_path):
     (tmp_path / "config.toml").write_text(text)
-    sections = Settings.from_values(Request.load(config=tmp_path / "config.toml").values).sections()
+    sections = Settings.from_values(Overrides.load(config=tmp_path / "config.toml").values).sections()
     for section, table in tomllib.loads(text).items():
         assert {name: sections[section][name] for name in table} == table
 

@@ -5,8 +5,9 @@ import signal
 import numpy as np
 import pytest
 
-from apex.config.request import Request
+from apex.config.sources import Overrides
 from apex.core.signals import Stop
+from apex.launch.planning import plan
 from apex.learner.build import run_learner
 from apex.learner.loop import Learner
 from apex.learner.ranks import Ranks
@@ -82,7 +83,13 @@ def test_the_time_limit_keeps_its_clock_when_the_run_is_restored(own_server, nam
 
     learners, stop = [], Stop()
     monkeypatch.setattr(Learner, "step", step)
-    run_learner(Request.load(), RunAddress(own_server.url, name), RunFolder(tmp_path / "run"), stop, Ranks())
+    run_learner(
+        plan(Overrides.load(), RunFolder(tmp_path / "run")),
+        RunAddress(own_server.url, name),
+        RunFolder(tmp_path / "run"),
+        stop,
+        Ranks(),
+    )
     assert len(set(map(id, learners))) == 2 and len(set(clocks)) == 1
 
 

@@ -4,8 +4,8 @@ from importlib import metadata
 import pytest
 import torch
 
-from apex.config.request import Request
-from apex.config.resolving import resolve
+from apex.config.sources import Overrides
+from apex.launch.planning import plan
 from apex.tools.doctor import checks, comparison, proof
 
 
@@ -49,7 +49,7 @@ def test_each_fault_comes_with_its_remedy_and_no_password(tmp_path, monkeypatch)
 
 
 def test_the_comparison_notices_an_update_that_never_refreshes_its_target(monkeypatch):
-    spec = resolve(Request.load(assignments=[*proof.CASES["dqn"].settings, "learner.device=cpu"]))
+    spec = plan(Overrides.load(assignments=[*proof.CASES["dqn"].settings, "learner.device=cpu"]))
     monkeypatch.setattr(comparison, "_updates_per_second", lambda *_: 0)
     assert comparison.compare(spec)["difference"] < 1e-3
     monkeypatch.setattr(comparison.Trainer, "compile", lambda self, _: setattr(self, "_refresh_target", lambda: None))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gymnasium
 import numpy as np
 
-from apex.config.request import Request
+from apex.config.sources import Overrides
 from apex.run.connecting import RunAddress
 from apex.tools.rollout import run_rollout
 from tests.remote.test_open_episodes import ACTIONS, SEEN, Table
@@ -37,10 +37,10 @@ gymnasium.register("BreaksOnce-v0", BreaksOnce)
 
 def test_an_environment_that_fails_loses_its_episode_and_is_built_again(store, url, name, caplog):
     table, stop = Table(store, name), threading.Event()
-    request = Request.load(assignments=["env.id=BreaksOnce-v0"])
+    overrides = Overrides.load(assignments=["env.id=BreaksOnce-v0"])
     with ThreadPoolExecutor(1) as pool:
         options = {"envs": 1, "episodes": 2, "greedy": False, "seed": 0, "actor": 0}
-        rollout = pool.submit(run_rollout, request, RunAddress(url, name, 30), stop, **options)
+        rollout = pool.submit(run_rollout, overrides, RunAddress(url, name, 30), stop, **options)
         deadline = time.monotonic() + 60
         while not rollout.done() and time.monotonic() < deadline:
             table.turn()

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from apex.agents.actor_critic import ActorCriticAgent, ActorCriticNetwork
 from apex.agents.contract import Losses, Tree
-from apex.agents.dpg.traits import DpgSettings, DpgTraits
 from apex.agents.exploration import Exploration, of_envs
 from apex.agents.networks.encoders import Observations
 from apex.agents.policy import PolicyFn, PolicyTensors, RecurrentInputs
-from apex.agents.registry import register_agent
+from apex.config.agents import DpgSettings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 
@@ -40,7 +39,7 @@ class GaussianExploration(Exploration):
         return actions
 
 
-class DpgAgent(DpgTraits, ActorCriticAgent[ActorCriticNetwork]):
+class DpgAgent(ActorCriticAgent[ActorCriticNetwork]):
     """Its policy follows the gradient of the first critic."""
 
     settings: DpgSettings
@@ -118,6 +117,3 @@ def _explored(best: Tensor, draws: Tensor | None) -> Tensor:
         return best
     weight_of_best, offsets = draws.tensor_split([1], dim=1)
     return torch.addcmul(offsets, weight_of_best, best).clamp(-1, 1)
-
-
-register_agent("dpg", DpgAgent)

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 
 from apex.agents.agent import Agent
 from apex.agents.contract import Losses, Tree
-from apex.agents.dqn.traits import QTraits
 from apex.agents.exploration import BranchExploration, Exploration
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.heads import DiscreteActions, QuantileLevels, Target, back_up
 from apex.agents.networks.noisy import NoisyLinear
 from apex.agents.policy import PolicyFn, PolicyTensors, RecurrentInputs
-from apex.agents.registry import register_agent
-from apex.agents.settings import IMITATED, AgentSettings, NetworkSettings
-from apex.core.arrays import Array
+from apex.config.agents import AgentSettings, NetworkSettings
+from apex.core.arrays import IMITATED, Array
 from apex.core.spaces import EnvironmentSpec
 
 
@@ -92,7 +90,7 @@ class Predictor(NamedTuple):
         return self.network.predict(self.features(role), samples)
 
 
-class QAgent(QTraits, Agent[QNetwork]):
+class QAgent(Agent[QNetwork]):
     """The DQN agent. It acts greedily on its values, and explores by epsilon and by its noisy layers."""
 
     def build_network(self) -> QNetwork:
@@ -173,6 +171,3 @@ class QAgent(QTraits, Agent[QNetwork]):
         raised = values + self._common.imitation_margin * (1 - actions.one_hot(batch["action"]))
         rivals = actions.best(self.legal(raised, batch["obs"]))
         return actions.value_of(raised, rivals) - actions.value_of(raised, batch["action"])
-
-
-register_agent("dqn", QAgent)

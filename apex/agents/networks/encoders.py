@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from apex.agents.networks.images import channels_are_last, convolved
 from apex.agents.networks.statistics import ObservationStatistics
-from apex.agents.registry import find_encoder
-from apex.agents.settings import NetworkSettings
+from apex.config.agents import NetworkSettings
+from apex.config.encoders import channels_are_last, convolved, find_encoder
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import UsageError
 

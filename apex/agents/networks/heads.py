@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from apex.agents.losses import project_categorical, quantile_huber_loss, rescale_value, unrescale_value
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.settings import AgentSettings
+from apex.config.agents import AgentSettings
 from apex.core.arrays import STATISTICS, Array, Tensors
 
 _LIMIT = 10.0

@@ -15,9 +15,7 @@ from apex.agents.dqn.agent import Predictor, QAgent, QNetwork
 from apex.agents.networks.encoders import Observations, dense_layers
 from apex.agents.networks.statistics import standard_rewards
 from apex.agents.policy import PolicyFn, PolicyTensors, Recurrence, RecurrentInputs
-from apex.agents.r2d2.traits import R2d2Settings, R2d2Traits
-from apex.agents.registry import register_agent
-from apex.agents.settings import AgentSettings, NetworkSettings
+from apex.config.agents import AgentSettings, NetworkSettings, R2d2Settings
 from apex.core.spaces import MASK, EnvironmentSpec
 
 
@@ -100,7 +98,7 @@ class RecurrentQNetwork(QNetwork):
         return self.core.inputs(features, self.actions.one_hot(last_actions), standard_rewards(self, last_rewards))
 
 
-class R2d2Agent(R2d2Traits, QAgent):
+class R2d2Agent(QAgent):
     """The DQN agent's loss, at each step of a sequence, on the features of a recurrent core."""
 
     settings: R2d2Settings
@@ -113,7 +111,7 @@ class R2d2Agent(R2d2Traits, QAgent):
         return PolicyFn(self._decide, has_q_values=True, recurrence=recurrence)
 
     def make_adder(self, *, block_items: int, hindsight: bool = False) -> SequenceAdder:
-        windows = self.sequence_windows(self._common, self.settings)
+        windows = self.settings.windows(self._common.n_step)
         return SequenceAdder(self._spaces, windows, gamma=self._common.gamma, max_share=self.settings.max_share)
 
     def loss(self, online: QNetwork, target: QNetwork, batch: Tree, step: Tensor) -> Losses:
@@ -182,6 +180,3 @@ def _map_parts(observations: Observations, change: Callable[[Tensor], Tensor]) -
     if isinstance(observations, dict):
         return {name: _map_parts(inner, change) for name, inner in observations.items()}
     return change(observations)
-
-
-register_agent("r2d2", R2d2Agent)

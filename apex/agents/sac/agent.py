@@ -10,8 +10,7 @@ from apex.agents.actor_critic import ActorCriticAgent, ActorCriticNetwork
 from apex.agents.contract import Choice, Losses, Tree
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.policy import PolicyFn
-from apex.agents.registry import register_agent
-from apex.agents.sac.traits import SacSettings, SacTraits
+from apex.config.agents import SacSettings
 from apex.core.spaces import Bounds
 
 _MIN_LOG_DEVIATION = -5.0
@@ -54,7 +53,7 @@ def tanh_gaussian(*, means: Tensor, log_deviations: Tensor, noise: Tensor) -> tu
     return drawn.tanh(), -0.5 * (noise.square() + math.log(2 * math.pi)) - log_deviations - log_slopes
 
 
-class SacAgent(SacTraits, ActorCriticAgent[SacNetwork]):
+class SacAgent(ActorCriticAgent[SacNetwork]):
     """It explores by drawing from its policy, whose entropy a learnt temperature steers."""
 
     settings: SacSettings
@@ -97,6 +96,3 @@ class SacAgent(SacTraits, ActorCriticAgent[SacNetwork]):
         inputs = online.critic_inputs(features, actions)
         values = torch.minimum(*(self._frozen_values(critic, inputs) for critic in online.critics))
         return (temperature * log_probs - values).mean(), -log_probs.detach().mean()
-
-
-register_agent("sac", SacAgent)

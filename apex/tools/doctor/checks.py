@@ -11,7 +11,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from apex.agents.devices import choose_device
-from apex.config.writing import library_versions
+from apex.config.sources import library_versions
 from apex.core.host import cores, free_memory
 from apex.errors import ApexError
 from apex.jit.cache import cache_fault, find_compiler, has_cuda_toolkit, packages_folder

@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from apex.agents.devices import choose_device
+from apex.agents.registry import make_agent
 from apex.agents.trainer import Trainer
-from apex.config.request import Request
-from apex.config.resolving import RunSpec, resolve
+from apex.config.resolving import RunSpec
+from apex.config.sources import Overrides
 from apex.core.arrays import STATISTICS, Array
 from apex.envs.make import make_envs
 from apex.jit import Compiler
+from apex.launch.planning import plan
 from apex.learner.build import build_trainer
 from apex.learner.dataset import DeviceTransfer
 from apex.replay.blocks import Layout
@@ -52,7 +54,7 @@ def compare(spec: RunSpec) -> dict[str, Any]:
 
 def _played_batches(spec: RunSpec) -> list[Columns]:
     settings, rng = spec.settings, np.random.default_rng(0)
-    agent, layout = settings.make_agent(spec.spaces, choose_device("cpu")), Layout(settings.item_fields(spec.spaces))
+    agent, layout = make_agent(settings, spec.spaces, choose_device("cpu")), Layout(settings.item_fields(spec.spaces))
     policy = agent.make_exploring_policy(positions=np.zeros(4), noise_every=1, seed=0)
     adder, blocks = agent.make_adder(block_items=1), list[bytes]()
     with closing(make_envs(settings.env, settings.atari, seeds=[0, 1, 2, 3])) as envs:
@@ -90,4 +92,4 @@ def _difference(found: Array, wanted: Array) -> float:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
-    print(json.dumps(compare(resolve(Request.load(assignments=sys.argv[1:])))))
+    print(json.dumps(compare(plan(Overrides.load(assignments=sys.argv[1:])))))
