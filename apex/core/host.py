@@ -1,16 +1,12 @@
-"""This process on its machine: its share of cores and memory, also in a container or a job, and its parent."""
+"""This process on its machine: its share of cores and memory, also in a container or a job."""
 
 import math
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-_PARENT = "APEX_PARENT"
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 
@@ -63,14 +59,3 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return os.fsdecode(path.read_bytes())
     return ""
-
-
-def start_module(module: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
-    """Run one of apex's modules in a child, which can ask whether it `is_orphaned`. `options` are Popen's."""
-    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | {_PARENT: str(os.getpid())}, **options)
-
-
-def is_orphaned() -> bool:
-    """The end of a pipe does not tell, since a simulator that the parent has forked may hold that open."""
-    return os.getppid() != int(os.environ[_PARENT])

@@ -30,7 +30,7 @@ from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import family, find_spec, is_built_in
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.vector import LockstepEnvs
-from apex.envs.watchdog import FAILURES, needs_workers
+from apex.envs.watchdog import FAILURES, watchdog
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact, refuse_withheld
@@ -55,7 +55,7 @@ def make_envs(
     A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
     """
     spec = find_spec(env.id)
-    in_workers = not render and (env.workers or (timed and env.step_timeout) or needs_workers())
+    in_workers = not render and (env.workers or (timed and env.step_timeout) or watchdog.needs_workers)
     if family(env.id) == "atari":
         from apex.envs.atari import AtariEnvs
 

@@ -2,7 +2,6 @@
 
 import faulthandler
 import logging
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -23,7 +22,6 @@ from apex.envs.isolation import SECONDS_TO_CLOSE, boundary
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import (
     INTERRUPT,
-    NEEDS_WORKERS,
     PREEMPT,
     Call,
     CallBoard,
@@ -218,7 +216,6 @@ class _Worker:
 def _serve(parent: Parent, code: CodeBundle, board_descriptor: int, first_env: int, seeds: list[int]) -> None:
     """Run a worker. Between its simulators' calls the board shows a step, so it is timed whenever it is awaited."""
     logging.basicConfig(format="environment worker: %(message)s")
-    os.environ.pop(NEEDS_WORKERS, None)
     board = own_board(board_descriptor)
     faulthandler.register(PREEMPT, chain=True)  # It needs no interpreter lock, prints where it hung, and ends it.
     signal.signal(INTERRUPT, interrupt_handler(board, lambda: signal.raise_signal(PREEMPT)))

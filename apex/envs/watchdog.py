@@ -52,8 +52,6 @@ SECONDS_TO_MENTION = 10.0
 # Simulators and schedulers have their own uses for SIGALRM, SIGUSR1 and SIGUSR2.
 INTERRUPT = signal.SIGURG
 PREEMPT = signal.SIGVTALRM
-NEEDS_WORKERS = "APEX_NEEDS_WORKERS"
-"""Set for a command that has been started anew after a hang. Its environments then step in workers."""
 
 _EXTRA_SECONDS_TO_BUILD = 120.0
 _SECONDS_TO_SHOW = 2.0
@@ -299,10 +297,6 @@ def _waits_for_a_person(innermost: FrameType | None) -> bool:
     return False
 
 
-def needs_workers() -> bool:
-    return NEEDS_WORKERS in os.environ
-
-
 class Watchdog:
     """Starts the watchdog's process when the first simulator needs it, and ends it with the command."""
 
@@ -311,6 +305,8 @@ class Watchdog:
         """What its log lines begin with."""
         self.start_anew: Callable[[str], None] | None = None
         """Saves and ends this process, given the cause, on another thread. Only a command of apex's own has it."""
+        self.needs_workers = False
+        """Whether this process was started anew after a hang, so that its environments must step in workers."""
         self._is_on_duty = False
         self._watched: tuple[str, float | None] | None = None
         self._cleanup = ExitStack()

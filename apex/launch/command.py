@@ -166,6 +166,7 @@ def _hosting(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContex
     own_output()
     del sys.argv[1:]  # A simulator that parses the command line must not find ours.
     watchdog.role = role
+    watchdog.needs_workers = first_start() is not None
     watchdog.start_anew = partial(_start_anew, stop, supervisor, time.monotonic())
     return hosting()
 
@@ -173,20 +174,19 @@ def _hosting(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContex
 def _start_anew(stop: Stop, supervisor: Parent | None, started: float, cause: str) -> None:
     """Save, and have this process run again with its simulators in workers, since its main thread hangs for good."""
     from apex.envs.isolation import boundary
-    from apex.envs.watchdog import NEEDS_WORKERS, needs_workers, watchdog
+    from apex.envs.watchdog import watchdog
 
     def leave() -> None:
         failure = f"the environment cannot be interrupted: {cause}"
-        if not (needs_workers() or stop.exit_code):
+        if not (watchdog.needs_workers or stop.exit_code):
             log.warning("%s. Starting anew, with the environments in a worker process", failure)
         _rescue(stop)
         watchdog.kill()
         if stop.exit_code:
             os._exit(stop.exit_code)
-        if supervisor or needs_workers():
+        if supervisor or watchdog.needs_workers:
             _report(failure, supervisor)
             os._exit(EXIT_HUNG if supervisor else 1)
-        os.environ[NEEDS_WORKERS] = "1"
         _replace_this_process(started, stop.resume_options)
 
     boundary.if_inside(leave)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -25,7 +24,7 @@ from apex.core.signals import Stop
 from apex.envs.code_bundle import CodeBundle
 from apex.envs.isolation import boundary
 from apex.envs.registry import family, find_spec, is_built_in
-from apex.envs.watchdog import NEEDS_WORKERS
+from apex.envs.watchdog import watchdog
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper
 from apex.errors import ApexError, UsageError
 from apex.launch.command import importing_torch
@@ -94,7 +93,7 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
     """
     started = None if spec.seconds_used is None else time.monotonic() - spec.seconds_used
     if spec.needs_workers:
-        os.environ[NEEDS_WORKERS] = "1"
+        watchdog.needs_workers = True
     _install(code)
     if spec.role == "learner":
         _run_learner(spec, stop, started)
