@@ -7,7 +7,7 @@ from apex.core.lazy import lazy_names
 if TYPE_CHECKING:
     from apex.agents.agent import Agent
     from apex.agents.contract import Choice, Losses, OptimizerSpec
-    from apex.agents.networks.noisy import NoisyLinear
+    from apex.agents.exploration import NoisyLinear
 
 __all__ = ["Agent", "Choice", "Losses", "NoisyLinear", "OptimizerSpec"]
 
@@ -16,6 +16,6 @@ __getattr__ = lazy_names(
     Agent="agent",
     Choice="contract",
     Losses="contract",
-    NoisyLinear="networks.noisy",
+    NoisyLinear="exploration",
     OptimizerSpec="contract",
 )

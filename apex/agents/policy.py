@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from apex.agents.exploration import Exploration
+from apex.agents.exploration import ActingNoise, Exploration
 from apex.agents.networks.encoders import Observations
 from apex.agents.networks.heads import DiscreteActions
-from apex.agents.networks.noisy import ActingNoise
 from apex.agents.networks.statistics import ReturnScale
 from apex.agents.networks.weights import load_weights, to_tensors
 from apex.core.arrays import Array, Tensors

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from apex.agents.contract import ContractError, Losses, OptimizerSpec, Tree, check_losses, check_names
 from apex.agents.distributed import average, copy_from_first, has_ranks
+from apex.agents.exploration import noisy_layers
 from apex.agents.networks.encoders import Encoder
-from apex.agents.networks.noisy import noisy_layers
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.optimizer import Gradients, Optimizer

@@ -258,16 +258,16 @@ class AgentSpec:
 
 
 BUILT_IN_AGENTS = {
-    "dpg": AgentSpec("apex.agents.dpg.agent:DpgAgent", DpgSettings, (Box,), reads=Tag.VALUE_HEAD),
-    "dqn": AgentSpec("apex.agents.dqn.agent:QAgent", NoSettings, (Discrete, MultiDiscrete), reads=AGENT_GROUPS),
+    "dpg": AgentSpec("apex.agents.dpg:DpgAgent", DpgSettings, (Box,), reads=Tag.VALUE_HEAD),
+    "dqn": AgentSpec("apex.agents.dqn:QAgent", NoSettings, (Discrete, MultiDiscrete), reads=AGENT_GROUPS),
     "r2d2": AgentSpec(
-        "apex.agents.r2d2.agent:R2d2Agent",
+        "apex.agents.r2d2:R2d2Agent",
         R2d2Settings,
         (Discrete, MultiDiscrete),
         reads=AGENT_GROUPS & ~Tag.IMITATION,
         learns_from_sequences=True,
     ),
-    "sac": AgentSpec("apex.agents.sac.agent:SacAgent", SacSettings, (Box,), reads=Tag.VALUE_HEAD),
+    "sac": AgentSpec("apex.agents.sac:SacAgent", SacSettings, (Box,), reads=Tag.VALUE_HEAD),
 }
 AGENTS = dict(BUILT_IN_AGENTS)
 """Every agent that this process knows. `apex.register_agent` adds the user's."""

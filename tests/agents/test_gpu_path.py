@@ -6,7 +6,7 @@ import torch
 
 from apex.adders.nstep import transition_fields
 from apex.adders.sequences import sequence_fields
-from apex.agents.dqn.agent import QAgent
+from apex.agents.dqn import QAgent
 from apex.config.agents import AgentSettings, NetworkSettings, OptimizerSettings
 from apex.jit import Compiler
 from apex.learner.dataset import DeviceTransfer

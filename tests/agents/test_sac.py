@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.sac.agent import SacNetwork, tanh_gaussian
+from apex.agents.sac import SacNetwork, tanh_gaussian
 from apex.config.agents import OptimizerSettings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from tests.support.agents import make_agent, random_batch, update

@@ -11,7 +11,7 @@ import pytest
 
 import apex
 from apex.actor.build import actor_seeds, open_actor
-from apex.agents.dqn.agent import QAgent
+from apex.agents.dqn import QAgent
 from apex.config.sources import Overrides
 from apex.core.arrays import IMITATED, STATISTICS, DivergedError
 from apex.core.scheduler import INLINE

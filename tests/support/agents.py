@@ -1,10 +1,10 @@
 import numpy as np
 import torch
 
-from apex.agents.dpg.agent import DpgAgent
-from apex.agents.dqn.agent import QAgent
-from apex.agents.r2d2.agent import R2d2Agent
-from apex.agents.sac.agent import SacAgent
+from apex.agents.dpg import DpgAgent
+from apex.agents.dqn import QAgent
+from apex.agents.r2d2 import R2d2Agent
+from apex.agents.sac import SacAgent
 from apex.config.agents import AgentSettings, DpgSettings, NetworkSettings, R2d2Settings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.replay.blocks import Layout

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from apex.agents.agent import Agent
 from apex.agents.contract import Losses, Tree
-from apex.agents.exploration import BranchExploration, Exploration
+from apex.agents.exploration import BranchExploration, Exploration, NoisyLinear
 from apex.agents.networks.encoders import Encoder, Observations
 from apex.agents.networks.heads import DiscreteActions, QuantileLevels, Target, back_up
-from apex.agents.networks.noisy import NoisyLinear
 from apex.agents.policy import PolicyFn, PolicyTensors, RecurrentInputs
 from apex.config.agents import AgentSettings, NetworkSettings
 from apex.core.arrays import IMITATED, Array

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from apex.adders.sequences import SequenceAdder
 from apex.agents.contract import Losses, Tree
-from apex.agents.dqn.agent import Predictor, QAgent, QNetwork
+from apex.agents.dqn import Predictor, QAgent, QNetwork
 from apex.agents.networks.encoders import Observations, dense_layers
 from apex.agents.networks.statistics import standard_rewards
 from apex.agents.policy import PolicyFn, PolicyTensors, Recurrence, RecurrentInputs

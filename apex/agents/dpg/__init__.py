@@ -1,1 +1,0 @@
-"""Ape-X DPG (Horgan et al., 2018), for Box actions."""

@@ -1,1 +1,0 @@
-"""Q-learning, for Discrete actions."""

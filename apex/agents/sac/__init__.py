@@ -1,1 +1,0 @@
-"""Soft Actor-Critic (Haarnoja et al., 2018), for Box actions."""
