@@ -101,7 +101,8 @@ def import_into(run: Run, source: str, *, clip_actions: bool = False) -> int:
 
     The source is read twice, so that nothing is stored unless all of it is sound.
     """
-    spec, manifest = RunSpec.from_manifest(run.manifest), run.storage.manifest
+    spec = RunSpec.from_manifest(run.manifest)
+    manifest = run.storage.manifest
     items = Source(source, spec.settings, spec.spaces, block_items=manifest.block_items, clip_actions=clip_actions)
     _check_room(source, items.fewest_items(), manifest.capacity)
     _check_room(source, sum(block.items for blocks, _ in items.pages() for block in blocks), manifest.capacity)

@@ -24,6 +24,8 @@ class CodeBundle:
     pickled: bytes | None = None
     path: tuple[str, ...] = ()
     """The sender's `sys.path`, where the modules that the pickle names are found."""
+    seed: int | None = None
+    """For the imports, as in `import_user_code`."""
 
     @classmethod
     def of(cls, value: object, imports: Sequence[str] = ()) -> Self:
@@ -35,11 +37,11 @@ class CodeBundle:
             raise UsageError(f"{type(error).__name__}: {error}") from None
         return cls(tuple(imports), pickled.getvalue(), tuple(sys.path))
 
-    def load(self, *, seed: int | None = None) -> Any:
-        """Import the modules, and return the object, if there is one. `seed` is as for `import_user_code`."""
+    def load(self) -> Any:
+        """Import the modules, and return the object, if there is one."""
         if self.path:
             sys.path[:] = self.path
-        import_user_code(self.imports, seed=seed)
+        import_user_code(self.imports, seed=self.seed)
         if self.pickled is None:
             return None
         with boundary.crossed():

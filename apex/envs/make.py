@@ -1,29 +1,28 @@
-"""From an environment's id to the environments themselves."""
+"""Builds environments from their settings: a batch for a run, one to probe, or one as a policy was trained on it."""
 
 import logging
-import pickle
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
-from typing import Any
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import cloudpickle
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from apex.config.schema import Tag
 from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.lazy import install_hint
 from apex.core.spaces import MASK, EnvironmentSpec
+from apex.envs.code_bundle import CodeBundle
 from apex.envs.convert import ListOrTuple, may_be_masked
 from apex.envs.failing import refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
-from apex.envs.isolation import Env, close_all, close_idle_envs, idle_envs, import_user_code, imported_so_far, release
+from apex.envs.isolation import Env, close_all, close_idle_envs, idle_envs, imported_so_far, release
 from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_statistics
 from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium
 from apex.envs.parallel import ParallelEnvs
@@ -34,6 +33,21 @@ from apex.envs.watchdog import FAILURES, watchdog
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact, refuse_withheld
+
+log = logging.getLogger(__name__)
+
+LIFE_LOST = "life_lost"
+"""The key of `info` by which an Atari game under `atari.life_loss` tells a policy to begin afresh."""
+
+_DISPENSABLE = ("StickyAction", "TimeLimit")
+"""A policy plays no worse without these."""
+_RESHAPING = (
+    *("FilterObservation", "FlattenObservation", "GrayscaleObservation"),
+    *("ReshapeObservation", "ResizeObservation", "TimeAwareObservation"),
+)
+"""Without these, an observation either means the same or does not fit."""
+_PROBE_OBSERVATIONS = 16
+_PROBE_SECONDS = 1.0
 
 
 def make_envs(
@@ -49,82 +63,78 @@ def make_envs(
     timed: bool = False,
     hindsight: Hindsight | None = None,
 ) -> LockstepEnvs:
-    """One environment per seed. They are those from `first_env` on of this `actor`.
+    """Build one environment per seed, here or in workers. They are those from `first_env` on of this `actor`.
 
-    A run whose `stored` spaces have no mask goes on without, though the environment has a method that gives one.
     A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
+    The other arguments are those of `Builder`.
     """
-    spec = find_spec(env.id)
-    in_workers = not render and (env.workers or (timed and env.step_timeout) or watchdog.needs_workers)
-    if family(env.id) == "atari":
-        from apex.envs.atari import AtariEnvs
-
-        if unused := env.given(Tag.NOT_FOR_ATARI):
-            raise UsageError(
-                f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
-            )
-        make = partial(
-            AtariEnvs, spec.kwargs["game"], atari, max_steps=env.max_episode_steps, threads=threads, render=render
-        )
-        return ParallelEnvs(env, lambda _, seeds: make(seeds=seeds), seeds=seeds) if in_workers else make(seeds=seeds)
-
-    asks_method = env.action_masks and (stored is None or stored.mask == "info")
-    dropped = stored.dropped_wrappers if stored else None
-    builder = Builder.of(env, render=render, actor=actor, asks_method=asks_method, hindsight=hindsight, dropped=dropped)
-    if in_workers:
-        close_idle_envs()
-        by_id = partial(make_envs, replace(env, workers=0), atari, actor=actor, stored=stored, hindsight=hindsight)
-        return ParallelEnvs(env, _for_workers(builder, by_id), seeds=seeds, first_env=first_env)
-    return builder.envs(first_env, seeds, is_built_in=is_built_in(env))
+    builder = Builder(env, atari, threads=threads, render=render, actor=actor, stored=stored, hindsight=hindsight)
+    in_workers = env.workers or (timed and env.step_timeout) or watchdog.needs_workers
+    if render or not in_workers:
+        return builder.envs(first_env, seeds)
+    close_idle_envs()
+    return ParallelEnvs(env, builder.bundle(), seeds=seeds, first_env=first_env)
 
 
-def _for_workers(builder: "Builder", by_id: Callable[..., LockstepEnvs]) -> Callable[[int, list[int]], LockstepEnvs]:
-    """A worker repeats the imports. It is also sent the builder if it can be, for what a script has registered."""
-    imports, pickled = imported_so_far(), None
-    try:
-        pickled = cloudpickle.dumps(builder)
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-        if not imports:
-            raise UsageError(
-                f"{builder.settings.id} cannot be sent to a worker process ({error}): register it in a module, "
-                "and name that with --import or `imports`"
-            ) from None
+class _Code(NamedTuple):
+    """What the names in the settings stand for."""
 
-    def make(first_env: int, seeds: list[int]) -> LockstepEnvs:
-        import_user_code(imports)
-        return pickle.loads(pickled).envs(first_env, seeds) if pickled else by_id(seeds=seeds, first_env=first_env)
-
-    return make
+    spec: EnvSpec
+    wrappers: list[tuple[Callable[..., Env], dict[str, Any]]]
+    is_built_in: bool
 
 
 @dataclass(frozen=True)
 class Builder:
-    """All that it takes to build an environment, in this process or in a worker."""
+    """All that it takes to build environments, in this process or in a worker."""
 
     settings: EnvSettings
-    spec: gymnasium.envs.registration.EnvSpec
-    wrappers: list[tuple[Callable[..., Env], dict[str, Any]]]
+    atari: AtariSettings = field(default_factory=AtariSettings)
     _: KW_ONLY
-    render: bool
-    actor: int
-    asks_method: bool
+    threads: int = 1
+    """For Atari's emulator."""
+    render: bool = False
+    actor: int = 0
+    stored: EnvironmentSpec | None = None
+    """The spaces of an existing run, which goes on with the mask and the wrappers that it has had."""
     hindsight: Hindsight | None = None
-    dropped: tuple[str, ...] | None = None
-    """The wrappers with running statistics that the run goes without. None for a new run, which looks for them."""
 
-    @classmethod
-    def of(cls, env: EnvSettings, **options: Any) -> "Builder":
-        return cls(env, find_spec(env.id), [find_wrapper(entry, env.info_sum) for entry in env.wrappers], **options)
+    @cached_property
+    def _code(self) -> _Code:
+        """Look the names up. Once that is done, the code is pickled with the builder."""
+        settings = self.settings
+        spec = find_spec(settings.id)
+        unused = settings.given(Tag.NOT_FOR_ATARI)
+        if unused and family(settings.id) == "atari":
+            raise UsageError(
+                f"env.{unused[0]} does not apply to Atari, which has the [atari] settings and actor.threads"
+            )
+        wrappers = [find_wrapper(entry, settings.info_sum) for entry in settings.wrappers]
+        return _Code(spec, wrappers, is_built_in(settings))
 
-    def env(self, index: int) -> Env:
-        built = self._build(index)
+    def bundle(self) -> CodeBundle:
+        """Pack `envs` for a worker, with this process's imports, and if possible with what a script has registered."""
+        imports = imported_so_far()
+        code = self._code  # Looked up now, so that it is pickled too.
         try:
-            return self._with_mask(without_statistics(built, self.dropped))
-        except UsageError:
-            close_all([built])
-            raise
+            return CodeBundle.of(self.envs, imports)
+        except UsageError as error:
+            if not imports:
+                raise UsageError(
+                    f"{code.spec.id} cannot be sent to a worker process ({error}): register it in a module, "
+                    "and name that with --import or `imports`"
+                ) from None
+        return CodeBundle.of(replace(self).envs, imports)  # The copy has no code yet, and looks it up over there.
 
-    def envs(self, first_env: int, seeds: list[int], *, is_built_in: bool = False) -> GymEnvs:
+    def envs(self, first_env: int, seeds: list[int]) -> LockstepEnvs:
+        """Build one environment per seed in this process, or take those that are idle."""
+        if family(self.settings.id) == "atari":
+            game = self._code.spec.kwargs["game"]
+            from apex.envs.atari import AtariEnvs  # It needs an extra, which the look-up has checked for.
+
+            limit = self.settings.max_episode_steps
+            return AtariEnvs(game, self.atari, seeds=seeds, max_steps=limit, threads=self.threads, render=self.render)
+
         dropped: set[str] = set()
 
         def build(index: int) -> Env:
@@ -138,78 +148,96 @@ class Builder:
         def keep(envs: list[Env]) -> None:
             release({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
+        is_trusted = self._code.is_built_in
         were_tried = self._recipe(first_env + 1) in idle_envs()
-        if len(seeds) > 1 and not (is_built_in or were_tried):
+        if len(seeds) > 1 and not (is_trusted or were_tried):
             refuse_shared_simulator(self.settings, build)
         envs = GymEnvs(
-            self.settings, build, seeds=seeds, release=keep, is_built_in=is_built_in, hindsight=self.hindsight
+            self.settings, build, seeds=seeds, release=keep, is_built_in=is_trusted, hindsight=self.hindsight
         )
         envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
         if self.hindsight and self.hindsight.is_probe and envs.spaces.has_goals:
-            with ExitStack() as on_failure:
-                on_failure.callback(envs.close)
+            try:
                 envs.spaces = replace(envs.spaces, has_goals=self.hindsight.is_borne_out(envs))
-                on_failure.pop_all()
+            except BaseException:
+                envs.close()
+                raise
         return envs
 
-    def _recipe(self, index: int) -> str:
-        env = self.settings
-        own = self.wrappers, self.render, self.actor, index
-        return repr((env.id, env.kwargs, env.max_episode_steps, *own))
-
-    def _with_mask(self, env: Env) -> Env:
-        return MaskFromMethod.if_needed(env) if self.asks_method else env
-
-    def _build(self, index: int) -> Env:
+    def env(self, index: int) -> Env:
+        """Build the Gymnasium environment that has this index in its actor, with its wrappers."""
         refuse_withheld(self.settings.kwargs, self.settings.wrappers)
-        env, spec, known = self.settings, self.spec, {"$actor": self.actor, "$env": index}
-        options = _filled_in(env.kwargs, known, ListOrTuple) | ({"render_mode": "rgb_array"} if self.render else {})
+        bare, wrapped = self._construct(index)
         try:
-            # Through the spec, since `make` would take some names for itself.
+            if self.settings.action_masks and _observes_mask(bare):
+                self._check_mask_is_kept(wrapped)
+            known = self.stored.dropped_wrappers if self.stored else None
+            return self._with_mask(without_statistics(wrapped, known))
+        except UsageError:
+            close_all([wrapped])
+            raise
+
+    def _construct(self, index: int) -> tuple[Env, Env]:
+        """Run the user's constructors. Returns the environment without and with `env.wrappers`."""
+        settings = self.settings
+        spec, wrappers, _ = self._code
+        placeholders = {"$actor": self.actor, "$env": index}
+        kwargs = spec.kwargs | _filled_in(settings.kwargs, placeholders, ListOrTuple)
+        if self.render:
+            kwargs["render_mode"] = "rgb_array"
+        try:
             create: Any = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
-            spec = replace(spec, entry_point=as_gymnasium(create), kwargs=spec.kwargs | options)
-            built = gymnasium.make(spec, env.max_episode_steps, True)
-            if isinstance(built.unwrapped, MultiAgentEnv) and self.wrappers:
+            # The arguments go through the spec, since `make` would take some names for itself.
+            own_spec = replace(spec, entry_point=as_gymnasium(create), kwargs=kwargs)
+            bare = wrapped = gymnasium.make(own_spec, settings.max_episode_steps, disable_env_checker=True)
+            if isinstance(bare.unwrapped, MultiAgentEnv) and wrappers:
                 raise UsageError("env.wrappers do not apply to PettingZoo: wrap it in the function that you register")
-            has_mask = _observes_mask(built)
-            for wrapper, arguments in self.wrappers:
-                built = wrapper(self._with_mask(built), **_filled_in(arguments, known, list))
+            for wrapper, arguments in wrappers:
+                wrapped = wrapper(self._with_mask(wrapped), **_filled_in(arguments, placeholders, list))
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             extra = next((name for name in ("box2d", "mujoco") if name in str(spec.entry_point)), None)
             hint = install_hint(extra) if extra else error
-            raise UsageError(f"{env.id} needs a library that is not installed: {hint}") from None
+            raise UsageError(f"{settings.id} needs a library that is not installed: {hint}") from None
         except FAILURES as error:
-            refuse_if_lasting(env.id, error)
+            refuse_if_lasting(settings.id, error)
             kind = UsageError if isinstance(error, TypeError) and "argument" in str(error) else ApexError
-            cause = redact(f"{type(error).__name__}: {error}", env.kwargs, env.wrappers)
-            raise kind(f"{env.id} could not be built: {cause}") from error
-        if env.action_masks and has_mask and any(entry["name"] == "DelayObservation" for entry in env.wrappers):
-            close_all([built])
+            cause = redact(f"{type(error).__name__}: {error}", settings.kwargs, settings.wrappers)
+            raise kind(f"{settings.id} could not be built: {cause}") from error
+        return bare, wrapped
+
+    def _check_mask_is_kept(self, wrapped: Env) -> None:
+        if any(entry["name"] == "DelayObservation" for entry in self.settings.wrappers):
             raise UsageError(f"DelayObservation would delay the observation's {MASK} too: give the mask in info")
-        if env.action_masks and has_mask and not _observes_mask(built):
-            close_all([built])
+        if not _observes_mask(wrapped):
             raise UsageError(
                 f"env.wrappers take the {MASK} out of the observation: leave it, or set env.action_masks=false"
             )
-        return built
+
+    def _with_mask(self, env: Env) -> Env:
+        """Ask the method `action_masks` for a mask, unless the run has done without one in `info`."""
+        is_wanted = self.stored is None or self.stored.mask == "info"
+        return MaskFromMethod.if_needed(env) if self.settings.action_masks and is_wanted else env
+
+    def _recipe(self, index: int) -> str:
+        """What an environment is built from. An idle one with the same recipe can take its place."""
+        settings = self.settings
+        made = settings.id, settings.kwargs, settings.max_episode_steps, self._code.wrappers
+        return repr((made, self.render, self.actor, index))
 
 
-def _observes_mask(env: gymnasium.Env[Any, Any]) -> bool:
+def _observes_mask(env: Env) -> bool:
     seen = env.observation_space
     return may_be_masked(env.action_space) and isinstance(seen, gymnasium.spaces.Dict) and MASK in seen.spaces
 
 
-def _filled_in(value: Any, known: dict[str, int], array: type[list[Any]]) -> Any:
+def _filled_in(value: Any, placeholders: dict[str, int], list_type: type[list[Any]]) -> Any:
+    """Replace the placeholders anywhere in an argument, and make each of its lists a `list_type`."""
     if isinstance(value, dict):
-        return {key: _filled_in(inner, known, array) for key, inner in value.items()}
+        return {key: _filled_in(inner, placeholders, list_type) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return (array if isinstance(value, list) else tuple)(_filled_in(inner, known, array) for inner in value)
-    return known.get(value, value) if isinstance(value, str) else value
-
-
-log = logging.getLogger(__name__)
-
-_MOST_OBSERVATIONS, _MOST_SECONDS = 16, 1.0
+        filled = [_filled_in(inner, placeholders, list_type) for inner in value]
+        return list_type(filled) if isinstance(value, list) else tuple(filled)
+    return placeholders.get(value, value) if isinstance(value, str) else value
 
 
 def probe(
@@ -220,50 +248,29 @@ def probe(
     stored: EnvironmentSpec | None = None,
     actor: int = 0,
 ) -> tuple[EnvironmentSpec, Array]:
-    """Its spaces, and an observation or, if there are images to measure, a few consecutive ones.
+    """Return an environment's spaces, and an observation or, if there are images to measure, a few consecutive ones.
 
     With `imports`, those are imported and the environment is built in a process that ends afterwards, so that nothing
     of the simulator is left in this one.
     """
     if imports:
-        make = partial(_imported, imports, replace(env, workers=0), atari, stored)
-        envs: LockstepEnvs = ParallelEnvs(env, make, seeds=[0])
+        builder = Builder(env, atari, stored=stored, actor=actor, hindsight=Hindsight.probe())
+        code = replace(CodeBundle.of(builder.envs, imports), seed=0)
+        envs: LockstepEnvs = ParallelEnvs(env, code, seeds=[0])
     else:
         envs = make_envs(env, atari, seeds=[0], stored=stored, actor=actor, hindsight=Hindsight.probe())
     with closing(envs):
-        spaces, seen = envs.spaces, [envs.observations[:1]]
+        spaces = envs.spaces
         for path in spaces.left_out:
             log.warning("the observation's %r is text or empty, so the network does not see it", path)
-        deadline, rng = time.monotonic() + _MOST_SECONDS, np.random.default_rng(0)
-        while any(part.is_image for part in spaces.leaves) and len(seen) < _MOST_OBSERVATIONS:
+        seen = [envs.observations[:1]]
+        rng = np.random.default_rng(0)
+        deadline = time.monotonic() + _PROBE_SECONDS
+        while any(part.is_image for part in spaces.leaves) and len(seen) < _PROBE_OBSERVATIONS:
             seen.append(envs.step(spaces.random_actions(envs.observations, rng)).observations[:1])
             if time.monotonic() > deadline:
                 break
     return spaces, np.concatenate(seen, out=spaces.empty(len(seen)))
-
-
-def _imported(
-    imports: Sequence[str],
-    env: EnvSettings,
-    atari: AtariSettings,
-    stored: EnvironmentSpec | None,
-    _: int,
-    seeds: list[int],
-) -> LockstepEnvs:
-    import_user_code(imports, seed=0)
-    return make_envs(env, atari, seeds=seeds, stored=stored, hindsight=Hindsight.probe())
-
-
-LIFE_LOST = "life_lost"
-"""The key of `info` by which an Atari game under `atari.life_loss` tells a policy to begin afresh."""
-
-_DISPENSABLE = ("StickyAction", "TimeLimit")
-"""A policy plays no worse without these."""
-_RESHAPING = (
-    *("FilterObservation", "FlattenObservation", "GrayscaleObservation"),
-    *("ReshapeObservation", "ResizeObservation", "TimeAwareObservation"),
-)
-"""Without these, an observation either means the same or does not fit."""
 
 
 def hidden_differences(env: EnvSettings, spaces: EnvironmentSpec, *, sees_rewards: bool) -> str:
@@ -273,7 +280,9 @@ def hidden_differences(env: EnvSettings, spaces: EnvironmentSpec, *, sees_reward
     """
     if family(env.id) == "atari":
         return f"with apex's Atari settings ({spaces.actions} actions, and the maximum of the last two of 4 frames)"
-    harmless = (*_DISPENSABLE, *_RESHAPING, *(() if sees_rewards else ("ClipReward",)))
+    harmless = [*_DISPENSABLE, *_RESHAPING]
+    if not sees_rewards:
+        harmless.append("ClipReward")
     added = [entry["name"] for entry in env.wrappers if not (is_built_in_wrapper(entry) and entry["name"] in harmless)]
     dropped = [name for name in spaces.dropped_wrappers if sees_rewards or name == OBSERVATION_NORMALIZER]
     differences = []
@@ -285,11 +294,10 @@ def hidden_differences(env: EnvSettings, spaces: EnvironmentSpec, *, sees_reward
 
 
 def make_as_trained(env: EnvSettings, atari: AtariSettings, spaces: EnvironmentSpec) -> Any:
-    """A Gymnasium environment, or a PettingZoo parallel one. Its frames are stacked only if it is an Atari game."""
+    """Build a Gymnasium environment, or a PettingZoo parallel one. Its frames are stacked only if it is from Atari."""
     if family(env.id) == "atari":
         return _AtariGame(env, atari, spaces)
-    asks_method = spaces.mask == "info"
-    built: Env = Builder.of(env, render=False, actor=0, asks_method=asks_method, dropped=spaces.dropped_wrappers).env(0)
+    built = Builder(env, stored=spaces).env(0)
     return built.unwrapped.parallel if isinstance(built.unwrapped, MultiAgentEnv) else built
 
 
@@ -303,20 +311,14 @@ class _AtariGame(gymnasium.Env[Any, Any]):
         self.render_mode = env.kwargs.get("render_mode")
         self.observation_space = gymnasium.spaces.Box(0, 255, spaces.shape, np.uint8)
         self.action_space = gymnasium.spaces.Discrete(spaces.actions)
-        self._name = find_spec(env.id).kwargs["game"]
-        self._settings = atari
-        self._max_steps = env.max_episode_steps
+        plain = EnvSettings(find_spec(env.id).id, max_episode_steps=env.max_episode_steps)
+        self._builder = Builder(plain, atari, render=bool(self.render_mode))
         self._games: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        from apex.envs.atari import AtariEnvs
-
         super().reset(seed=seed)
         self.close()
-        seeds = [int(self.np_random.integers(2**31))]
-        self._games = AtariEnvs(
-            self._name, self._settings, seeds=seeds, max_steps=self._max_steps, threads=1, render=bool(self.render_mode)
-        )
+        self._games = self._builder.envs(0, seeds=[int(self.np_random.integers(2**31))])
         return self._games.observations[0], {}
 
     def step(self, action: Any) -> Any:

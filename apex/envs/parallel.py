@@ -4,7 +4,6 @@ import faulthandler
 import logging
 import signal
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from itertools import pairwise
@@ -56,16 +55,15 @@ class ParallelEnvs(LockstepEnvs):
     def __init__(
         self,
         settings: EnvSettings,
-        make: Callable[[int, list[int]], LockstepEnvs],
+        code: CodeBundle,
         *,
         seeds: list[int],
         first_env: int = 0,
     ) -> None:
-        """`make` runs in each worker, with the index of its first environment, and their seeds."""
+        """`code` holds a function that each worker calls with the index of its first environment, and their seeds."""
         super().__init__()
         count = min(settings.workers or 1, len(seeds))
         borders = [len(seeds) * number // count for number in range(count + 1)]
-        code = CodeBundle.of(make)
         limits = Limits(settings.step_timeout)
         self._shares = [slice(start, stop) for start, stop in pairwise(borders)]
         self._workers = [_Worker(settings.id, code, first_env + at.start, seeds[at], limits) for at in self._shares]

@@ -35,14 +35,17 @@ _MOST_REPLAY = 4
 
 
 def for_slow_simulator(settings: Settings, *, step_seconds: float) -> dict[str, int]:
-    """Fewer environments, a shorter warm-up and a higher ratio, as far as the settings do not have them already.
+    """Propose fewer environments, a shorter warm-up and a higher ratio, as far as the settings lack them.
 
     Environments that take turns are no faster than one, and their episodes all end late.
     """
     if step_seconds <= _SLOW_STEP:
         return {}
-    replay, batch_size, workers = settings.replay, settings.learner.batch_size, settings.env.workers or 1
-    steps_per_item = windows.period if (windows := settings.windows()) else 1
+    replay = settings.replay
+    batch_size = settings.learner.batch_size
+    workers = settings.env.workers or 1
+    windows = settings.windows()
+    steps_per_item = windows.period if windows else 1
     item_seconds = step_seconds * steps_per_item / workers
     usual = Settings.from_values(read_preset(settings.run.preset)).replay
     warm_up = max(min(round(_WARM_UP_SECONDS / item_seconds), usual.min_size // 2), 2 * batch_size)
@@ -55,12 +58,17 @@ def for_slow_simulator(settings: Settings, *, step_seconds: float) -> dict[str, 
     return {name: value for name, value in proposed.items() if value}
 
 
-_SERVER_BYTES_PER_BLOCK, _SERVER_BYTES_PER_ITEM, _ALLOCATOR_ROUNDING = 64, 6, 1.1
+_SERVER_BYTES_PER_BLOCK = 64
+_SERVER_BYTES_PER_ITEM = 6
+_ALLOCATOR_ROUNDING = 1.1
 _STEPS_TOGETHER = 3
 
 
 @dataclass
 class _Trial:
+    """What playing one environment has shown."""
+
+    parameters: int = 0
     steps: int = 0
     seconds: float = 0.0
     items: int = 0
@@ -71,9 +79,9 @@ class _Trial:
 
 
 def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
-    """What there is to say, and the environment's failures."""
+    """Play for so many seconds. Returns the lines of the report, by their headings, and the environment's failures."""
     settings, spaces = spec.settings, spec.spaces
-    trial, parameters = _try(spec, seconds)
+    trial = _try(spec, seconds)
     trial.failures += _try_together(settings)
     per_step = trial.seconds / max(1, trial.steps)
     item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else spec.item_bytes
@@ -87,7 +95,7 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         "an actor": _arrangement_text(settings),
         "episodes": _episodes_text(trial),
         "agent": f"{settings.agent.kind}, which has acted{' and taken two updates' if trial.last_block else ''}",
-        "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {parameters:,} parameters",
+        "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {trial.parameters:,} parameters",
         "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
         f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
     }
@@ -108,16 +116,19 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
     return facts, trial.failures
 
 
-def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
-    """With the real policy, adder and update, so that a faulty encoder or agent shows too. It acts at random."""
-    settings, manifest, trial = spec.settings, spec.replay_manifest("check"), _Trial()
+def _try(spec: RunSpec, seconds: float) -> _Trial:
+    """Play at random, but with the real policy, adder and update, so that a faulty encoder or agent shows too."""
+    trial = _Trial()
+    settings = spec.settings
+    manifest = spec.replay_manifest("check")
     check_size(settings, spec.spaces, choose_device("cpu"))
     set_up_torch(threads=1, seed=0)
     agent = make_agent(settings, spec.spaces, choose_device("cpu"))
     policy = agent.make_exploring_policy(
         positions=ladder_positions(actor=0, envs=spec.spaces.agents), noise_every=1000, seed=0
     )
-    goals, layout = settings.replay.goals_per_step, Layout(manifest.fields)
+    layout = Layout(manifest.fields)
+    goals = settings.replay.goals_per_step
     adder = agent.make_adder(block_items=manifest.played_items(goals), hindsight=bool(goals))
     hindsight = Hindsight(goals, settings.agent.n_step) if goals else None
 
@@ -133,37 +144,41 @@ def _try(spec: RunSpec, seconds: float) -> tuple[_Trial, int]:
     with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True, hindsight=hindsight)) as envs:
         deadline = time.monotonic() + seconds
         while not trial.steps or time.monotonic() < deadline:
-            observations, decision = envs.observations, policy.act(envs.observations)
+            observations = envs.observations
+            output = policy.act(observations)
             began = time.perf_counter()
-            outcome = envs.step(decision.actions)
-            trial.seconds += 0 if outcome.abandoned.any() else time.perf_counter() - began
-            trial.steps += outcome.steps
-            trial.episodes += outcome.episodes
-            trial.failures += outcome.failures.values()
-            policy.observe(outcome)
-            outcome.shape_rewards(settings.agent.shape_rewards)
-            count(adder.add(observations, decision, outcome))
+            step = envs.step(output.actions)
+            trial.seconds += 0 if step.abandoned.any() else time.perf_counter() - began
+            trial.steps += step.steps
+            trial.episodes += step.episodes
+            trial.failures += step.failures.values()
+            policy.observe(step)
+            step.shape_rewards(settings.agent.shape_rewards)
+            count(adder.add(observations, output, step))
         count(adder.finish())
     trainer = agent.make_trainer(settings.optimizer)
     if trial.last_block:
         batch = Reader(layout).gather([trial.last_block] * 3, np.zeros(3, int))
-        for step in range(2):  # An optimizer may step at only some updates.
-            trainer.update({path: column[None] for path, column in batch.items()}, np.ones((1, 3), np.float32), step)
-    return trial, sum(parameter.numel() for parameter in trainer.online.parameters())
+        for update in range(2):  # An optimizer may step at only some updates.
+            trainer.update({path: column[None] for path, column in batch.items()}, np.ones((1, 3), np.float32), update)
+    trial.parameters = sum(parameter.numel() for parameter in trainer.online.parameters())
+    return trial
 
 
 def _try_together(settings: Settings) -> list[str]:
     """Build as many environments as an actor has, arranged as it has them, and step them. Returns their failures."""
     if settings.actor.envs == 1:
         return []
-    seeds, rng = actor_seeds(settings.run.seed, 0, 1, 0, 2 + settings.actor.envs)[2:], np.random.default_rng(0)
+    seeds = actor_seeds(settings.run.seed, 0, 1, 0, 2 + settings.actor.envs)[2:]
+    rng = np.random.default_rng(0)
     with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
-        outcomes = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
-    return [cause for outcome in outcomes for cause in outcome.failures.values()]
+        steps = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
+    return [cause for step in steps for cause in step.failures.values()]
 
 
 def _arrangement_text(settings: Settings) -> str:
-    envs, workers = settings.actor.envs, min(settings.env.workers, settings.actor.envs)
+    envs = settings.actor.envs
+    workers = min(settings.env.workers, envs)
     if envs == 1:
         return "has 1 environment"
     place = f"{workers:,} worker processes" if workers > 1 else "one process"
@@ -188,7 +203,8 @@ def _actions_text(spaces: EnvironmentSpec) -> str:
 
 
 def _episodes_text(trial: _Trial) -> str:
-    if not (episodes := trial.episodes):
+    episodes = trial.episodes
+    if not episodes:
         return "none ended" + ("" if trial.failures else "; if none ever does, set env.max_episode_steps")
     length, score = np.mean([(episode.length, episode.score) for episode in episodes], axis=0)
     return f"{len(episodes):,} at random, with a mean length of {length:,.1f} and a mean return of {number_text(score)}"

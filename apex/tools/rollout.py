@@ -117,7 +117,7 @@ def run_rollout(
 
 
 def _open_envs(settings: EnvSettings, actor: int, seed: int, hangs: HangCount, stack: ExitStack) -> list[RestartingEnv]:
-    builder = Builder.of(settings, render=False, actor=actor, asks_method=settings.action_masks)
+    builder = Builder(settings, actor=actor)
     if not is_built_in(settings):
         watchdog.watch(settings.id, settings.step_timeout)
         if hangs.envs > 1:
