@@ -20,30 +20,49 @@ from apex.config.resolving import RunSpec
 from apex.config.sources import Overrides
 from apex.core.host import cache_folder
 from apex.jit import Compiler, TensorFunction
+from apex.jit.backend import CompiledGraph
+from apex.jit.tracing import Graph
 from apex.launch.planning import plan
 from apex.learner.build import build_trainer
 from scripts.benchmark.measure import Results
 
 CASES = {"control": "LunarLander-v3", "sac": "Pendulum-v1"}
-PEERS = {"torch.compile": {}, "torch.compile, cpp_wrapper": {"cpp_wrapper": True}}
 _WARM_UP = 50
 
 
 class TorchCompiler(Compiler):
-    """Gives the whole update to `torch.compile`, with these options of Inductor's."""
-
-    def __init__(self, options: dict) -> None:
-        super().__init__("the update", torch.device("cpu"))
-        self._options = options
+    """Gives the update's function to `torch.compile`, which breaks the graph at the backward pass and the optimizer."""
 
     def jit(self, function: TensorFunction, owners: Sequence[object]) -> TensorFunction:
-        return torch.compile(function, dynamic=False, options=self._options)
+        return torch.compile(function, dynamic=False)
+
+
+class TracedTorchCompiler(Compiler):
+    """Gives apex's trace to `torch.compile`. That is its best case: one graph, with Adam spelt out."""
+
+    def jit(self, function: TensorFunction, owners: Sequence[object]) -> TensorFunction:
+        self.backend.find = _compile_trace  # type: ignore[method-assign]
+        return super().jit(function, owners)
+
+
+def _compile_trace(graph: Graph) -> CompiledGraph:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from apex.jit.inductor import Interpreter
+
+    inputs = [torch.empty_strided(each.shape, each.strides, dtype=each.dtype) for each in graph.inputs]
+    module = make_fx(Interpreter(graph), tracing_mode="fake")(*inputs)
+    compiled = torch.no_grad()(torch.compile(module, dynamic=False, fullgraph=True))
+    return lambda tensors: compiled(*tensors)
+
+
+SIDES = {"apex": Compiler, "eager": None, "torch.compile": TorchCompiler, "torch.compile, traced": TracedTorchCompiler}
 
 
 def against_torch_compile(results: Results) -> None:
     """The first turn fills the caches, and does not count."""
     for preset in CASES:
-        sides = ["apex", "eager", *PEERS]
+        sides = list(SIDES)
         turns = results.take_turns({side: partial(_in_a_process, side, preset, results.seconds) for side in sides})
         rates = {side: [turn["rate"] for turn in turns[side]] for side in sides}
         starts = {side: [turn["start"] for turn in turns[side]] for side in sides}
@@ -66,14 +85,12 @@ def _measure(side: str, preset: str, seconds: float) -> dict[str, float]:
     spec = plan(Overrides.load(assignments=assignments))
     trainer = build_trainer(spec.settings, spec.spaces, seed=0)
     update = partial(_update, trainer, _random_batch(spec))
-    if side == "apex":
-        trainer.compile(Compiler("the update", trainer.device, wait=lambda: True))
-    elif side in PEERS:
-        trainer.compile(TorchCompiler(PEERS[side]))
+    if compiler := SIDES[side]:
+        trainer.compile(compiler("the update", trainer.device, wait=lambda: True))
 
     steps = count()
     update(next(steps))
-    if side == "apex":
+    if compiler in (Compiler, TracedTorchCompiler):
         while not trainer.is_compiled:
             step = next(steps)
             assert step < _WARM_UP, "the update was not compiled"
