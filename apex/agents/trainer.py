@@ -83,13 +83,14 @@ class Trainer:
         paths = list(data)
         inputs = [to_device(values, self.device) for values in (weights, *data.values())]
         if first_step == 0 or (self._statistics and first_step % _STATISTICS_EVERY == 0):
-            first_batch = nest({path: column[0] for path, column in zip(paths, inputs[1:], strict=True)})
+            first_batch = _first_batch(paths, inputs[1:])
             if first_step == 0:
                 self._calibrate(first_batch)
             self._update_statistics(first_batch, np.arange(weights.shape[1]) if ids is None else ids[0])
         result = PendingResult()
         for index in range(count):
-            self._update_once(paths, [tensor[index] for tensor in inputs], first_step + index, result)
+            own_inputs = inputs if count == 1 else [tensor[index : index + 1] for tensor in inputs]
+            self._update_once(paths, own_inputs, first_step + index, result)
         if (first_step + count) % self._settings.target_every == 0 and not self._graph_updates_target:
             self._update_target()
         return result
@@ -117,10 +118,11 @@ class Trainer:
     def _learn(self, due: Due, paths: list[str], weights: Tensor, *columns: Tensor) -> list[Tensor]:
         """One update, as a function that can be compiled. Returns the priorities and the metrics in one vector.
 
-        With several ranks it stops before the optimizers' steps, and returns the gradients too.
+        Its tensors are [1, B, ...], since compiled code drops that axis for free. With several ranks it stops before
+        the optimizers' steps, and returns the gradients too.
         """
-        batch = nest(dict(zip(paths, columns, strict=True)))
-        losses, priorities, metrics = self._forward(batch, weights)
+        batch = _first_batch(paths, columns)
+        losses, priorities, metrics = self._forward(batch, weights[0])
         values = torch.cat([priorities, torch.stack([metric.detach() for metric in metrics.values()])]).float()
         if list(metrics) != self._metric_names.get(due):
             check_names(self._name, metrics)
@@ -306,6 +308,10 @@ def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
         return values
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _first_batch(paths: list[str], columns: Sequence[Tensor]) -> Tree:
+    return nest({path: column[0] for path, column in zip(paths, columns, strict=True)})
 
 
 def _prefix(optimizer: str) -> str:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
 """How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""
+_NO_WEIGHTS = np.empty(0)
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Updater:
         """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""
         self.stopwatch.enter("sample")
         vote, batches, weights = self._sample(count)
-        if batches:
+        if batches is not None:
             self.stopwatch.enter("update")
             result = self.trainer.update(batches.data, weights, self.steps, batches.unique_ids)
             self._pending.append((self.steps, batches, result))
@@ -64,31 +65,32 @@ class Updater:
 
     def _sample(self, count: int) -> tuple[Vote, Batches | None, Array]:
         """Return the ranks' vote, and if that is GO, as many batches as each has, with their importance weights."""
-        drawn = self._unused or self.dataset.next(count)
-        least = drawn.probabilities[:count].min(axis=1).tolist() if drawn else []
-        vote, least = self.ranks.agree(Vote.GO if drawn else Vote.WAIT, least)
-        if drawn is None or vote is not Vote.GO:
-            self._unused = drawn
-            return vote, None, np.empty(0)
-        self._unused = None
-        if len(least) < len(drawn):
-            drawn, self._unused = drawn[: len(least)], drawn[len(least) :]
+        batches = self._unused or self.dataset.next(count)
+        self._unused = batches
+        if batches is None:
+            return self.ranks.agree(Vote.WAIT)[0], None, _NO_WEIGHTS
+        vote, least = self.ranks.agree(Vote.GO, batches.probabilities[:count].min(axis=1).tolist())
+        if vote is not Vote.GO:
+            return vote, None, _NO_WEIGHTS
+        agreed = len(least)
+        batches, self._unused = (batches[:agreed], batches[agreed:]) if agreed < len(batches) else (batches, None)
         weights = [
-            importance_weights(drawn.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
-            for index in range(len(drawn))
+            importance_weights(batches.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
+            for index in range(agreed)
         ]
-        return vote, drawn, np.array(weights)
+        return vote, batches, np.array(weights)
 
     def _update_priorities(self, *, leave: int) -> None:
         """Hand on the results. Up to `leave` calls that a GPU is still at work on stay, so that it never runs dry."""
         while self._pending and (len(self._pending) > leave or self._pending[0][2].is_ready):
             first_step, batches, result = self._pending.popleft()
+            priorities = result.priorities
             for index, metrics in enumerate(result.metrics):
                 losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
-                if not math.isfinite(result.priorities[index].sum(dtype=float) + losses):
+                if not math.isfinite(priorities[index].sum(dtype=float) + losses):
                     raise DivergedError(f"the loss of update {first_step + index + 1:,}")
                 self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
-            self.dataset.update_priorities(batches, result.priorities)
+            self.dataset.update_priorities(batches, priorities)
 
     def close(self) -> None:
         """Write back the priorities that are left."""
