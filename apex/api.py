@@ -19,7 +19,7 @@ from apex.config.sources import Overrides, normalised, parse_duration
 from apex.core.files import anchored
 from apex.core.signals import Stop, stop_on_interrupt
 from apex.envs.code_bundle import CodeBundle
-from apex.envs.isolation import hosting, import_user_code
+from apex.envs.isolation import import_user_code, isolate_global_state
 from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
 from apex.launch.roles import bundle_code
@@ -112,7 +112,7 @@ def train(
             save_every=None if save_every is None else _seconds(save_every),
             abandon_replay=abandon_replay,
         )
-        users_code.enter_context(hosting())
+        users_code.enter_context(isolate_global_state())
         spec, folder = prepare(options)
         stack.callback(folder.unlock, "train")
         code = CodeBundle(imported)
@@ -162,7 +162,7 @@ def evaluate(
     for name, (count, least) in counts.items():
         if not (count is None or (isinstance(count, Integral) and count >= least)):
             raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}")
-    with stop_on_interrupt() as stop, named(env) as full_id, hosting(), keeping_torch():
+    with stop_on_interrupt() as stop, named(env) as full_id, isolate_global_state(), keeping_torch():
         module, _, env_id = (full_id or "").rpartition(":")
         import_user_code([*_as_texts(imports), *filter(None, [module])])
         summary = evaluate_checkpoint(

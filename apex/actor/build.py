@@ -36,7 +36,7 @@ from apex.remote.envs import ClientService, RemoteEnvs
 from apex.remote.open_episodes import OpenEpisodes
 from apex.remote.wire import Mailbox
 from apex.run.connecting import RunAddress, join_run
-from apex.run.demo_buffers import open_kept
+from apex.run.demo_buffers import open_demo_buffer
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
 from apex.run.state import ACTOR, ProgressClient, Run
@@ -184,7 +184,7 @@ def _build(
         is_throttled=bool(settings.replay.samples_per_insert),
         with_priorities=settings.agent.first_priority == "actor" and exploring.has_values,
         evaluation_episodes=settings.eval.episodes,
-        has_interventions=open_kept(run, "interventions") is not None,
+        has_interventions=open_demo_buffer(run, "interventions") is not None,
         clock=scheduler.clock,
     )
     goals = settings.replay.goals_per_step

@@ -24,7 +24,7 @@ from apex.envs.watchdog import CallBoard, own_board
 from apex.errors import ApexError, NotFoundError, UsageError
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
-from apex.run.demo_buffers import create_kept
+from apex.run.demo_buffers import create_demo_buffer
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import Run
 from apex.store.connection import Store
@@ -105,7 +105,7 @@ class Writer:
 
     @cached_property
     def _interventions(self) -> Inserter:
-        return Inserter(create_kept(self._lease.run, "interventions"))
+        return Inserter(create_demo_buffer(self._lease.run, "interventions"))
 
 
 class WriterProcess:

@@ -21,7 +21,7 @@ from apex.replay.blocks import FORMAT, RAW, Block, Layout
 from apex.replay.inserter import Inserter
 from apex.replay.shard import ShardState
 from apex.replay.storage import Storage
-from apex.run.demo_buffers import DemoFile, create_kept, demo_files, open_kept, write_blocks
+from apex.run.demo_buffers import DemoFile, create_demo_buffer, demo_files, open_demo_buffer, write_blocks
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.store.address import key
@@ -62,7 +62,7 @@ class DemoLoader:
         files = demo_files(self._folder.demos)
         if not files:
             return
-        storage = self._storage = self._storage or create_kept(self._run, "demos")
+        storage = self._storage = self._storage or create_demo_buffer(self._run, "demos")
         home = key(self._run.name, "demos")
         loaded = json.loads(storage.store.call("HGET", home, "files") or "{}")
         removed = loaded.keys() - {file.path.name for file in files}
@@ -87,7 +87,9 @@ class _InterventionBackup:
     def __init__(self, run: Run, folder: Path) -> None:
         self._run = run
         self._log = _BlockLog(folder, run.storage.layout)
-        self._storage = create_kept(run, "interventions") if self._log.items else open_kept(run, "interventions")
+        self._storage = (
+            create_demo_buffer(run, "interventions") if self._log.items else open_demo_buffer(run, "interventions")
+        )
         if self._storage:
             self._storage.complete()  # A primary of a cluster may have lost its shard.
         self._epoch: int | None = None
@@ -95,7 +97,7 @@ class _InterventionBackup:
         """The counter of the first item on the server that has not been looked at."""
 
     def synchronize(self) -> None:
-        storage = self._storage = self._storage or open_kept(self._run, "interventions")
+        storage = self._storage = self._storage or open_demo_buffer(self._run, "interventions")
         if storage is None:
             return
         state = storage.shards[0].state()

@@ -44,7 +44,7 @@ class CodeBundle:
         import_user_code(self.imports, seed=self.seed)
         if self.pickled is None:
             return None
-        with boundary.crossed():
+        with boundary.in_user_code():
             return pickle.loads(self.pickled)
 
 

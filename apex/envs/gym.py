@@ -135,7 +135,7 @@ class GymEnvs(LockstepEnvs):
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """Give the simulators their own global state for a while, and stop timing the last call afterwards."""
-        with boundary.crossed(self._generators) if self._generators else nullcontext():
+        with boundary.in_user_code(self._generators) if self._generators else nullcontext():
             try:
                 yield
             finally:

@@ -1,8 +1,8 @@
 """Isolates apex from the user's code that runs in its process, and that code from apex.
 
-A command runs inside `hosting`, and each call of the user's code inside `boundary.crossed`. There, a simulator finds
-the global random generators, and the modes of NumPy and torch, as it left them. Outside, apex finds its own, and has
-its signals back. The user's modules are imported here too, and their environments are closed here.
+A command runs inside `isolate_global_state`, and each call of the user's code inside `boundary.in_user_code`. There, a
+simulator finds the global random generators, and the modes of NumPy and torch, as it left them. Outside, apex finds its
+own, and has its signals back. The user's modules are imported here too, and their environments are closed here.
 """
 
 import importlib
@@ -128,7 +128,7 @@ class Boundary:
         os.register_at_fork(after_in_child=self._release_signals)
 
     @contextmanager
-    def crossed(self, generators: Generators | None = None) -> Iterator[None]:
+    def in_user_code(self, generators: Generators | None = None) -> Iterator[None]:
         """Run the user's code, with these `generators`, or else with those that were last in use."""
         if self._is_inside:
             yield
@@ -153,7 +153,7 @@ class Boundary:
                 self._take_signals(command)
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def in_callback(self) -> Iterator[None]:
         """Run a callback between a serial run's steps. It finds its caller's modes, and disturbs no generator."""
         modes = self.command.callers_modes if self.command else _Modes()
         ours = modes.install()
@@ -202,7 +202,7 @@ def keeping_generators() -> Iterator[Generators]:
 
 
 @contextmanager
-def hosting() -> Iterator[None]:
+def isolate_global_state() -> Iterator[None]:
     """Run a command, which may lie within another, and leave the process as it was found.
 
     The command's environments are closed at its very end, so its results are safe before any `close` can hang.
@@ -244,7 +244,7 @@ def import_user_code(modules: Iterable[str], *, seed: int | None = None) -> None
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
         try:
-            with boundary.crossed(generators):
+            with boundary.in_user_code(generators):
                 found = getattr(importlib.import_module(name), "__file__", None)
         except FAILURES as error:
             kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
@@ -264,7 +264,7 @@ def close_all(envs: Iterable[Env]) -> None:
     """Close environments. A failure is a warning. After one that hangs, the others are left, since they would too."""
     for env in envs:
         try:
-            with boundary.crossed(), own_board().during(Call.CLOSE), interrupted_after(SECONDS_TO_CLOSE):
+            with boundary.in_user_code(), own_board().during(Call.CLOSE), interrupted_after(SECONDS_TO_CLOSE):
                 env.close()
         except Hung:
             log.warning("the environment's close() did not return within %g s: going on without it", SECONDS_TO_CLOSE)

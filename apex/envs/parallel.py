@@ -80,7 +80,7 @@ class ParallelEnvs(LockstepEnvs):
             worker.send(_Step(actions[rows], cuts))
 
     def _finish_step(self, actions: Array) -> TimeStep:
-        with boundary.crossed():
+        with boundary.in_user_code():
             shares = zip(self._workers, self._rows, strict=True)
             parts = [self._await_step(worker, actions[rows]).shifted(rows.start) for worker, rows in shares]
         step = TimeStep.concatenate(parts)
@@ -117,7 +117,7 @@ class ParallelEnvs(LockstepEnvs):
         return step
 
     def _await_starts(self) -> None:
-        with boundary.crossed():
+        with boundary.in_user_code():
             starts = [self._await_start(worker) for worker in self._workers]
         self.spaces = starts[0][0]
         self.observations = join_rows([observations for _, observations in starts])

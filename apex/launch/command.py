@@ -160,7 +160,7 @@ def _in_background(function: Callable[..., None], *arguments: object) -> None:
 
 
 def _hosting(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContextManager[None]:
-    from apex.envs.isolation import hosting
+    from apex.envs.isolation import isolate_global_state
     from apex.envs.watchdog import watchdog
 
     own_output()
@@ -168,7 +168,7 @@ def _hosting(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContex
     watchdog.role = role
     watchdog.needs_workers = first_start() is not None
     watchdog.start_anew = partial(_start_anew, stop, supervisor, time.monotonic())
-    return hosting()
+    return isolate_global_state()
 
 
 def _start_anew(stop: Stop, supervisor: Parent | None, started: float, cause: str) -> None:

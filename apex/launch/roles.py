@@ -162,7 +162,7 @@ def _register_env(name: str, spec: EnvSpec) -> None:
 def _install(code: CodeBundle) -> None:
     """Import the bundle's modules, and make its registrations."""
     for register in code.load() or ():
-        with boundary.crossed():
+        with boundary.in_user_code():
             register()
 
 

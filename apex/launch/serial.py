@@ -48,7 +48,7 @@ def run_serially(
             for step in steps:
                 step()
             if unseen:
-                with boundary.lent():
+                with boundary.in_callback():
                     reason = on_progress(unseen.pop())
                 if reason:
                     run.request_stop(reason)

@@ -18,7 +18,7 @@ from apex.core.scheduler import Scheduler
 from apex.replay.reader import Columns, Stacks
 from apex.replay.sampler import Sampler
 from apex.replay.storage import Storage
-from apex.run.demo_buffers import KINDS, Kind, open_kept
+from apex.run.demo_buffers import KINDS, Kind, open_demo_buffer
 from apex.run.state import Run
 
 ONLINE, DEMOS, INTERVENTIONS = range(3)
@@ -320,7 +320,7 @@ class Dataset:
         self._check_at = self._clock() + _SECONDS_BETWEEN_CHECKS
         for source, kind in _DEMO_BUFFERS.items():
             if source not in self._prefetchers:
-                storage = open_kept(self._run, kind)
+                storage = open_demo_buffer(self._run, kind)
                 if storage is None:
                     continue
                 self._prefetchers[source] = self._prefetcher_of(storage, self._demos_per_batch)

@@ -33,7 +33,7 @@ _SIZES = struct.Struct("<IQ")  # A block's items and bytes.
 _SUFFIX = ".lz4"
 
 
-def create_kept(run: Run, kind: Kind) -> Storage:
+def create_demo_buffer(run: Run, kind: Kind) -> Storage:
     """Open a demo buffer, and create it first if there is none."""
     capacity = MAX_DEMOS if kind == "demos" else run.manifest.settings["replay"]["intervention_capacity"]
     main = run.storage.manifest
@@ -43,7 +43,7 @@ def create_kept(run: Run, kind: Kind) -> Storage:
     return storage
 
 
-def open_kept(run: Run, kind: Kind) -> Storage | None:
+def open_demo_buffer(run: Run, kind: Kind) -> Storage | None:
     if not run.store.call("HGET", key(run.name, kind), "ready"):
         return None
     storage = Storage.open(run.store, run.name, home=kind)
@@ -51,11 +51,11 @@ def open_kept(run: Run, kind: Kind) -> Storage | None:
     return storage
 
 
-def kept_sizes(run: Run) -> dict[str, int]:
+def demo_buffer_sizes(run: Run) -> dict[str, int]:
     sizes = dict.fromkeys(map(str, KINDS), 0)
     for kind in KINDS:
         with suppress(NotFoundError):
-            if storage := open_kept(run, kind):
+            if storage := open_demo_buffer(run, kind):
                 sizes[kind] = storage.stats().size
     return sizes
 

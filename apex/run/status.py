@@ -10,7 +10,7 @@ from typing import Any
 
 from apex.errors import ApexError
 from apex.run.connecting import RunAddress, readable
-from apex.run.demo_buffers import KINDS, kept_sizes
+from apex.run.demo_buffers import KINDS, demo_buffer_sizes
 from apex.run.events import RETURN_WINDOW, Event
 from apex.run.manifest import RunManifest
 from apex.run.rate_limiter import RateLimiter
@@ -91,7 +91,7 @@ def read_status(run: Run) -> Status:
             "imported": progress.replay.imported,
             "sampled": progress.sampled,
             "dropped_updates": progress.replay.dropped,
-            **kept_sizes(run),
+            **demo_buffer_sizes(run),
         },
         "learner": {"process": learner.holder, **learner.note} if learner else None,
         "actors": sorted(actors, key=lambda actor: actor["id"]),

@@ -124,7 +124,7 @@ def _open_envs(settings: EnvSettings, actor: int, seed: int, hangs: HangCount, s
             refuse_shared_simulator(settings, builder.env)
     envs: list[RestartingEnv] = []
     stack.callback(lambda: close_all([each.env for each in envs]))
-    with boundary.crossed(), own_board().during(Call.NONE):
+    with boundary.in_user_code(), own_board().during(Call.NONE):
         for index in range(hangs.envs):
             build = partial(builder.env, index)
             envs.append(RestartingEnv(settings, build, (seed + index) % 2**31, hangs, seeds_spaces=False))
@@ -139,7 +139,7 @@ def _play(simulators: list[_Simulator], episodes: float, stop: threading.Event, 
     said = ""
     turn = _Turn(episodes)
     while turn.episodes_left and not stop.is_set():
-        with boundary.crossed():
+        with boundary.in_user_code():
             turn = _take_turn(simulators, turn)
         waited = time.monotonic() - moved_at
         if turn.has_moved or not turn.waiting_for:

@@ -12,7 +12,7 @@ import pytest
 import tests.support.stuck_envs  # noqa: F401
 from apex.config.sections import AtariSettings, EnvSettings
 from apex.envs import watchdog
-from apex.envs.isolation import hosting
+from apex.envs.isolation import isolate_global_state
 from apex.envs.make import make_envs
 from apex.envs.watchdog import Call, CallBoard, CallTimer, Limits, own_board
 from apex.errors import UsageError
@@ -53,7 +53,7 @@ def make(tmp_path, monkeypatch):
         env = EnvSettings("Stuck-v0", kwargs=kwargs, workers=workers, step_timeout=step_timeout)
         return closing(make_envs(env, AtariSettings(), seeds=[0]))
 
-    with hosting():
+    with isolate_global_state():
         yield make
 
 
@@ -154,7 +154,7 @@ def test_a_step_that_waits_at_the_terminal_is_not_given_up(make, monkeypatch, ho
 
 def test_the_watchdog_ends_with_its_command():
     before = psutil.Process().children()
-    with hosting():
+    with isolate_global_state():
         make_envs(EnvSettings("Stuck-v0", kwargs={"call": "none"}), AtariSettings(), seeds=[0])
         assert len(psutil.Process().children()) == len(before) + 1
     assert psutil.Process().children() == before

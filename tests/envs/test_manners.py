@@ -18,7 +18,7 @@ from apex.core.spaces import EnvironmentSpec
 from apex.envs import isolation
 from apex.envs.convert import DiscreteAction, ListOrTuple, describe, observe
 from apex.envs.failing import FailureCount
-from apex.envs.isolation import hosting
+from apex.envs.isolation import isolate_global_state
 from apex.envs.make import make_envs
 from apex.errors import ApexError, UsageError
 
@@ -101,7 +101,7 @@ def test_the_old_gym_api_is_refused_at_once(make, methods):
 
 @pytest.mark.parametrize(("limit", "seen"), [(None, 12345), (10, 5), (0, None)])
 def test_seeds_stay_within_their_limit(make, limit, seen):
-    assert make({}, seeds=[12345], seed_limit=limit)._envs[0].unwrapped.seed == seen
+    assert make({}, seeds=[12345], seed_limit=limit)._envs[0].env.unwrapped.seed == seen
 
 
 @pytest.mark.parametrize(("good_steps", "failures"), [(1, 5), (150, 50)])
@@ -144,7 +144,7 @@ def test_a_command_builds_an_environment_once_and_closes_it_last_and_briefly(mak
         "__init__": lambda self: calls.append("built"),
         "close": lambda self: (calls.append("closed"), time.sleep(600)),
     }
-    with hosting():
+    with isolate_global_state():
         for _ in range(2):
             make(methods).close()
         assert calls == ["built"]
@@ -155,7 +155,7 @@ def test_a_command_builds_an_environment_once_and_closes_it_last_and_briefly(mak
 def test_a_process_that_a_simulator_forks_can_be_terminated():
     previous, context = signal.signal(signal.SIGTERM, lambda *_: None), multiprocessing.get_context("fork")
     try:
-        with hosting():
+        with isolate_global_state():
             has_started = context.Event()
             (child := context.Process(target=lambda: (has_started.set(), time.sleep(30)))).start()
             has_started.wait()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from apex.config.sections import AtariSettings, EnvSettings
-from apex.envs.isolation import hosting, import_user_code
+from apex.envs.isolation import import_user_code, isolate_global_state
 from apex.envs.make import make_envs
 from apex.errors import UsageError
 
@@ -35,7 +35,7 @@ def forgotten(monkeypatch):
 @pytest.mark.parametrize("source", [WRAPS_ANOTHER, HOLDS_A_LOCK], ids=["wraps another", "holds a lock"])
 def test_a_worker_builds_whatever_its_parent_has_imported(source, tmp_path):
     (module := tmp_path / "my_registrations.py").write_text(source)
-    with hosting():
+    with isolate_global_state():
         import_user_code([str(module)])
         envs = make_envs(TIMED, AtariSettings(), seeds=[0, 1], timed=True)
         assert envs.step(np.zeros(2, int)).rewards.tolist() == [1, 1]

@@ -9,7 +9,7 @@ from apex.learner.dataset import DEMOS, INTERVENTIONS, ONLINE, Dataset, Prefetch
 from apex.replay.blocks import Block
 from apex.replay.inserter import Inserter
 from apex.replay.sampler import Sampler
-from apex.run.demo_buffers import create_kept
+from apex.run.demo_buffers import create_demo_buffer
 from tests.support.runs import create_run
 
 
@@ -38,8 +38,8 @@ def test_a_share_of_each_batch_is_kept_items_and_each_replay_has_its_own_priorit
     dataset = Dataset(run, prefetcher, INLINE, batch_size=40, demo_share=0.25, imitated=["interventions"], seed=0)
     fill(run.storage, [0, 1])
     assert set(draw(32)[1].ravel()) == {0, 1}
-    fill(create_kept(run, "demos"), [10, 11])
-    fill(create_kept(run, "interventions"), [20, 21])
+    fill(create_demo_buffer(run, "demos"), [10, 11])
+    fill(create_demo_buffer(run, "interventions"), [20, 21])
     batch = dataset.next(1).data
     assert (batch["is_imitated"] == (batch["n_step_return"] >= 20)).all()
     batches, marks = draw(20)
@@ -57,8 +57,8 @@ def test_k_batches_at_once_are_those_that_come_one_by_one(store, name, has_demos
     for first in range(0, 1100, 100):
         fill(run.storage, range(first, first + 100))
     if has_demos:
-        fill(create_kept(run, "demos"), range(2000, 2010))
-        fill(create_kept(run, "interventions"), range(3000, 3010))
+        fill(create_demo_buffer(run, "demos"), range(2000, 2010))
+        fill(create_demo_buffer(run, "interventions"), range(3000, 3010))
 
     def draw(count):
         options = {"batch_size": 8, "demo_share": 0.5, "fading": np.linspace(1, 0.1, 40), "imitated": ["demos"]}
@@ -76,8 +76,8 @@ def test_k_batches_at_once_are_those_that_come_one_by_one(store, name, has_demos
 def test_each_item_names_its_replay_and_has_an_id_that_no_other_replay_has(store, name):
     run = create_run(store, name)
     fill(run.storage, [ONLINE])
-    fill(create_kept(run, "demos"), [DEMOS])
-    fill(create_kept(run, "interventions"), [INTERVENTIONS])
+    fill(create_demo_buffer(run, "demos"), [DEMOS])
+    fill(create_demo_buffer(run, "interventions"), [INTERVENTIONS])
     batches = Dataset(run, prefetcher, INLINE, batch_size=40, demo_share=0.5, seed=0).next(4)
     assert batches.ids.shape == (1, 40)  # With a lag of 0, a second batch must wait for the first one's priorities.
     np.testing.assert_array_equal(batches.sources, batches.data["n_step_return"])

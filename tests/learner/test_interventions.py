@@ -7,7 +7,7 @@ from apex.demos import syncing
 from apex.demos.syncing import DemoLoader
 from apex.replay.npz import export_replay
 from apex.run import catalog
-from apex.run.demo_buffers import create_kept, open_kept
+from apex.run.demo_buffers import create_demo_buffer, open_demo_buffer
 from apex.run.folder import RunFolder
 from apex.store.connection import Store
 from tests.learner.test_dataset import fill
@@ -16,11 +16,11 @@ from tests.support.runs import create_run
 
 def intervene(run, *blocks):
     for marks in blocks:
-        fill(create_kept(run, "interventions"), marks)
+        fill(create_demo_buffer(run, "interventions"), marks)
 
 
 def stored(run, folder):
-    export_replay(open_kept(run, "interventions"), folder.path / "kept.npz")
+    export_replay(open_demo_buffer(run, "interventions"), folder.path / "kept.npz")
     return sorted(np.load(folder.path / "kept.npz")["n_step_return"].tolist())
 
 

@@ -11,7 +11,7 @@ import apex as library
 from apex import Recorder
 from apex.agents.trainer import Trainer
 from apex.replay.sampler import Sampler
-from apex.run.demo_buffers import open_kept
+from apex.run.demo_buffers import open_demo_buffer
 from apex.run.state import Run
 from scripts import sparse_tasks
 from tests.support.processes import ENDLESS, QUICK, read_csv
@@ -132,7 +132,7 @@ def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, pres
     if preset == "control":
         with closing(apex.store()) as store:
             run = Run.open(store, apex.name)
-            for storage in (run.storage, open_kept(run, "interventions")):
+            for storage in (run.storage, open_demo_buffer(run, "interventions")):
                 data = Sampler(storage).sample(500, beta=0, timeout=5).data
                 assert (data["action"] == np.take(CODE, data["obs"].ravel())).all()
 
