@@ -73,7 +73,8 @@ assert list((next_run.folder / "demos").iterdir()) and next_run.learner_steps
     assert "an object given to apex.train" in apex.run("eval", "run", code=2)
 
 
-@pytest.mark.parametrize("serial", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.full
+@pytest.mark.parametrize("serial", [False, True])
 def test_a_callback_that_raises_leaves_a_saved_run_and_no_trace(apex, serial):
     run_script(
         apex,
@@ -140,6 +141,7 @@ with subprocess.Popen([sys.executable, "-m", "apex", "rollout", *(f"--{{k}}={{v}
     )
 
 
+@pytest.mark.full
 def test_the_sweep_ends_a_trial_that_is_pruned_and_saves_its_run(tmp_path, monkeypatch):
     train = library.train
 

@@ -44,6 +44,7 @@ def record(path, episodes=2):
     return path
 
 
+@pytest.mark.full
 def test_demonstrations_solve_what_play_never_finds_and_outlast_the_replay(apex):
     options = {"demos": record(apex.folder / "demos.npz", episodes=5), "steps": 20_000}
     results = apex.train_here("Lock-v0", {"replay.capacity": 2000}, **options)
@@ -101,6 +102,7 @@ def test_a_source_that_does_not_fit_is_refused_with_its_row_before_anything_is_s
 def test_every_agent_is_trained_on_what_another_run_has_recorded(apex, env, preset, monkeypatch):
     """The recording's rewards are replaced by one that the environment never pays, which marks its items."""
     settings = {"replay.min_size": 50, "replay.samples_per_insert": 2, "learner.batch_size": 16, "agent.n_step": 1}
+    settings |= {"actor.envs": 4, "eval.share": 0}
     first = apex.train_here(env, settings, preset=preset, steps=400, out="first", run=f"{apex.name}-first")
     library.evaluate(first.folder, episodes=3, record=apex.folder / "play.npz")
     steps = dict(np.load(apex.folder / "play.npz"))
@@ -138,9 +140,17 @@ def test_interventions_are_stored_as_executed_and_kept_within_a_bound(apex, pres
 
 
 def test_hindsight_is_on_by_default_and_the_ratio_counts_played_steps(apex):
-    apex.train_here("BitFlip-v0", {"env.kwargs.bits": 8}, steps=20_000)
-    status, rows = apex.status(), read_csv(apex.folder / "run" / "episodes.csv")
+    settings = {"env.kwargs.bits": 8, "replay.samples_per_insert": 4, "learner.batch_size": 32, "network.width": 16}
+    episodes = apex.train_here("BitFlip-v0", settings | {"actor.envs": 4}, steps=4000).episodes
+    status = apex.status()
     assert status["replay"]["inserted"] == pytest.approx(5 * status["env_steps"], rel=0.05)
+    assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(4, rel=0.1)
+    assert (episodes["return"] == episodes["info_is_success"] - episodes["length"]).all()
+
+
+@pytest.mark.full
+def test_hindsight_learns_to_flip_bits_with_the_defaults(apex):
+    results = apex.train_here("BitFlip-v0", {"env.kwargs.bits": 8}, steps=20_000)
+    assert results.episodes["info_is_success"][-200:].mean() > 0.8
+    status = apex.status()
     assert status["replay"]["sampled"] / (status["env_steps"] - 1000) == pytest.approx(16, rel=0.1)
-    assert np.mean([float(row["info_is_success"]) for row in rows[-200:]]) > 0.8
-    assert all(float(row["return"]) == float(row["info_is_success"]) - int(row["length"]) for row in rows)
