@@ -33,7 +33,126 @@ class Fault:
     """The file or folder within tests/ to try first. It only saves time, since all other tests follow."""
 
 
-FAULTS: list[Fault] = []
+FAULTS = [
+    Fault(
+        "no-bootstrap-at-truncation",
+        "envs/gym.py",
+        "observation, terminated=bool(terminated))",
+        "observation, terminated=is_over)",
+        "envs/test_gym.py",
+    ),
+    Fault(
+        "client-terminal-ignored",
+        "remote/open_episodes.py",
+        "Arrival(episode, reward, is_last, terminated,",
+        "Arrival(episode, reward, is_last, False,",
+        "remote",
+    ),
+    Fault(
+        "wrong-n-step-discount",
+        "adders/nstep.py",
+        "self._powers[ends - starts]",
+        "self._powers[1]",
+        "adders/test_nstep.py",
+    ),
+    Fault("undiscounted-n-step-return", "adders/nstep.py", " * self._powers[:-1]", "", "adders/test_nstep.py"),
+    Fault("rewards-not-shaped", "actor/loop.py", "step.shape_rewards(self.shape_rewards)", "pass", "actor"),
+    Fault(
+        "last-steps-lost-at-a-stop",
+        "actor/loop.py",
+        "self._store(self.adder.finish())\n        self.outbox.close_evaluation()",
+        "self.outbox.close_evaluation()",
+        "actor",
+    ),
+    Fault("actor-keeps-old-weights", "actor/loop.py", "self.weights.refresh()", "pass", "actor"),
+    Fault("doubled-insert", "replay/lua/insert.lua", "if sequence <= last_sequence then", "if false then", "replay"),
+    Fault("no-fence", "replay/lua/shard.lua", "if holder ~= '' and", "if false and", "run/test_lease.py"),
+    Fault("stale-priority-accepted", "replay/lua/update.lua", "counter >= oldest and ", "", "replay"),
+    Fault(
+        "wrong-importance-weights",
+        "replay/sampler.py",
+        "/ probabilities) ** beta",
+        "/ probabilities) ** -beta",
+        "replay",
+    ),
+    Fault(
+        "importance-weights-unused",
+        "agents/trainer.py",
+        "(found.per_item * weights).mean()",
+        "found.per_item.mean()",
+        "agents/test_trainer.py",
+    ),
+    Fault(
+        "no-target-update",
+        "agents/trainer.py",
+        "tau = self._settings.target_rate",
+        "tau = 0.0",
+        "agents/test_trainer.py",
+    ),
+    Fault(
+        "optimizer-not-restored",
+        "agents/trainer.py",
+        "optimizer.restore(with_prefix(state, _prefix(name)))",
+        "pass",
+        "agents/test_trainer.py",
+    ),
+    Fault("no-double-q", "agents/dqn/agent.py", "if self._common.double:", "if False:", "agents/test_trainer.py"),
+    Fault(
+        "entropy-bonus-reversed",
+        "agents/sac/agent.py",
+        "bonus=-temperature * log_probs",
+        "bonus=temperature * log_probs",
+        "agents/test_sac.py",
+    ),
+    Fault(
+        "recurrent-state-not-reset", "agents/policy.py", "self._all.states[ended] = 0", "pass", "agents/test_r2d2.py"
+    ),
+    Fault(
+        "priorities-not-written",
+        "learner/loop.py",
+        "self.dataset.update_priorities(batches, result.priorities)",
+        "pass",
+        "learner/test_loop.py",
+    ),
+    Fault(
+        "best-not-kept",
+        "learner/selection.py",
+        "if score and (rival is None or score.rank >= rival.rank):",
+        "if score:",
+        "learner/test_selection.py",
+    ),
+    Fault(
+        "secret-in-a-checkpoint",
+        "learner/checkpointer.py",
+        "shareable(checkpoint.manifest)",
+        "checkpoint.manifest",
+        "run/test_withheld.py",
+    ),
+    Fault(
+        "limiter-off",
+        "run/rate_limiter.py",
+        'return "the learner to catch up" if',
+        "return None if",
+        "run/test_rate_limiter.py",
+    ),
+    Fault(
+        "steps-counted-twice",
+        "run/lua/report.lua",
+        "if tonumber(ARGV[5]) > lease.sequence then",
+        "if true then",
+        "run/test_lease.py",
+    ),
+    Fault(
+        "migration-skipped",
+        "core/migrations.py",
+        'manifest["settings"].setdefault(section, {}).setdefault(option, value)',
+        "pass",
+        "core/test_migrations.py",
+    ),
+    Fault(
+        "password-shown", "store/address.py", "parts.netloc.rpartition('@')[2]", "parts.netloc", "store/test_address.py"
+    ),
+]
 
 
 def check_faults_fit(faults: list[Fault]) -> None:
@@ -80,8 +199,6 @@ def find_catcher(fault: Fault, tree: Path) -> str | None:
     path.write_text(source.replace(fault.right, fault.wrong))
     test = first_failure(tree, likeliest) or first_failure(tree, "--numprocesses=4", f"--ignore={likeliest}")
     path.write_text(source)
-    if test and first_failure(tree, test):
-        sys.exit(f"{test} fails without any fault: mend that first")
     return test
 
 
@@ -94,16 +211,19 @@ def main() -> None:
     faults = [fault for fault in FAULTS if fault.name in names or not names]
     check_faults_fit(faults)
 
-    caught = 0
+    catchers = []
     with tempfile.TemporaryDirectory() as scratch:
-        copy_tree(Path(scratch))
+        tree = Path(scratch)
+        copy_tree(tree)
         for fault in faults:
-            test = find_catcher(fault, Path(scratch))
+            test = find_catcher(fault, tree)
             print(f"{fault.name}: {test or 'MISSED'}", flush=True)
             if test:
-                caught += 1
-    print(f"{caught} of {len(faults)} faults were caught")
-    sys.exit(0 if caught == len(faults) else 1)
+                catchers.append(test)
+        if catchers and (broken := first_failure(tree, *catchers)):
+            sys.exit(f"{broken} also fails without any fault, so it has caught nothing: mend that first")
+    print(f"{len(catchers)} of {len(faults)} faults were caught")
+    sys.exit(0 if len(catchers) == len(faults) else 1)
 
 
 if __name__ == "__main__":
