@@ -59,3 +59,23 @@ def test_critics_see_the_action_magnified_to_match_the_features(features, gain):
     network = SacNetwork(SimpleNamespace(features=features), box((-1,) * 8, (1,) * 8).bounds, SacSettings(), 1)
     inputs = network.critic_inputs(torch.ones(1, features), torch.full((1, 8), 0.5))
     assert inputs[0].tolist() == [1] * features + [gain / 2] * 8
+
+
+def test_the_target_is_the_lower_critics_value_plus_the_entropy_of_the_next_action():
+    spaces = box((-1, -1), (1, 1))
+    agent = make_agent(spaces, sac={"temperature": 0.5}, head="scalar")
+    network = agent.build_network()
+    for critic, value in zip(network.critics, (3, 2), strict=True):
+        *others, bias = critic.parameters()
+        for parameter in others:
+            parameter.data.zero_()
+        bias.data.fill_(value)
+    batch = {name: torch.from_numpy(column) for name, column in random_batch(spaces, 8).items()}
+    batch["n_step_return"][:] = 100
+
+    torch.manual_seed(1)
+    _, log_probs = network.sample(network.encoder(batch["next_obs"]))
+    torch.manual_seed(1)
+    td_errors = agent.loss(network, network, batch, torch.tensor(0)).priorities
+    td_target = 100 + 0.9 * (2 - 0.5 * log_probs)
+    torch.testing.assert_close(td_errors, td_target - 3)  # A priority is the first critic's error.

@@ -67,6 +67,7 @@ def test_r2d2_obeys_masks_and_its_onnx_file_carries_the_state(tmp_path):
         policy.act(observation, info)
 
 
+@pytest.mark.full
 def test_actions_with_parts_are_learnt_under_their_masks_and_exported_as_the_environment_takes_them(tmp_path):
     settings = {"network.width": 64, "optimizer.learning_rate": 5e-3, "agent.n_step": 1}
     policy, session = train_and_resume("Console-v0", settings, 3000, tmp_path)

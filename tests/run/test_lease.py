@@ -1,6 +1,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from apex.errors import ReplacedError
@@ -54,3 +55,14 @@ def test_a_lease_from_a_clock_that_was_ahead_does_not_shut_its_successor_out(sto
     store.call("HSET", run.keys[1], "learner", json.dumps(stored | {"expires": stored["expires"] + 3_600_000}))
     assert not run.progress().learner_is_alive
     assert claim(run, "learner").generation > old.generation
+
+
+def test_a_claim_shuts_the_last_holder_out_of_the_replay_too(store, name):
+    run = create_run(store, name)
+    old = claim(run, "learner")
+    old.release()
+    claim(run, "learner")
+    (shard,) = old.run.storage.shards
+    update = shard.request_update(shard.state().epoch, np.zeros(1), np.ones(1, np.float32), old.run.storage.fence)
+    with pytest.raises(ReplacedError, match="has taken over as learner"):
+        shard.store.ask(update)

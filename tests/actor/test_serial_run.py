@@ -1,0 +1,28 @@
+"""What a real actor stores and plays, in a serial run."""
+
+import numpy as np
+
+from tests.support.audit import audit_counting
+from tests.support.processes import QUICK_SETTINGS
+
+SETTINGS = QUICK_SETTINGS | {"eval.share": 0}
+
+
+def test_every_step_is_stored_once_though_the_run_stops_within_episodes(apex):
+    results = apex.train_here("Counting-v0", SETTINGS | {"agent.n_step": 4, "agent.gamma": 0.5}, steps=600)
+    assert sum(audit_counting(apex.export(), n=4, gamma=0.5).values()) == results.env_steps
+
+
+def test_stored_rewards_are_clipped_and_then_scaled_and_reported_returns_are_neither(apex):
+    shaping = {"agent.n_step": 1, "agent.reward_clip": 3, "agent.reward_scale": 0.5}
+    episodes = apex.train_here("Counting-v0", SETTINGS | shaping, steps=300).episodes
+    stored = np.load(apex.export())
+    paid = stored["obs"][:, 1] + 1
+    np.testing.assert_array_equal(stored["n_step_return"], 0.5 * np.minimum(paid, 3))
+    np.testing.assert_array_equal(episodes["return"], episodes["length"] * (episodes["length"] + 1) / 2)
+
+
+def test_it_plays_better_as_the_learner_publishes(apex):
+    learning = {"agent.gamma": 0, "agent.n_step": 1, "optimizer.learning_rate": 0.01, "replay.samples_per_insert": 4}
+    returns = apex.train_here("Valve-v0", SETTINGS | learning, steps=2000).episodes["return"]
+    assert returns[:20].mean() < 3 and returns[-20:].mean() > 6  # Random play earns 0, and the best 10.
