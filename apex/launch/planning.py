@@ -6,8 +6,10 @@ needs no server, and usually settles the spec. `plan_on_server` confirms it, or 
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from apex.config.schema import Tag
 from apex.config.sections import OBJECT_PREFIX, REMOTE
 from apex.config.settings import Settings, check_changes, check_shared_sections, describe_changes, tags_of
 from apex.config.sources import OPTION, Overrides, saved_settings
+from apex.core.arrays import Array
 from apex.core.lazy import import_extra
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.isolation import import_user_code
@@ -38,6 +41,9 @@ from apex.store.connection import Store
 log = logging.getLogger(__name__)
 
 _MARGIN = {"raw": 1.25, "compressed": 4.0}  # By what factor an estimate of memory may be too high.
+
+_Ask = Callable[[Settings], tuple[EnvironmentSpec, Array]]
+"""Waits for a client or an actor to describe the environment, and returns what `probe` does."""
 
 
 class StoredRun(NamedTuple):
@@ -74,6 +80,8 @@ def plan_on_server(
     store: Store,
     address: RunAddress,
     stop: threading.Event,
+    *,
+    steps_here: bool = False,
 ) -> RunSpec:
     """Check what `plan_offline` returned against the server: whose run it holds, and whether the replay will fit."""
     store.check_server()
@@ -84,7 +92,7 @@ def plan_on_server(
         stored = StoredRun(Settings.from_sections(found.settings), found)
         spec = None
     if spec is None:
-        spec = _plan(overrides, stored, steps_here=False, ask=(address, stop))
+        spec = _plan(overrides, stored, steps_here=steps_here, ask=partial(wait_for_spaces, address, stop))
         assert spec
         if stored:
             _check_demos(stored.settings, spec.settings, folder)
@@ -105,38 +113,33 @@ def plan_learner(overrides: Overrides, folder: RunFolder, address: RunAddress, s
 
 
 def _plan(
-    overrides: Overrides,
-    stored: StoredRun | None,
-    *,
-    steps_here: bool,
-    ask: tuple[RunAddress, threading.Event] | None = None,
+    overrides: Overrides, stored: StoredRun | None, *, steps_here: bool, ask: _Ask | None = None
 ) -> RunSpec | None:
-    """Gather the inputs and resolve them. With `ask`, wait for a client or an actor if only they know the spaces."""
+    """Gather the inputs and resolve them. Returns None if the spaces have to be asked for, and there is no `ask`."""
     overrides = _with_fingerprint(overrides)
     early = resumed_settings(overrides, stored.settings) if stored else probe_settings(overrides)
     start_from = None if stored else _start_from_settings(overrides)
-    manifest = stored.manifest if stored else None
-    stored_spaces = EnvironmentSpec.from_dict(manifest.spaces) if manifest else None
-    is_elsewhere = early.env.id == REMOTE or (early.env.spaces_from_actor and not steps_here)
-
     if steps_here:
         import_user_code(overrides.imports, seed=0)
+
+    manifest = stored.manifest if stored else None
+    stored_spaces = EnvironmentSpec.from_dict(manifest.spaces) if manifest else None
+    is_here = early.env.id != REMOTE and (steps_here or not early.env.spaces_from_actor)
     if manifest and stored_spaces and _same_spaces(Settings.from_sections(manifest.settings), early):
         env = EnvInfo(stored_spaces, item_bytes=manifest.item_bytes)
+    elif is_here:
+        imports = () if steps_here else overrides.imports
+        env = _seen(*probe(early.env, early.atari, imports=imports, stored=stored_spaces))
+    elif ask:
+        env = _seen(*ask(early))
     else:
-        if not is_elsewhere:
-            imports = () if steps_here else overrides.imports
-            spaces, observations = probe(early.env, early.atari, imports=imports, stored=stored_spaces)
-        elif ask:
-            spaces, observations = wait_for_spaces(*ask, early)
-        else:
-            check_shared_sections(overrides.values)  # Now, and not after a wait.
-            return None
-        env = EnvInfo(spaces.with_boxes_that_hold(observations), observations)
-    # Only now, since a module may hold a simulator of which there can be just one, and the probe has needed it.
-    import_user_code(overrides.imports, seed=0 if steps_here else None)
-    if not is_elsewhere and env.observations is None:
-        find_spec(early.env.id)
+        check_shared_sections(overrides.values)  # Now, and not after a wait.
+        return None
+    if not steps_here:
+        # Only after the probe's process has ended, since a module may start a simulator of which there can be just one.
+        import_user_code(overrides.imports)
+    if is_here:
+        find_spec(early.env.id)  # A resume that probes nothing still needs the environment's code.
 
     env = replace(env, family=family(early.env.id))
     if env.family == "atari" and not stored and "run.preset" not in overrides.values:
@@ -147,6 +150,10 @@ def _plan(
     if spec.settings.learner.device != "auto":
         check_device(spec.settings.learner.device)
     return spec
+
+
+def _seen(spaces: EnvironmentSpec, observations: Array) -> EnvInfo:
+    return EnvInfo(spaces.with_boxes_that_hold(observations), observations)
 
 
 def _stored_in(folder: RunFolder) -> StoredRun | None:
@@ -172,9 +179,8 @@ def _start_from_settings(overrides: Overrides) -> Settings | None:
 
 def _same_spaces(before: Settings, after: Settings) -> bool:
     """Whether the environment is sure to have the same spaces under both."""
-    return before.atari == after.atari and not any(
-        Tag.SHAPES_SPACES in tags_of(name) for name in describe_changes(before, after)
-    )
+    changed = describe_changes(before, after)
+    return before.atari == after.atari and not any(Tag.SHAPES_SPACES in tags_of(name) for name in changed)
 
 
 def _check_demos(before: Settings, after: Settings, folder: RunFolder) -> None:

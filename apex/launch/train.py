@@ -119,7 +119,7 @@ def run_training(
         if is_remote:
             level = logging.WARNING if server else logging.INFO  # Nothing else tells a private server's address.
             log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
-        spec = plan_on_server(options.overrides, spec, folder, store, address, stop)
+        spec = plan_on_server(options.overrides, spec, folder, store, address, stop, steps_here=options.steps_here)
         add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if options.serial:

@@ -27,19 +27,19 @@ def withhold(manifest: RunManifest, is_built_in: Callable[[dict[str, Any]], bool
     env = manifest.settings["env"]
     wrappers = [
         wrapper if is_built_in(wrapper) else dict.fromkeys(wrapper, WITHHELD) | {"name": wrapper["name"]}
-        for wrapper in env.get("wrappers", [])
+        for wrapper in env["wrappers"]
     ]
-    kwargs = dict.fromkeys(env.get("kwargs", {}), WITHHELD)
+    kwargs = dict.fromkeys(env["kwargs"], WITHHELD)
     return _with_env(manifest, env | {"kwargs": kwargs, "wrappers": wrappers})
 
 
 def restore(manifest: RunManifest, checkpoint: Path) -> RunManifest:
     """Put the withheld values back, if the checkpoint lies in a run's folder whose config.toml this user may read."""
-    env = manifest.settings.get("env", {})
+    env = manifest.settings["env"]
     lacking = []
-    if _withheld_names(env.get("kwargs", {}), []):
+    if _withheld_names(env["kwargs"], []):
         lacking.append("kwargs")
-    if _withheld_names({}, env.get("wrappers", [])):
+    if _withheld_names({}, env["wrappers"]):
         lacking.append("wrappers")
     if not lacking:
         return manifest
