@@ -69,7 +69,8 @@ class SacAgent(ActorCriticAgent[SacNetwork]):
         return Choice(network.to_bounds(actions), values)
 
     def make_policy_fn(self, network: SacNetwork, *, explores: bool) -> PolicyFn:
-        return replace(super().make_policy_fn(network, explores=explores), action_values=self._action_values)
+        fn = super().make_policy_fn(network, explores=explores)
+        return replace(fn, action_values=self._action_values) if self._acts_with_critic else fn
 
     def loss(self, online: SacNetwork, target: SacNetwork, batch: Tree, step: Tensor) -> Losses:
         temperature = online.log_temperature.detach().exp()

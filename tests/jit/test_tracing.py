@@ -65,10 +65,10 @@ def test_so_is_that_of_r2d2(core):
     assert_same_training(agent, optimizer, lambda step: batch)
 
 
-@pytest.mark.parametrize("kind", [{}, {"dpg": {}}, {"r2d2": {}}], ids=str)
+@pytest.mark.parametrize("kind", [{}, {"dpg": {}}, {"sac": {}}, {"r2d2": {}}], ids=str)
 def test_a_recorded_policy_redraws_its_noise_and_takes_new_weights(kind):
 
-    agent, decisions = make_agent(LEVERS if "dpg" in kind else VECTORS, **kind), []
+    agent, decisions = make_agent(LEVERS if "dpg" in kind or "sac" in kind else VECTORS, **kind), []
     weights = [agent.make_trainer(Settings.from_values({}).optimizer).weights() for _ in range(2)]
     for is_recorded in (False, True):
         torch.manual_seed(0)
