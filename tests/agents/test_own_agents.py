@@ -274,7 +274,8 @@ def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_wi
     settings = SMALL | {"agent.kind": "mine", "mine.scale": 3, "replay.samples_per_insert": 2}
     results = apex.train("Gated-v0", steps=2000, settings=settings, serial=True, out=tmp_path / "a")
     assert results.mean_return > 12  # The best legal action earns 13.3 on average, and a random one 10.
-    assert results.metrics["agent_time"][-1] > 100 and "empty" not in results.metrics
+    # The last row has no metrics of the agent if only the final evaluation came after the row before.
+    assert np.nanmax(results.metrics["agent_time"]) > 100 and "empty" not in results.metrics
     with pytest.raises(UsageError, match=r"--allow-change mine\.scale"):
         apex.train(serial=True, out=results.folder, settings={"mine.scale": 4})
     second = apex.train(

@@ -30,7 +30,7 @@ def make_agent(spaces=VECTORS, network=None, *, dpg=None, sac=None, r2d2=None, d
 
 
 def windows(agent):
-    return agent.sequence_windows(agent._common, agent.settings)
+    return agent.settings.windows(agent._common.n_step)
 
 
 def random_batch(spaces, size, seed=0):
