@@ -56,7 +56,7 @@ def wait_until(moment: float) -> None:
 
 def write(url: str, index: int, recorded: list[Block], flushes: int, start: Barrier, receipts: Path) -> None:
     """Saves the first id of each block, with the block's place in `recorded`."""
-    runs = [Run.open(Store(url, patience=30), "bench") for _ in range(WRITERS // PROCESSES)]
+    runs = [Run.open(Store(url, retry_timeout=30), "bench") for _ in range(WRITERS // PROCESSES)]
     for run in runs:
         run.storage.layout.seal = bytes  # type: ignore[method-assign, assignment]
     leases = [Lease(run, f"actor {index * len(runs) + number}", 1) for number, run in enumerate(runs)]
@@ -149,7 +149,7 @@ def main() -> None:
     capacity = round(1.5 * seconds * INSERTS_PER_SECOND)
     spec = plan(Overrides.load(assignments=[f"env.id={ENV}", "run.preset=atari-cpu", f"replay.capacity={capacity}"]))
     with closing(Cluster()) as cluster, tempfile.TemporaryDirectory() as folder:
-        setup = Bench(spec, Store(cluster.url, patience=30), RunFolder(Path(folder)))
+        setup = Bench(spec, Store(cluster.url, retry_timeout=30), RunFolder(Path(folder)))
         with setup.learner(INLINE):  # It only creates the run.
             pass
         failed = load(cluster, setup.run(), seconds, Path(folder))

@@ -87,7 +87,7 @@ def open_actor(
         settings = beside_an_actor(settings)
     if actor_id is None:
         lease = Lease.claim_any_actor(run)
-        log.info("took id %s", lease.member.removeprefix(ACTOR))
+        log.info("took id %s", lease.role.removeprefix(ACTOR))
     else:
         lease = Lease.claim(run, f"{ACTOR}{actor_id}", stop)
     with ExitStack() as stack:
@@ -122,8 +122,8 @@ def _build(
     stack: ExitStack,
 ) -> Actor:
     run = lease.run
-    actor_id = int(lease.member.removeprefix(ACTOR))
-    progress = ProgressClient(run, patience=run.store.patience)
+    actor_id = int(lease.role.removeprefix(ACTOR))
+    progress = ProgressClient(run, learner_timeout=run.store.retry_timeout)
     torch_seed, policy_seed, *env_seeds = actor_seeds(
         settings.run.seed, actor_id, lease.starts, progress.latest.env_steps, 2 + settings.actor.envs
     )
@@ -165,9 +165,9 @@ def _build(
         executor=executor,
         shared=shared,
     )
-    trials = TrialClient(run, lease.member, progress, policy, executor)
+    trials = TrialClient(run, lease.role, progress, policy, executor)
     limiter = Limiter(
-        settings.throttle(),
+        settings.rate_limiter(),
         progress=progress,
         weights=weights,
         trials=trials,

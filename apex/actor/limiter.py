@@ -6,7 +6,7 @@ from apex.core.scheduler import Waiting
 from apex.core.steps import TimeStep
 from apex.envs.vector import VectorEnv
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import Progress, ProgressClient
+from apex.run.state import ProgressClient, RunProgress
 from apex.run.weights import WeightClient
 
 _SECONDS_IDLE = 0.05
@@ -109,7 +109,7 @@ class Limiter:
         self._is_expired = True
         self.wants_flush = False
 
-    def _reason_to_wait(self, progress: Progress) -> str:
+    def _reason_to_wait(self, progress: RunProgress) -> str:
         self._trials.refresh()
         if self._trials.is_final:
             reason = "" if self._trials.is_playing else "the learner to end the run"

@@ -90,17 +90,17 @@ class Actor:
         self.stopwatch.enter("queue")
         if self.outbox.wants_open_blocks():
             self._store(self.adder.close_blocks())
-        note = {
+        heartbeat = {
             "waiting_for": self.limiter.waiting_for,
             "weights_version": self.weights.version,
             "weights_steps": self.weights.learner_steps,
             "time": self.stopwatch.shares(),
             "behaviour": {"policy_lag": self.weights.lag, **self.statistics.summary},
-            **self.trials.note(),
+            **self.trials.heartbeat(),
         }
         if self.clients:
-            note |= self.clients.note()
-        self.outbox.flush(note)
+            heartbeat |= self.clients.heartbeat()
+        self.outbox.flush(heartbeat)
         self.limiter.expire()
 
     def _serve_greedy_clients(self, clients: ClientService) -> None:

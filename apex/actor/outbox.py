@@ -121,15 +121,15 @@ class Outbox:
         self._blocks_closed_at = self._clock()
         return True
 
-    def flush(self, note: dict[str, Any]) -> None:
-        """Hand everything to the writer. `note` is what the actor has to add for `apex status`."""
+    def flush(self, heartbeat: dict[str, Any]) -> None:
+        """Hand everything to the writer. `heartbeat` is what the actor has to add for `apex status`."""
         if self._clock() - self._greedy_since > _SECONDS_PER_EVALUATION:
             self.close_evaluation()
         flush = self._next
-        flush.note = {"error": self._error, "uncounted_steps": self._uncounted_steps} | note
-        flush.note |= self._rates.of({"steps_per_second": self.steps})
+        flush.heartbeat = {"error": self._error, "uncounted_steps": self._uncounted_steps} | heartbeat
+        flush.heartbeat |= self._rates.of({"steps_per_second": self.steps})
         for row in flush.evaluations:
-            row["learner_steps"] = note.get("weights_steps", 0)
+            row["learner_steps"] = heartbeat.get("weights_steps", 0)
         self._next = Flush()
         self._uncounted_steps = 0
         self._writer.submit(flush)

@@ -216,8 +216,8 @@ class TrialClient:
                 self._has_weights = True
                 self._set_share(trial)
 
-    def note(self) -> dict[str, Any]:
-        """Report to the learner. Each note tells all, so one that is lost or sent twice does no harm."""
+    def heartbeat(self) -> dict[str, Any]:
+        """Report to the learner. Each heartbeat tells all, so one that is lost or sent twice does no harm."""
         if not (self._trial and self._has_weights):
             return {}
         self._has_reported = not self.is_playing

@@ -42,14 +42,14 @@ class Flush:
     """Together they have one for each item. If there are none, items get the highest priority seen."""
     env_steps: int = 0
     episodes: list[dict[str, Any]] = field(default_factory=list)
-    note: dict[str, Any] = field(default_factory=dict)
+    heartbeat: dict[str, Any] = field(default_factory=dict)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     interventions: list[Block] = field(default_factory=list)
     """Copies of the items in which something took over."""
 
     @classmethod
     def merged(cls, flushes: Sequence["Flush"]) -> "Flush":
-        merged = cls(note=flushes[-1].note)
+        merged = cls(heartbeat=flushes[-1].heartbeat)
         for flush in flushes:
             merged.blocks += flush.blocks
             merged.priorities += flush.priorities
@@ -66,7 +66,7 @@ class Writer:
     def __init__(self, lease: Lease) -> None:
         self._lease = lease
         self._inserter = Inserter(lease.run.storage)
-        self._note: dict[str, Any] = {}
+        self._heartbeat: dict[str, Any] = {}
         self._stopwatch = Stopwatch("idle", "writing")
         self._stepped_at = time.monotonic()
         self._rate_expires_at = self._stepped_at
@@ -79,26 +79,29 @@ class Writer:
             if flush.interventions:
                 self._interventions.insert(flush.interventions, None)
         except UsageError as error:
-            raise ApexError(f"a flush of {self._lease.member} was refused, since its {error}") from None
-        shares = flush.note.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}
-        self._note = flush.note | {"time": shares}
-        self._lease.report(self._note, env_steps=flush.env_steps, events=flush.episodes)
+            raise ApexError(f"a flush of {self._lease.role} was refused, since its {error}") from None
+        shares = flush.heartbeat.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}
+        self._heartbeat = flush.heartbeat | {"time": shares}
+        self._lease.report(self._heartbeat, env_steps=flush.env_steps, events=flush.episodes)
         if flush.evaluations:
-            self._lease.report(self._note, stream="evaluations", events=flush.evaluations)
+            self._lease.report(self._heartbeat, stream="evaluations", events=flush.evaluations)
         self._stopwatch.enter("idle")
-        if flush.env_steps or flush.note.get("uncounted_steps"):
+        if flush.env_steps or flush.heartbeat.get("uncounted_steps"):
             self._stepped_at = time.monotonic()
         # A slow simulator keeps its rate until a flush is twice as late as that rate lets one expect.
-        rate = flush.note.get("steps_per_second")
+        rate = flush.heartbeat.get("steps_per_second")
         self._rate_expires_at = self._stepped_at + (2 * flush.env_steps / rate if rate else 0)
 
     def keep_alive(self, awaited: str = "") -> None:
         """Renew the lease of an actor that has gone silent in a long call of its simulator, which `awaited` names."""
         now = time.monotonic()
-        note = self._note | {"waiting_for": awaited or None, "seconds_without_step": round(now - self._stepped_at, 1)}
+        heartbeat = self._heartbeat | {
+            "waiting_for": awaited or None,
+            "seconds_without_step": round(now - self._stepped_at, 1),
+        }
         if now >= self._rate_expires_at:
-            note |= {"steps_per_second": 0.0, "time": None}
-        self._lease.report(note)
+            heartbeat |= {"steps_per_second": 0.0, "time": None}
+        self._lease.report(heartbeat)
 
     def close(self) -> None:
         self._lease.release()
@@ -151,11 +154,11 @@ class _LeaseAddress(NamedTuple):
     """What another process needs to write under a lease."""
 
     url: str
-    patience: float
+    retry_timeout: float
     nodes: Any
     run_name: str
     run_uid: str
-    member: str
+    role: str
     generation: int
 
     @classmethod
@@ -163,7 +166,7 @@ class _LeaseAddress(NamedTuple):
         run = lease.run
         store = run.store
         return cls(
-            store.url, store.patience, store.topology.addresses, run.name, run.uid, lease.member, lease.generation
+            store.url, store.retry_timeout, store.topology.addresses, run.name, run.uid, lease.role, lease.generation
         )
 
 
@@ -188,16 +191,16 @@ class _Inbox:
 
 def _serve(parent: Parent, address: _LeaseAddress, board_descriptor: int) -> None:
     """Run the writer's process. What a killed actor had handed over is still stored."""
-    logging.basicConfig(format=f"{address.member}'s writer: %(message)s", level=logging.INFO)
+    logging.basicConfig(format=f"{address.role}'s writer: %(message)s", level=logging.INFO)
     actors_calls = CallBoard(board_descriptor)
     inbox = _Inbox(parent)
-    store = Store(address.url, patience=address.patience, give_up=inbox.is_overdue)
+    store = Store(address.url, retry_timeout=address.retry_timeout, give_up=inbox.is_overdue)
     store.was_primary = True  # The actor has just claimed its lease there.
     store.topology.join(address.nodes)
     run = Run.open(store, address.run_name)
     if run.uid != address.run_uid:
         raise NotFoundError(f"run {run.name!r} was replaced by another of that name")
-    writer = Writer(Lease(run, address.member, address.generation))
+    writer = Writer(Lease(run, address.role, address.generation))
     while True:
         try:
             received = [inbox.flushes.get(timeout=RENEW_SECONDS)]

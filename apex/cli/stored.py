@@ -74,7 +74,7 @@ def export(file: Path, run_dir: Path | None, overwrite: bool, url: str | None, n
 
         with readable(RunAddress.find(url, name, run_dir, wait=0)) as address, closing(address.connect()) as store:
             storage = address.open(store).storage if run_dir else Storage.open(store, address.name)
-            store.patience = 30  # Only now, so that a wrong address fails at once.
+            store.retry_timeout = 30  # Only now, so that a wrong address fails at once.
             count = export_items(storage, file, overwrite=overwrite)
         click.echo(f"wrote {count:,} items to {file}")
 
@@ -97,7 +97,7 @@ def import_(
         found = RunAddress.find(url, name, run_dir, wait=0)
         with (readable if as_demos else writable)(found) as address, closing(address.connect()) as store:
             run = address.open(store)
-            store.patience = 30
+            store.retry_timeout = 30
             if as_demos:
                 count = import_demos(run.manifest, found.folder, source, clip_actions=clip_actions)
             else:

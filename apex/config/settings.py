@@ -126,15 +126,15 @@ class Settings:
         names = [f"{section}.{option}" for section, each in classes.items() for option in tagged(each, tag)]
         return [name for name in names if is_read(name, kind)]
 
-    def throttle(self) -> RateLimiter:
+    def rate_limiter(self) -> RateLimiter:
         ratio = self.replay.samples_per_insert
-        narrowest_slack = RateLimiter.narrowest_slack(ratio, self.learner.batch_size, self.actor.flush)
+        narrowest_slack = RateLimiter.min_error_buffer(ratio, self.learner.batch_size, self.actor.flush)
         return RateLimiter(
             samples_per_insert=ratio,
             batch_size=self.learner.batch_size,
             min_size=self.replay.min_size,
             flush=self.actor.flush,
-            slack=self.replay.slack or max(256, 4 * narrowest_slack),
+            error_buffer=self.replay.slack or max(256, 4 * narrowest_slack),
             step_budget=self.run.steps,
             copies=self.replay.goals_per_step,
         )
@@ -163,7 +163,7 @@ class Settings:
         """Refuse settings of different sections that are valid each alone, but not together."""
         if self.agent.head == "iqn" and Tag.Q_LEARNING not in self.agent_spec.reads:
             raise UsageError(f"a critic of {self.agent.kind} has no iqn head: set agent.head to scalar, c51 or qr")
-        self.throttle()  # It refuses a slack that is too narrow.
+        self.rate_limiter()  # It refuses a slack that is too narrow.
         if self.actor.throttle_between_episodes and self.actor.envs > 1 and self.env.id != REMOTE:
             raise UsageError(
                 "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"

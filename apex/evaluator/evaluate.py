@@ -197,7 +197,7 @@ def follow_weights(
 
 def _load_when_due(run: Run, policy: Policy, every: int, stop: threading.Event) -> Iterator[tuple[int, int]]:
     """Load the newest weights each time an evaluation is due, and yield their counts of steps and of updates."""
-    progress = ProgressClient(run, patience=run.store.patience)
+    progress = ProgressClient(run, learner_timeout=run.store.retry_timeout)
     weights = WeightClient(run, progress, policy.load)
     waiting = Waiting(says=False)
     earlier = run.latest_events("evaluations", 1)
@@ -249,5 +249,5 @@ def _id_beside_actors(folder: RunFolder) -> int:
 
 
 def _free_id(run: Run) -> int:
-    members = run.members()
-    return next(number for number in count() if f"{ACTOR}{number}" not in members)
+    live_roles = run.live_roles()
+    return next(number for number in count() if f"{ACTOR}{number}" not in live_roles)

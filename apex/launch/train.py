@@ -179,12 +179,12 @@ def _supervise(
         closing(Store(address.url)) as store,
     ):
         while not should_stop():
-            members = None
+            live_roles = None
             # The learner is the one to wait for a missing server, or to restore a missing run.
             with suppress(NotFoundError, UnreachableError):
                 run = Run.open(store, address.name)
-                members = run.members()
-                if LEARNER in members and (len(members) > 1 or not actors):
+                live_roles = run.live_roles()
+                if LEARNER in live_roles and (len(live_roles) > 1 or not actors):
                     status = read_status(run)
                     show(status)
                     if reason := on_progress(status):
@@ -192,7 +192,7 @@ def _supervise(
             if learner.is_done or learner.has_given_up:  # After divergence or on a full disk, it would only fail again.
                 break
             for role in (learner, *actors):
-                role.keep_running(has_lease=None if members is None else role.spec.name in members)
+                role.keep_running(has_lease=None if live_roles is None else role.spec.name in live_roles)
             time.sleep(0.25)
     if not (learner.is_done or (learner.was_interrupted and should_stop())):
         raise learner.failure()

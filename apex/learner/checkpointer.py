@@ -11,7 +11,7 @@ from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score
 from apex.run.folder import RunFolder
 from apex.run.manifest import RunManifest
-from apex.run.state import Counters, Progress
+from apex.run.state import Counters, RunProgress
 from apex.run.withheld import withhold
 
 
@@ -46,7 +46,7 @@ class Checkpointer:
         self._executor = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
-    def snapshot(self, progress: Progress) -> Checkpoint:
+    def snapshot(self, progress: RunProgress) -> Checkpoint:
         """A copy of the trainer's state. Only the learner's thread may take one."""
         counters = Counters(progress.env_steps, progress.learner_steps, progress.sampled, progress.episodes)
         score = self._score if self.is_scored(progress) else None
@@ -56,10 +56,10 @@ class Checkpointer:
         """Store the score with the weights that it is of, so that a resume does not evaluate them again."""
         self._score = score
 
-    def is_scored(self, progress: Progress) -> bool:
+    def is_scored(self, progress: RunProgress) -> bool:
         return self._score is not None and self._score.learner_steps == progress.learner_steps
 
-    def save_if_due(self, progress: Progress) -> None:
+    def save_if_due(self, progress: RunProgress) -> None:
         if self._saving and self._saving.done():
             self._wait()
         steps = progress.learner_steps
@@ -67,10 +67,10 @@ class Checkpointer:
         if steps != self._saved_steps and (steps % self._settings.every == 0 or is_overdue):
             self._save(progress)
 
-    def updates_until_due(self, progress: Progress) -> int:
+    def updates_until_due(self, progress: RunProgress) -> int:
         return self._settings.every - progress.learner_steps % self._settings.every
 
-    def save_now(self, progress: Progress) -> None:
+    def save_now(self, progress: RunProgress) -> None:
         self._save(progress)
         self._wait()
 
@@ -78,7 +78,7 @@ class Checkpointer:
         """Write the checkpoint as "best", and wait for that. Any thread may call this."""
         self._submit(checkpoint, ["best"]).result()
 
-    def _save(self, progress: Progress) -> None:
+    def _save(self, progress: RunProgress) -> None:
         self._wait()
         steps = progress.learner_steps
         is_periodic = steps > 0 and steps % self._settings.every == 0

@@ -21,7 +21,7 @@ from apex.replay.sampler import importance_weights
 from apex.report.text import number_text
 from apex.run.evaluation import Score
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import Progress
+from apex.run.state import RunProgress
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class Learner:
         """Write the last checkpoint now. It needs no server."""
         self.checkpointer.save_now(self.publisher.progress)
 
-    def _updates_allowed(self, progress: Progress) -> int:
+    def _updates_allowed(self, progress: RunProgress) -> int:
         """K, cut so that the call ends where the next periodic event is due, or the rate limiter would step in."""
         if self.updater.most_per_call == 1:
             return 1
@@ -152,7 +152,7 @@ class Learner:
         self.waiting.on(reason)
         self.updater.stopwatch.enter("publish")
 
-    def _score_final_weights(self, progress: Progress) -> None:
+    def _score_final_weights(self, progress: RunProgress) -> None:
         self.selector.finish(progress)
         if self.selector.is_done:
             self.is_finished = True
@@ -188,19 +188,19 @@ class StopConditions:
             return False
         return time.monotonic() - self.started > limit + max(_LEAST_OVERTIME, _OVERTIME_SHARE * limit)
 
-    def updates_left(self, progress: Progress) -> float:
+    def updates_left(self, progress: RunProgress) -> float:
         return self._settings.updates - progress.learner_steps if self._settings.updates else math.inf
 
-    def are_met(self, progress: Progress, reached_goal: Score | None) -> bool:
+    def are_met(self, progress: RunProgress, reached_goal: Score | None) -> bool:
         self.stop_reason = self.stop_reason or self._reason(progress, reached_goal)
         return bool(self.stop_reason)
 
-    def _reason(self, progress: Progress, reached_goal: Score | None) -> str:
+    def _reason(self, progress: RunProgress, reached_goal: Score | None) -> str:
         settings = self._settings
         if reached_goal:
             return f"the score reached {number_text(reached_goal.mean)}"
         # Actors stop at the budget. The learner first takes the updates that it still owes for their items.
-        if self._rate_limiter.budget_is_spent(progress) and self._rate_limiter.lead(progress) <= 0:
+        if self._rate_limiter.budget_is_spent(progress) and self._rate_limiter.insert_surplus(progress) <= 0:
             return f"the budget of {settings.steps:,} environment steps is spent"
         if self.updates_left(progress) <= 0:
             return f"the budget of {settings.updates:,} updates is spent"

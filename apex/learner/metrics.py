@@ -1,4 +1,4 @@
-"""Turns the learner's updates and the run's counters into its note for `apex status`, and rows of metrics."""
+"""Turns the learner's updates and the run's counters into its heartbeat for `apex status`, and rows of metrics."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from apex.core.scheduler import Rates
 from apex.learner.loop import Learner
 from apex.report.recorder import Outputs
 from apex.run.lease import Lease
-from apex.run.state import ACTOR, Progress
+from apex.run.state import ACTOR, RunProgress
 from apex.run.status import mean_shares
 
 
@@ -32,7 +32,7 @@ class MetricsReporter:
         self._outputs = Outputs()
 
     def report(self, *, is_last: bool = False) -> None:
-        """Send the note, and a row if one is due. That renews the lease, even if a figure cannot be worked out."""
+        """Send the heartbeat, and a row if one is due. That renews the lease, even if a figure cannot be worked out."""
         learner = self._learner
         progress = learner.publisher.progress
         rates: dict[str, Any] = {}
@@ -42,22 +42,24 @@ class MetricsReporter:
             shares = learner.updater.stopwatch.shares()
         is_due = is_last or time.monotonic() - self._reported_at >= self._every
         rows = [self._row(progress, rates, shares)] if is_due else []
-        note = {**rates, "waiting_for": learner.waiting.recent, "time": shares}
-        note["seconds_left"] = learner.stop_conditions.seconds_left
-        self._lease.report(note, stream="metrics", events=rows)
+        heartbeat = {**rates, "waiting_for": learner.waiting.recent, "time": shares}
+        heartbeat["seconds_left"] = learner.stop_conditions.seconds_left
+        self._lease.report(heartbeat, stream="metrics", events=rows)
 
-    def _row(self, progress: Progress, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
+    def _row(self, progress: RunProgress, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
         replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
         score = self._learner.selector.score
         returns = self._lease.run.recent_returns()
         row = {"score": score.mean if score else None, "mean_return": float(mean(returns)) if returns else None}
         row |= {**replay, "sampled": progress.sampled, **rates}
         with self._outputs.attempt("complete the rows of metrics.csv"):
-            notes = [member.note for name, member in self._lease.run.members().items() if name.startswith(ACTOR)]
+            heartbeats = [
+                role.heartbeat for name, role in self._lease.run.live_roles().items() if name.startswith(ACTOR)
+            ]
             row |= self._of_replay()
-            row |= _means(note.get("behaviour", {}) for note in notes)
+            row |= _means(heartbeat.get("behaviour", {}) for heartbeat in heartbeats)
             row |= _means([self._metrics.popleft() for _ in range(len(self._metrics))])
-            row |= _times(shares, notes)
+            row |= _times(shares, heartbeats)
         self._reported_at = time.monotonic()
         return row
 
@@ -77,12 +79,12 @@ def _means(rows: Iterable[dict[str, float]]) -> dict[str, float]:
     return {name: math.fsum(value / len(each) for value in each) for name, each in values.items()}
 
 
-def _times(learner: dict[str, float], notes: list[dict[str, Any]]) -> dict[str, float]:
-    roles = {"learner": learner, "actor": mean_shares(note.get("time") for note in notes)}
+def _times(learner: dict[str, float], heartbeats: list[dict[str, Any]]) -> dict[str, float]:
+    roles = {"learner": learner, "actor": mean_shares(heartbeat.get("time") for heartbeat in heartbeats)}
     return {f"time_{role}_{stage}": share for role, shares in roles.items() for stage, share in shares.items()}
 
 
-def _counts(progress: Progress) -> dict[str, float]:
+def _counts(progress: RunProgress) -> dict[str, float]:
     return {
         "produced_per_second": progress.env_steps,
         "received_per_second": progress.replay.received,

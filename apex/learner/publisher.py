@@ -13,7 +13,7 @@ from apex.core.arrays import Tensors, encode, halved
 from apex.core.scheduler import Waiting
 from apex.run.lease import Lease
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import ACTOR, EVALUATOR, Progress
+from apex.run.state import ACTOR, EVALUATOR, RunProgress
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ class Publisher:
         self._rate_limiter = rate_limiter
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
         self._first = lease.run.progress()
-        self._seen = replace(self._first, anchor=rate_limiter.next_anchor(None, self._first))
+        self._seen = replace(self._first, baseline=rate_limiter.next_baseline(None, self._first))
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> RunProgress:
         """The run's progress as last seen, but with the learner's own counts."""
         return self._with_own_counts(self._seen)
 
@@ -55,7 +55,7 @@ class Publisher:
         if steps % self._settings.publish_every == 0 and steps != self._offered_steps and steps >= self._warm_start:
             self._offer_weights()
 
-    def updates_until_due(self, progress: Progress) -> int:
+    def updates_until_due(self, progress: RunProgress) -> int:
         return self._settings.publish_every - progress.learner_steps % self._settings.publish_every
 
     def exchange(self) -> None:
@@ -64,7 +64,7 @@ class Publisher:
         progress = self._with_own_counts(self._lease.run.progress())
         if progress.replay.epochs != self._seen.replay.epochs:
             progress = self._mend_server(progress)
-        self._seen = replace(progress, anchor=self._rate_limiter.next_anchor(self._seen, progress))
+        self._seen = replace(progress, baseline=self._rate_limiter.next_baseline(self._seen, progress))
 
     def close(self, stop_reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
         """Send what is left, and the `stop_reason` if the run has ended. The other thread must have stopped."""
@@ -87,7 +87,7 @@ class Publisher:
         for_evaluator = _SECONDS_FOR_EVALUATOR if seconds_left is None else min(_SECONDS_FOR_EVALUATOR, seconds_left)
         for kind, seconds in {ACTOR: _SECONDS_FOR_ACTORS, EVALUATOR: for_evaluator}.items():
             while time.monotonic() - began < seconds and not stop.is_set():
-                left = [member for member in self._lease.run.members() if member.startswith(kind)]
+                left = [role for role in self._lease.run.live_roles() if role.startswith(kind)]
                 if not left:
                     break
                 waiting.on(f"the last report of {left[0]}")
@@ -96,14 +96,14 @@ class Publisher:
     def _send(self, state: dict[str, int | str]) -> None:
         weights, weights_steps = self._weights.pop() if self._weights else (None, 0)
         progress = self.progress
-        anchor = " ".join(map(str, progress.anchor or ()))
+        baseline = " ".join(map(str, progress.baseline or ()))
         self._lease.publish(
-            {"learner_steps": progress.learner_steps, "sampled": progress.sampled, "anchor": anchor, **state},
+            {"learner_steps": progress.learner_steps, "sampled": progress.sampled, "anchor": baseline, **state},
             weights=encode(halved(weights) if self._settings.publish_half else weights) if weights else b"",
             weights_steps=weights_steps,
         )
 
-    def _mend_server(self, progress: Progress) -> Progress:
+    def _mend_server(self, progress: RunProgress) -> RunProgress:
         """Tell the server what it may have forgotten, since a new epoch can mean a restart from an older snapshot."""
         log.warning("the server restarted, or the replay was emptied: going on with %d items", progress.replay.size)
         run = self._lease.run
@@ -112,7 +112,7 @@ class Publisher:
         self._send({**run.manifest.state(), **lost, "finished": ""})
         return self._with_own_counts(run.progress())
 
-    def _with_own_counts(self, progress: Progress) -> Progress:
+    def _with_own_counts(self, progress: RunProgress) -> RunProgress:
         steps = self._steps()
         sampled = self._first.sampled + (steps - self._first.learner_steps) * self._rate_limiter.batch_size
         return replace(progress, learner_steps=steps, sampled=sampled)

@@ -114,7 +114,7 @@ def open_ranks(stop: Stop) -> Iterator[Ranks]:
 def leading(ranks: Ranks, lease: Lease, trainer: Trainer, steps: int) -> Iterator[None]:
     """For rank 0: the other ranks take up its trainer's state, and update with it until the block is left."""
     if ranks.size > 1:
-        header = {"uid": lease.run.uid, "fence": [lease.member, lease.generation], "steps": steps}
+        header = {"uid": lease.run.uid, "fence": [lease.role, lease.generation], "steps": steps}
         header |= {"settings": lease.run.manifest.settings, "spaces": lease.run.manifest.spaces}
         ranks.begin(json.dumps(header).encode() + b"\n" + encode(trainer.state()))
     try:

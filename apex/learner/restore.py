@@ -25,7 +25,7 @@ from apex.run.evaluation import Score, scores_state
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
-from apex.run.state import LEARNER, Counters, Progress, Run, read_manifest, server_time
+from apex.run.state import LEARNER, Counters, Run, RunProgress, read_manifest, server_time
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
@@ -197,7 +197,7 @@ def _recover(trainer: Trainer, run: Run, checkpoint: Checkpoint | None, *, is_ne
     return 0, 0
 
 
-def _lost_counts(progress: Progress, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, int]:
+def _lost_counts(progress: RunProgress, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, int]:
     """The counts in which the folder is ahead of a server that lost data. The run counts on from these."""
     saved = checkpoint.counters if checkpoint else Counters()
     env_steps, episodes = saved.env_steps, saved.episodes

@@ -14,7 +14,7 @@ from apex.learner.trials import Trials
 from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score, scores_state
 from apex.run.lease import Lease
-from apex.run.state import Progress
+from apex.run.state import RunProgress
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Selector:
         settings: Settings,
         trials: Trials,
         checkpointer: Checkpointer,
-        progress: Callable[[], Progress],
+        progress: Callable[[], RunProgress],
         *,
         best: Checkpoint | None,
         unpublished: set[str],
@@ -76,18 +76,18 @@ class Selector:
             self._polled_at = env_steps
             next(self._plan, None)
 
-    def set_aside_if_due(self, progress: Progress) -> None:
+    def set_aside_if_due(self, progress: RunProgress) -> None:
         if not (progress.learner_steps or self._settings.every):  # The first has trained for as long as the warm-up.
             self._due = max(self._due, 2 * progress.env_steps)
         is_new = progress.learner_steps not in (0, self._judged_steps)
         if is_new and self._wants_candidate(progress):
             self._candidate = self._checkpointer.snapshot(progress)
 
-    def updates_until_due(self, progress: Progress) -> float:
+    def updates_until_due(self, progress: RunProgress) -> float:
         """Candidates fall due by environment steps. One that is due already lacks only new weights."""
         return 1 if self._wants_candidate(progress) else math.inf
 
-    def finish(self, progress: Progress) -> None:
+    def finish(self, progress: RunProgress) -> None:
         """Training is over. Judge the final weights, and set `is_done` once the best has its last score."""
         if self._is_final:
             return
@@ -100,7 +100,7 @@ class Selector:
         else:
             self._plan, self.is_done = iter(()), True
 
-    def _wants_candidate(self, progress: Progress) -> bool:
+    def _wants_candidate(self, progress: RunProgress) -> bool:
         return self._settings.share > 0 and progress.env_steps >= self._due and self._candidate is None
 
     def _during_training(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ from apex.run.state import ACTOR
 
 log = logging.getLogger(__name__)
 
-Notes = dict[str, dict[str, Any]]
+Heartbeats = dict[str, dict[str, Any]]
 
 _SHORTEST_HORIZON = 1000
 _SECONDS_WITHOUT_STEP = 60.0
@@ -68,8 +68,10 @@ class Trials:
         data, had_actor_at = encode(weights), time.monotonic()
         played: dict[str, list[dict[str, Any]]] = {}
         while True:
-            notes = self._notes()
-            reports = {name: note["trial"] for name, note in notes.items() if _is_about(note, trial)}
+            heartbeats = self._heartbeats()
+            reports = {
+                name: heartbeat["trial"] for name, heartbeat in heartbeats.items() if _is_about(heartbeat, trial)
+            }
             for name, report in reports.items():  # What an actor has played is kept, whatever becomes of it.
                 played[name] = max(played.get(name, []), report["episodes"], key=len)
             episodes = [each for name, share in trial.shares.items() for each in played.get(name, [])[:share]]
@@ -78,7 +80,7 @@ class Trials:
             if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * count:
                 log.warning("an evaluation is given up, since its episodes keep failing or being abandoned")
                 return None
-            if players := _able_to_play(notes):
+            if players := _able_to_play(heartbeats):
                 trial = replace(trial, shares=self._divided(count, trial.shares, played, players))
                 had_actor_at = time.monotonic()
             elif is_final and time.monotonic() - had_actor_at > _SECONDS_WITHOUT_ACTOR:
@@ -92,10 +94,10 @@ class Trials:
     def close(self) -> None:
         self._lease.set_trial(None)
 
-    def _notes(self) -> Notes:
+    def _heartbeats(self) -> Heartbeats:
         if self._is_serial:
-            return {f"{ACTOR}0": self._run.note(f"{ACTOR}0")}
-        return {name: member.note for name, member in self._run.members().items() if name.startswith(ACTOR)}
+            return {f"{ACTOR}0": self._run.heartbeat(f"{ACTOR}0")}
+        return {name: role.heartbeat for name, role in self._run.live_roles().items() if name.startswith(ACTOR)}
 
     def _divided(
         self, count: int, shares: dict[str, int], played: Mapping[str, Sized], players: list[str]
@@ -109,14 +111,15 @@ class Trials:
         return dict(kept + Counter(islice(cycle(takers), left)))
 
 
-def _is_about(note: dict[str, Any], trial: Trial) -> bool:
-    return bool(note.get("trial", {}).get("id") == trial.id)
+def _is_about(heartbeat: dict[str, Any], trial: Trial) -> bool:
+    return bool(heartbeat.get("trial", {}).get("id") == trial.id)
 
 
-def _able_to_play(notes: Notes) -> list[str]:
+def _able_to_play(heartbeats: Heartbeats) -> list[str]:
     """By their ids. Actors that are in a long step count only if all are."""
     names = sorted(
-        (name for name, note in notes.items() if not note.get("is_idle")), key=lambda name: (len(name), name)
+        (name for name, heartbeat in heartbeats.items() if not heartbeat.get("is_idle")),
+        key=lambda name: (len(name), name),
     )
-    stepping = [name for name in names if notes[name].get("seconds_without_step", 0) < _SECONDS_WITHOUT_STEP]
+    stepping = [name for name in names if heartbeats[name].get("seconds_without_step", 0) < _SECONDS_WITHOUT_STEP]
     return stepping or names

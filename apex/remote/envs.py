@@ -112,11 +112,11 @@ class ClientService:
             self._envs.send(env_ids, self._policy.act(observations, env_ids).actions)
         return step
 
-    def note(self) -> dict[str, Any]:
+    def heartbeat(self) -> dict[str, Any]:
         """Report for `apex status`, and for the learner, which gives no trial to an actor that is idle."""
         clients = self._envs.episodes.clients()
         is_idle = time.monotonic() - self._explored_at > _SECONDS_ALONE
-        note = {"clients": clients, "error": self._envs.episodes.error, "is_idle": is_idle}
+        heartbeat = {"clients": clients, "error": self._envs.episodes.error, "is_idle": is_idle}
         if all(client["seconds_silent"] > _SECONDS_ALONE for client in clients.values()):
-            note["waiting_for"] = "a client"
-        return note
+            heartbeat["waiting_for"] = "a client"
+        return heartbeat

@@ -59,7 +59,7 @@ class Replay:
     """
 
     def __init__(self, storage: Storage, seed: int | None, resident: bool | None) -> None:
-        storage.store.patience = _RETRY_SECONDS  # Only now, so that a wrong address fails at once.
+        storage.store.retry_timeout = _RETRY_SECONDS  # Only now, so that a wrong address fails at once.
         self._storage = storage
         self._block_items = storage.manifest.block_items
         self._inserter = PerProcess(lambda _: Inserter(storage))

@@ -47,7 +47,7 @@ class RunAddress:
 
     def connect(self, stop: threading.Event | None = None, *, is_gone: Callable[[], bool] | None = None) -> Store:
         is_gone = is_gone or self.has_ended
-        return Store(self.url, patience=self.wait, give_up=lambda: bool(stop and stop.is_set()) or is_gone())
+        return Store(self.url, retry_timeout=self.wait, give_up=lambda: bool(stop and stop.is_set()) or is_gone())
 
     def has_ended(self) -> bool:
         """Whether this is the folder of an `apex train`, or a copy of one, that no private server belongs to now."""

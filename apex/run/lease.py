@@ -32,39 +32,39 @@ _CLAIM, _RELEASE, _REPORT, _PUBLISH, _TRIAL = (
 class Lease:
     """Every write renews the lease. Once a successor has claimed it, every write raises `ReplacedError`."""
 
-    def __init__(self, run: Run, member: str, generation: int, *, starts: int = 0) -> None:
+    def __init__(self, run: Run, role: str, generation: int, *, starts: int = 0) -> None:
         self.run = run
-        self.member = member
+        self.role = role
         self.generation = generation
         self.starts = starts
         """How many times the name has been claimed, this time included."""
         self._sequence = 0
         self._time_zero: float | None = None
         self._lock = threading.Lock()
-        run.storage.fence = Fence(member, generation)
+        run.storage.fence = Fence(role, generation)
 
     @classmethod
-    def claim(cls, run: Run, member: str, stop: threading.Event) -> "Lease":
+    def claim(cls, run: Run, role: str, stop: threading.Event) -> "Lease":
         """Take the lease, waiting for a dead holder's to lapse. A holder that keeps renewing it is an error."""
         deadline = None
         while True:
-            holder = cls._try_claim(run, member)
+            holder = cls._try_claim(run, role)
             if isinstance(holder, Lease):
                 return holder
             if deadline is None:
-                log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, member, holder)
+                log.warning("waiting up to %d s for the lease of %s, held by %s", LEASE_SECONDS, role, holder)
                 deadline = time.monotonic() + LEASE_SECONDS + 1
             if stop.wait(0.1):
-                raise StoppedError(f"stopped while waiting for the lease of {member}")
+                raise StoppedError(f"stopped while waiting for the lease of {role}")
             if time.monotonic() > deadline:
-                raise ApexError(f"run {run.name!r} already has a live {member}: {holder}. Stop that one first")
+                raise ApexError(f"run {run.name!r} already has a live {role}: {holder}. Stop that one first")
 
     @classmethod
     def claim_any_actor(cls, run: Run) -> "Lease":
         """Take the lowest free id. Actors that start together and collide choose among more ids each time."""
         choices = 1
         while True:
-            live = run.members()
+            live = run.live_roles()
             names = (f"{ACTOR}{number}" for number in count())
             free = list(islice((name for name in names if name not in live), choices))
             lease = cls._try_claim(run, secrets.choice(free))
@@ -73,30 +73,30 @@ class Lease:
             choices *= 2
 
     @classmethod
-    def _try_claim(cls, run: Run, member: str) -> "Lease | str":
+    def _try_claim(cls, run: Run, role: str) -> "Lease | str":
         """Try once. Returns the lease, or who holds it."""
         token = secrets.token_hex(8)
         claimant = f"process {os.getpid()} on {socket.gethostname()}"
-        held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, member, 1000 * LEASE_SECONDS, token, claimant))
+        held = json.loads(run.store.run(_CLAIM, run.keys, run.uid, role, 1000 * LEASE_SECONDS, token, claimant))
         if held.get("token") != token:
             return str(held.get("holder", "another process"))
-        lease = cls(run, member, held["generation"], starts=held["starts"])
+        lease = cls(run, role, held["generation"], starts=held["starts"])
         run.storage.raise_fence()
         return lease
 
     def report(
         self,
-        note: Mapping[str, Any] | None,
+        heartbeat: Mapping[str, Any] | None,
         *,
         env_steps: int = 0,
         stream: Stream = "episodes",
         events: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """Count steps and append events, exactly once. `note` is what `apex status` shows of this member, if new."""
+        """Count steps and append events, exactly once. `heartbeat` is what `apex status` shows of this role, if new."""
         keys = [*self.run.keys, self.run.stream_key(stream)]
         with self._lock:
             self._sequence += 1
-            text = "" if note is None else json.dumps(note)
+            text = "" if heartbeat is None else json.dumps(heartbeat)
             arguments = (self._sequence, text, env_steps, stream, STREAM_LENGTHS[stream])
             self._call(_REPORT, keys, *arguments, *map(json.dumps, events))
 
@@ -121,7 +121,7 @@ class Lease:
         self._call(_RELEASE, self.run.keys)
 
     def _call(self, script: Script, keys: Sequence[str], *arguments: Argument) -> None:
-        self.run.store.run(script, keys, self.run.uid, self.member, 1000 * LEASE_SECONDS, self.generation, *arguments)
+        self.run.store.run(script, keys, self.run.uid, self.role, 1000 * LEASE_SECONDS, self.generation, *arguments)
 
 
 def announce_ending(store: Store, run: str, reason: str) -> None:

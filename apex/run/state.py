@@ -16,7 +16,7 @@ from apex.store.address import key
 from apex.store.connection import Script, Store, as_dict
 
 LEARNER, EVALUATOR, ACTOR = "learner", "evaluator", "actor "
-"""The names of a run's workers. An actor's has its id after it."""
+"""The names of a run's roles. An actor's has its id after it."""
 
 LEASE_SECONDS = 8
 
@@ -44,7 +44,7 @@ class Counters:
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunProgress:
     """How far a run has come, at one instant."""
 
     env_steps: int
@@ -52,7 +52,7 @@ class Progress:
     sampled: int
     """The items that the learner has trained on."""
     episodes: int
-    anchor: Baseline | None
+    baseline: Baseline | None
     """None while the replay fills."""
     weights_version: int
     """0 until there are trained weights."""
@@ -89,11 +89,11 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Member:
-    """A process whose lease is current."""
+class LiveRole:
+    """A role whose lease is current: the process that holds it, and what that last reported for `apex status`."""
 
     holder: str
-    note: dict[str, Any]
+    heartbeat: dict[str, Any]
 
 
 class Run:
@@ -106,7 +106,7 @@ class Run:
         """Unlike the run's id, this changes when the run is restored into an empty server."""
         self.keys = [key(self.name, part) for part in ("state", "leases", "notes", "weights")]
         self.candidate_key = key(self.name, "candidate")
-        self._state_key, self._leases_key, self._notes_key, self._weights_key = self.keys
+        self._state_key, self._leases_key, self._heartbeats_key, self._weights_key = self.keys
 
     @classmethod
     def create(cls, storage: Storage, manifest: RunManifest) -> "Run":
@@ -130,7 +130,7 @@ class Run:
     def stream_key(self, stream: Stream) -> str:
         return key(self.name, stream)
 
-    def progress(self) -> Progress:
+    def progress(self) -> RunProgress:
         """Read how far the run has come, in one round trip."""
         commands = [
             ("HMGET", self._state_key, "trial", "stop_request", *_PROGRESS),
@@ -144,12 +144,12 @@ class Run:
             raise NotFoundError(f"run {self.name!r} is gone: it was deleted")
         state = dict(zip(_PROGRESS, fields, strict=True))
         now = _seconds(time)
-        return Progress(
+        return RunProgress(
             env_steps=int(state["env_steps"]),
             learner_steps=int(state["learner_steps"]),
             sampled=int(state["sampled"]),
             episodes=int(state["episodes"]),
-            anchor=Baseline(*map(int, state["anchor"].split())) if state["anchor"] else None,
+            baseline=Baseline(*map(int, state["anchor"].split())) if state["anchor"] else None,
             weights_version=int(state["weights_version"]),
             revision=state["revision"].decode(),
             finished=state["finished"].decode(),
@@ -177,19 +177,19 @@ class Run:
         newest, best = self.store.call("HMGET", self._state_key, "score", "best")
         return score_from_json(newest), score_from_json(best)
 
-    def note(self, member: str) -> dict[str, Any]:
-        """A worker's last heartbeat, even if its lease has lapsed."""
-        note: dict[str, Any] = json.loads(self.store.call("HGET", self._notes_key, member) or "{}")
-        return note
+    def heartbeat(self, role: str) -> dict[str, Any]:
+        """A role's last heartbeat, even if its lease has lapsed."""
+        heartbeat: dict[str, Any] = json.loads(self.store.call("HGET", self._heartbeats_key, role) or "{}")
+        return heartbeat
 
-    def members(self) -> dict[str, Member]:
-        """The workers whose leases are current, by name."""
-        commands = [("HGETALL", self._leases_key), ("HGETALL", self._notes_key), ("TIME",)]
-        stored_leases, stored_notes, time = self.store.pipeline(commands)
+    def live_roles(self) -> dict[str, LiveRole]:
+        """The roles whose leases are current, by name."""
+        commands = [("HGETALL", self._leases_key), ("HGETALL", self._heartbeats_key), ("TIME",)]
+        stored_leases, stored_heartbeats, time = self.store.pipeline(commands)
         leases = {name: json.loads(stored) for name, stored in as_dict(stored_leases).items()}
-        notes = as_dict(stored_notes)
+        heartbeats = as_dict(stored_heartbeats)
         return {
-            name: Member(lease.get("holder", "an unknown process"), json.loads(notes.get(name, "{}")))
+            name: LiveRole(lease.get("holder", "an unknown process"), json.loads(heartbeats.get(name, "{}")))
             for name, lease in leases.items()
             if _is_current(lease, _seconds(time))
         }
@@ -217,23 +217,23 @@ class SettingsChangedError(ApexError):
 
 
 class ProgressClient:
-    """Polls a run for an actor or an evaluator. `patience` is how many seconds it may be without a learner."""
+    """Polls a run for an actor or an evaluator. `learner_timeout` is how many seconds it may be without a learner."""
 
-    def __init__(self, run: Run, *, patience: float = math.inf) -> None:
-        self.latest: Progress = run.progress()
+    def __init__(self, run: Run, *, learner_timeout: float = math.inf) -> None:
+        self.latest: RunProgress = run.progress()
         self._run = run
         self._revision = run.manifest.revision
-        self._patience = patience
+        self._timeout = learner_timeout
         self._learner_seen = self.latest.now
 
-    def poll(self) -> Progress:
+    def poll(self) -> RunProgress:
         self.latest = progress = self._run.progress()
         if progress.revision != self._revision:
             raise SettingsChangedError("the learner has changed the run's settings")
         if progress.learner_is_alive or progress.finished:
             self._learner_seen = progress.now
-        elif progress.now - self._learner_seen > self._patience:
-            raise ApexError(f"run {self._run.name!r} has had no learner for {self._patience:g} s: start one")
+        elif progress.now - self._learner_seen > self._timeout:
+            raise ApexError(f"run {self._run.name!r} has had no learner for {self._timeout:g} s: start one")
         return progress
 
 

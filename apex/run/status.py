@@ -14,7 +14,17 @@ from apex.run.demo_buffers import KINDS, demo_buffer_sizes
 from apex.run.events import RETURN_WINDOW, Event
 from apex.run.manifest import RunManifest
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import ACTOR, LEARNER, LEASE_SECONDS, Member, Progress, Run, probe_key, read_manifest, server_time
+from apex.run.state import (
+    ACTOR,
+    LEARNER,
+    LEASE_SECONDS,
+    LiveRole,
+    Run,
+    RunProgress,
+    probe_key,
+    read_manifest,
+    server_time,
+)
 from apex.store.connection import Store
 
 Status = dict[str, Any]
@@ -55,17 +65,17 @@ def look_up_status(address: RunAddress) -> Status:
 
 def read_status(run: Run) -> Status:
     progress = run.progress()
-    members = run.members()
+    live_roles = run.live_roles()
     episodes = run.latest_events("episodes", RETURN_WINDOW)
     if progress.revision != run.manifest.revision:
         run.manifest = read_manifest(run.store, run.name) or run.manifest
     settings = run.manifest.settings
-    learner = members.get(LEARNER)
-    actors = [_actor(name, member, progress) for name, member in members.items() if name.startswith(ACTOR)]
+    learner = live_roles.get(LEARNER)
+    actors = [_actor(name, role, progress) for name, role in live_roles.items() if name.startswith(ACTOR)]
     state, reason = _explain(progress, learner, actors, run.manifest)
     bottleneck = None
-    if state == "running" and learner and progress.anchor:
-        bottleneck = find_bottleneck(learner.note.get("time"), mean_shares(actor["time"] for actor in actors))
+    if state == "running" and learner and progress.baseline:
+        bottleneck = find_bottleneck(learner.heartbeat.get("time"), mean_shares(actor["time"] for actor in actors))
     score, best = run.scores()
     frames_per_step = run.manifest.spaces["frames_per_step"]
     return {
@@ -93,9 +103,9 @@ def read_status(run: Run) -> Status:
             "dropped_updates": progress.replay.dropped,
             **demo_buffer_sizes(run),
         },
-        "learner": {"process": learner.holder, **learner.note} if learner else None,
+        "learner": {"process": learner.holder, **learner.heartbeat} if learner else None,
         "actors": sorted(actors, key=lambda actor: actor["id"]),
-        "clients": _clients(members.values()),
+        "clients": _clients(live_roles.values()),
     }
 
 
@@ -127,27 +137,27 @@ def _idle_status(store: Store, name: str) -> Status:
     }
 
 
-def _actor(name: str, member: Member, progress: Progress) -> dict[str, Any]:
-    note = member.note
-    has_weights = bool(note.get("weights_version"))
+def _actor(name: str, role: LiveRole, progress: RunProgress) -> dict[str, Any]:
+    heartbeat = role.heartbeat
+    has_weights = bool(heartbeat.get("weights_version"))
     return {
         "id": int(name.removeprefix(ACTOR)),
-        "process": member.holder,
-        "steps_per_second": note.get("steps_per_second", 0.0),
-        "seconds_without_step": note.get("seconds_without_step"),
-        "weight_age_updates": max(0, progress.learner_steps - note["weights_steps"]) if has_weights else None,
-        "weight_age_seconds": max(0, progress.now - note["weights_version"] / 1000) if has_weights else None,
-        "waiting_for": note.get("waiting_for"),
-        "error": note.get("error"),
-        "time": note.get("time"),
+        "process": role.holder,
+        "steps_per_second": heartbeat.get("steps_per_second", 0.0),
+        "seconds_without_step": heartbeat.get("seconds_without_step"),
+        "weight_age_updates": max(0, progress.learner_steps - heartbeat["weights_steps"]) if has_weights else None,
+        "weight_age_seconds": max(0, progress.now - heartbeat["weights_version"] / 1000) if has_weights else None,
+        "waiting_for": heartbeat.get("waiting_for"),
+        "error": heartbeat.get("error"),
+        "time": heartbeat.get("time"),
     }
 
 
-def _clients(members: Iterable[Member]) -> list[dict[str, Any]]:
+def _clients(live_roles: Iterable[LiveRole]) -> list[dict[str, Any]]:
     """Sum up each client, which may have episodes with several actors."""
     seen = defaultdict(list)
-    for member in members:
-        for name, client in member.note.get("clients", {}).items():
+    for role in live_roles:
+        for name, client in role.heartbeat.get("clients", {}).items():
             seen[name].append(client)
     return [
         {"name": name, "seconds_silent": min(part["seconds_silent"] for part in parts)}
@@ -163,22 +173,22 @@ def _mean(episodes: list[Event], column: str) -> float | None:
     return mean(finite) if finite else None  # Unlike `fmean`, it cannot overflow.
 
 
-def _seconds_left(progress: Progress, learner: Member, limits: dict[str, Any]) -> float | None:
+def _seconds_left(progress: RunProgress, learner: LiveRole, limits: dict[str, Any]) -> float | None:
     """The time until the nearest limit, at the present rates."""
     budgets = (
-        (limits["steps"], progress.env_steps, learner.note.get("produced_per_second")),
-        (limits["updates"], progress.learner_steps, learner.note.get("updates_per_second")),
+        (limits["steps"], progress.env_steps, learner.heartbeat.get("produced_per_second")),
+        (limits["updates"], progress.learner_steps, learner.heartbeat.get("updates_per_second")),
     )
     times = [(budget - spent) / rate for budget, spent, rate in budgets if budget and rate]
     times += [0.0 for budget, spent, _ in budgets if budget and spent >= budget]
-    until_time_limit = learner.note.get("seconds_left")
+    until_time_limit = learner.heartbeat.get("seconds_left")
     if until_time_limit is not None:
         times.append(until_time_limit)
     return max(0.0, min(times)) if times else None
 
 
 def _explain(
-    progress: Progress, learner: Member | None, actors: list[dict[str, Any]], manifest: RunManifest
+    progress: RunProgress, learner: LiveRole | None, actors: list[dict[str, Any]], manifest: RunManifest
 ) -> tuple[str, str]:
     """The run's state, and the reason for it."""
     if progress.finished:
@@ -187,7 +197,7 @@ def _explain(
         return "paused", "the learner has stopped: start it again to resume"
     if progress.trial and progress.trial.is_final:
         return "running", "training is over, and actors play the final evaluation"
-    learner_waits = learner.note.get("waiting_for") or progress.anchor is None
+    learner_waits = learner.heartbeat.get("waiting_for") or progress.baseline is None
     if not actors and learner_waits:
         command = manifest.command("actor", "--id", "0")
         return "waiting", f"the learner waits for actors, and there are none: start `{command}`"
@@ -200,7 +210,7 @@ def _explain(
     if learner_waits and silence >= _LONG_STEP:
         awaited = actors[0]["waiting_for"] or "the environment"
         return "running", f"no actor has stepped for {silence:,.0f} s: {awaited} is slow, or hangs"
-    if progress.anchor is None:
+    if progress.baseline is None:
         min_size = manifest.settings["replay"]["min_size"]
         return "running", f"the learner waits for actors to fill the replay: {progress.replay.size:,} of {min_size:,}"
     if learner_waits and manifest.settings["env"]["id"] == "remote":
@@ -212,8 +222,8 @@ def _explain(
     return "running", "nobody waits"
 
 
-def mean_shares(members: Iterable[Shares | None]) -> dict[str, float]:
-    known = [shares for shares in members if shares]
+def mean_shares(processes: Iterable[Shares | None]) -> dict[str, float]:
+    known = [shares for shares in processes if shares]
     stages = dict.fromkeys(stage for shares in known for stage in shares)
     return {stage: round(fmean(shares.get(stage, 0) for shares in known), 3) for stage in stages}
 
@@ -281,7 +291,7 @@ def likely_cause(run: Run) -> str:
     return str(errors[0] if errors else status["reason"])
 
 
-def require_progress(before: Progress, after: Progress, limiter: RateLimiter, cause: str) -> None:
+def require_progress(before: RunProgress, after: RunProgress, limiter: RateLimiter, cause: str) -> None:
     """Fail a run that reached its time limit without a new step. Updates count too, if they need no new steps."""
     if after.env_steps > before.env_steps:
         return

@@ -63,7 +63,7 @@ def _with_source(command: Command) -> Command:
 class Store:
     """Sends commands, and sends them again after a broken connection. Safe to share between threads.
 
-    Everything sent through a store must therefore be harmless to repeat. `patience` is how many seconds
+    Everything sent through a store must therefore be harmless to repeat. `retry_timeout` is how many seconds
     one command may wait for the server (`inf` is allowed), and `give_up` can end that wait early.
     """
 
@@ -71,7 +71,7 @@ class Store:
         self,
         url: str,
         *,
-        patience: float = 0,
+        retry_timeout: float = 0,
         reply_timeout: float | None = 5,
         give_up: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -83,7 +83,7 @@ class Store:
         self.was_primary = False
         self.url = url
         self.address = without_password(url)
-        self.patience = patience
+        self.retry_timeout = retry_timeout
 
     def call(self, *command: Argument) -> Any:
         return self.pipeline([command])[0]
@@ -190,7 +190,7 @@ class Store:
         )
         if self._give_up():
             self._given_up = unreachable
-        if self._given_up or waited >= self.patience:
+        if self._given_up or waited >= self.retry_timeout:
             raise unreachable from None
 
 

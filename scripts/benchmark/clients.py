@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 
 from apex.client import Client
-from apex.run.state import Progress, Run, read_manifest
+from apex.run.state import Run, RunProgress, read_manifest
 from apex.store.connection import Store
 from apex.store.server import LocalServer
 from scripts.benchmark.measure import Results
@@ -54,7 +54,7 @@ def _running(url: str, name: str, *commands: list[str]) -> Iterator[None]:
         yield
 
 
-def _wait_until(store: Store, name: str, condition: Callable[[Progress], bool]) -> None:
+def _wait_until(store: Store, name: str, condition: Callable[[RunProgress], bool]) -> None:
     deadline = time.monotonic() + 120
     while not (read_manifest(store, name) and condition(Run.open(store, name).progress())):
         assert time.monotonic() < deadline, f"the run {name!r} does not move"

@@ -48,4 +48,4 @@ class Bench:
 def bench(env: str, *assignments: str) -> Iterator[Bench]:
     spec = plan(Overrides.load(assignments=[f"env.id={env}", *_ENDLESS, *assignments]))
     with LocalServer() as server, tempfile.TemporaryDirectory() as folder:
-        yield Bench(spec, Store(server.url, patience=math.inf), RunFolder(Path(folder)))
+        yield Bench(spec, Store(server.url, retry_timeout=math.inf), RunFolder(Path(folder)))

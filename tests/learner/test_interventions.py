@@ -62,7 +62,7 @@ def test_a_server_that_restarts_from_an_older_save_gets_the_newest_and_the_folde
     own_server, name, folder, monkeypatch
 ):
     monkeypatch.setattr(syncing, "_ITEMS_PER_FILE", 20)
-    run = create_run(Store(own_server.url, patience=30), name, "replay.intervention_capacity=300")
+    run = create_run(Store(own_server.url, retry_timeout=30), name, "replay.intervention_capacity=300")
     loader = DemoLoader(run, folder)
     for first in range(0, 1000, 10):
         intervene(run, range(first, first + 10))

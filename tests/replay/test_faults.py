@@ -97,7 +97,7 @@ def test_a_failover_is_waited_out(each_server, own_server, name, caplog, refusal
 def test_a_replica_named_at_the_start_is_not_waited_for(own_server, caplog, serves_stale_data):
     own_server.call("CONFIG", "SET", "replica-serve-stale-data", serves_stale_data)
     own_server.call("REPLICAOF", "127.0.0.1", free_port())
-    store = Store(own_server.url, patience=5)
+    store = Store(own_server.url, retry_timeout=5)
     store.check_server()
     with pytest.raises(StoreError, match="replica: connect to its primary"):
         store.call("SET", "x", 1)

@@ -282,7 +282,7 @@ def test_a_read_only_or_evicting_server_is_named_as_the_cause(own_server, name):
     with pytest.raises(StoreError, match=r"evict.*noeviction"):
         Replay.open(own_server.url, name)
     own_server.call("REPLICAOF", "127.0.0.1", own_server.port)
-    replay._storage.store.patience = 0.05
+    replay._storage.store.retry_timeout = 0.05
     with pytest.raises(StoreError, match=r"read-only.*primary"):
         add(replay, [1])
 

@@ -29,7 +29,7 @@ def test_a_replaced_member_can_write_nothing(store, name):
 
 def test_a_report_whose_reply_is_lost_counts_once(own_server, name):
     proxy = Proxy(own_server.port)
-    run = create_run(Store(proxy.url, patience=30), name)
+    run = create_run(Store(proxy.url, retry_timeout=30), name)
     proxy.lose_every = 2
     lease = claim(run, "actor 0")
     for score in range(10):
@@ -43,9 +43,9 @@ def test_actors_that_start_together_get_different_ids_and_freed_ones_are_used_ag
     create_run(store, name)
     with ThreadPoolExecutor(16) as pool:
         leases = list(pool.map(lambda _: Lease.claim_any_actor(Run.open(store, name)), range(32)))
-    assert len({lease.member for lease in leases}) == 32
-    next(lease for lease in leases if lease.member == "actor 0").release()
-    assert Lease.claim_any_actor(Run.open(store, name)).member == "actor 0"
+    assert len({lease.role for lease in leases}) == 32
+    next(lease for lease in leases if lease.role == "actor 0").release()
+    assert Lease.claim_any_actor(Run.open(store, name)).role == "actor 0"
 
 
 def test_a_lease_from_a_clock_that_was_ahead_does_not_shut_its_successor_out(store, name):

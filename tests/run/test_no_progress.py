@@ -10,7 +10,7 @@ from apex.run.rate_limiter import RateLimiter
 from apex.run.status import likely_cause, require_progress
 from tests.support.runs import claim, create_run
 
-THROTTLE = RateLimiter(samples_per_insert=1, batch_size=8, min_size=8, flush=8, slack=64, step_budget=100)
+LIMITER = RateLimiter(samples_per_insert=1, batch_size=8, min_size=8, flush=8, error_buffer=64, step_budget=100)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ THROTTLE = RateLimiter(samples_per_insert=1, batch_size=8, min_size=8, flush=8, 
 )
 def test_updates_are_progress_only_where_they_need_no_steps(store, name, change, new_steps, updates, fails):
     before = replace(create_run(store, name).progress(), env_steps=50)
-    arguments = before, replace(before, env_steps=50 + new_steps, learner_steps=updates), replace(THROTTLE, **change)
+    arguments = before, replace(before, env_steps=50 + new_steps, learner_steps=updates), replace(LIMITER, **change)
     if fails:
         with pytest.raises(ApexError, match="without a single new step: it hangs"):
             require_progress(*arguments, "it hangs")

@@ -6,44 +6,50 @@ import pytest
 from apex.errors import UsageError
 from apex.replay.storage import Stats
 from apex.run.rate_limiter import RateLimiter
-from apex.run.state import Baseline, Progress
+from apex.run.state import Baseline, RunProgress
 
-THROTTLE = RateLimiter(samples_per_insert=4, batch_size=32, min_size=100, flush=8, slack=20, step_budget=None)
+LIMITER = RateLimiter(samples_per_insert=4, batch_size=32, min_size=100, flush=8, error_buffer=20, step_budget=None)
 
 
-def progress(inserted, learner_steps=0, anchor=None, *, size=None, epoch=0):
+def progress(inserted, learner_steps=0, baseline=None, *, size=None, epoch=0):
     replay = Stats(inserted if size is None else size, inserted, 0, 0, 1.0, (inserted,), (epoch,))
     counts = {"env_steps": inserted, "learner_steps": learner_steps, "sampled": 0, "episodes": 0, "weights_version": 0}
-    return Progress(**counts, anchor=anchor, revision="", finished="", learner_is_alive=True, replay=replay, now=0)
+    return RunProgress(
+        **counts, baseline=baseline, revision="", finished="", learner_is_alive=True, replay=replay, now=0
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_mix_of_settings_keeps_the_ratio_without_deadlock_or_is_refused(seed):
     rng = np.random.default_rng(seed)
     ratio, batch, flush, actors = (rng.choice(c) for c in ([0.25, 1, 8, 64], [1, 32, 512], [1, 64, 500], [1, 3, 20]))
-    options = {"min_size": int(rng.integers(1, 2000)), "slack": int(rng.integers(1, 1500)), "step_budget": None}
-    if 2 * options["slack"] < batch / ratio + flush:
+    options = {"min_size": int(rng.integers(1, 2000)), "error_buffer": int(rng.integers(1, 1500)), "step_budget": None}
+    if 2 * options["error_buffer"] < batch / ratio + flush:
         with pytest.raises(UsageError, match=r"replay\.slack"):
             RateLimiter(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
         return
-    throttle = RateLimiter(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
+    rate_limiter = RateLimiter(samples_per_insert=ratio, batch_size=batch, flush=flush, **options)
     now, eagerness = progress(0), rng.choice([0.1, 0.9])
     for _ in range(2000):
-        actors_go, learner_goes = not throttle.actors_wait_for(now), not throttle.learner_waits_for(now)
+        actors_go, learner_goes = not rate_limiter.actors_wait_for(now), not rate_limiter.learner_waits_for(now)
         assert actors_go or learner_goes
         if actors_go and (not learner_goes or rng.random() < eagerness):
             after = progress(now.replay.inserted + actors * flush, now.learner_steps)
         else:
             after = replace(now, learner_steps=now.learner_steps + 1)
-        now = replace(after, anchor=throttle.next_anchor(now, after))
-        assert -throttle.slack - batch / ratio <= throttle.lead(now) <= throttle.slack + actors * flush
+        now = replace(after, baseline=rate_limiter.next_baseline(now, after))
+        assert (
+            -rate_limiter.error_buffer - batch / ratio
+            <= rate_limiter.insert_surplus(now)
+            <= rate_limiter.error_buffer + actors * flush
+        )
 
 
 def test_actors_never_wait_below_min_size_nor_with_the_throttle_off():
-    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Baseline(0, 0)))
-    assert THROTTLE.actors_wait_for(progress(10_000, anchor=Baseline(0, 0), size=99)) is None
-    off = replace(THROTTLE, samples_per_insert=0)
-    assert off.actors_wait_for(progress(10_000, anchor=Baseline(0, 0))) is None
+    assert LIMITER.actors_wait_for(progress(10_000, baseline=Baseline(0, 0)))
+    assert LIMITER.actors_wait_for(progress(10_000, baseline=Baseline(0, 0), size=99)) is None
+    off = replace(LIMITER, samples_per_insert=0)
+    assert off.actors_wait_for(progress(10_000, baseline=Baseline(0, 0))) is None
     assert off.learner_waits_for(progress(100, 10_000, Baseline(100, 0))) is None
 
 
@@ -52,14 +58,14 @@ def test_actors_never_wait_below_min_size_nor_with_the_throttle_off():
 )
 def test_a_resumed_learner_neither_bursts_nor_stalls(previous):
     now = progress(5000, 50)
-    assert THROTTLE.lead(replace(now, anchor=THROTTLE.next_anchor(previous, now))) == 0
+    assert LIMITER.insert_surplus(replace(now, baseline=LIMITER.next_baseline(previous, now))) == 0
 
 
 @pytest.mark.parametrize("inserted", [100, 101, 124, 131, 500])
 @pytest.mark.parametrize("budget", [None, 100])
 def test_the_allowance_is_the_updates_that_a_learner_would_take_one_by_one(inserted, budget):
-    limiter = replace(THROTTLE, step_budget=budget)
+    limiter = replace(LIMITER, step_budget=budget)
     start = now = progress(inserted, 0, Baseline(100, 0))
-    while not (limiter.learner_waits_for(now) or (budget and limiter.lead(now) <= 0)):
+    while not (limiter.learner_waits_for(now) or (budget and limiter.insert_surplus(now) <= 0)):
         now = replace(now, learner_steps=now.learner_steps + 1)
     assert limiter.updates_allowed(start) == now.learner_steps

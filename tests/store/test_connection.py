@@ -22,7 +22,7 @@ def test_a_patient_store_waits_for_the_server_and_says_so(own_server, caplog):
     starter = threading.Timer(0.3, own_server.restart)
     starter.start()
     simulators_generator = random.getstate()
-    assert Store(own_server.url, patience=60).call("PING") == b"PONG"
+    assert Store(own_server.url, retry_timeout=60).call("PING") == b"PONG"
     starter.join()
     assert random.getstate() == simulators_generator
     assert "waiting for Redis" in caplog.text
@@ -32,7 +32,7 @@ def test_a_wrong_password_is_not_waited_out():
     with LocalServer({"requirepass": 'a "b" \\c'}) as server:
         assert Store(server.url).call("PING") == b"PONG"
         with pytest.raises(StoreError, match="refused the login") as refusal:
-            Store(server.url.partition("?")[0] + "?password=hunter2", patience=float("inf")).call("PING")
+            Store(server.url.partition("?")[0] + "?password=hunter2", retry_timeout=float("inf")).call("PING")
     assert "hunter2" not in str(refusal.value)
 
 
@@ -80,9 +80,9 @@ def test_a_transfer_may_outlast_the_timeout_in_both_directions(scheme, tmp_path)
 
 def test_a_transfer_may_lie_in_a_proxys_buffers_for_longer_than_the_timeout(own_server):
     with closing(Proxy(own_server.port)) as proxy:
-        store = Store(proxy.url, patience=30, reply_timeout=0.2)
+        store = Store(proxy.url, retry_timeout=30, reply_timeout=0.2)
         store.call("PING")
-        store.patience, proxy.bytes_per_second = 0, 5e5
+        store.retry_timeout, proxy.bytes_per_second = 0, 5e5
         assert store.call("EXISTS", bytes(250_000)) == 0
 
 

@@ -151,7 +151,7 @@ class Commands:
         return self.folder / "all.npz"
 
     def store(self):
-        return Store(self.url, patience=30)
+        return Store(self.url, retry_timeout=30)
 
     def status(self):
         with closing(self.store()) as store:

@@ -31,8 +31,8 @@ def resolved(overrides, stored=None):
         return plan(overrides, folder).settings
 
 
-def claim(run, member):
-    return Lease.claim(Run.open(run.store, run.name), member, threading.Event())
+def claim(run, role):
+    return Lease.claim(Run.open(run.store, run.name), role, threading.Event())
 
 
 def report_episodes(lease, returns):

@@ -25,7 +25,7 @@ class Server:
     def __init__(self, apex):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
-        self.store = Store(self.url, patience=30)
+        self.store = Store(self.url, retry_timeout=30)
         self.dump = apex.folder / "runs" / f".server-{self.port}" / "dump.rdb"
         self._apex = apex
 

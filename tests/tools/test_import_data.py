@@ -56,13 +56,13 @@ def test_steps_become_transitions_and_an_export_comes_back_whole(run, store, nam
 
 
 def test_an_import_makes_nobody_wait_and_owes_no_updates(run, tmp_path):
-    throttle, empty = Settings.from_sections(run.manifest.settings).throttle(), run.progress()
+    rate_limiter, empty = Settings.from_sections(run.manifest.settings).rate_limiter(), run.progress()
     np.savez(tmp_path / "steps.npz", **STEPS)
     import_into(run, str(tmp_path / "steps.npz"))
-    anchor = throttle.next_anchor(empty, run.progress())
+    baseline = rate_limiter.next_baseline(empty, run.progress())
     import_into(run, str(tmp_path / "steps.npz"))
     assert run.progress().replay.size == 10
-    assert anchor and throttle.lead(replace(run.progress(), anchor=anchor)) == 0
+    assert baseline and rate_limiter.insert_surplus(replace(run.progress(), baseline=baseline)) == 0
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

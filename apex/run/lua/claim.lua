@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Take a member's lease if nobody holds it. Generations rise with the clock, so they also rise across a
+-- Take a role's lease if nobody holds it. Generations rise with the clock, so they also rise across a
 -- server that lost its data.
 --
 -- ARGV[4]  a random token, by which a resend is recognised
@@ -16,6 +16,6 @@ if lease.token ~= ARGV[4] and (lease.expires <= now or lease.expires > now + lea
     holder = ARGV[5],
   }
   save_lease(now + lease_ms)
-  redis.call('HDEL', NOTES, member)
+  redis.call('HDEL', HEARTBEATS, role)
 end
 return cjson.encode(lease)

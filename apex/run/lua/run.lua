@@ -1,12 +1,12 @@
--- Shared by the scripts that a run's members call.
+-- Shared by the scripts that a run's roles call.
 --
 -- KEYS     the run's keys, as named below; a script that appends events gets their stream after them
 -- ARGV[1]  the run's uid
--- ARGV[2]  the member's name, such as 'learner' or 'actor 3'
+-- ARGV[2]  the role's name, such as 'learner' or 'actor 3'
 -- ARGV[3]  how long a lease lasts, in milliseconds
 
-local STATE, LEASES, NOTES, WEIGHTS = unpack(KEYS)
-local member, lease_ms = ARGV[2], tonumber(ARGV[3])
+local STATE, LEASES, HEARTBEATS, WEIGHTS = unpack(KEYS)
+local role, lease_ms = ARGV[2], tonumber(ARGV[3])
 
 if redis.call('HGET', STATE, 'uid') ~= ARGV[1] then
   return redis.error_reply('APEX_MISSING the run is gone: it was deleted, or the server restarted without it')
@@ -16,11 +16,11 @@ end
 local time = redis.call('TIME')
 local now = tonumber(time[1]) * 1000 + math.floor(tonumber(time[2]) / 1000)
 
-local lease = cjson.decode(redis.call('HGET', LEASES, member) or '{"generation":0,"expires":0,"starts":0}')
+local lease = cjson.decode(redis.call('HGET', LEASES, role) or '{"generation":0,"expires":0,"starts":0}')
 
 local function save_lease(expires)
   lease.expires = expires
-  redis.call('HSET', LEASES, member, cjson.encode(lease))
+  redis.call('HSET', LEASES, role, cjson.encode(lease))
 end
 
 -- The error for a caller that has been replaced, or nil. A lease that merely lapsed is still the caller's,
@@ -28,7 +28,7 @@ end
 local function replaced(generation)
   generation = tonumber(generation)
   if lease.generation > generation then
-    return redis.error_reply('APEX_REPLACED ' .. (lease.holder or 'another process') .. ' has taken over as ' .. member)
+    return redis.error_reply('APEX_REPLACED ' .. (lease.holder or 'another process') .. ' has taken over as ' .. role)
   elseif lease.generation < generation then
     lease.generation, lease.sequence = generation, 0
   end
