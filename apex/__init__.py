@@ -6,11 +6,10 @@ from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent
-    from apex.api import evaluate, train
+    from apex.api import Progress, evaluate, train
     from apex.config.encoders import register_encoder
     from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
-    from apex.results import Progress
     from apex.tools.load_policy import load_policy
 
 __version__ = "0.2.0"
@@ -27,7 +26,7 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    Progress="results",
+    Progress="api",
     Recorder="demos.recording",
     evaluate="api",
     load_policy="tools.load_policy",

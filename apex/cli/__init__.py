@@ -2,10 +2,9 @@
 
 import click
 
-from apex.cli.inspect import config, evaluate, monitor, status
 from apex.cli.processes import actor, learner, rollout, server, train
-from apex.cli.results import check, doctor, plot, policy
-from apex.cli.stored import replay, rm, runs
+from apex.cli.runs import monitor, replay, rm, runs, status
+from apex.cli.tools import check, config, doctor, evaluate, plot, policy
 from apex.launch.command import collect_less_garbage
 
 

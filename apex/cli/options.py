@@ -25,7 +25,7 @@ SEED = click.IntRange(0, 2**64 - 1)
 
 
 def duration(text: str | float) -> float:
-    """Seconds. As a click type, it is also given the default."""
+    """Read a duration as seconds. As a click type, it is also given the default, which is a number."""
     from apex.config.sources import parse_duration
 
     try:
@@ -35,9 +35,10 @@ def duration(text: str | float) -> float:
 
 
 def count(text: str) -> int:
-    """A positive whole number, which may be written as 1e6 or 1_000_000."""
+    """Read a positive whole number, which may be written as 1e6 or 1_000_000."""
     with suppress(InvalidOperation):
-        if 1 <= (number := Decimal(text)) < 2**63 and number == int(number):
+        number = Decimal(text)
+        if 1 <= number < 2**63 and number == int(number):
             return int(number)
     raise click.BadParameter(f"{text!r} is not a whole number of at least 1 and below 2^63")
 
@@ -99,7 +100,7 @@ _SETTINGS_OPTIONS = (
     click.option("--config", "config_file", type=FILE, help="A TOML file of settings."),
     click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="One setting; see `apex config`."),
     click.option("--steps", type=count, help="End after this many environment steps. [default: the preset's]"),
-    click.option("--stop-at-return", type=float, help="End at this mean return of the last 100 episodes."),
+    click.option("--stop-at-return", type=float, help="End once the score has reached this."),
     click.option("--time-limit", type=duration, help="End after this long, such as 48h."),
     click.option("--seed", type=int, help="Seeds the learner and the actors. [default: 0]"),
     click.option("--device", help="The learner's. [default: CUDA if it works, else the CPU]"),
@@ -110,7 +111,7 @@ _SETTINGS_OPTIONS = (
 
 
 def settings_options(command: Command) -> Command:
-    """Adds the options that say what to run. The command gets `load_overrides`, which reads them all."""
+    """Add the options that say what to run. The command gets `load_overrides`, which reads them all."""
 
     @functools.wraps(command)
     def wrapped(config_file: Path | None, assignments: list[str], imports: list[str], **options: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -51,7 +51,7 @@ def train(
     if url and save_every:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
-        from apex.envs.code_bundle import CodeBundle
+        from apex.envs.isolation import CodeBundle
         from apex.launch.train import TrainOptions, prepare, run_training
 
         overrides = load_overrides()
@@ -73,7 +73,8 @@ def train(
         stop.resume_options = [f"--out={folder.path}"]
         if serial:
             with importing_torch():
-                import apex.launch.serial  # noqa: F401
+                import apex.actor.build
+                import apex.learner.build  # noqa: F401
         run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
         if folder.label():
             _name_results(folder)
@@ -153,7 +154,7 @@ def actor(
     """Join a run, and act in it. The settings come from the run."""
     role = "actor" if actor_id is None else f"actor {actor_id}"
     with until_signalled("actors" if count else role, deadline=12 if count else 9, user_code=not count) as stop:
-        from apex.envs.code_bundle import CodeBundle
+        from apex.envs.isolation import CodeBundle
         from apex.launch.launchers import LocalLauncher
         from apex.launch.roles import RoleSpec, run_role
         from apex.launch.supervisor import run_actors
@@ -186,13 +187,17 @@ def actor(
 def rollout(
     run_dir: Path | None,
     env: str | None,
+    envs: int,
+    episodes: int | None,
+    greedy: bool,
+    seed: int | None,
+    actor: int,
     config_file: Path | None,
     assignments: list[str],
     imports: list[str],
     url: str | None,
     name: str | None,
     wait: float,
-    **how: Any,
 ) -> None:
     """Play environments as a client of a run with --env remote. It needs no torch."""
     with until_signalled("rollout", deadline=9, user_code=True) as stop:
@@ -202,7 +207,8 @@ def rollout(
 
         flags = {"env.id": env} if env else {}
         overrides = Overrides.load(config=config_file, assignments=assignments, flags=flags, imports=imports)
-        run_rollout(overrides, RunAddress.find(url, name, run_dir, wait), stop, **how)
+        address = RunAddress.find(url, name, run_dir, wait)
+        run_rollout(overrides, address, stop, envs=envs, episodes=episodes, greedy=greedy, seed=seed, actor=actor)
 
 
 @click.command()
@@ -218,12 +224,27 @@ def rollout(
 )
 @click.option("--max-memory", metavar="SIZE", help="Refuse inserts beyond this, such as 8gb. Nothing is evicted.")
 @click.option("--save-every", type=options.duration, help="Between saves. [default: 10s, or 20 times what one takes]")
-def server(**how: Any) -> None:
+def server(
+    port: int,
+    bind: str,
+    password_file: Path | None,
+    folder: Path | None,
+    max_memory: str | None,
+    save_every: float | None,
+) -> None:
     """Run a Redis that is set up for replay."""
     with until_signalled("server") as stop:
         from apex.launch.server import run_server
 
-        run_server(stop, **how)
+        run_server(
+            stop,
+            port=port,
+            bind=bind,
+            password_file=password_file,
+            folder=folder,
+            max_memory=max_memory,
+            save_every=save_every,
+        )
 
 
 def _name_results(folder: RunFolder) -> None:

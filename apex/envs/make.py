@@ -17,12 +17,11 @@ from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.lazy import install_hint
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.code_bundle import CodeBundle
 from apex.envs.convert import ListOrTuple, may_be_masked
 from apex.envs.failing import refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
-from apex.envs.isolation import Env, close_all, close_idle_envs, idle_envs, imported_so_far, release
+from apex.envs.isolation import CodeBundle, Env, close_all, close_idle_envs, idle_envs, imported_so_far, release
 from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_statistics
 from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium
 from apex.envs.parallel import ParallelEnvs

@@ -15,9 +15,8 @@ from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
 from apex.core.process import Parent, ProcessDiedError, Subprocess
 from apex.core.steps import TimeStep, join_rows
-from apex.envs.code_bundle import CodeBundle
 from apex.envs.failing import FailureCount, HangCount, new_seeds
-from apex.envs.isolation import SECONDS_TO_CLOSE, boundary
+from apex.envs.isolation import SECONDS_TO_CLOSE, CodeBundle, boundary
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import (
     INTERRUPT,

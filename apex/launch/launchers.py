@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from apex.core.process import Parent, Subprocess
-from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import CodeBundle
 from apex.errors import ApexError
 from apex.launch.command import collect_less_garbage, until_signalled
 from apex.launch.roles import RoleSpec, run_role

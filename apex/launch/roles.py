@@ -21,8 +21,7 @@ from apex.config.sections import REMOTE
 from apex.config.settings import Settings, Values
 from apex.core.process import Parent, Subprocess
 from apex.core.signals import Stop
-from apex.envs.code_bundle import CodeBundle
-from apex.envs.isolation import boundary
+from apex.envs.isolation import CodeBundle, boundary
 from apex.envs.registry import family, find_spec, is_built_in
 from apex.envs.watchdog import watchdog
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper

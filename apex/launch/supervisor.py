@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import CodeBundle
 from apex.errors import ApexError, UsageError
 from apex.launch.command import EXIT_HUNG, EXIT_USAGE
 from apex.launch.launchers import Exit, Launcher

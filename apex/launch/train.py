@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -18,10 +19,12 @@ from apex.config.sections import REMOTE, ActorSettings
 from apex.config.sources import Overrides
 from apex.core.files import absolute
 from apex.core.host import half_the_cores
+from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.demos.loading import add_demos
-from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import CodeBundle, boundary
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
+from apex.launch.command import first_start
 from apex.launch.launchers import Launcher, LocalLauncher
 from apex.launch.planning import plan_offline, plan_on_server
 from apex.launch.roles import RoleSpec
@@ -73,14 +76,13 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
         find_server()
     if options.name is not None:
         check_name(options.name)
-    spec = plan_offline(
-        options.overrides, RunFolder(options.out) if options.out else None, steps_here=options.steps_here
-    )
+    named_folder = RunFolder(options.out) if options.out else None
+    spec = plan_offline(options.overrides, named_folder, steps_here=options.steps_here)
     if spec is None and options.overrides.values.get("env.spaces_from_actor"):
         raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here")
     if spec and spec.settings.actor.device != "auto":
         check_device(spec.settings.actor.device)  # A learner does not check it, since its actors may be elsewhere.
-    folder = RunFolder(options.out or _new_folder(spec.settings.env.id if spec else REMOTE))
+    folder = named_folder or RunFolder(_new_folder(spec.settings.env.id if spec else REMOTE))
     if folder.label() is None:
         folder.check_owner(None, options.name or "")  # Before a private server could take its files for its own.
     if not folder.try_lock("train"):
@@ -123,9 +125,7 @@ def run_training(
         add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if options.serial:
-            from apex.launch.serial import run_serially  # A supervisor does without torch.
-
-            run_serially(spec, store, name, folder, options.actors or 1, stop, show, on_progress)
+            _run_serially(spec, store, name, folder, options.actors or 1, stop, show, on_progress)
         else:
             roles = _roles(options, spec, address, folder)
             launcher = stack.enter_context(closing(LocalLauncher(actors=len(roles) - 1)))
@@ -146,10 +146,10 @@ def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: Ru
     actors = options.actors
     if actors is None:
         actors = 1 if settings.env.id == REMOTE else _default_actors(settings.actor)
-    run = spec.to_dict()
     # A private server without actors is there to import items into.
     expects_steps = actors > 0 or not is_private(address.url)
-    learner = replace(RoleSpec.at(address, "learner"), run=run, folder=str(folder.path), expects_steps=expects_steps)
+    learner = RoleSpec.at(address, "learner")
+    learner = replace(learner, run=spec.to_dict(), folder=str(folder.path), expects_steps=expects_steps)
     device = settings.learner.device if settings.actor.device == "auto" else None
     actor = replace(RoleSpec.at(address, "actor"), device=device)
     return [learner, *(replace(actor, actor_id=index) for index in range(actors))]
@@ -196,6 +196,49 @@ def _supervise(
             time.sleep(0.25)
     if not (learner.is_done or (learner.was_interrupted and should_stop())):
         raise learner.failure()
+
+
+def _run_serially(
+    spec: RunSpec,
+    store: Store,
+    name: str,
+    folder: RunFolder,
+    actors: int,
+    stop: Stop,
+    show: View,
+    on_progress: OnProgress,
+) -> None:
+    """Run the learner and the actors by turns in this process, so that a debugger works and a seed fixes the result."""
+    from apex.actor.build import open_actor  # A supervisor does without torch.
+    from apex.learner.build import open_learner
+
+    with ExitStack() as stack:
+        learner = stack.enter_context(
+            open_learner(spec, store, name, folder, stop, scheduler=INLINE, started=first_start())
+        )
+        stack.enter_context(stop.rescuing(learner.save))
+        steps = [learner.step]
+        for actor_id in range(actors):
+            # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
+            actor = stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, scheduler=INLINE))
+            steps.append(actor.step)
+        run = Run.open(store, name)
+        unseen: deque[Status] = deque(maxlen=1)
+
+        def show_status() -> None:
+            status = read_status(run)
+            unseen.append(status)
+            show(status)
+
+        stack.enter_context(closing(BackgroundTasks())).add(show_status, every=0.25)
+        while not (stop.is_set() or learner.is_finished):
+            for step in steps:
+                step()
+            if unseen:
+                with boundary.in_callback():
+                    reason = on_progress(unseen.pop())
+                if reason:
+                    run.request_stop(reason)
 
 
 @contextmanager

@@ -71,7 +71,6 @@ def run_learner(
     started: float | None = None,
 ) -> None:
     """Train until the run ends or `stop` is set. If the server loses the run, restore it and go on."""
-    """Train until the run ends or `stop` is set. If the server loses the run, restore it."""
     with closing(address.connect(stop)) as store:
         while not stop.is_set():
             try:

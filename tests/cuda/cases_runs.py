@@ -1,6 +1,5 @@
 """Whole runs, the ranks of a learner and the doctor, on the simulated device."""
 
-import json
 import os
 from types import SimpleNamespace
 
@@ -22,7 +21,7 @@ from apex.learner.build import open_learner
 from apex.run.checkpoints import load_checkpoint
 from apex.run.folder import RunFolder
 from apex.run.state import Run
-from apex.tools.doctor import comparison, proof
+from apex.tools import compare_update, doctor
 from tests.support.agents import VECTORS, make_agent, random_batch, update
 from tests.support.simulated_cuda.streams import watching
 
@@ -126,16 +125,16 @@ def test_a_rank_that_dies_is_an_error_that_leaves_the_weights_whole(dies, monkey
 def prove_r2d2(monkeypatch, caplog):
     """The doctor's finding on the update of R2D2. Its child's work is done in this process, which has the device."""
 
-    def run_here(module, *assignments, deadline):
-        return json.dumps(comparison.compare(plan(Overrides.load(assignments=assignments)))), caplog.text
+    def run_here(function, assignments, deadline):
+        return compare_update.compare(plan(Overrides.load(assignments=assignments))), caplog.text
 
-    case = proof.CASES["r2d2"]
-    monkeypatch.setattr(proof, "CASES", {"r2d2": case._replace(steps=0)})
-    monkeypatch.setattr(proof, "_python", run_here)
-    monkeypatch.setattr(comparison, "_UPDATES", 6)
-    monkeypatch.setattr(comparison, "_BLOCKS", 8)
-    monkeypatch.setattr(comparison, "_updates_per_second", lambda *_: 0)
-    return lambda: next(proof.prove("cuda:1"))
+    case = doctor.CASES["r2d2"]
+    monkeypatch.setattr(doctor, "CASES", {"r2d2": case._replace(steps=0)})
+    monkeypatch.setattr(doctor, "_in_child", run_here)
+    monkeypatch.setattr(compare_update, "_UPDATES", 6)
+    monkeypatch.setattr(compare_update, "_BLOCKS", 8)
+    monkeypatch.setattr(compare_update, "_updates_per_second", lambda *_: 0)
+    return lambda: next(doctor.prove("cuda:1"))
 
 
 def test_the_doctor_is_content_with_r2d2_since_it_is_replayed(prove_r2d2):

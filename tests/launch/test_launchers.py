@@ -5,7 +5,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import CodeBundle
 from apex.errors import UsageError
 from apex.launch.launchers import LocalLauncher
 from apex.launch.roles import RoleSpec

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from apex.envs.code_bundle import CodeBundle
+from apex.envs.isolation import CodeBundle
 from apex.errors import ApexError, UsageError
 from apex.launch import supervisor
 from apex.launch.command import EXIT_HUNG

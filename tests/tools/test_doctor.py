@@ -6,11 +6,11 @@ import torch
 
 from apex.config.sources import Overrides
 from apex.launch.planning import plan
-from apex.tools.doctor import checks, comparison, proof
+from apex.tools import compare_update, doctor
 
 
 def findings(url=None, device="auto"):
-    return {finding.topic: finding for finding in checks.check_machine(url, device)}
+    return {finding.topic: finding for finding in doctor.check_machine(url, device)}
 
 
 def program(folder, name, output):
@@ -33,7 +33,7 @@ def test_each_fault_comes_with_its_remedy_and_no_password(tmp_path, monkeypatch)
     for name, value in {"PATH": tmp_path, "XDG_CACHE_HOME": tmp_path, "CXX": "/bin/false"}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(checks.metadata, "requires", lambda _: ["numpy>=99", "absent; extra == 'dev'"])
+    monkeypatch.setattr(doctor.metadata, "requires", lambda _: ["numpy>=99", "absent; extra == 'dev'"])
     monkeypatch.setattr("apex.agents.devices._fault", lambda _: "The NVIDIA driver on your system is too old")
     report = "\n".join(map(str, findings(f"unix://:hunter2@{tmp_path}/none.sock").values()))
     for wanted in (
@@ -49,17 +49,25 @@ def test_each_fault_comes_with_its_remedy_and_no_password(tmp_path, monkeypatch)
 
 
 def test_the_comparison_notices_an_update_that_never_refreshes_its_target(monkeypatch):
-    spec = plan(Overrides.load(assignments=[*proof.CASES["dqn"].settings, "learner.device=cpu"]))
-    monkeypatch.setattr(comparison, "_updates_per_second", lambda *_: 0)
-    assert comparison.compare(spec)["difference"] < 1e-3
-    monkeypatch.setattr(comparison.Trainer, "compile", lambda self, _: setattr(self, "_refresh_target", lambda: None))
-    assert comparison.compare(spec)["difference"] > proof._TOLERANCE
+    spec = plan(Overrides.load(assignments=[*doctor.CASES["dqn"].settings, "learner.device=cpu"]))
+    monkeypatch.setattr(compare_update, "_updates_per_second", lambda *_: 0)
+    assert compare_update.compare(spec).difference < 1e-3
+    monkeypatch.setattr(
+        compare_update.Trainer, "compile", lambda self, _: setattr(self, "_update_target", lambda: None)
+    )
+    assert compare_update.compare(spec).difference > doctor._TOLERANCE
 
 
 def test_a_proof_keeps_to_its_time():
-    first, *others = proof.prove("cpu", seconds=0.05)
+    first, *others = doctor.prove("cpu", seconds=0.05)
     assert (first.verdict, first.text) == ("FAILED", "it did not finish in time")
     assert others and all("no time left" in finding.text for finding in others)
+
+
+def test_a_step_that_fails_is_a_finding_with_its_cause(monkeypatch):
+    monkeypatch.setattr(doctor, "CASES", {"odd": doctor.Case(("agent.n_step=0",), 10, is_compared=False)})
+    (finding,) = doctor.prove("cpu")
+    assert (finding.verdict, finding.topic) == ("FAILED", "odd run") and "agent.n_step" in finding.text
 
 
 def test_the_command_fails_for_a_device_that_is_not_there_and_proves_nothing(apex):
@@ -68,8 +76,8 @@ def test_the_command_fails_for_a_device_that_is_not_there_and_proves_nothing(ape
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name, case in proof.CASES.items() if case.on_cpu])
+@pytest.mark.parametrize("name", [name for name, case in doctor.CASES.items() if case.on_cpu])
 def test_the_cpu_is_proved(name, compiler, monkeypatch):
-    monkeypatch.setattr(proof, "CASES", {name: proof.CASES[name]})
-    found = list(proof.prove("cpu", seconds=800))  # The other tests keep the cores busy.
+    monkeypatch.setattr(doctor, "CASES", {name: doctor.CASES[name]})
+    found = list(doctor.prove("cpu", seconds=800))  # The other tests keep the cores busy.
     assert found[-1].topic == f"{name} run" and all(finding.verdict == "ok" for finding in found), found

@@ -1,4 +1,4 @@
-"""The commands that work with what a server holds."""
+"""The commands that look at runs, and work with what a server holds."""
 
 import json
 import signal
@@ -10,11 +10,65 @@ from pathlib import Path
 import click
 
 from apex.cli import options
-from apex.launch.command import errors_as_exit_codes
-from apex.report.text import runs_text
+from apex.launch.command import errors_as_exit_codes, until_signalled
+from apex.report.text import runs_text, status_text
 from apex.run import catalog
+from apex.run.folder import RunFolder
 from apex.store.address import DEFAULT_URL
 from apex.store.connection import Store
+
+
+@click.command()
+@options.run_dir_argument
+@click.option("--out", type=options.FOLDER, help="For the CSV files and the plot. Without it, progress is only shown.")
+@click.option("--once", is_flag=True, help="Catch up, and exit.")
+@click.option("--serve", is_flag=True, help="Also show a live page, on this machine only.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8380, show_default=True, help="For --serve.")
+@click.option("--tensorboard", is_flag=True, help="Also write TensorBoard events into --out.")
+@options.redis_option()
+@options.run_option()
+@options.wait_option
+def monitor(
+    run_dir: Path | None,
+    out: Path | None,
+    once: bool,
+    serve: bool,
+    port: int,
+    tensorboard: bool,
+    url: str | None,
+    name: str | None,
+    wait: float,
+) -> None:
+    """Show a run's progress, and write its CSV files, plot and report."""
+    if serve and once:
+        raise click.UsageError("--serve goes on until it is stopped: leave out --once")
+    if tensorboard and not out:
+        raise click.UsageError("--tensorboard needs --out, the folder to write to")
+    with until_signalled("monitor") as stop:
+        from apex.report.monitor import run_monitor, serve_monitor
+        from apex.run.connecting import RunAddress
+
+        address = RunAddress.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
+        folder = RunFolder(out) if out else None
+        if serve:
+            serve_monitor(address, folder, stop, port=port, tensorboard=tensorboard)
+        else:
+            run_monitor(address, folder, stop, once=once, tensorboard=tensorboard)
+
+
+@click.command()
+@options.run_dir_argument
+@options.json_option
+@options.redis_option()
+@options.run_option()
+def status(run_dir: Path | None, as_json: bool, url: str | None, name: str | None) -> None:
+    """Show who is alive, and who waits for whom."""
+    with errors_as_exit_codes("status"):
+        from apex.run.connecting import RunAddress
+        from apex.run.status import look_up_status
+
+        found = look_up_status(RunAddress.find(url, name, run_dir, wait=0))
+        click.echo(json.dumps(found, indent=2) if as_json else status_text(found))
 
 
 @click.command()

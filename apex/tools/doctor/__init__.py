@@ -1,1 +1,0 @@
-"""`apex doctor`: checks a machine, and can prove a device."""
