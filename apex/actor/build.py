@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from apex.actor.compiling import compiling
-from apex.actor.limiter import Limiter
-from apex.actor.loop import STAGES, Actor, InFlight
+from apex.actor.loop import STAGES, Actor, InFlight, Limiter
 from apex.actor.outbox import ActorStatistics, Outbox
 from apex.actor.trials import ActorPolicy, TrialClient
 from apex.actor.writer import Writer, WriterProcess
@@ -97,9 +96,16 @@ def open_actor(
         actor = _build(lease, settings, writer, place, scheduler, shared, stack)
         # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
         if place.type == "cpu" and not actor.clients:
-            options: Any = {"asked": settings.actor.compile, "serial": scheduler.is_inline}
             stack.enter_context(
-                compiling("acting", [actor.policy], settings, place, wait=lambda: not stop.is_set(), **options)
+                compiling(
+                    "acting",
+                    [actor.policy],
+                    settings,
+                    place,
+                    asked=settings.actor.compile,
+                    wait=lambda: not stop.is_set(),
+                    serial=scheduler.is_inline,
+                )
             )
         stack.enter_context(stop.rescuing(actor.finish, writer.close))
         try:

@@ -80,12 +80,11 @@ class Outbox:
         """Count a step, and note its failures and these `episodes`. A final evaluation is no part of training."""
         for env_id, cause in step.failures.items():
             self._note_failure(env_id, cause)
-        steps = step.steps
         if not is_training:
-            self._uncounted_steps += steps
+            self._uncounted_steps += step.steps
             return
-        self.steps += steps
-        self._next.env_steps += steps
+        self.steps += step.steps
+        self._next.env_steps += step.steps
         if np.count_nonzero(step.intervened):
             self._has_interventions = True
         for episode in episodes:

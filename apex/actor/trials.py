@@ -70,7 +70,8 @@ class ActorPolicy:
     def observe(self, step: TimeStep) -> list[Episode]:
         """Hear of a step. Returns the episodes of training that it has ended: those that mostly explored."""
         self._exploring.observe(step)
-        self._ages[step.env_ids] += 1
+        has_all = len(step.env_ids) == len(self._ages)
+        self._ages[slice(None) if has_all else step.env_ids] += 1  # A slice is much faster.
         if self._trial:
             self._greedy.observe(step)
             self._returns[step.env_ids] += step.rewards

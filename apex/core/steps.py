@@ -85,6 +85,8 @@ class TimeStep:
     """Whether the episode is over without a score. Its last step may still be valid."""
     intervened: Array
     """Whether the environment executed another action than the one that it was sent."""
+    steps: int
+    """The number of valid rows."""
     final_observations: Array | None = None
     """Where the step led, in the rows that terminated or were truncated. None if there are no such rows."""
     episodes: list[Episode] = field(default_factory=list)
@@ -98,11 +100,7 @@ class TimeStep:
     def of(cls, env_ids: Array, actions: Array, rewards: Array, observations: Array) -> "TimeStep":
         """Make a step in which every row is valid, and no episode ends."""
         no = np.zeros(len(env_ids), bool)
-        return cls(env_ids, actions, rewards, observations, no, no.copy(), ~no, no.copy(), no.copy())
-
-    @property
-    def steps(self) -> int:
-        return int(np.count_nonzero(self.valid))
+        return cls(env_ids, actions, rewards, observations, no, no.copy(), ~no, no.copy(), no.copy(), len(no))
 
     @property
     def ended(self) -> Array:
@@ -132,9 +130,14 @@ class TimeStep:
         self.actions[row] = action
         self.intervened[row] = True
 
+    def skip(self, rows: int | slice) -> None:
+        """Mark rows in which no step was taken."""
+        self.valid[rows] = False
+        self.steps = int(np.count_nonzero(self.valid))
+
     def drop(self, rows: int | slice) -> None:
         """Mark rows whose episodes broke off without a step."""
-        self.valid[rows] = False
+        self.skip(rows)
         self.abandoned[rows] = True
 
     def shape_rewards(self, shape: Callable[[Array], Array]) -> None:
@@ -161,7 +164,7 @@ class TimeStep:
         if len(parts) == 1:
             return parts[0]
         arrays: dict[str, Any] = {name: join_rows([getattr(part, name) for part in parts]) for name in _ARRAYS}
-        step = cls(**arrays)
+        step = cls(**arrays, steps=sum(part.steps for part in parts))
         first_row = 0
         for part in parts:
             if part.final_observations is not None:

@@ -1,7 +1,7 @@
 """Gymnasium and PettingZoo environments in this process, stepped one after another."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -72,9 +72,12 @@ class GymEnvs(LockstepEnvs):
     def _finish_step(self, actions: Array) -> TimeStep:
         step = TimeStep.of(self.env_ids, actions, np.zeros(len(actions)), np.empty_like(self.observations))
         listed = actions.tolist()
-        with self._calling():
-            for index in range(len(self._envs)):
-                self._step_one(index, listed, step)
+        with self._isolated():  # This is `_calling`, without the cost of its generator.
+            try:
+                for index in range(len(self._envs)):
+                    self._step_one(index, listed, step)
+            finally:
+                self._board.enter(Call.NONE)
         self._hangs.note_step(ends_episode=bool(step.episodes))
         return step
 
@@ -82,8 +85,8 @@ class GymEnvs(LockstepEnvs):
         """Step one environment, reset it if its episode is over, and fill in its rows."""
         env = self._envs[index]
         adapter = self._adapters[index]
-        first = index * self.spaces.agents
-        rows = slice(first, first + self.spaces.agents)
+        agents = self.spaces.agents
+        first = index * agents
         is_over = False
         try:
             env.begin_step()
@@ -91,8 +94,9 @@ class GymEnvs(LockstepEnvs):
             is_over = adapter.step(stepped, first, actions, self.observations, step)
             env.end_step(ends_episode=is_over)
             if is_over:
-                step.observations[rows] = env.reset(adapter.reset)
+                step.observations[first : first + agents] = env.reset(adapter.reset)
         except FAILURES as error:
+            rows = slice(first, first + agents)
             step.failures[first] = env.explain(error)
             if not is_over:
                 step.drop(rows)
@@ -132,10 +136,14 @@ class GymEnvs(LockstepEnvs):
                 rows.extend(env.start(adapter.reset, seeded=seeded))
         self.observations = np.array(rows)
 
+    def _isolated(self) -> AbstractContextManager[object]:
+        """Give the user's simulators their own global state for a while."""
+        return boundary.in_user_code(self._generators) if self._generators else nullcontext()
+
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """Give the simulators their own global state for a while, and stop timing the last call afterwards."""
-        with boundary.in_user_code(self._generators) if self._generators else nullcontext():
+        """Isolate the simulators, and stop timing their last call afterwards."""
+        with self._isolated():
             try:
                 yield
             finally:

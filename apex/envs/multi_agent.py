@@ -163,7 +163,7 @@ class MultiAgentAdapter:
             if agent in taken:
                 self._note(agent, taken[agent], at, step)
             else:
-                step.valid[at] = False
+                step.skip(at)
                 step.observations[at] = observations[at]
             if agent in newcomers:
                 step.observations[at] = newcomers[agent]

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
-from apex.actor.limiter import Limiter
+from apex.actor.loop import Limiter
 from apex.adders.nstep import NStepAdder
 from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.steps import PolicyOutput
