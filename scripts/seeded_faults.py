@@ -129,7 +129,7 @@ FAULTS = [
     ),
     Fault(
         "secret-in-a-checkpoint",
-        "learner/checkpointer.py",
+        "learner/checkpointing.py",
         "shareable(checkpoint.manifest)",
         "checkpoint.manifest",
         "run/test_withheld.py",

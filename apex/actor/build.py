@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from apex.actor.compiling import compiling
 from apex.actor.loop import STAGES, Actor, InFlight, Limiter
 from apex.actor.outbox import ActorStatistics, Outbox
 from apex.actor.trials import ActorPolicy, TrialClient
 from apex.actor.writer import Writer, WriterProcess
-from apex.agents.devices import choose_device, set_up_torch
+from apex.agents.devices import choose_compiler, choose_device, set_up_torch
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import find_agent, make_agent
 from apex.config.encoders import find_encoder
@@ -96,17 +95,9 @@ def open_actor(
         actor = _build(lease, settings, writer, place, scheduler, shared, stack)
         # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
         if place.type == "cpu" and not actor.clients:
-            stack.enter_context(
-                compiling(
-                    "acting",
-                    [actor.policy],
-                    settings,
-                    place,
-                    asked=settings.actor.compile,
-                    wait=lambda: not stop.is_set(),
-                    serial=scheduler.is_inline,
-                )
-            )
+            asked = settings.actor.compile
+            if compiler := choose_compiler("acting", asked, settings, place, scheduler, lambda: not stop.is_set()):
+                actor.policy.compile(stack.enter_context(closing(compiler)))
         stack.enter_context(stop.rescuing(actor.finish, writer.close))
         try:
             yield actor

@@ -1,16 +1,20 @@
-"""Chooses the device and the precision, and sets torch up for them."""
+"""Chooses the device, the precision and whether to compile, and sets torch up for them."""
 
 import ctypes
 import logging
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from apex.agents.registry import find_agent
+from apex.config.settings import Settings
 from apex.core.process import Parent, Subprocess
+from apex.core.scheduler import Scheduler
 from apex.errors import ApexError, UsageError
+from apex.jit import Compiler
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_HEAVY_ENCODERS = ("nature", "impala")
+"""A CPU spends its time on their convolutions, which compiling does not change."""
 _NOT_CHOSEN = "none"
 """The value of `fp32_precision` until somebody sets a precision, in either of torch's two ways."""
 _NO_GPU = ("Found no NVIDIA driver", "GPUs are available")
@@ -130,6 +136,25 @@ def _has_bfloat16(device: "torch.device") -> bool:
         with torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def choose_compiler(
+    what: str,
+    asked: bool | None,
+    settings: Settings,
+    device: "torch.device",
+    scheduler: Scheduler,
+    wait: Callable[[], bool],
+) -> Compiler | None:
+    """A compiler, if the process is to compile. `asked` is its `compile` setting. `what` and `wait` are passed on.
+
+    Compiled code rounds differently. A serial run must repeat, so it never switches at a moment that chance decides.
+    """
+    suits_cpu = device.type == "cpu" and settings.network.encoder not in _HEAVY_ENCODERS
+    pays = find_agent(settings.agent.kind).compiles and (suits_cpu or device.type == "cuda")
+    if asked or (asked is None and pays and not scheduler.is_inline):
+        return Compiler(what, device, wait=wait if asked else None)
+    return None
 
 
 def set_up_cuda_training(*, repeatable: bool) -> None:

@@ -14,6 +14,7 @@ from apex.jit import foreach
 
 @contextmanager
 def _collective() -> Iterator[None]:
+    """Turn the failure of an exchange into an `ApexError`."""
     try:
         yield
     except RuntimeError as error:
@@ -37,7 +38,7 @@ def has_ranks() -> bool:
 
 
 def average(tensors: list[Tensor]) -> None:
-    """In place, over all ranks, in one exchange. It does nothing in a learner of one process."""
+    """Average the tensors over all ranks, in place and in one exchange. It does nothing with a single rank."""
     if tensors and has_ranks():
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         _meet(flat.device)
@@ -48,7 +49,7 @@ def average(tensors: list[Tensor]) -> None:
 
 
 def lowest(*values: float) -> list[float]:
-    """On the CPU, so that it waits for no GPU."""
+    """The minimum of each value over all ranks. It runs on the CPU, so it waits for no GPU."""
     packed = torch.tensor(values, dtype=torch.float64)
     with _collective():
         distributed.all_reduce(packed, distributed.ReduceOp.MIN)
@@ -56,7 +57,7 @@ def lowest(*values: float) -> list[float]:
 
 
 def broadcast(message: bytes, group: distributed.ProcessGroup) -> bytes:
-    """The message of rank 0. torch's own function for objects would pickle."""
+    """Return the message of rank 0 on every rank. torch's own function for objects would pickle."""
     size = torch.tensor(len(message))
     with _collective():
         distributed.broadcast(size, 0, group)
@@ -68,7 +69,7 @@ def broadcast(message: bytes, group: distributed.ProcessGroup) -> bytes:
 
 
 def copy_from_first(tensors: list[Tensor]) -> None:
-    """In place, from rank 0. It does nothing in a learner of one process."""
+    """Overwrite the tensors with those of rank 0. It does nothing with a single rank."""
     if tensors and has_ranks():
         _meet(tensors[0].device)
         with _collective():

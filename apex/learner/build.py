@@ -7,13 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
 import torch
 
-from apex.actor.compiling import compiling
-from apex.agents.devices import choose_device, choose_precision, set_up_cuda_training, set_up_torch
+from apex.agents.devices import choose_compiler, choose_device, choose_precision, set_up_cuda_training, set_up_torch
 from apex.agents.registry import make_agent
 from apex.agents.trainer import Trainer
 from apex.config.resolving import RunSpec
@@ -31,16 +30,14 @@ from apex.errors import (
     StoreError,
     UsageError,
 )
-from apex.learner.checkpointer import Checkpointer
+from apex.learner.checkpointing import Checkpointer, restore_run
 from apex.learner.dataset import Dataset, DeviceTransfer, Prefetcher
 from apex.learner.loop import Learner, StopConditions, Updater
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
 from apex.learner.ranks import Ranks, Vote, leading
-from apex.learner.restore import restore_run
-from apex.learner.selection import Selector
+from apex.learner.selection import Selector, Trials
 from apex.learner.sizing import check_publishable, check_size
-from apex.learner.trials import Trials
 from apex.replay.reader import Reader, fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.shard import Fence
@@ -289,13 +286,14 @@ def build_dataset(
     )
 
 
-def _compiling(
-    trainer: Trainer, settings: Settings, scheduler: Scheduler, wait: Callable[[], bool]
-) -> AbstractContextManager[None]:
-    asked = settings.learner.compile
-    return compiling(
-        "the update", [trainer], settings, trainer.device, asked=asked, wait=wait, serial=scheduler.is_inline
-    )
+@contextmanager
+def _compiling(trainer: Trainer, settings: Settings, scheduler: Scheduler, wait: Callable[[], bool]) -> Iterator[None]:
+    """Have the update compiled if the settings say so, and give that up on leaving."""
+    with ExitStack() as stack:
+        asked = settings.learner.compile
+        if compiler := choose_compiler("the update", asked, settings, trainer.device, scheduler, wait):
+            trainer.compile(stack.enter_context(closing(compiler)))
+        yield
 
 
 def _local_ranks() -> int:

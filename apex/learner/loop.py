@@ -12,7 +12,7 @@ from apex.agents.trainer import PendingResult, Trainer
 from apex.config.sections import ReplaySettings, RunSettings
 from apex.core.arrays import Array, DivergedError
 from apex.core.scheduler import BackgroundTasks, Stopwatch, Waiting
-from apex.learner.checkpointer import Checkpointer
+from apex.learner.checkpointing import Checkpointer
 from apex.learner.dataset import Batches, Dataset
 from apex.learner.publisher import Publisher
 from apex.learner.ranks import Ranks, Vote

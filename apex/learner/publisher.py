@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 _SECONDS_FOR_ACTORS, _SECONDS_FOR_EVALUATOR = 4.0, 120.0
 
 
+def encode_weights(weights: Tensors, settings: LearnerSettings) -> bytes:
+    """The weights as they are published."""
+    return encode(halved(weights) if settings.publish_half else weights)
+
+
 class Publisher:
     """Publishes the learner's counts and weights. Only `exchange` and `close` wait for Redis, never the updates."""
 
@@ -99,7 +104,7 @@ class Publisher:
         baseline = " ".join(map(str, progress.baseline or ()))
         self._lease.publish(
             {"learner_steps": progress.learner_steps, "sampled": progress.sampled, "anchor": baseline, **state},
-            weights=encode(halved(weights) if self._settings.publish_half else weights) if weights else b"",
+            weights=encode_weights(weights, self._settings) if weights else b"",
             weights_steps=weights_steps,
         )
 

@@ -2,21 +2,31 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sized
 from dataclasses import replace
+from itertools import cycle, islice
+from typing import Any
 
+from apex.config.sections import REMOTE
 from apex.config.settings import Settings
-from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
+from apex.core.arrays import WEIGHTS_PREFIX, Tensors, encode, with_prefix
+from apex.core.scheduler import Scheduler
 from apex.core.scores import evaluation_row, metric_values, with_interval
 from apex.core.steps import INTERVENTION_SHARE, Episode
-from apex.learner.checkpointer import Checkpointer
-from apex.learner.trials import Trials
+from apex.envs.registry import may_never_end
+from apex.learner.checkpointing import Checkpointer
 from apex.run.checkpoints import Checkpoint
-from apex.run.evaluation import Score, scores_state
+from apex.run.evaluation import Score, Trial, scores_state
+from apex.run.events import RETURN_WINDOW
 from apex.run.lease import Lease
-from apex.run.state import RunProgress
+from apex.run.state import ACTOR, RunProgress
 
 log = logging.getLogger(__name__)
+
+Heartbeats = dict[str, dict[str, Any]]
 
 _LEAST_STEPS_BETWEEN = 1000
 _LEAST_GROWTH = 0.02
@@ -24,12 +34,116 @@ _LEAST_GROWTH = 0.02
 _LARGEST_SHARE = 0.5
 _EPISODES_TO_CONFIRM = 3
 """A trial that may end the run has this many times the usual episodes."""
+_SHORTEST_HORIZON = 1000
+_SECONDS_WITHOUT_STEP = 60.0
+"""After this long in one step, an actor loses its share to one that is stepping."""
+_SECONDS_WITHOUT_ACTOR = 10.0
+"""How long a final trial waits for an actor that is starting."""
+_MOST_BROKEN = 10
+"""Episodes that may break off, for each one that is wanted."""
+
+
+class Trials:
+    """Divides a candidate's episodes among the actors, and waits for all of them. That is a trial.
+
+    One is open at a time. In a serial run the first actor plays them all, since no clock may decide.
+    """
+
+    def __init__(self, lease: Lease, settings: Settings, scheduler: Scheduler) -> None:
+        self._lease = lease
+        self._run = lease.run
+        self._settings = settings.eval
+        self._envs_per_actor = settings.actor.envs
+        self._is_serial = scheduler.is_inline
+        may_go_on = settings.env.id == REMOTE or settings.env.spaces_from_actor or may_never_end(settings.env)
+        self._endless_after = _SHORTEST_HORIZON if may_go_on else None
+
+    @property
+    def horizon(self) -> int | None:
+        return self._settings.horizon or self._endless_after
+
+    def widen_horizon(self, *, at_least: int = 0) -> None:
+        """Keep the horizon at twice the length within which nine in ten training episodes have ended.
+
+        The longest one would not do: where only a failure ends an episode, a rare one is of any length.
+        """
+        if self._endless_after is None:
+            return
+        lengths = [event.data["length"] for event in self._run.latest_events("episodes", RETURN_WINDOW)]
+        usual = sorted(lengths)[math.ceil(0.9 * len(lengths)) - 1] if lengths else 0
+        while self._endless_after < max(at_least, 2 * usual):
+            self._endless_after *= 2
+
+    def play(self, weights: Tensors, count: int, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
+        """Have `count` episodes played. Yields while it waits, and returns them, or None if the actors cannot."""
+        trial = Trial(secrets.token_hex(8), {}, self.horizon, self._endless_after, is_final)
+        data = encode(weights)
+        had_actor_at = time.monotonic()
+        played: dict[str, list[dict[str, Any]]] = {}
+        while True:
+            heartbeats = self._heartbeats()
+            reports = {
+                name: heartbeat["trial"] for name, heartbeat in heartbeats.items() if _is_about(heartbeat, trial)
+            }
+            for name, report in reports.items():  # What an actor has played is kept, whatever becomes of it.
+                played[name] = max(played.get(name, []), report["episodes"], key=len)
+            episodes = [each for name, share in trial.shares.items() for each in played.get(name, [])[:share]]
+            if len(episodes) == count:
+                return [Episode(**episode) for episode in episodes]
+            if sum(report["broken"] for report in reports.values()) > _MOST_BROKEN * count:
+                log.warning("an evaluation is given up, since its episodes keep failing or being abandoned")
+                return None
+            if players := _able_to_play(heartbeats):
+                trial = replace(trial, shares=self._divided(count, trial.shares, played, players))
+                had_actor_at = time.monotonic()
+            elif is_final and time.monotonic() - had_actor_at > _SECONDS_WITHOUT_ACTOR:
+                log.warning("the final weights are not scored, since no actor is there to play them")
+                return None
+            # A server that has restarted from an older snapshot has another trial, and is told again.
+            known = self._run.trial()
+            if known != trial:
+                self._lease.set_trial(trial, b"" if known and known.id == trial.id else data)
+            yield
+
+    def close(self) -> None:
+        self._lease.set_trial(None)
+
+    def _heartbeats(self) -> Heartbeats:
+        if self._is_serial:
+            return {f"{ACTOR}0": self._run.heartbeat(f"{ACTOR}0")}
+        return {name: role.heartbeat for name, role in self._run.live_roles().items() if name.startswith(ACTOR)}
+
+    def _divided(
+        self, count: int, shares: dict[str, int], played: Mapping[str, Sized], players: list[str]
+    ) -> dict[str, int]:
+        """Each actor's share. Episodes that no player has go to as few players as can play them all at once."""
+        kept = Counter(shares)
+        for name in shares.keys() - players:
+            kept[name] = min(shares[name], len(played.get(name, ())))
+        left = count - kept.total()
+        takers = sorted(players, key=lambda name: kept[name])[: math.ceil(left / self._envs_per_actor)]
+        return dict(kept + Counter(islice(cycle(takers), left)))
+
+
+def _is_about(heartbeat: dict[str, Any], trial: Trial) -> bool:
+    return bool(heartbeat.get("trial", {}).get("id") == trial.id)
+
+
+def _able_to_play(heartbeats: Heartbeats) -> list[str]:
+    """The actors that are not idle, in the order of their ids. Those in a long step count only if all are."""
+    names = sorted(
+        (name for name, heartbeat in heartbeats.items() if not heartbeat.get("is_idle")),
+        key=lambda name: (len(name), name),
+    )
+    stepping = [name for name in names if heartbeats[name].get("seconds_without_step", 0) < _SECONDS_WITHOUT_STEP]
+    return stepping or names
 
 
 class Selector:
-    """The learner's thread sets candidates aside. `poll` does the talking to Redis, and may run on another.
+    """Has candidates scored one after another, and saves each that beats the best so far.
 
-    The plans are generators, which yield whenever they wait for the actors.
+    The learner's thread sets them aside. `poll` talks to Redis, and may run on another thread. It advances a plan,
+    which is a generator that yields whenever it waits for the actors.
     """
 
     def __init__(
@@ -45,7 +159,7 @@ class Selector:
     ) -> None:
         """`best` may lack a score. `unpublished` names the weights that actors have no use for."""
         self.score = best.score if best and settings.eval.share else None
-        """The newest."""
+        """The score of the newest evaluation."""
         self.is_done = False
         self._lease = lease
         self._settings = settings.eval
@@ -60,35 +174,37 @@ class Selector:
         self._steps_played = 0
         self._polled_at = -1
         self._due = self._due_after(0)
-        self._is_final = self._has_warned = False
+        self._is_final = False
+        self._has_warned = False
         self._plan: Iterator[None] = self._during_training() if settings.eval.share else iter(())
 
     @property
     def reached_goal(self) -> Score | None:
         """The best score, once fresh episodes have confirmed that it is high enough to stop at."""
-        score = self._best.score if self._best else None
+        score = self._best_score
         return score if score and score.confirms(self._goal) else None
 
     def poll(self) -> None:
-        """During training, an actor has news only if it has stepped."""
+        """Advance the plan. During training that is skipped until actors have stepped, since they have no news."""
         env_steps = self._progress().env_steps
         if self._is_final or env_steps != self._polled_at:
             self._polled_at = env_steps
             next(self._plan, None)
 
     def set_aside_if_due(self, progress: RunProgress) -> None:
-        if not (progress.learner_steps or self._settings.every):  # The first has trained for as long as the warm-up.
+        """Copy the trainer's state as the next candidate, if one is due and its weights are new."""
+        if not (progress.learner_steps or self._settings.every):  # Train for as long as the warm-up took, at least.
             self._due = max(self._due, 2 * progress.env_steps)
         is_new = progress.learner_steps not in (0, self._judged_steps)
         if is_new and self._wants_candidate(progress):
             self._candidate = self._checkpointer.snapshot(progress)
 
     def updates_until_due(self, progress: RunProgress) -> float:
-        """Candidates fall due by environment steps. One that is due already lacks only new weights."""
+        """1 if a candidate is due and lacks only new weights. Otherwise no limit, since updates make none due."""
         return 1 if self._wants_candidate(progress) else math.inf
 
     def finish(self, progress: RunProgress) -> None:
-        """Training is over. Judge the final weights, and set `is_done` once the best has its last score."""
+        """Begin to judge the final weights. `is_done` is set once the best has its last score."""
         if self._is_final:
             return
         self._is_final = True
@@ -98,7 +214,8 @@ class Selector:
             self._checkpointer.save_now(progress)
             self._plan = self._at_the_end(self._checkpointer.snapshot(progress))
         else:
-            self._plan, self.is_done = iter(()), True
+            self._plan = iter(())
+            self.is_done = True
 
     def _wants_candidate(self, progress: RunProgress) -> bool:
         return self._settings.share > 0 and progress.env_steps >= self._due and self._candidate is None
@@ -110,13 +227,14 @@ class Selector:
                 if self._progress().trial:
                     self._trials.close()
                 yield
-            self._steps_played, self._judged_steps = 0, self._candidate.counters.learner_steps
+            self._steps_played = 0
+            self._judged_steps = self._candidate.counters.learner_steps
             yield from self._judge(self._candidate)
             self._due = self._due_after(self._candidate.counters.env_steps)
             self._candidate = None
 
     def _at_the_end(self, final: Checkpoint) -> Iterator[None]:
-        """The last episodes are always those of the policy that is delivered, so the run ends on its score."""
+        """Judge the final weights. The delivered policy plays the last episodes, so the run ends on its score."""
         score = yield from self._judge(final)
         if score and self.score != self._best_score:
             yield from self._score_best_again()
@@ -135,7 +253,8 @@ class Selector:
             return None
         if self._best and self._best.counters.learner_steps == candidate.counters.learner_steps:
             return self._best.score
-        score, rival = (yield from self._evaluate(candidate)), self._best_score
+        score = yield from self._evaluate(candidate)
+        rival = self._best_score
         if score and rival and score.rank >= rival.rank and score.ci_low < rival.mean:
             score = yield from self._evaluate(candidate, previous=score)
         if score and (rival is None or score.rank >= rival.rank):
@@ -149,15 +268,18 @@ class Selector:
         if self._best and (score is None or score.horizon not in (None, self._trials.horizon)):
             self._best = replace(self._best, score=None)
             yield from self._score_best_again()
-        if (score := self._best_score) and score.mean >= self._goal and not score.confirms(self._goal):
+        score = self._best_score
+        if score and score.mean >= self._goal and not score.confirms(self._goal):
             yield from self._score_best_again()
 
     def _score_best_again(self) -> Iterator[None]:
         assert self._best
-        if score := (yield from self._evaluate(self._best, previous=self._best.score)):
+        score = yield from self._evaluate(self._best, previous=self._best.score)
+        if score:
             self._keep(self._best, score)
 
     def _evaluate(self, candidate: Checkpoint, *, previous: Score | None = None) -> Generator[None, None, Score | None]:
+        """Have the candidate played, and report its score. Returns None if the actors cannot play it."""
         weights = with_prefix(candidate.tensors, WEIGHTS_PREFIX)
         weights = {name: tensor for name, tensor in weights.items() if name not in self._unpublished}
         may_end_run = previous is not None and previous.mean >= self._goal
@@ -169,8 +291,9 @@ class Selector:
             self._steps_played += sum(episode.length for episode in episodes) * candidate.manifest.spaces.get(
                 "agents", 1
             )
-        row, counters = evaluation_row(episodes), candidate.counters
-        self.score = score = Score(
+        row = evaluation_row(episodes)
+        counters = candidate.counters
+        score = Score(
             self._settings.metric,
             *with_interval(self._metric_values(episodes)),
             mean_return=row["mean_return"],
@@ -181,8 +304,10 @@ class Selector:
             learner_steps=counters.learner_steps,
             previous_mean=previous.mean if previous else None,
         )
+        self.score = score
         row |= {"env_steps": score.env_steps, "learner_steps": score.learner_steps, "score": score.mean}
-        row |= {"horizon": score.horizon} if score.horizon else {}
+        if score.horizon:
+            row["horizon"] = score.horizon
         self._lease.report(None, stream="evaluations", events=[row])
         self._lease.publish(scores_state(score, self._best_score))
         return score

@@ -1,12 +1,10 @@
 """Refuses a network that cannot be trained or published, before it takes any memory."""
 
-from contextlib import suppress
+import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from apex.agents.registry import make_agent
 from apex.config.encoders import find_encoder
@@ -19,18 +17,20 @@ from apex.report.text import size_text
 
 MAX_PUBLISHED_BYTES = 511 << 20
 """A Redis string ends at 512 MiB, and the tensors' names need some of it."""
-_CPU = torch.device("cpu")
 _COPIES = 5  # Online, target, gradient, and the optimizer's two moments.
-_SMALL_BYTES = 64 << 20
+_MANY_WEIGHTS = 1 << 25
 
 
 def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> None:
+    """Refuse a built-in agent's network if it is too large to publish, or to train in the memory that is free."""
     if not settings.agent_spec.is_built_in:
         return
-    check_publishable(network := _outline(settings, spaces), make_agent(settings, spaces, _CPU).unpublished, settings)
+    network, unpublished = _outline(settings, spaces)
+    check_publishable(network, unpublished, settings)
     weights = sum(parameter.nbytes for parameter in network.parameters())
     needed = _COPIES * weights + _loss_bytes(settings) if device.type == "cpu" else weights
-    if needed > (free := free_memory()):
+    free = free_memory()
+    if needed > free:
         raise UsageError(
             f"training this network takes at least {size_text(needed)} of memory, and {size_text(free)} are free: "
             f"lower one of {_sizes(settings)}, learner.batch_size"
@@ -38,11 +38,13 @@ def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device
 
 
 def check_publishable(network: nn.Module, unpublished: tuple[str, ...], settings: Settings) -> None:
+    """Refuse a network whose published weights do not fit into one Redis string."""
     tensors = [tensor for name, tensor in network.state_dict().items() if not name.startswith(unpublished)]
     whole = sum(tensor.nbytes for tensor in tensors)
     half = whole - sum(tensor.nbytes for tensor in tensors if tensor.dtype == torch.float32) // 2
     is_halved = settings.learner.publish_half and not settings.eval.share  # A candidate is scored as it is saved.
-    if (published := half if is_halved else whole) > MAX_PUBLISHED_BYTES:
+    published = half if is_halved else whole
+    if published > MAX_PUBLISHED_BYTES:
         halving = "set learner.publish_half = true and eval.share = 0, or " if half <= MAX_PUBLISHED_BYTES else ""
         raise UsageError(
             f"the network's weights take {size_text(published)}, and at most {MAX_PUBLISHED_BYTES >> 20} MiB can be "
@@ -50,45 +52,42 @@ def check_publishable(network: nn.Module, unpublished: tuple[str, ...], settings
         )
 
 
-def _outline(settings: Settings, spaces: EnvironmentSpec) -> nn.Module:
-    """A network of the same shapes. A user's encoder may need real values, so the smallest one stands in for it."""
-    if find_encoder(settings.network.encoder):
+def _outline(settings: Settings, spaces: EnvironmentSpec) -> tuple[nn.Module, tuple[str, ...]]:
+    """A network of the same shapes, and its agent's `unpublished`."""
+    if find_encoder(settings.network.encoder):  # A user's encoder may need real values, so the smallest stands in.
         settings = replace(settings, network=replace(settings.network, encoder="mlp", width=1, layers=1))
-    # The meta device takes no memory, but its first use imports torch's compiler, which takes seconds.
-    with suppress(MemoryError), _Allowance(_SMALL_BYTES):
-        return _build(settings, spaces, _CPU)
-    with torch.device("meta") as meta:
-        return _build(settings, spaces, meta)
+    # The meta device takes no memory, but its first use imports torch's compiler, which takes a second or more.
+    with torch.device("meta" if _is_very_wide(settings, spaces) else "cpu") as device:
+        agent = make_agent(settings, spaces, device)
+        return agent.build_network(), agent.unpublished
 
 
-def _build(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> nn.Module:
-    network: nn.Module = make_agent(settings, spaces, device).build_network()
-    return network
-
-
-class _Allowance(TorchFunctionMode):
-    """Raises `MemoryError` before the weights, which all begin as `torch.empty`, would pass a total size."""
-
-    def __init__(self, size: int) -> None:
-        self._left = size
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.empty:
-            self._left -= func(*args, **(kwargs or {}) | {"device": "meta"}).nbytes
-            if self._left < 0:
-                raise MemoryError
-        return func(*args, **kwargs or {})
+def _is_very_wide(settings: Settings, spaces: EnvironmentSpec) -> bool:
+    """Whether the network may have many weights, by a rough count that takes every layer to be the widest."""
+    network, values = settings.network, settings.values()
+    widths = [network.width] * max(1, network.layers) + [network.merge_width]
+    for name in settings.tagged(Tag.SIZE):
+        widths += values[name] if isinstance(values[name], list | tuple) else [values[name]]
+    inputs = sum(sum(count for _, count in part.classes) or math.prod(part.shape) for part in spaces.leaves)
+    if network.encoder == "mlp" and not network.layers:
+        widths.append(inputs)
+    elif network.encoder == "impala":
+        widths.append(256 * network.impala_scale)
+    outputs = spaces.actions * max(settings.agent.atoms, settings.agent.quantiles)
+    widest = max(widths)
+    return widest * (inputs + len(widths) * widest + outputs) > _MANY_WEIGHTS
 
 
 def _loss_bytes(settings: Settings) -> int:
-    """A quantile loss compares every quantile with every other."""
-    steps = windows.length if (windows := settings.windows()) else 1
+    """The memory of a quantile loss, which compares every quantile with every other."""
+    windows = settings.windows()
+    steps = windows.length if windows else 1
     pairs = settings.agent.quantiles**2 if settings.agent.head in ("qr", "iqn") else 0
     return settings.learner.batch_size * steps * pairs * torch.float32.itemsize
 
 
 def _sizes(settings: Settings) -> str:
-    """The settings that this network's size follows."""
+    """The names of the settings that this network's size follows."""
     if not settings.agent_spec.is_built_in:
         return "the sizes of its layers"
     encoder, agent = settings.network.encoder, settings.agent

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 _Name = TypeVar("_Name")
-_Figure = TypeVar("_Figure")
 
 
 @dataclass
@@ -19,8 +18,8 @@ class Results:
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     def take_turns(
-        self, contestants: Mapping[_Name, Callable[[], _Figure]], *, warms_up: bool = True
-    ) -> dict[_Name, list[_Figure]]:
+        self, contestants: Mapping[_Name, Callable[[], Any]], *, warms_up: bool = True
+    ) -> dict[_Name, list[Any]]:
         """A change in the machine's speed hits all of them. The first turn warms up, and does not count."""
         turns = [{name: measure() for name, measure in contestants.items()} for _ in range(self.repeats + warms_up)]
         return {name: [turn[name] for turn in turns[warms_up:]] for name in contestants}

@@ -4,8 +4,10 @@ import sys
 import pytest
 import torch
 
-from apex.agents import registry
+from apex.config import encoders, preset_names
 from apex.config.settings import Settings
+from apex.config.sources import read_preset
+from apex.core.spaces import EnvironmentSpec
 from apex.errors import UsageError
 from apex.learner import sizing
 from apex.learner.build import build_trainer
@@ -18,14 +20,15 @@ import resource
 import psutil
 import torch._dynamo
 from apex.config.settings import Settings
-from apex.core.spaces import Bounds, Spaces
+from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.learner.build import build_trainer
 from apex.errors import UsageError
 
 torch.set_num_threads(1)
 cap = psutil.Process().memory_info().vms + (400 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-vectors, levers = Spaces((3,), "float32", 2), Spaces((3,), "float32", 1, bounds=Bounds((1,), "float32", (0,), (1,)))
+vectors = EnvironmentSpec((3,), "float32", 2)
+levers = EnvironmentSpec((3,), "float32", 1, bounds=Bounds((1,), "float32", (0,), (1,)))
 for values, spaces in [
     ({"network.width": 65_536}, vectors),
     ({"network.width": 2048, "network.layers": 64}, vectors),
@@ -69,9 +72,16 @@ def test_an_encoder_of_the_users_is_built_once_and_counts_towards_what_is_publis
         built.append(shape)
         return torch.nn.Sequential(torch.nn.Linear(3, 50_000), torch.nn.Linear(50_000, 1))
 
-    monkeypatch.setitem(registry._ENCODERS, "wide", encoder)
+    monkeypatch.setitem(encoders._ENCODERS, "wide", encoder)
     monkeypatch.setattr(sizing, "MAX_PUBLISHED_BYTES", 100_000)
     monkeypatch.setattr("apex.learner.build.set_up_torch", lambda **_: None)
     with pytest.raises(UsageError, match=r"network\.options"):
         build_trainer(Settings.from_values({"network.encoder": "wide", "learner.device": "cpu"}), VECTORS, seed=0)
     assert built == [(3,)]
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_no_preset_needs_the_meta_device_which_is_slow_to_import(preset):
+    settings = Settings.from_values(read_preset(preset))
+    atari = EnvironmentSpec((4, 84, 84), "uint8", 18, stacked=True)
+    assert not sizing._is_very_wide(settings, VECTORS if settings.network.encoder == "mlp" else atari)

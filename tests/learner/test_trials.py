@@ -5,8 +5,8 @@ import pytest
 
 from apex.config.settings import Settings
 from apex.core.scheduler import THREADED
-from apex.learner import trials as module
-from apex.learner.trials import Trials
+from apex.learner import selection as module
+from apex.learner.selection import Trials
 from tests.support.runs import claim, create_run
 
 WEIGHTS = {"weight": np.arange(3.0)}

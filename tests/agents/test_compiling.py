@@ -1,15 +1,9 @@
 import pytest
 import torch
 
-from apex.actor.compiling import compiling
+from apex.agents.devices import choose_compiler
 from apex.config.settings import Settings
-
-
-class Part:
-    compiler = None
-
-    def compile(self, compiler):
-        self.compiler = compiler
+from apex.core.scheduler import INLINE, THREADED
 
 
 @pytest.mark.parametrize(
@@ -25,6 +19,8 @@ class Part:
     ],
 )
 def test_it_compiles_where_it_pays_and_a_serial_run_never_switches_by_chance(asked, serial, encoder, device, wanted):
-    settings, part = Settings.from_values({"network.encoder": encoder}), Part()
-    with compiling("it", [part], settings, torch.device(device), asked=asked, wait=lambda: True, serial=serial):
-        assert ("never" if not part.compiler else "first" if part.compiler.wait else "aside") == wanted
+    settings = Settings.from_values({"network.encoder": encoder})
+    compiler = choose_compiler(
+        "it", asked, settings, torch.device(device), INLINE if serial else THREADED, lambda: True
+    )
+    assert ("never" if not compiler else "first" if compiler.wait else "aside") == wanted
