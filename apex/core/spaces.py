@@ -16,7 +16,66 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from apex.core.actions import ActionPart, Branches, flatten, unflatten
 from apex.core.arrays import Array
 
+MASK = "action_mask"
+UNMASKED = "observation"
+"""The name of the environment's own observation, when `info` has given a mask to put beside it."""
+ACHIEVED_GOAL = "achieved_goal"
+DESIRED_GOAL = "desired_goal"
+
 _MOST_LISTED = 256
+
+
+class OutOfBoundsError(ValueError):
+    """A continuous action lies outside its Box."""
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One array of an observation."""
+
+    name: str
+    """Its path, such as "sensors/0". Empty if it is the whole observation."""
+    shape: tuple[int, ...]
+    dtype: str
+    stacked: bool = False
+    """Within an episode, each value is the one before, less its first slice, plus a new last one."""
+    classes: tuple[tuple[int, int], ...] = ()
+    """For a Discrete or MultiDiscrete space: the first value and the number of values, of each element."""
+    keys: tuple[str, ...] = ()
+    """The way to it in the environment's own observation, if a key on that way cannot be part of a path."""
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.stacked else self.shape
+
+    @property
+    def is_image(self) -> bool:
+        axes = len(self.frame_shape)
+        return not self.classes and (axes in (3, 4) or (axes == 2 and self.dtype in ("uint8", "bool")))
+
+    def of(self, observations: Array) -> Array:
+        return observations[self.name] if self.name else observations
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The range of continuous actions. `low` and `high` are flat."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @cached_property
+    def limits(self) -> tuple[Array, Array]:
+        """`low` and `high` in the shape and dtype of an action."""
+        return np.array(self.low, self.dtype).reshape(self.shape), np.array(self.high, self.dtype).reshape(self.shape)
+
+    @cached_property
+    def stored_limits(self) -> tuple[Array, Array]:
+        """The `limits`, rounded to float32, as actions are in the replay."""
+        low, high = self.limits
+        return low.astype(np.float32), high.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -72,65 +131,6 @@ class BoxCheck:
 def _finite(bounds: Array) -> tuple[float, ...]:
     """Flatten bounds. JSON has no infinity, so the largest float stands for it."""
     return tuple(np.nan_to_num(np.ravel(bounds).astype(float)).tolist())
-
-
-MASK, UNMASKED = "action_mask", "observation"
-"""The names of the mask, and of the environment's own observation when `info` has given a mask to put beside it."""
-
-ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
-
-
-class OutOfBoundsError(ValueError):
-    """A continuous action lies outside its Box."""
-
-
-@dataclass(frozen=True)
-class ArraySpec:
-    """One array of an observation."""
-
-    name: str
-    """Its path, such as "sensors/0". Empty if it is the whole observation."""
-    shape: tuple[int, ...]
-    dtype: str
-    stacked: bool = False
-    """Within an episode, each value is the one before, less its first slice, plus a new last one."""
-    classes: tuple[tuple[int, int], ...] = ()
-    """For a Discrete or MultiDiscrete space: the first value and the number of values, of each element."""
-    keys: tuple[str, ...] = ()
-    """The way to it in the environment's own observation, if a key on that way cannot be part of a path."""
-
-    @property
-    def frame_shape(self) -> tuple[int, ...]:
-        return self.shape[self.stacked :]
-
-    @property
-    def is_image(self) -> bool:
-        axes = len(self.frame_shape)
-        return not self.classes and (axes in (3, 4) or (axes == 2 and self.dtype in ("uint8", "bool")))
-
-    def of(self, observations: Array) -> Array:
-        return observations[self.name] if self.name else observations
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """The range of continuous actions. `low` and `high` are flat."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-
-    @cached_property
-    def limits(self) -> tuple[Array, Array]:
-        """`low` and `high` in the shape and dtype of an action."""
-        return np.array(self.low, self.dtype).reshape(self.shape), np.array(self.high, self.dtype).reshape(self.shape)
-
-    @cached_property
-    def stored_limits(self) -> tuple[Array, Array]:
-        """The `limits`, rounded to float32, as actions are in the replay."""
-        low, high = self.limits
-        return low.astype(np.float32), high.astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,18 @@ def test_the_time_between_calls_and_a_suspension_do_not_count(simulation):
     assert not simulation.timer.look()
 
 
+def test_each_step_of_an_escalation_is_taken_once_when_it_is_due_and_only_while_the_call_lasts(simulation):
+    taken = []
+    escalation = [(delay, lambda: taken.append(simulation.now)) for delay in (0, 3, 50)]
+    simulation.timer = CallTimer(simulation.board, "Sim-v0", Limits(5), escalation)
+    for _ in range(2):
+        simulation.given_up_after(Call.STEP)
+        for _ in range(10):
+            simulation.now += 1
+            simulation.timer.look()
+    assert taken == [5, 8, 20, 23]
+
+
 def test_resets_need_no_person_once_many_were_quick_or_if_a_process_has_several_environments(make):
     with make(how="never") as envs:
         assert not own_board().resets_alone
