@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import sys
@@ -24,6 +25,11 @@ def pytest_collection_modifyitems(items):
         if "compiler" in item.fixturenames:
             item.add_marker(pytest.mark.timeout(900))
     items.sort(key=_expected_length, reverse=True)
+
+
+def pytest_collection_finish():
+    """Keep all that has been imported out of garbage collection, which would stall a test to go through it."""
+    gc.freeze()
 
 
 def _expected_length(item):

@@ -109,7 +109,7 @@ def test_exploration_stays_wide_until_a_reward_has_been_seen():
             },
             marks=pytest.mark.full,
         ),
-        {"env.kwargs.is_box": True, "dpg.critic_layers": [16]},
+        pytest.param({"env.kwargs.is_box": True, "dpg.critic_layers": [16]}, marks=pytest.mark.full),
     ],
     ids=["dqn", "r2d2", "sac", "dpg"],
 )

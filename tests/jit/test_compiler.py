@@ -119,6 +119,7 @@ def test_a_cache_that_cannot_be_written_costs_only_speed(tmp_path, monkeypatch, 
     assert len(caplog.messages) == 1 and "cannot be made (Not a directory). Set XDG_CACHE_HOME" in caplog.text
 
 
+@pytest.mark.full
 def test_a_compiler_that_fails_costs_only_speed(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "false")

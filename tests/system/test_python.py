@@ -40,6 +40,7 @@ def run_script(apex, text):
     return apex.run("script.py", program=[sys.executable], private=True)
 
 
+@pytest.mark.full
 def test_what_a_script_defines_reaches_real_processes(apex):
     agent = (EXAMPLES / "own_agent.py").read_text()
     kind = agent.split('register_agent("')[1].partition('"')[0]
@@ -108,6 +109,7 @@ assert apex.train(Pids, out="run", time_limit=0.1, serial=True).learner_steps >=
     )
 
 
+@pytest.mark.full
 def test_code_that_cannot_be_sent_trains_serially_and_an_instance_is_refused(apex):
     output = run_script(
         apex,

@@ -98,7 +98,10 @@ def test_a_source_that_does_not_fit_is_refused_with_its_row_before_anything_is_s
     assert not list(apex.folder.glob("run/demos/*")) and apex.status()["env"] is None
 
 
-@pytest.mark.parametrize(("env", "preset"), [("Aim-v0", None), ("Gated-v0", "r2d2-small"), ("Console-v0", None)])
+@pytest.mark.parametrize(
+    ("env", "preset"),
+    [("Aim-v0", None), ("Gated-v0", "r2d2-small"), pytest.param("Console-v0", None, marks=pytest.mark.full)],
+)
 def test_every_agent_is_trained_on_what_another_run_has_recorded(apex, env, preset, monkeypatch):
     """The recording's rewards are replaced by one that the environment never pays, which marks its items."""
     settings = {"replay.min_size": 50, "replay.samples_per_insert": 2, "learner.batch_size": 16, "agent.n_step": 1}
