@@ -108,7 +108,11 @@ def saved_settings(folder: RunFolder) -> Settings | None:
     """The settings of the run in a folder, if it has one."""
     if not (folder.label() and folder.config.exists()):
         return None
-    return Settings.from_values(complete_settings(read_file(folder.config)))
+    saved = read_file(folder.config)
+    complete = complete_settings(saved)
+    kind = str(complete["agent.kind"])
+    # The file leaves out what its agent does not read, and that must keep today's default.
+    return Settings.from_values({name: value for name, value in complete.items() if is_read(name, kind)} | saved)
 
 
 def read_assignments(assignments: Sequence[str]) -> Values:

@@ -9,6 +9,8 @@ from dataclasses import replace
 import pytest
 from safetensors import safe_open
 
+from apex.config.sources import saved_settings
+from apex.core import migrations
 from apex.core.migrations import FORMAT, complete_settings, upgrade_checkpoint, upgrade_config, upgrade_manifest
 from apex.core.spaces import EnvironmentSpec
 from apex.errors import FormatError, NewerFormatError
@@ -90,6 +92,16 @@ def test_a_stored_config_and_its_manifest_agree_on_what_both_lack(path):
     assert stored.items() <= values.items()
     added = {name: value for name, value in values.items() if name not in stored}
     assert added and added.items() <= dotted(Checkpoint.read(checkpoint).manifest.settings).items()
+
+
+def test_an_old_run_keeps_the_listed_value_of_a_setting_whose_default_differs(monkeypatch):
+    monkeypatch.setitem(migrations._ABSENT_SETTINGS, "agent.imitation_margin", 0.75)
+    first_run = RunFolder(FIRST_RUN)
+
+    assert saved_settings(first_run).agent.imitation_margin == 0.75
+    assert first_run.checkpoints.header().manifest.settings["agent"]["imitation_margin"] == 0.75
+    assert saved_settings(RunFolder(RELEASED / "branched/run")).agent.imitation_margin == 2.5  # It has its own.
+    assert saved_settings(RunFolder(RELEASED / "sac/run")).agent.kind == "sac"  # It does not read the setting.
 
 
 def test_only_a_config_of_format_1_keeps_the_later_switches_off():
