@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 import apex
-from apex.agents import Agent, Choice, Losses, NoisyLinear, OptimizerSpec, registry
+from apex.agents import Agent, Choice, Losses, NoisyLinear, OptimizerSpec
 from apex.agents.registry import make_agent
 from apex.config.agents import AGENTS
 from apex.config.settings import Settings
@@ -282,7 +282,7 @@ def test_an_agent_without_values_learns_under_masks_and_its_folder_is_plotted_wi
         "Gated-v0", steps=100, settings=SMALL | {"run.start_from": results.folder}, serial=True, out=tmp_path / "b"
     )
     assert RunFolder(second.folder).checkpoints.header().manifest.settings["mine"]["scale"] == 3
-    del registry._AGENTS["mine"]
+    del AGENTS["mine"]
     assert "wrote" in compare([tmp_path], tmp_path / "all.csv", labels=[], x="env_steps", y="return", smooth=1)[-1]
     with pytest.raises(UsageError, match=r"unknown agent\.kind 'mine'.*--import"):
         apex.load_policy(results.folder)

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from unittest import mock
 
@@ -51,3 +53,12 @@ def test_a_config_that_differs_from_the_servers_run_is_refused(store, name, tmp_
     folder.config.write_text(to_toml(planning.plan(overrides).settings))
     with pytest.raises(UsageError, match=r"agent\.gamma from 0\.5 to 0\.99"):
         on_server(overrides, planning.plan_offline(overrides, folder), folder, store, name)
+
+
+def test_apex_config_shows_what_a_resume_would_have(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.adopt(Label("id", 0.0, "run", ""))
+    folder.config.write_text(to_toml(planning.plan(Overrides.load(assignments=["agent.gamma=0.5"])).settings))
+    command = [sys.executable, "-m", "apex", "config", f"--out={tmp_path}", "--seed=4", "--allow-change=run.seed"]
+    printed = subprocess.check_output(command, text=True).splitlines()
+    assert {"gamma = 0.5  # stored run", "seed = 4  # option"} <= set(printed)
