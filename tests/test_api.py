@@ -3,6 +3,7 @@
 import random
 import signal
 import sys
+import time
 
 import gymnasium
 import numpy as np
@@ -101,6 +102,12 @@ def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
         ("run.steps", "208"),
         ("optimizer.learning_rate", "0.5"),
     ]
+
+
+def test_a_serial_run_that_was_started_anew_counts_its_time_limit_from_the_first_start(tmp_path, monkeypatch):
+    monkeypatch.setattr("apex.launch.train.first_start", lambda: time.monotonic() - 3600)
+    results = apex.train(steps=2000, time_limit="1h", settings=SMALL | {"eval.share": 0}, out=tmp_path, serial=True)
+    assert "time limit" in results.reason and results.env_steps < 2000
 
 
 def test_a_real_time_actor_waits_only_between_episodes(store, name, tmp_path):

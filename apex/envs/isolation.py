@@ -2,7 +2,8 @@
 
 A command runs inside `isolate_global_state`, and each call of the user's code inside `boundary.in_user_code`. There, a
 simulator finds the global random generators, and the modes of NumPy and torch, as it left them. Outside, apex finds its
-own, and has its signals back. The user's modules are imported here too, and their environments are closed here.
+own, and has its signals back. The user's modules are imported here too, their environments are closed here, and a
+`CodeBundle` takes their code to other processes.
 """
 
 import dataclasses
