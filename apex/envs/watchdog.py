@@ -16,6 +16,7 @@ When a call is overdue, the timer escalates until the call ends:
 
 import ctypes
 import faulthandler
+import itertools
 import linecache
 import logging
 import math
@@ -119,12 +120,11 @@ class CallBoard(ctypes.Structure):
         return board
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self._count = self.ticket - self.ticket % _KINDS
+        self._counts = itertools.count(self.ticket - self.ticket % _KINDS + _KINDS, _KINDS)
 
     def enter(self, call: Call) -> None:
         """Say that `call` begins, and that the one before it has ended."""
-        self._count += _KINDS
-        self.ticket: int = self._count + call
+        self.ticket: int = next(self._counts) + call
 
     @contextmanager
     def during(self, call: Call) -> Iterator[None]:
