@@ -1,5 +1,6 @@
 """Starts a Redis server that is set up for replay."""
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -170,6 +171,7 @@ def saving_into(folder: Path, give_up: Callable[[], bool] = lambda: False) -> It
         time.sleep(0.05)
     with lock:
         yield lock
+        fcntl.flock(lock, fcntl.LOCK_UN)  # The server has ended, but its guard's last `sleep` may hold the file open.
 
 
 def has_server(folder: Path) -> bool:

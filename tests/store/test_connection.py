@@ -8,7 +8,7 @@ import trustme
 from apex.errors import StoreError, UnreachableError
 from apex.store.connection import Request, Store
 from apex.store.installer import find_server
-from apex.store.server import LocalServer, saving_config
+from apex.store.server import LocalServer, has_server, saving_config, saving_into
 from tests.support.servers import Proxy, free_port
 
 
@@ -95,3 +95,9 @@ def test_silence_after_a_large_transfer_still_times_out(own_server):
 def test_more_than_a_hundred_round_trips_may_be_open_at_once(store):
     answers = [store.start([Request([("ECHO", number)], lambda replies: int(replies[0]))]) for number in range(130)]
     assert [answer() for answer in answers] == [[number] for number in range(130)]
+
+
+def test_a_folder_is_free_as_soon_as_its_server_has_ended(tmp_path):
+    with saving_into(tmp_path) as lock, LocalServer(private=True, lock=lock):
+        assert has_server(tmp_path)
+    assert not has_server(tmp_path)
