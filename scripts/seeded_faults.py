@@ -116,7 +116,7 @@ FAULTS = [
     Fault(
         "priorities-not-written",
         "learner/loop.py",
-        "self.dataset.update_priorities(batches, result.priorities)",
+        "self.dataset.update_priorities(batches, priorities)",
         "pass",
         "learner/test_loop.py",
     ),
@@ -130,7 +130,7 @@ FAULTS = [
     Fault(
         "secret-in-a-checkpoint",
         "learner/checkpointing.py",
-        "shareable(checkpoint.manifest)",
+        "withhold(checkpoint.manifest, is_built_in_wrapper)",
         "checkpoint.manifest",
         "run/test_withheld.py",
     ),

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
 """How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""
-_NO_WEIGHTS = np.empty(0)
 
 
 @dataclass
@@ -53,9 +53,11 @@ class Updater:
     def update(self, count: int) -> Vote:
         """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""
         self.stopwatch.enter("sample")
-        vote, batches, weights = self._sample(count)
+        batches = self._unused or self.dataset.next(count)
+        vote, batches, least = self._agree_with_ranks(batches, count)
         if batches is not None:
             self.stopwatch.enter("update")
+            weights = self._importance_weights(batches, least)
             result = self.trainer.update(batches.data, weights, self.steps, batches.unique_ids)
             self._pending.append((self.steps, batches, result))
             self._update_priorities(leave=1 if self.dataset.reads_ahead else 0)
@@ -63,22 +65,13 @@ class Updater:
         self.stopwatch.enter("publish")
         return vote
 
-    def _sample(self, count: int) -> tuple[Vote, Batches | None, Array]:
-        """Return the ranks' vote, and if that is GO, as many batches as each has, with their importance weights."""
-        batches = self._unused or self.dataset.next(count)
-        self._unused = batches
-        if batches is None:
-            return self.ranks.agree(Vote.WAIT)[0], None, _NO_WEIGHTS
-        vote, least = self.ranks.agree(Vote.GO, batches.probabilities[:count].min(axis=1).tolist())
-        if vote is not Vote.GO:
-            return vote, None, _NO_WEIGHTS
-        agreed = len(least)
-        batches, self._unused = (batches[:agreed], batches[agreed:]) if agreed < len(batches) else (batches, None)
+    def _importance_weights(self, batches: Batches, least: Sequence[float]) -> Array:
+        """[K, B]. Each batch has the beta of its update, and the `least` probability of any rank's share of it."""
         weights = [
             importance_weights(batches.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
-            for index in range(agreed)
+            for index in range(len(least))
         ]
-        return vote, batches, np.array(weights)
+        return np.array(weights)
 
     def _update_priorities(self, *, leave: int) -> None:
         """Hand on the results. Up to `leave` calls that a GPU is still at work on stay, so that it never runs dry."""
@@ -91,6 +84,20 @@ class Updater:
                     raise DivergedError(f"the loss of update {first_step + index + 1:,}")
                 self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
             self.dataset.update_priorities(batches, priorities)
+
+    def _agree_with_ranks(self, batches: Batches | None, count: int) -> tuple[Vote, Batches | None, Sequence[float]]:
+        """Return the vote, as many batches as all ranks have, and their least probabilities. Keep the rest unused."""
+        self._unused = batches
+        if batches is None:
+            return self.ranks.agree(Vote.WAIT)[0], None, ()
+        vote, least = self.ranks.agree(Vote.GO, batches.probabilities[:count].min(axis=1).tolist())
+        if vote is not Vote.GO:
+            return vote, None, ()
+        if len(least) == len(batches):
+            self._unused = None
+            return vote, batches, least
+        self._unused = batches[len(least) :]
+        return vote, batches[: len(least)], least
 
     def close(self) -> None:
         """Write back the priorities that are left."""

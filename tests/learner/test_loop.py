@@ -173,7 +173,7 @@ def train_in_calls(store, name, tmp_path, monkeypatch):
         events = Events([], [], [], [])
         with (
             open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-            open_actor(Run.open(store, name), 0, Stop(), serial=True) as actor,
+            open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
         ):
             learner.updater.most_per_call = 8
             learner.updater.metrics = deque()
@@ -183,7 +183,7 @@ def train_in_calls(store, name, tmp_path, monkeypatch):
                 while True:
                     before = learner.updater.steps
                     learner.step()
-                    if weights := Run.open(store, name).published():
+                    if weights := Run.open(store, name).weights():
                         events.published.append(weights.learner_steps)
                     if learner.updater.steps == before:
                         break
