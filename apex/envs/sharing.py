@@ -74,7 +74,7 @@ def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) 
         raise one_simulator(settings.id, evidence)
 
 
-class _Step(NamedTuple):
+class _PlayedStep(NamedTuple):
     before: Array
     after: Array
     """The pooled observations before and after the step. No reset lies between them."""
@@ -224,12 +224,12 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
         return returned
 
 
-def _step(envs: GymEnvs, rng: np.random.Generator) -> _Step:
+def _step(envs: GymEnvs, rng: np.random.Generator) -> _PlayedStep:
     before = _pooled(envs.observations)
     actions = envs.spaces.random_actions(envs.observations, rng)
     step = envs.step(actions)
     after = _pooled(np.array([step.next_observation(row) for row in range(len(actions))]))
-    return _Step(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), step)
+    return _PlayedStep(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), step)
 
 
 def _pooled(observations: Array) -> Array:

@@ -49,7 +49,7 @@ class Input(NamedTuple):
     device: torch.device
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -60,7 +60,7 @@ class Call(NamedTuple):
 
 class Graph(NamedTuple):
     inputs: list[Input]
-    calls: list[Call]
+    calls: list[OperatorCall]
     outputs: list[Variable]
 
 
@@ -102,7 +102,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.inputs: list[Input] = []
         self.tensors: list[Tensor] = []
-        self.calls: list[Call] = []
+        self.calls: list[OperatorCall] = []
         self.graph_break: str | None = None
         self._variables: dict[StorageWeakRef, dict[object, Variable]] = {}
         self._count = 0
@@ -145,18 +145,18 @@ class _Tracer(TorchDispatchMode):
         except Exception as error:
             self.break_graph(f"tracing has failed ({type(error).__name__}: {error})")
 
-    def _begin_call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+    def _begin_call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> OperatorCall | None:
         """The call without its results, or None once the graph is broken."""
         self.break_graph(_graph_break_reason(operator, args, kwargs))
         if self.graph_break:
             return None
         if operator is torch.ops.aten.lift_fresh.default:
             with torch._C.DisableTorchFunction():  # This reading is not the function's own.
-                return Call("constant", (args[0].tolist(),), {"like": _layout(args[0])}, [], is_on_cpu=False)
+                return OperatorCall("constant", (args[0].tolist(),), {"like": _layout(args[0])}, [], is_on_cpu=False)
         arguments, keywords = tree_map(self._argument, (args, kwargs))
-        return Call(str(operator), arguments, keywords, [], is_on_cpu=False)
+        return OperatorCall(str(operator), arguments, keywords, [], is_on_cpu=False)
 
-    def _end_call(self, call: Call, result: object) -> None:
+    def _end_call(self, call: OperatorCall, result: object) -> None:
         leaves = tree_leaves(result)
         results = [self._define(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
         devices = {leaf.device.type for leaf in leaves if isinstance(leaf, Tensor)}
