@@ -25,6 +25,8 @@ Arguments = TypeVarTuple("Arguments")
 _SECONDS_BETWEEN_LOOKS = 0.2
 _BUFFER_BYTES = 4 << 20
 """With room for a batch of frames, sending does not wait. The system may allow less."""
+_LARGE_BYTES = 32 << 10
+"""A read-only `pickle.PickleBuffer` of this size is sent after its message, which saves each process a copy."""
 
 
 class ProcessDiedError(ApexError):
@@ -55,18 +57,31 @@ class _Channel:
 
     def send(self, message: object) -> bool:
         """Send a message. Returns False if the other process is gone, which `recv` then reports."""
-        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        large: list[memoryview] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.readonly and view.nbytes >= _LARGE_BYTES:
+                large.append(view)
+                return False
+            return True
+
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_in_pickle)
         with self._sending, suppress(OSError):
             self._connection.send_bytes(pickled)
+            for view in large:
+                self._connection.send_bytes(view)
             return True
         return False
 
     def _read(self) -> Any:
+        return pickle.loads(self._read_part(), buffers=iter(self._read_part, None))
+
+    def _read_part(self) -> bytes:
         try:
-            pickled = self._connection.recv_bytes()
+            return self._connection.recv_bytes()
         except OSError:  # The other process died in the middle of a message, or had one unread.
             raise EOFError from None
-        return pickle.loads(pickled)
 
     def _shut_down(self, how: int) -> None:
         with suppress(OSError):

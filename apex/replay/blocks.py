@@ -6,6 +6,7 @@ plain values and, for its pooled fields, indices into a pool. See docs/format.md
 
 import math
 import operator
+import pickle
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -85,6 +86,10 @@ class Block(NamedTuple):
     data: bytes | memoryview
     """Unsealed, as `Layout.pack` returns it."""
     items: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let the channel to an actor's writer send the data without copying it into the pickle."""
+        return Block, (pickle.PickleBuffer(self.data), self.items)
 
 
 class Layout:

@@ -1,12 +1,15 @@
 import os
+import pickle
 import signal
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from apex.core.process import ProcessDiedError, Subprocess
 from apex.errors import NotFoundError
+from apex.replay.blocks import Block
 from tests.support import children
 from tests.support.processes import is_gone, wait_for
 
@@ -28,6 +31,17 @@ def test_messages_go_both_ways_until_a_stop_and_then_comes_the_result():
         assert list(child) == [("a secret", 1)]
         assert child.result() == "done"
         assert child.wait() == 0
+
+
+def test_large_blocks_travel_outside_the_pickle_and_arrays_stay_writable():
+    blocks = [Block(os.urandom(size), 1) for size in (100_000, 10, 50_000)]
+    outside = []
+    assert len(pickle.dumps(blocks, 5, buffer_callback=outside.append)) < 1000
+    with Subprocess(children.echo, "") as child:
+        child.send((blocks, np.ones(100_000)))
+        _, (returned, array) = child.recv()
+    assert returned == blocks
+    assert array.flags.writeable and array.all()
 
 
 def test_an_error_comes_back_as_it_was_raised():
