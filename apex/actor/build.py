@@ -1,7 +1,7 @@
 """Builds an actor from a run's settings, and runs it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from apex.actor.loop import STAGES, Actor, InFlight, Limiter
+from apex.actor.loop import Actor, InFlight, Limiter, OverlappingActor, ServingActor
 from apex.actor.outbox import ActorStatistics, Outbox
 from apex.actor.trials import ActorPolicy, TrialClient
 from apex.actor.writer import Writer, WriterProcess
@@ -20,12 +20,12 @@ from apex.agents.registry import find_agent, make_agent
 from apex.config.encoders import find_encoder
 from apex.config.sections import REMOTE
 from apex.config.settings import Settings
-from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Scheduler, Stopwatch, Waiting
+from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Scheduler, Waiting
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.goals import Hindsight
 from apex.envs.make import make_envs
-from apex.envs.registry import family, find_spec, is_built_in
+from apex.envs.registry import find_spec, is_built_in
 from apex.envs.vector import DoubleBufferedEnvs, LockstepEnvs, VectorEnv
 from apex.envs.watchdog import own_board
 from apex.errors import ApexError, ReplacedError, UsageError
@@ -94,7 +94,7 @@ def open_actor(
         place = choose_device(device or settings.actor.device)
         actor = _build(lease, settings, writer, place, scheduler, shared, stack)
         # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
-        if place.type == "cpu" and not actor.clients:
+        if place.type == "cpu" and settings.env.id != REMOTE:
             asked = settings.actor.compile
             if compiler := choose_compiler("acting", asked, settings, place, scheduler, lambda: not stop.is_set()):
                 actor.policy.compile(stack.enter_context(closing(compiler)))
@@ -184,8 +184,13 @@ def _build(
         has_interventions=open_demo_buffer(run, "interventions") is not None,
         clock=scheduler.clock,
     )
+    make_actor: Callable[..., Actor] = Actor
+    if remote:
+        make_actor = partial(ServingActor, clients=ClientService(remote, make_greedy))
+    elif isinstance(envs, DoubleBufferedEnvs):
+        make_actor = partial(OverlappingActor, executor=scheduler.executor())
     goals = settings.replay.goals_per_step
-    return Actor(
+    return make_actor(
         envs=envs,
         limiter=limiter,
         weights=weights,
@@ -197,8 +202,6 @@ def _build(
         outbox=outbox,
         trials=trials,
         statistics=ActorStatistics(envs.spaces, settings.agent.gamma),
-        stopwatch=Stopwatch(*STAGES),
-        clients=ClientService(remote, make_greedy) if remote else None,
     )
 
 
@@ -226,13 +229,7 @@ def _open_local_envs(
     stack: ExitStack,
 ) -> VectorEnv:
     """Make the actor's own environments. A serial run keeps them in this process, where a debugger can reach them."""
-    steps_by_itself = family(settings.env.id) == "atari" or settings.env.workers > 0
-    overlaps = settings.actor.overlap
-    if overlaps is None:
-        overlaps = device.type == "cuda" and steps_by_itself
-    overlaps = overlaps and len(seeds) > 1
-    if overlaps and not (steps_by_itself or scheduler.is_inline):
-        settings = replace(settings, env=replace(settings.env, workers=1))
+    overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
     goals = settings.replay.goals_per_step
     hindsight = Hindsight(goals, settings.agent.n_step) if goals else None
 
@@ -240,7 +237,7 @@ def _open_local_envs(
         options = {"actor": actor_id, "first_env": first, "timed": not scheduler.is_inline, "hindsight": hindsight}
         return stack.enter_context(closing(envs_of(run.manifest, settings, seeds[first:last], **options)))
 
-    if not overlaps:
+    if not overlaps or len(seeds) == 1:
         return open_envs(0, len(seeds))
     middle = len(seeds) // 2
     return DoubleBufferedEnvs(open_envs(0, middle), open_envs(middle, len(seeds)))

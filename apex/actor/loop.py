@@ -1,7 +1,9 @@
 """The actor's loop: Algorithm 1 of Horgan et al. (2018), with its side of the rate limiter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from apex.adders.adder import Adder, Items
 from apex.core.arrays import Array
 from apex.core.scheduler import Stopwatch, Waiting
 from apex.core.steps import PolicyOutput, TimeStep
-from apex.envs.vector import VectorEnv
+from apex.envs.vector import DoubleBufferedEnvs, VectorEnv
 from apex.remote.envs import ClientService
 from apex.run.rate_limiter import RateLimiter
 from apex.run.state import ProgressClient, RunProgress
@@ -19,7 +21,7 @@ from apex.run.weights import WeightClient
 
 _SECONDS_IDLE = 0.05
 _SECONDS_HOLDING = 0.005
-STAGES = ("throttle", "weights", "inference", "environment", "experience", "queue")
+_STAGES = ("throttle", "weights", "inference", "environment", "experience", "queue")
 
 
 @dataclass(kw_only=True)
@@ -33,67 +35,104 @@ class Actor:
     in_flight: "InFlight"
     shape_rewards: Callable[[Array], Array]
     adder: Adder
+    """The paper's local buffer."""
     initial_priorities: Callable[[list[Items]], Array]
     outbox: Outbox
     trials: TrialClient
     statistics: ActorStatistics
-    stopwatch: Stopwatch
-    clients: ClientService | None
+    stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(*_STAGES))
 
     def step(self) -> None:
-        """Take one turn: send actions, take the steps that have come, and now and then hand items to the writer."""
+        """Take one turn of Algorithm 1. An environment's step may come in a later turn than its action."""
+        env_ids, observations = self._ready_envs()
+        if len(env_ids):
+            self._fetch_weights()
+            output = self._act(env_ids, observations)
+            self._send_actions(env_ids, observations, output)
+
+        experience = self._step_envs()
+        if experience:
+            blocks = self.adder.add(*experience)
+            if blocks:
+                priorities = self.initial_priorities(blocks)
+                self.outbox.add_items(blocks, priorities)
+
+        if self._is_flush_due():
+            self._flush_to_replay()
+
+    def await_steps(self) -> None:
+        """Take the steps that are still under way."""
+        while self.envs.is_stepping:
+            if experience := self._step_envs():
+                self._store(self.adder.add(*experience))
+
+    def finish(self) -> None:
+        """Cut every episode where it stands, and hand over all that is left. It calls no simulator, which may hang."""
+        self._store(self.adder.finish())
+        self.outbox.close_evaluation()
+        self._flush_to_replay()
+
+    def _ready_envs(self) -> tuple[Array, Array]:
+        """Return the environments that wait for an action and that the rate limiter lets go on, and what they see."""
         self.stopwatch.enter("throttle")
         self.limiter.refresh()
         self.trials.refresh()
         if self.trials.is_final:  # Training is over. What is played from here on is only scored.
             self._store(self.adder.finish())
-        env_ids, observations = self.limiter.admit(*self.envs.ready())
-        if len(env_ids):
-            self._act(env_ids, observations)
-        self._receive()
-        if self.clients:
-            self._serve_greedy_clients(self.clients)
-        if self.outbox.is_due() or self.limiter.wants_flush or self.trials.has_news:
-            self._flush()
+        return self.limiter.admit(*self.envs.ready())
 
-    def _act(self, env_ids: Array, observations: Array) -> None:
+    def _fetch_weights(self) -> None:
         self.stopwatch.enter("weights")
         self.weights.refresh()
+
+    def _act(self, env_ids: Array, observations: Array) -> PolicyOutput:
         self.stopwatch.enter("inference")
-        output = self.policy.act(observations, env_ids)
-        self.in_flight.put(env_ids, observations, output)
+        return self.policy.act(observations, env_ids)
+
+    def _send_actions(self, env_ids: Array, observations: Array, output: PolicyOutput) -> None:
         self.stopwatch.enter("environment")
-        if self.trials.is_final:
+        self.in_flight.put(env_ids, observations, output)
+        if self.trials.is_final:  # The final evaluation does not wait for exploring episodes to end.
             for env_id in self.policy.envs_in_the_way(env_ids):
                 self.envs.cut(env_id)
         self.envs.send(env_ids, output.actions)
 
-    def _receive(self) -> None:
+    def _step_envs(self) -> tuple[Array, PolicyOutput, TimeStep] | None:
+        """Receive and count a step. Returns what the adder takes, or None if there is nothing to learn from."""
         self.stopwatch.enter("environment")
         step = self.envs.recv(self.limiter.timeout)
         if step is None:
-            return
+            return None
         self.stopwatch.enter("experience")
         observations, output = self.in_flight.take(step.env_ids)
         output = self.policy.as_executed(observations, output, step)
         episodes = self.policy.observe(step)
         self.outbox.add_step(step, episodes, is_training=not self.trials.is_final)
-        if not self.trials.is_final:
-            step.shape_rewards(self.shape_rewards)
-            self._store(self.adder.add(observations, output, step))
-            self.statistics.add(step)
         self.weights.count(step.steps)
         self.limiter.observe(step)
+        if self.trials.is_final:
+            return None
+        step.shape_rewards(self.shape_rewards)
+        self.statistics.add(step)
+        return observations, output, step
+
+    def _is_flush_due(self) -> bool:
+        return self.outbox.is_due() or self.limiter.wants_flush or self.trials.has_news
+
+    def _flush_to_replay(self) -> None:
+        self.stopwatch.enter("queue")
+        if self.outbox.wants_open_blocks():
+            self._store(self.adder.close_blocks())
+        self.outbox.flush(self._heartbeat())
+        self.limiter.expire()
 
     def _store(self, blocks: list[Items]) -> None:
         if blocks:
             self.outbox.add_items(blocks, self.initial_priorities(blocks))
 
-    def _flush(self) -> None:
-        self.stopwatch.enter("queue")
-        if self.outbox.wants_open_blocks():
-            self._store(self.adder.close_blocks())
-        heartbeat = {
+    def _heartbeat(self) -> dict[str, Any]:
+        """Report for `apex status`, and for the learner."""
+        return {
             "waiting_for": self.limiter.waiting_for,
             "weights_version": self.weights.version,
             "weights_steps": self.weights.learner_steps,
@@ -101,27 +140,46 @@ class Actor:
             "behaviour": {"policy_lag": self.weights.lag, **self.statistics.summary},
             **self.trials.heartbeat(),
         }
-        if self.clients:
-            heartbeat |= self.clients.heartbeat()
-        self.outbox.flush(heartbeat)
-        self.limiter.expire()
 
-    def _serve_greedy_clients(self, clients: ClientService) -> None:
-        step = clients.serve(self.policy.weights, waiting_for=self.limiter.reason)
-        if step:
-            self.outbox.add_greedy_episodes(step.episodes)
-            self.weights.count(step.steps)
 
-    def await_steps(self) -> None:
-        """Take the steps that are still under way."""
-        while self.envs.is_stepping:
-            self._receive()
+@dataclass(kw_only=True)
+class OverlappingActor(Actor):
+    """Computes the actions of one half of its environments on `executor`, while the other half steps.
 
-    def finish(self) -> None:
-        """Cut every episode where it stands, and hand over all that is left. It calls no simulator, which may hang."""
-        self._store(self.adder.finish())
-        self.outbox.close_evaluation()
-        self._flush()
+    The simulators stay on the actor's own thread, which some need, and where one that hangs can be interrupted.
+    """
+
+    envs: DoubleBufferedEnvs
+    executor: Executor
+
+    def _act(self, env_ids: Array, observations: Array) -> PolicyOutput:
+        acting = self.executor.submit(self.policy.act, observations, env_ids)
+        try:
+            self.stopwatch.enter("environment")
+            self.envs.step_other_half()
+        finally:  # After an error, too, only one thread at a time may use the policy.
+            self.stopwatch.enter("inference")
+            output = acting.result()
+        return output
+
+
+@dataclass(kw_only=True)
+class ServingActor(Actor):
+    """An actor whose environments are clients. It also plays the episodes that they start as greedy."""
+
+    clients: ClientService
+
+    def _step_envs(self) -> tuple[Array, PolicyOutput, TimeStep] | None:
+        self._fetch_weights()  # Greedy episodes need new ones even if no other episode is acting.
+        experience = super()._step_envs()
+        greedy_step = self.clients.serve(self.policy.weights, waiting_for=self.limiter.reason)
+        if greedy_step:
+            self.outbox.add_greedy_episodes(greedy_step.episodes)
+            self.weights.count(greedy_step.steps)
+        return experience
+
+    def _heartbeat(self) -> dict[str, Any]:
+        return super()._heartbeat() | self.clients.heartbeat()
 
 
 class Limiter:
@@ -243,9 +301,8 @@ class InFlight:
         self._newest = env_ids, observations, output
 
     def take(self, env_ids: Array) -> tuple[Array, PolicyOutput]:
-        if (
-            self._newest and self._newest[0] is env_ids
-        ):  # Environments in lockstep answer with the array they were sent.
+        # Environments in lockstep answer with the very array that they were sent.
+        if self._newest and self._newest[0] is env_ids:
             _, observations, output = self._newest
             self._newest = None
             return observations, output

@@ -190,8 +190,7 @@ class ActorSettings:
     threads: Annotated[Threads, Tag.OPERATING] = 1
     """Threads for torch and for Atari emulators, per actor."""
     overlap: Annotated[bool | None, Tag.OPERATING | Tag.ADVANCED] = None
-    """Step one half of the environments while the other half's actions are computed. Each half then steps in workers,
-    unless the games are Atari's. Unset, it is on for Atari or with env.workers, on CUDA."""
+    """Step one half of the environments while the other half's actions are computed. Unset, it is on for CUDA."""
     compile: Annotated[bool | None, Tag.OPERATING] = None
     """As learner.compile, for the policy of an actor on a CPU."""
     pull_every: Annotated[Count, Tag.OPERATING] = 256

@@ -121,6 +121,7 @@ class DoubleBufferedEnvs(VectorEnv):
         self._offsets = 0, len(first.env_ids)
         self._turn = 0
         self._stepping: set[int] = set()
+        self._other_step: TimeStep | None = None
 
     def ready(self) -> tuple[Array, Array]:
         env_ids, observations = self._halves[self._turn].ready()
@@ -130,12 +131,17 @@ class DoubleBufferedEnvs(VectorEnv):
         self._halves[self._turn].send(env_ids - self._offsets[self._turn], actions)
         self._stepping.add(self._turn)
 
+    def step_other_half(self) -> None:
+        """Finish the step of the half that is not ready, and keep it for `recv`."""
+        self._other_step = self._halves[1 - self._turn].recv()
+
     def recv(self, timeout: float | None = None) -> TimeStep | None:
         """Give the turn to the other half, and return its step if it was sent actions."""
         self._turn = 1 - self._turn
         self._stepping.discard(self._turn)
         self.is_stepping = bool(self._stepping)
-        step = self._halves[self._turn].recv(timeout)
+        step = self._other_step or self._halves[self._turn].recv(timeout)
+        self._other_step = None
         return step.shifted(self._offsets[self._turn]) if step else None
 
     def cut(self, env_id: int) -> None:

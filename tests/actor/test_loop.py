@@ -1,13 +1,27 @@
+import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import gymnasium
 import numpy as np
 import pytest
 
+from apex.actor.build import open_actor
 from apex.actor.loop import InFlight, Limiter
+from apex.client import Client
+from apex.config.sections import EnvSettings
+from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE, Waiting
+from apex.core.signals import Stop
 from apex.core.steps import Episode, PolicyOutput
+from apex.launch.planning import plan
+from apex.learner.build import open_learner
+from apex.run.folder import RunFolder
+from apex.run.state import Run
 from tests.support.episodes import time_step
+from tests.support.processes import QUICK
+from tests.support.toy_envs import Counting
 
 
 def put(in_flight, env_ids, turn):
@@ -85,3 +99,60 @@ def test_nothing_acts_once_the_run_has_ended():
     setup = Setup(between_episodes=False)
     setup.progress.latest.finished = "it reached 5 steps"
     assert (setup.admitted(), setup.limiter.waiting_for) == ([], None)
+
+
+def quick_plan(*assignments):
+    return plan(Overrides.load(assignments=[*(option.removeprefix("--set=") for option in QUICK), *assignments]))
+
+
+def test_with_overlap_a_simulator_steps_on_the_actors_thread_while_the_policy_acts(store, name, tmp_path, monkeypatch):
+    is_stepping = threading.Event()  # It also keeps the class from being pickled.
+    threads = set()
+
+    class Local(Counting):
+        def step(self, action):
+            threads.add(threading.current_thread())
+            is_stepping.set()
+            return super().step(action)
+
+    monkeypatch.setitem(gymnasium.registry, "Local-v0", gymnasium.envs.registration.EnvSpec("Local-v0", Local))
+    spec = quick_plan("env.id=Local-v0", "actor.overlap=true", "actor.compile=false")
+    with (
+        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE),
+        open_actor(Run.open(store, name), 0, Stop()) as actor,
+    ):
+        actor.step()
+        is_stepping.clear()
+        act = actor.policy.act
+        monkeypatch.setattr(actor.policy, "act", lambda *batch: is_stepping.wait(10) and act(*batch))
+        actor.step()
+        assert actor.outbox.steps == 2
+    assert threads == {threading.current_thread()}
+    assert Run.open(store, name).progress().env_steps == 4
+
+
+def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, tmp_path):
+    spec = quick_plan("env.id=Counting-v0", "actor.pull_every=1", "learner.publish_every=1")
+    spec = replace(spec, settings=replace(spec.settings, env=EnvSettings(id="remote")))
+    spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
+    with (
+        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
+        open_actor(run := Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
+        Client(url, run=name, **spaces) as client,
+    ):
+        episode = client.start(np.zeros(3), greedy=True)
+
+        def play_a_step():
+            for _ in range(3):
+                actor.step()
+            episode.action(5)
+            episode.step(np.zeros(3), 0)
+
+        play_a_step()
+        first = actor.weights.version
+        learner.updater.steps += 1
+        learner.publisher.publish_if_due()
+        learner.publisher.exchange()
+        for _ in range(3):
+            play_a_step()
+        assert actor.weights.version == run.progress().weights_version > first

@@ -1,6 +1,7 @@
 """What a real actor stores and plays, in a serial run."""
 
 import numpy as np
+import pytest
 
 from tests.support.audit import audit_counting
 from tests.support.processes import QUICK_SETTINGS
@@ -8,8 +9,16 @@ from tests.support.processes import QUICK_SETTINGS
 SETTINGS = QUICK_SETTINGS | {"eval.share": 0}
 
 
-def test_every_step_is_stored_once_though_the_run_stops_within_episodes(apex):
-    results = apex.train_here("Counting-v0", SETTINGS | {"agent.n_step": 4, "agent.gamma": 0.5}, steps=600)
+@pytest.mark.parametrize(
+    "acting",
+    [
+        {},
+        {"actor.overlap": True, "actor.envs": 5},
+        {"actor.overlap": True, "actor.envs": 1, "actor.throttle_between_episodes": True},
+    ],
+)
+def test_every_step_is_stored_once_though_the_run_stops_within_episodes(apex, acting):
+    results = apex.train_here("Counting-v0", SETTINGS | acting | {"agent.n_step": 4, "agent.gamma": 0.5}, steps=600)
     assert sum(audit_counting(apex.export(), n=4, gamma=0.5).values()) == results.env_steps
 
 
