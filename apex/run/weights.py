@@ -15,9 +15,6 @@ from apex.run.state import ProgressClient, Run, Weights
 _HEADER = struct.Struct("<32sqqq")  # The run's uid, the version, its learner step, and the bytes that follow.
 _LOCK_TIMEOUT = 5.0
 
-SHARED_WEIGHTS = "APEX_SHARED_WEIGHTS"
-"""Tells an actor the descriptor of the file through which it shares weights with its neighbours."""
-
 
 class SharedWeights:
     """Lets the actors of one host share each download of the weights, through a file that has no name."""
