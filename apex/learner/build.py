@@ -116,10 +116,10 @@ def open_learner(
         demos = DemoLoader(run, folder)
         demos.load_new()
         dataset = build_dataset(run, settings, trainer.device, scheduler, ranks, seed=settings.run.seed, steps=steps)
-        updater = Updater(dataset, trainer, ranks, settings.replay, steps, metrics=deque())
         publisher = Publisher(
-            lease, rate_limiter, trainer, lambda: updater.steps, settings.learner, warm_start=settings.run.warm_start
+            lease, rate_limiter, trainer, settings.learner, steps=steps, warm_start=settings.run.warm_start
         )
+        updater = Updater(dataset, trainer, ranks, settings.replay, steps, publisher, metrics=deque())
         checkpointer = Checkpointer(trainer, folder, run.manifest, settings.checkpoint, steps=steps, score=score)
         trials = Trials(lease, settings, scheduler)
         selector = Selector(

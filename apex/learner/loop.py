@@ -26,13 +26,10 @@ from apex.run.state import RunProgress
 
 log = logging.getLogger(__name__)
 
-_LEAST_OVERTIME, _OVERTIME_SHARE = 30.0, 0.1
-"""How long the final evaluation may go on past a time limit: these seconds, or this share of the limit if more."""
-
 
 @dataclass
 class Updater:
-    """Samples, updates, and writes the priorities back. Every rank of a learner has one."""
+    """Learns from the replay. Every rank of a learner has one, and only that of rank 0 has a `publisher`."""
 
     dataset: Dataset
     trainer: Trainer
@@ -40,53 +37,41 @@ class Updater:
     replay: ReplaySettings
     steps: int
     """The run's updates so far."""
+    publisher: Publisher | None = None
     metrics: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=0))
     """Each update's metrics go here. By default they are dropped."""
     most_per_call: int = 1
     """K, the most updates that one call of `update` takes."""
+
+    def update(self, count: int) -> Vote:
+        """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""
+        self.stopwatch.enter("sample")
+        vote, batches, least_probabilities = self._sample(count)
+        if batches is None:
+            return vote
+        weights = self._importance_weights(batches, least_probabilities)
+
+        self.stopwatch.enter("update")  # The trainer computes the loss, and takes the gradient step.
+        result = self.trainer.update(batches.data, weights, self.steps, batches.unique_ids)
+        self._update_priorities(batches, result)
+        self.steps += len(batches)
+
+        self.stopwatch.enter("publish")
+        if self.publisher:
+            self.publisher.publish(self.steps)
+        return vote
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch("throttle", "sample", "update", "publish")
         self._unused: Batches | None = None
         self._pending: deque[tuple[int, Batches, PendingResult]] = deque()
 
-    def update(self, count: int) -> Vote:
-        """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""
-        self.stopwatch.enter("sample")
+    def _sample(self, count: int) -> tuple[Vote, Batches | None, Sequence[float]]:
+        """Return the ranks' vote. If that is GO, also as many batches as all ranks have, and their least probabilities.
+
+        Batches that the other ranks cannot match are kept for the next call.
+        """
         batches = self._unused or self.dataset.next(count)
-        vote, batches, least = self._agree_with_ranks(batches, count)
-        if batches is not None:
-            self.stopwatch.enter("update")
-            weights = self._importance_weights(batches, least)
-            result = self.trainer.update(batches.data, weights, self.steps, batches.unique_ids)
-            self._pending.append((self.steps, batches, result))
-            self._update_priorities(leave=1 if self.dataset.reads_ahead else 0)
-            self.steps += len(batches)
-        self.stopwatch.enter("publish")
-        return vote
-
-    def _importance_weights(self, batches: Batches, least: Sequence[float]) -> Array:
-        """[K, B]. Each batch has the beta of its update, and the `least` probability of any rank's share of it."""
-        weights = [
-            importance_weights(batches.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
-            for index in range(len(least))
-        ]
-        return np.array(weights)
-
-    def _update_priorities(self, *, leave: int) -> None:
-        """Hand on the results. Up to `leave` calls that a GPU is still at work on stay, so that it never runs dry."""
-        while self._pending and (len(self._pending) > leave or self._pending[0][2].is_ready):
-            first_step, batches, result = self._pending.popleft()
-            priorities = result.priorities
-            for index, metrics in enumerate(result.metrics):
-                losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
-                if not math.isfinite(priorities[index].sum(dtype=float) + losses):
-                    raise DivergedError(f"the loss of update {first_step + index + 1:,}")
-                self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
-            self.dataset.update_priorities(batches, priorities)
-
-    def _agree_with_ranks(self, batches: Batches | None, count: int) -> tuple[Vote, Batches | None, Sequence[float]]:
-        """Return the vote, as many batches as all ranks have, and their least probabilities. Keep the rest unused."""
         self._unused = batches
         if batches is None:
             return self.ranks.agree(Vote.WAIT)[0], None, ()
@@ -99,15 +84,41 @@ class Updater:
         self._unused = batches[len(least) :]
         return vote, batches[: len(least)], least
 
+    def _importance_weights(self, batches: Batches, least: Sequence[float]) -> Array:
+        """[K, B]. Each batch has the beta of its update, and the `least` probability of any rank's share of it."""
+        weights = [
+            importance_weights(batches.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
+            for index in range(len(least))
+        ]
+        return np.array(weights)
+
+    def _update_priorities(self, batches: Batches, result: PendingResult) -> None:
+        """Write back the priorities that are ready. On a GPU the newest may wait a call, so that it stays busy."""
+        self._pending.append((self.steps, batches, result))
+        may_wait = 1 if self.dataset.reads_ahead else 0
+        while self._pending and (len(self._pending) > may_wait or self._pending[0][2].is_ready):
+            self._write_back(*self._pending.popleft())
+
+    def _write_back(self, first_step: int, batches: Batches, result: PendingResult) -> None:
+        """Hand on the metrics and the priorities of one call's updates, unless one of those has diverged."""
+        priorities = result.priorities
+        for index, metrics in enumerate(result.metrics):
+            losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
+            if not math.isfinite(priorities[index].sum(dtype=float) + losses):
+                raise DivergedError(f"the loss of update {first_step + index + 1:,}")
+            self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
+        self.dataset.update_priorities(batches, priorities)
+
     def close(self) -> None:
         """Write back the priorities that are left."""
-        self._update_priorities(leave=0)
+        while self._pending:
+            self._write_back(*self._pending.popleft())
         self.dataset.close()
 
 
 @dataclass
 class Learner:
-    """Rank 0. It decides when to update, and between updates it saves, evaluates and publishes."""
+    """Rank 0. It decides when to update, and between updates it saves and evaluates."""
 
     updater: Updater
     publisher: Publisher
@@ -132,7 +143,6 @@ class Learner:
         else:
             self.waiting.over()
             self.updater.update(self._updates_allowed(progress))
-            self.publisher.publish_if_due()
 
     def save(self) -> None:
         """Write the last checkpoint now. It needs no server."""
@@ -173,6 +183,10 @@ class Learner:
 class StopConditions:
     """Decides when training is over."""
 
+    _LEAST_OVERTIME = 30.0
+    _OVERTIME_SHARE = 0.1
+    """The final evaluation may go on past a time limit by this share of it, or by those seconds if that is more."""
+
     def __init__(self, settings: RunSettings, rate_limiter: RateLimiter, *, started: float) -> None:
         self.stop_reason = ""
         """Why training ended, or empty."""
@@ -193,7 +207,7 @@ class StopConditions:
         limit = self._settings.time_limit
         if not limit:
             return False
-        return time.monotonic() - self.started > limit + max(_LEAST_OVERTIME, _OVERTIME_SHARE * limit)
+        return time.monotonic() - self.started > limit + max(self._LEAST_OVERTIME, self._OVERTIME_SHARE * limit)
 
     def updates_left(self, progress: RunProgress) -> float:
         return self._settings.updates - progress.learner_steps if self._settings.updates else math.inf

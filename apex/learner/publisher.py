@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 
 from apex.agents.trainer import Trainer
@@ -33,17 +32,16 @@ class Publisher:
         lease: Lease,
         rate_limiter: RateLimiter,
         trainer: Trainer,
-        steps: Callable[[], int],
         settings: LearnerSettings,
         *,
+        steps: int,
         warm_start: int,
     ) -> None:
-        """`steps()` counts the run's updates. For the first `warm_start`, actors keep the run's first weights."""
+        """The run has `steps` updates so far. For the first `warm_start`, actors keep the run's first weights."""
+        self._steps = steps
         self._warm_start = warm_start
         self._trainer = trainer
-        self._steps = steps
         self._settings = settings
-        self._offered_steps = steps()
         self._lease = lease
         self._rate_limiter = rate_limiter
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
@@ -55,9 +53,10 @@ class Publisher:
         """The run's progress as last seen, but with the learner's own counts."""
         return self._with_own_counts(self._seen)
 
-    def publish_if_due(self) -> None:
-        steps = self._steps()
-        if steps % self._settings.publish_every == 0 and steps != self._offered_steps and steps >= self._warm_start:
+    def publish(self, steps: int) -> None:
+        """Leave the count of updates for the next `exchange`, and the weights too if they are due."""
+        self._steps = steps
+        if steps % self._settings.publish_every == 0 and steps >= self._warm_start:
             self._offer_weights()
 
     def updates_until_due(self, progress: RunProgress) -> int:
@@ -73,7 +72,7 @@ class Publisher:
 
     def close(self, stop_reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
         """Send what is left, and the `stop_reason` if the run has ended. The other thread must have stopped."""
-        if self._steps() >= max(1, self._warm_start):
+        if self._steps >= max(1, self._warm_start):
             self._offer_weights()
         if stop_reason:
             log.info("the run has ended: %s", stop_reason)
@@ -81,8 +80,7 @@ class Publisher:
         self.exchange()
 
     def _offer_weights(self) -> None:
-        self._offered_steps = self._steps()
-        self._weights.append((self._trainer.weights(), self._offered_steps))
+        self._weights.append((self._trainer.weights(), self._steps))
 
     def _end_run(self, reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
         """Mark the run as finished, and wait for the actors' last flush and for an evaluation that has begun."""
@@ -118,6 +116,6 @@ class Publisher:
         return self._with_own_counts(run.progress())
 
     def _with_own_counts(self, progress: RunProgress) -> RunProgress:
-        steps = self._steps()
+        steps = self._steps  # Read once, since the learner's thread changes it.
         sampled = self._first.sampled + (steps - self._first.learner_steps) * self._rate_limiter.batch_size
         return replace(progress, learner_steps=steps, sampled=sampled)
