@@ -24,6 +24,7 @@ class ActorPolicy:
         self, exploring: Policy, greedy: Policy, *, envs: int, agents: int, episodes: int, can_reset: bool
     ) -> None:
         """`envs` counts ids. A trial has up to `episodes`. An actor that `can_reset` does so for a final trial."""
+        self.agents = agents
         self.weights: Tensors = {}
         """The learner's, as last loaded."""
         self.played: list[Episode] = []
@@ -32,7 +33,6 @@ class ActorPolicy:
         """The trial's episodes that failed or were abandoned, and so are played again."""
         self._exploring = exploring
         self._greedy = greedy
-        self._agents = agents
         self._episodes = episodes
         self._can_reset = can_reset
         self._ages = np.zeros(envs, int)
@@ -81,7 +81,7 @@ class ActorPolicy:
             self._end_episode(episode.env, episode)
         if np.count_nonzero(step.abandoned):
             for env_id in step.env_ids[step.abandoned].tolist():
-                self._end_episode(env_id - env_id % self._agents, None)
+                self._end_episode(env_id - env_id % self.agents, None)
         if self._trial and self._trial.horizon:
             self._score_at(self._trial.horizon)
         return of_training
@@ -93,7 +93,7 @@ class ActorPolicy:
     def compile(self, compiler: Compiler) -> None:
         self._exploring.compile(compiler)
         self._greedy.compile(compiler)
-        self._batch_size = self._episodes * self._agents
+        self._batch_size = self._episodes * self.agents
 
     def begin_trial(self, weights: Tensors) -> None:
         self._greedy.load(weights)
@@ -126,7 +126,7 @@ class ActorPolicy:
         return output._replace(action_values=self._exploring.revalue(observations, output))
 
     def _exploring_among(self, env_ids: Array) -> Array:
-        first_ids: Array = env_ids[(env_ids % self._agents == 0) & ~self._is_lent[env_ids]]
+        first_ids: Array = env_ids[(env_ids % self.agents == 0) & ~self._is_lent[env_ids]]
         return first_ids
 
     def _lend(self, env_ids: Array, trial: Trial) -> None:
@@ -169,7 +169,7 @@ class ActorPolicy:
         return Episode(env_id, float(self._returns[self._ids_of(env_id)].mean()), length, is_whole=False)
 
     def _ids_of(self, env_id: int) -> slice:
-        return slice(env_id, env_id + self._agents)
+        return slice(env_id, env_id + self.agents)
 
 
 class TrialClient:
@@ -223,7 +223,8 @@ class TrialClient:
             return {}
         self._has_reported = not self.is_playing
         episodes = [vars(episode) for episode in self._policy.played]
-        return {"trial": {"id": self._trial.id, "episodes": episodes, "broken": self._policy.broken}}
+        report = {"episodes": episodes, "broken": self._policy.broken, "agents": self._policy.agents}
+        return {"trial": {"id": self._trial.id, **report}}
 
     def _follow(self, trial: Trial | None) -> None:
         before = self._trial

@@ -50,6 +50,8 @@ class Trials:
     """
 
     def __init__(self, lease: Lease, settings: Settings, scheduler: Scheduler) -> None:
+        self.agents = 1
+        """The agents in one environment, as actors report them. The run counts a step for each."""
         self._lease = lease
         self._run = lease.run
         self._settings = settings.eval
@@ -87,6 +89,7 @@ class Trials:
             }
             for name, report in reports.items():  # What an actor has played is kept, whatever becomes of it.
                 played[name] = max(played.get(name, []), report["episodes"], key=len)
+                self.agents = report["agents"]
             episodes = [each for name, share in trial.shares.items() for each in played.get(name, [])[:share]]
             if len(episodes) == count:
                 return [Episode(**episode) for episode in episodes]
@@ -288,9 +291,7 @@ class Selector:
         if episodes is None:
             return None
         if not may_end_run:  # A near miss should not put the next candidate off.
-            self._steps_played += sum(episode.length for episode in episodes) * candidate.manifest.spaces.get(
-                "agents", 1
-            )
+            self._steps_played += sum(episode.length for episode in episodes) * self._trials.agents
         row = evaluation_row(episodes)
         counters = candidate.counters
         score = Score(

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
+from apex import train
 from apex.actor.loop import Limiter
 from apex.adders.nstep import NStepAdder
 from apex.config.sections import AtariSettings, EnvSettings
@@ -141,3 +142,11 @@ def test_a_pettingzoo_environment_is_checked_trained_and_scored(apex):
     apex.run("train", env, *QUICK, "--steps=1500", "--out=run")
     assert {row["length"] for row in read_csv(apex.folder / "run" / "episodes.csv")} == {"25"}
     assert json.loads(apex.run("eval", "run", "--import=mpe2", "--episodes=3", "--json"))["lengths"] == [25] * 3
+
+
+def test_evaluations_take_their_share_of_the_steps_of_all_agents(tmp_path, url, name):
+    """An episode has 5 steps of 3 agents, so 40 of them count as 600 steps, and are a fifth of 3,000."""
+    settings = {"replay.min_size": 64, "replay.samples_per_insert": 0.25, "learner.batch_size": 16, "eval.episodes": 40}
+    results = train("Relay-v0", settings=settings, steps=4500, serial=True, out=tmp_path / "run", redis=url, run=name)
+    first, second = np.unique(results.evaluations["env_steps"])[:2]
+    assert second - first >= 3000

@@ -23,7 +23,7 @@ def run(true_means, rng, goal=None):
 
     def snapshot(progress):
         counters = Counters(progress.env_steps, progress.learner_steps)
-        return Checkpoint(SimpleNamespace(spaces={}), counters, {"online.mean": true_means[counters.learner_steps - 1]})
+        return Checkpoint(None, counters, {"online.mean": true_means[counters.learner_steps - 1]})
 
     polls = count()
     saved, ignore = [], lambda *arguments, **options: None
@@ -32,7 +32,7 @@ def run(true_means, rng, goal=None):
     selector = Selector(
         SimpleNamespace(report=ignore, publish=ignore),
         settings,
-        SimpleNamespace(play=play, widen_horizon=ignore, horizon=None),
+        SimpleNamespace(play=play, widen_horizon=ignore, horizon=None, agents=1),
         checkpointer,
         lambda: SimpleNamespace(trial=None, env_steps=next(polls)),
         best=None,

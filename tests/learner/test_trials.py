@@ -24,7 +24,7 @@ def open_trial(run, *, is_final=False):
 
 def report(lease, scores):
     episodes = [{"env": 0, "score": score, "length": 1} for score in scores]
-    lease.report({"trial": {"id": lease.run.trial().id, "broken": 0, "episodes": episodes}})
+    lease.report({"trial": {"id": lease.run.trial().id, "broken": 0, "agents": 1, "episodes": episodes}})
 
 
 def result_of(trial):
