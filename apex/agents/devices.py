@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from apex.agents.registry import find_agent
+from apex.config.encoders import built_in_encoder
 from apex.config.settings import Settings
 from apex.core.process import Parent, Subprocess
 from apex.core.scheduler import Scheduler
@@ -150,7 +151,7 @@ def choose_compiler(
 
     Compiled code rounds differently. A serial run must repeat, so it never switches at a moment that chance decides.
     """
-    suits_cpu = device.type == "cpu" and settings.network.encoder not in _HEAVY_ENCODERS
+    suits_cpu = device.type == "cpu" and built_in_encoder(settings.network) not in _HEAVY_ENCODERS
     pays = find_agent(settings.agent.kind).compiles and (suits_cpu or device.type == "cuda")
     if asked or (asked is None and pays and not scheduler.is_inline):
         return Compiler(what, device, wait=wait if asked else None)

@@ -113,7 +113,7 @@ def _facts(given: Values, preset: Values, spaces: EnvironmentSpec) -> Facts:
         "images": natural_encoder(spaces, NetworkSettings()),
         "dropped_wrappers": list(spaces.dropped_wrappers),
         "given": list(given),
-        "own_encoder": find_encoder(str(given.get("network.encoder", NetworkSettings.encoder))) is not None,
+        "own_encoder": "network.encoder" in given and find_encoder(str(given["network.encoder"])) is not None,
     }
 
 

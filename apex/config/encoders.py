@@ -1,12 +1,15 @@
 """Which encoders there are, and which of them can take an observation. No torch is needed to tell."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
 from apex.config.agents import NetworkSettings
 from apex.core.spaces import ArraySpec, EnvironmentSpec
-from apex.errors import UsageError, unknown
+from apex.errors import unknown
+
+log = logging.getLogger(__name__)
 
 SMALLEST_SIDES = {"minatar": 3, "small": 20, "nature": 36, "impala": 8}
 """The convolutional encoders, each with the least height and width that it takes."""
@@ -21,8 +24,8 @@ def register_encoder(name: str, encoder: Callable[..., Any]) -> None:
     For a Dict or Tuple observation, the shape and the input are dicts by path. `network.options` are passed as
     keyword arguments. The module returns a tensor of [batch, features].
     """
-    if name in BUILT_IN_ENCODERS:
-        raise UsageError(f"apex has an encoder named {name!r} itself: choose another name")
+    if name in BUILT_IN_ENCODERS:  # The user's wins, so a version that adds an encoder breaks no program.
+        log.warning("your encoder takes the place of the built-in encoder %r", name)
     _ENCODERS[name] = encoder
 
 
@@ -32,6 +35,11 @@ def find_encoder(name: str) -> Callable[..., Any] | None:
     if name not in known:
         raise unknown("network.encoder", name, known)
     return _ENCODERS.get(name)
+
+
+def built_in_encoder(settings: NetworkSettings) -> str:
+    """The name of the run's encoder if that is a built-in one. It is empty for the user's, whatever its name."""
+    return "" if settings.encoder in _ENCODERS else settings.encoder
 
 
 def natural_encoder(spaces: EnvironmentSpec, settings: NetworkSettings) -> str:
@@ -60,9 +68,10 @@ def image_shape(part: ArraySpec, settings: NetworkSettings) -> tuple[int, int, i
 
 def convolved(spaces: EnvironmentSpec, settings: NetworkSettings) -> dict[str, tuple[int, int, int]]:
     """The inputs that the encoder takes as images, with their shapes. Any others it takes flat."""
-    if settings.encoder == "mlp":
+    encoder = built_in_encoder(settings)
+    if encoder == "mlp":
         return {}
-    least = SMALLEST_SIDES.get(settings.encoder)
+    least = SMALLEST_SIDES.get(encoder)
     # A grid of floats is an image only where it is all that a convolutional encoder was given.
     parts = {path: part for path, part in spaces.inputs.items() if part.is_image or (least and not path)}
     shapes = {path: image_shape(part, settings) for path, part in parts.items()}

@@ -215,7 +215,9 @@ def _check_hindsight(settings: Settings, *, has_goals: bool) -> None:
 
 def _fitting_network(network: NetworkSettings, spaces: EnvironmentSpec, *, is_given: bool) -> NetworkSettings:
     """Replace a preset's encoder that cannot take the observation, so that any preset runs on any environment."""
-    if find_encoder(network.encoder) is None and network.options:
+    if find_encoder(network.encoder):
+        return network
+    if network.options:
         raise UsageError(f"network.options are for an encoder of your own, not for {network.encoder}")
     if network.encoder == "mlp" and not network.layers and network.width != NetworkSettings.width:
         log.warning("network.width does nothing with network.layers = 0: see the agent's own settings")

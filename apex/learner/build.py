@@ -15,6 +15,7 @@ import torch
 from apex.agents.devices import choose_compiler, choose_device, choose_precision, set_up_cuda_training, set_up_torch
 from apex.agents.registry import make_agent
 from apex.agents.trainer import Trainer
+from apex.config.encoders import built_in_encoder
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings, is_read
 from apex.core.arrays import DivergedError, decode
@@ -245,7 +246,9 @@ def build_trainer(settings: Settings, spaces: EnvironmentSpec, *, seed: int, rep
     set_up_torch(threads=threads, seed=seed % 2**64, trains=True)  # A rank's seed is above the run's.
     if device.type == "cuda":
         set_up_cuda_training(repeatable=repeatable)
-    precision = choose_precision(learner.precision, device, is_convolutional=settings.network.encoder != "mlp")
+    precision = choose_precision(
+        learner.precision, device, is_convolutional=built_in_encoder(settings.network) != "mlp"
+    )
     agent = make_agent(settings, spaces, device)
     trainer = agent.make_trainer(settings.optimizer, precision)
     check_publishable(trainer.online, agent.unpublished, settings)  # Only now is the user's code part of it.

@@ -23,7 +23,7 @@ _MANY_WEIGHTS = 1 << 25
 
 def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> None:
     """Refuse a built-in agent's network if it is too large to publish, or to train in the memory that is free."""
-    if not settings.agent_spec.is_built_in:
+    if not settings.agent_spec.is_built_in or find_encoder("mlp"):  # The outline needs the built-in mlp.
         return
     network, unpublished = _outline(settings, spaces)
     check_publishable(network, unpublished, settings)
