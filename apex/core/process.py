@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -258,6 +259,13 @@ class Parent(_Channel):
             _kill_self()
 
 
+def print_traceback_if_asked() -> None:
+    """Print the traceback of the error that is being handled, if APEX_TRACEBACK is set."""
+    if os.environ.get("APEX_TRACEBACK"):
+        with suppress(OSError):
+            traceback.print_exc()
+
+
 def _kill_self() -> None:
     """Kill this process, and its group if it leads one."""
     leads_group = os.getpgrp() == os.getpid()
@@ -282,6 +290,7 @@ def main() -> None:
     try:
         result = _Result(function(parent, *arguments))
     except ApexError as error:
+        print_traceback_if_asked()  # A pickled error has none.
         result = _Result(error=error)
     is_orphaned = not parent.send(result)
     if is_orphaned and grace is not None:  # Nobody else is left to end what this process has started.

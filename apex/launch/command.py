@@ -18,7 +18,7 @@ from typing import TextIO
 import psutil
 
 from apex.core.files import absolute
-from apex.core.process import Parent
+from apex.core.process import Parent, print_traceback_if_asked
 from apex.core.signals import Stop, stop_on_signals
 from apex.errors import ApexError, StoppedError, UnreachableError, UsageError
 from apex.report.text import printable
@@ -57,8 +57,7 @@ def errors_as_exit_codes(
         except KeyboardInterrupt:
             code = 130
         except (ApexError, OSError) as error:
-            if os.environ.get("APEX_TRACEBACK"):
-                raise
+            print_traceback_if_asked()
             code = EXIT_USAGE if isinstance(error, UsageError) else 1
             cause = printable(" ".join(str(error).split()))
     if code:

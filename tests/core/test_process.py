@@ -81,3 +81,11 @@ def test_a_trusted_child_sees_its_channel_end_though_a_fork_of_the_parent_holds_
         parent.recv()
         parent.send_signal(signal.SIGKILL)
         wait_for((tmp_path / "last").exists, "the orphan's last act", timeout=10)
+
+
+@pytest.mark.parametrize("asked", ["", "1"])
+def test_a_child_shows_where_its_error_was_raised_if_that_is_asked_for(monkeypatch, capfd, asked):
+    monkeypatch.setenv("APEX_TRACEBACK", asked)
+    with Subprocess(children.fail) as child, pytest.raises(NotFoundError):
+        child.result()
+    assert ("children.py" in capfd.readouterr().err) == bool(asked)

@@ -33,6 +33,14 @@ def test_a_roles_error_comes_back_apart_from_its_output(start):
     assert code == 2 and cause.endswith("missing.py': there is no such file")
 
 
+def test_a_traceback_that_is_asked_for_is_shown_and_changes_nothing_else(start, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("APEX_TRACEBACK", "1")
+    (tmp_path / "broken.py").write_text("1 / 0")
+    code, cause, _ = start("broken.py").wait(60)
+    assert 'broken.py", line 1' in capsys.readouterr().err
+    assert code == 2 and cause.endswith("ZeroDivisionError: division by zero")
+
+
 def test_ps_shows_the_role_but_no_password_and_a_kill_ends_its_simulators(start, tmp_path):
     (tmp_path / "simulator.py").write_text(STARTS_A_SIMULATOR)
     handle = start("simulator.py")
