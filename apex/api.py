@@ -169,7 +169,7 @@ def train(
     `env` is an id, a class, or a function that makes an environment. `callback` is called about once a second, and
     stops the run by returning a true value. If it raises, or on an interrupt, the run is saved first.
     """
-    _check(callback, actors, save_every, redis)
+    _check_arguments(callback, actors, save_every, redis)
     if wait is None:
         wait = _SECONDS_FOR_A_SERVER if redis else math.inf
     start = Path.cwd()
@@ -194,6 +194,7 @@ def train(
             allowed_changes=_as_texts(allow_change),
         )
         imported = tuple(map(_with_its_folder, overrides.imports))
+        # Whether a child can come by the user's code without a pickle, by importing it.
         is_importable = bool(imported) and not callable(env)
         options = TrainOptions(
             overrides=replace(overrides, imports=imported),
@@ -275,34 +276,34 @@ def evaluate(
     return Evaluation(**{field.name: summary[field.name] for field in fields(Evaluation)})
 
 
+@dataclass
 class _Callback:
     """Calls the user's function, and returns why the run should end, if that function has returned a true value.
 
     If it raises, the run is stopped at once, and the failure is kept for afterwards.
     """
 
-    def __init__(self, function: Callable[[Progress], object] | None, folder: Path, stop: Stop) -> None:
-        self.failure: BaseException | None = None
-        self._function = function
-        self._folder = folder
-        self._stop = stop
-        self._due_at = 0.0
-        self._reason: str | None = None
+    function: Callable[[Progress], object] | None
+    folder: Path
+    stop: Stop
+    failure: BaseException | None = None
+    _due_at: float = 0.0
+    _reason: str | None = None
 
     def __call__(self, status: Status) -> str | None:
-        if self._function is None or self._reason or self._stop.is_set() or time.monotonic() < self._due_at:
+        if self.function is None or self._reason or self.stop.is_set() or time.monotonic() < self._due_at:
             return self._reason
         try:
-            if self._function(Progress.from_status(self._folder, status)):
+            if self.function(Progress.from_status(self.folder, status)):
                 self._reason = "the callback stopped it"
         except BaseException as failure:
             self.failure = failure
-            self._stop.set()
+            self.stop.set()
         self._due_at = time.monotonic() + _SECONDS_BETWEEN_CALLBACKS
         return self._reason
 
 
-def _check(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:
+def _check_arguments(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function that takes the progress, not {callback!r}")
     if not (actors is None or 0 <= actors <= 1024):

@@ -77,7 +77,7 @@ def train(
                 import apex.learner.build  # noqa: F401
         run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
         if folder.label():
-            _name_results(folder)
+            _list_results(folder)
             _say(f"resume with  {_resume_command(folder, url, overrides.imports)}")
 
 
@@ -129,7 +129,7 @@ def learner(
             spec = plan_learner(overrides, folder, address, stop)
             add_demos(folder, demos, spec, clip_actions=clip_actions, stop=stop)
             run_learner(spec, address, folder, stop, ranks)
-        _name_results(folder)
+        _list_results(folder)
 
 
 @click.command()
@@ -247,7 +247,7 @@ def server(
         )
 
 
-def _name_results(folder: RunFolder) -> None:
+def _list_results(folder: RunFolder) -> None:
     results = {
         "episodes": folder.csv("episodes"),
         "evaluations": folder.csv("evaluations"),
@@ -267,6 +267,7 @@ def _say(line: str) -> None:
 
 
 def _as_typed(path: Path) -> Path:
+    """Make a path relative, if it lies in the folder where the command was started."""
     return path.relative_to(absolute()) if path.is_relative_to(absolute()) else path
 
 

@@ -19,6 +19,7 @@ class Stop(threading.Event):
         self.exit_code = 0
         """128 plus the number of the signal that asked for the stop."""
         self.rescues: list[Callable[[], object]] = []
+        """The steps that `rescuing` has been given, innermost first."""
         self.resume_options: list[str] = []
         """What the command needs besides its own options to go on, if it has to be started anew."""
 
@@ -38,7 +39,7 @@ def stop_on_signals(
 ) -> Stop:
     """Handle the signals of a process that is apex's own. The stop is set `delay` seconds after the first.
 
-    It is also set, at once, when `wait_for_supervisor` returns. A second Ctrl-C exits without more ado. So does a
+    It is also set, at once, when `wait_for_supervisor` returns. A second Ctrl-C exits without saving. So does a
     process that is still there `deadline` seconds after the stop was set.
     """
     stop = Stop()

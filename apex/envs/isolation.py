@@ -83,7 +83,7 @@ class Generators:
 
 
 class _Modes(NamedTuple):
-    """NumPy's handling of errors, and torch's defaults. Those given here are what apex needs."""
+    """NumPy's handling of errors, and torch's defaults. The fields' own defaults are the modes that apex needs."""
 
     errors: Any = _NUMPY_ERRORS
     dtype: str = "torch.float32"
@@ -169,12 +169,13 @@ class Boundary:
             ours.install()
 
     def if_inside(self, take_over: Callable[[], None]) -> None:
-        """Call `take_over`, on another thread, if the main one is in the user's code. That cannot leave meanwhile."""
+        """From another thread: if the main one is in the user's code, keep it there while calling `take_over`."""
         with self._leaving:
             if self._is_inside:
                 take_over()
 
     def _take_signals(self, command: _Command) -> None:
+        """Put our signal handlers back, since the user's code may have set its own."""
         if command.handlers and threading.current_thread() is threading.main_thread():
             for number, handler in command.handlers.items():
                 signal.signal(number, handler)
@@ -300,7 +301,7 @@ def close_idle_envs() -> None:
     close_all(envs)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class CodeBundle:
     """Modules to import, and optionally one pickled object, which may hold what a script or a notebook has defined.
 

@@ -204,11 +204,6 @@ class CallTimer:
             return ""
         return f"a {self._call.noun} of {self._name}"[:_TEXT_LENGTH]
 
-    @property
-    def overdue(self) -> float:
-        """The seconds since the call was given up, or a negative number."""
-        return self._waited - self._deadline
-
     def look(self) -> bool:
         """Read the board, and act on it. Call this several times a second. Returns True as it gives a call up."""
         now = time.monotonic()
@@ -226,13 +221,13 @@ class CallTimer:
         self._waited += elapsed
         if self._board.excused == ticket:
             self._excuse()
-        if self.overdue < 0:
+        if self._waited < self._deadline:
             self._mention_if_due()
             return False
         is_new = not self.is_given_up
         if is_new:
             self._give_up()
-        if self._untried and self.overdue >= self._untried[0][0]:
+        if self._untried and self._waited >= self._deadline + self._untried[0][0]:
             _, step = self._untried.pop(0)
             step()
         return is_new

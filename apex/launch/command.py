@@ -1,6 +1,6 @@
-"""What a process of apex's own has around its work, be it a command or a supervised role.
+"""Sets up the process of a command, or of a supervised role.
 
-That is log lines, signals, one-line errors, exit codes, and ways out of the user's code when it does not return.
+It gets its log lines, signals, one-line errors and exit codes here, and ways out of user code that does not return.
 """
 
 import atexit
@@ -47,7 +47,7 @@ def errors_as_exit_codes(
         code, cause = 1, ""
         stack.callback(lambda: _report(cause, supervisor))  # Last, after what closing prints.
         if user_code:
-            stack.enter_context(_hosting(role, stop or Stop(), supervisor))
+            stack.enter_context(_ready_for_user_code(role, stop or Stop(), supervisor))
             stack.callback(lambda: _in_background(_limit_exit, code, cause, supervisor))
         try:
             yield
@@ -158,7 +158,8 @@ def _in_background(function: Callable[..., None], *arguments: object) -> None:
 # The rest is for processes that run the user's code. It imports `apex.envs` late, so that the others start sooner.
 
 
-def _hosting(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContextManager[None]:
+def _ready_for_user_code(role: str, stop: Stop, supervisor: Parent | None) -> AbstractContextManager[None]:
+    """Keep the user's code from our output, arguments and global state, and tell the watchdog what to do on a hang."""
     from apex.envs.isolation import isolate_global_state
     from apex.envs.watchdog import watchdog
 
@@ -204,6 +205,7 @@ def _replace_this_process(started: float, further_options: list[str]) -> None:
 
 
 def _rescue(stop: Stop) -> None:
+    """Take the last steps, such as saving a checkpoint, that the main thread can no longer take."""
     for rescue in stop.rescues:
         with suppress(ApexError):
             rescue()

@@ -129,9 +129,9 @@ def _plan(
         env = EnvInfo(stored_spaces, item_bytes=manifest.item_bytes)
     elif is_here:
         imports = () if steps_here else overrides.imports
-        env = _seen(*probe(early.env, early.atari, imports=imports, stored=stored_spaces))
+        env = _probed_env(*probe(early.env, early.atari, imports=imports, stored=stored_spaces))
     elif ask:
-        env = _seen(*ask(early))
+        env = _probed_env(*ask(early))
     else:
         check_shared_sections(overrides.values)  # Now, and not after a wait.
         return None
@@ -152,7 +152,7 @@ def _plan(
     return spec
 
 
-def _seen(spaces: EnvironmentSpec, observations: Array) -> EnvInfo:
+def _probed_env(spaces: EnvironmentSpec, observations: Array) -> EnvInfo:
     return EnvInfo(spaces.with_boxes_that_hold(observations), observations)
 
 
@@ -184,6 +184,7 @@ def _same_spaces(before: Settings, after: Settings) -> bool:
 
 
 def _check_demos(before: Settings, after: Settings, folder: RunFolder) -> None:
+    """Refuse a change, as of gamma, that is worked into the returns of the demonstrations that the run keeps."""
     stale = [name for name in describe_changes(before, after) if Tag.IN_RETURNS in tags_of(name)]
     if stale and demo_files(folder.demos):
         raise UsageError(

@@ -118,7 +118,7 @@ def _run_learner(spec: RoleSpec, stop: Stop, started: float | None) -> None:
 
 
 def bundle_code(values: Values, imports: Sequence[str]) -> CodeBundle:
-    """Bundle what this process has registered for these settings. If no other could load that, raise `UsageError`."""
+    """Bundle what this process has registered for these settings. Raises `UsageError` if a child cannot load it."""
     calls = _registrations(values)
     if not calls:
         return CodeBundle(tuple(imports))

@@ -70,6 +70,7 @@ class Case(NamedTuple):
     steps: int
     """Of the run, and again of its resumption. With 0, there is no run."""
     is_compared: bool = True
+    """Whether its update is compared with the eager one on the CPU."""
     on_cpu: bool = True
     compiles_on_cuda: bool = True
 
@@ -150,9 +151,8 @@ def _compiler() -> Finding:
 def _cache() -> Finding:
     if fault := cache_fault():
         return Finding("slow", "cache", fault, "set XDG_CACHE_HOME to a folder that can be written")
-    return Finding(
-        "ok", "cache", f"{len(list(packages_folder().glob('*.pt2')))} compiled graphs in {packages_folder()}"
-    )
+    folder = packages_folder()
+    return Finding("ok", "cache", f"{len(list(folder.glob('*.pt2')))} compiled graphs in {folder}")
 
 
 def _driver(gpus: str) -> Finding:
