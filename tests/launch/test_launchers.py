@@ -46,7 +46,7 @@ def test_ps_shows_the_role_but_no_password_and_a_kill_ends_its_simulators(start,
     handle = start("simulator.py")
     try:
         wait_for((tmp_path / "started").exists, "the simulator")
-        (role,) = (child for child in psutil.Process().children() if "--id=7" in child.cmdline())
+        (role,) = (child for child in psutil.Process().children() if not is_gone(child) and "--id=7" in child.cmdline())
         assert role.cmdline()[-3:] == ["apex", "actor", "--id=7"]
         assert "hunter2" not in str(role.cmdline()) + str(role.environ())
         (simulator,) = role.children()
