@@ -45,7 +45,7 @@ def test_five_terminals_start_in_any_order_and_a_password_shows_nowhere(apex):
     learner.ends(130)
     late.says("waiting for the learner, which has stopped")
     assert apex.status()["state"] == "paused"
-    apex.learner("--steps=1").ends()
+    apex.run("learner", f"--import={TOY_ENVS}", "--steps=1")
     for process in (*early[:2], late):
         process.ends()
     server.signal(signal.SIGTERM)
