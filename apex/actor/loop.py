@@ -1,5 +1,6 @@
 """The actor's loop: Algorithm 1 of Horgan et al. (2018), with its side of the rate limiter."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -182,6 +183,7 @@ class ServingActor(Actor):
         return super()._heartbeat() | self.clients.heartbeat()
 
 
+@dataclass
 class Limiter:
     """Holds environments back while the actors are ahead of the learner, or have nothing left to play.
 
@@ -189,30 +191,21 @@ class Limiter:
     not pause, it holds only those that are about to begin an episode, and resets them once more after the wait.
     """
 
-    def __init__(
-        self,
-        rate_limiter: RateLimiter,
-        *,
-        progress: ProgressClient,
-        weights: WeightClient,
-        trials: TrialClient,
-        envs: VectorEnv,
-        waiting: Waiting,
-        between_episodes: bool,
-    ) -> None:
+    rate_limiter: RateLimiter
+    progress: ProgressClient
+    weights: WeightClient
+    trials: TrialClient
+    envs: VectorEnv
+    waiting: Waiting
+    between_episodes: bool
+
+    def __post_init__(self) -> None:
         self.reason = ""
         """What the environments that are held wait for. Empty while all may go on."""
         self.timeout = _SECONDS_IDLE
         """How long the actor may wait for a step before it comes back here."""
         self.wants_flush = False
         """Whether the last open episode has just ended, so that it is time to ask again."""
-        self._rate_limiter = rate_limiter
-        self._progress = progress
-        self._weights = weights
-        self._trials = trials
-        self._envs = envs
-        self._waiting = waiting
-        self._between_episodes = between_episodes
         self._is_expired = True
         self._has_held = False
         self._in_episode: set[int] = set()
@@ -221,28 +214,28 @@ class Limiter:
     @property
     def waiting_for(self) -> str | None:
         """What was waited for in the last second, for `apex status`."""
-        return self._waiting.recent
+        return self.waiting.recent
 
     @property
     def stop_reason(self) -> str:
         """Why the run has ended, or empty."""
-        return self._progress.latest.finished
+        return self.progress.latest.finished
 
     def refresh(self) -> None:
         """Ask the server whether the actor may go on, if the last answer has expired."""
         if not self._is_expired:
             return
-        progress = self._progress.poll()
+        progress = self.progress.poll()
         if progress.finished:
             return
         self.reason = self._reason_to_wait(progress)
         if self.reason:
             return
         self._is_expired = False
-        if self._waiting.over() or not self._weights.version:
-            self._weights.wait_for_latest()
-        if self._between_episodes and self._has_held:
-            self._envs.restart()
+        if self.waiting.over() or not self.weights.version:
+            self.weights.wait_for_latest()
+        if self.between_episodes and self._has_held:
+            self.envs.restart()
         self._has_held = False
 
     def admit(self, env_ids: Array, observations: Array) -> tuple[Array, Array]:
@@ -252,7 +245,7 @@ class Limiter:
             return env_ids[:0], observations[:0]
         if not self.reason:
             return env_ids, observations
-        agents = self._envs.spaces.agents
+        agents = self.envs.spaces.agents
         rows = [row for row, env_id in enumerate(env_ids.tolist()) if env_id // agents in self._in_episode]
         if rows:
             self._is_expired = False
@@ -260,14 +253,14 @@ class Limiter:
             self._has_held = True
             self.timeout = _SECONDS_HOLDING
         if len(rows) < len(env_ids) or not rows:
-            self._waiting.on(self.reason)
+            self.waiting.on(self.reason)
         return env_ids[rows], observations[rows]
 
     def observe(self, step: TimeStep) -> None:
         """Note which environments are in the middle of an episode."""
-        if not self._between_episodes:
+        if not self.between_episodes:
             return
-        agents = self._envs.spaces.agents
+        agents = self.envs.spaces.agents
         self._in_episode.update((step.env_ids // agents).tolist())
         self._in_episode.difference_update((step.env_ids[step.abandoned] // agents).tolist())
         self._in_episode.difference_update(episode.env // agents for episode in step.episodes)
@@ -279,11 +272,11 @@ class Limiter:
         self.wants_flush = False
 
     def _reason_to_wait(self, progress: RunProgress) -> str:
-        self._trials.refresh()
-        if self._trials.is_final:
-            reason = "" if self._trials.is_playing else "the learner to end the run"
+        self.trials.refresh()
+        if self.trials.is_final:
+            reason = "" if self.trials.is_playing else "the learner to end the run"
         else:
-            reason = self._rate_limiter.actors_wait_for(progress) or ""
+            reason = self.rate_limiter.actors_wait_for(progress) or ""
         return "the learner, which has stopped" if reason and not progress.learner_is_alive else reason
 
 
@@ -292,30 +285,26 @@ class InFlight:
 
     def __init__(self, envs: int) -> None:
         self._envs = envs
-        self._newest: tuple[Array, Array, PolicyOutput] | None = None
+        self._batches: deque[tuple[Array, Array, PolicyOutput]] = deque()
+        """As they were put, oldest first."""
         self._by_id: list[Array | None] = []
-        """The observations, and then each field of the output, with a row for each id."""
+        """For batches whose steps come apart: the observations, then each field of the output, with a row per id."""
 
     def put(self, env_ids: Array, observations: Array, output: PolicyOutput) -> None:
-        self._file_newest()
-        self._newest = env_ids, observations, output
+        self._batches.append((env_ids, observations, output))
 
     def take(self, env_ids: Array) -> tuple[Array, PolicyOutput]:
-        # Environments in lockstep answer with the very array that they were sent.
-        if self._newest and self._newest[0] is env_ids:
-            _, observations, output = self._newest
-            self._newest = None
+        # Environments in lockstep answer with the very array of ids that they were sent, so nothing is copied.
+        if self._batches and self._batches[0][0] is env_ids:
+            _, observations, output = self._batches.popleft()
             return observations, output
-        self._file_newest()
+        while self._batches:
+            self._split_by_id(*self._batches.popleft())
         first, *fields = (None if table is None else table[env_ids] for table in self._by_id)
         assert first is not None
         return first, PolicyOutput._make(fields)
 
-    def _file_newest(self) -> None:
-        if self._newest is None:
-            return
-        env_ids, observations, output = self._newest
-        self._newest = None
+    def _split_by_id(self, env_ids: Array, observations: Array, output: PolicyOutput) -> None:
         arrays = observations, *output
         if not self._by_id:  # The system gives memory only to the rows that are used.
             self._by_id = [

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -28,52 +29,45 @@ _UNTHROTTLED_PAUSE = 0.05
 """The least seconds between flushes, if there is no ratio to keep."""
 _STEPS_PER_SUMMARY = 1000
 _MOST_SHARES = 32
+"""With more discrete actions than this, they get no columns of their own."""
 _MOST_ELEMENTS = 8
+"""Only so many elements of a continuous action get columns."""
 
 
+@dataclass
 class Outbox:
     """Holds items and episodes until the next flush. With a `clock` that stands still, timing decides nothing."""
 
-    def __init__(
-        self,
-        writer: Writer | WriterProcess,
-        layout: Layout,
-        settings: ActorSettings,
-        *,
-        actor: int,
-        is_throttled: bool,
-        with_priorities: bool,
-        evaluation_episodes: int,
-        has_interventions: bool = False,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
+    writer: Writer | WriterProcess
+    layout: Layout
+    settings: ActorSettings
+    _: KW_ONLY
+    actor: int
+    is_throttled: bool
+    with_priorities: bool
+    evaluation_episodes: int
+    has_interventions: bool = False
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
         self.steps = 0
         """The steps of training since the actor started."""
-        self._writer = writer
-        self._layout = layout
-        self._settings = settings
-        self._actor = actor
-        self._pause = 0 if is_throttled else _UNTHROTTLED_PAUSE
-        self._with_priorities = with_priorities
-        self._evaluation_episodes = evaluation_episodes
-        self._has_interventions = has_interventions
-        self._clock = clock
         self._next = Flush()
         self._uncounted_steps = 0
         self._greedy: list[Episode] = []
         self._greedy_since = 0.0
         self._error: str | None = None
         self._warned_at = -math.inf
-        self._flushed_at = clock()
-        self._blocks_closed_at = clock()
+        self._flushed_at = self.clock()
+        self._blocks_closed_at = self.clock()
         self._rates = Rates({"steps_per_second": 0})
 
     def add_items(self, blocks: list[Items], priorities: Array) -> None:
         for items in blocks:
-            self._next.blocks.append(items.pack(self._layout))
+            self._next.blocks.append(items.pack(self.layout))
             if items.intervened is not None:
-                self._next.interventions.append(items.pack_only(items.intervened, self._layout))
-        if self._with_priorities:
+                self._next.interventions.append(items.pack_only(items.intervened, self.layout))
+        if self.with_priorities:
             self._next.priorities.append(priorities)
 
     def add_step(self, step: TimeStep, episodes: list[Episode], *, is_training: bool) -> None:
@@ -86,10 +80,10 @@ class Outbox:
         self.steps += step.steps
         self._next.env_steps += step.steps
         if np.count_nonzero(step.intervened):
-            self._has_interventions = True
+            self.has_interventions = True
         for episode in episodes:
-            row = {"actor": self._actor, "return": episode.score, "length": episode.length}
-            if self._has_interventions:
+            row = {"actor": self.actor, "return": episode.score, "length": episode.length}
+            if self.has_interventions:
                 row[INTERVENTION_SHARE] = 0
             self._next.episodes.append(row | episode.extras)
 
@@ -97,9 +91,9 @@ class Outbox:
         """Note episodes that clients have played for a score alone. They become rows of evaluations.csv."""
         for episode in episodes:
             if not self._greedy:
-                self._greedy_since = self._clock()
+                self._greedy_since = self.clock()
             self._greedy.append(episode)
-            if len(self._greedy) == self._evaluation_episodes:
+            if len(self._greedy) == self.evaluation_episodes:
                 self.close_evaluation()
 
     def close_evaluation(self) -> None:
@@ -109,20 +103,21 @@ class Outbox:
             self._greedy = []
 
     def is_due(self) -> bool:
-        silence = self._clock() - self._flushed_at
-        is_full = self._next.env_steps + self._uncounted_steps >= self._settings.flush
-        return silence > _LONGEST_SILENCE or (is_full and not 0 < silence < self._pause)
+        silence = self.clock() - self._flushed_at
+        is_full = self._next.env_steps + self._uncounted_steps >= self.settings.flush
+        is_too_soon = not self.is_throttled and 0 < silence < _UNTHROTTLED_PAUSE
+        return silence > _LONGEST_SILENCE or (is_full and not is_too_soon)
 
     def wants_open_blocks(self) -> bool:
         """Return True once in every `actor.max_block_age` seconds, so that no item waits longer for its block."""
-        if self._clock() - self._blocks_closed_at <= self._settings.max_block_age:
+        if self.clock() - self._blocks_closed_at <= self.settings.max_block_age:
             return False
-        self._blocks_closed_at = self._clock()
+        self._blocks_closed_at = self.clock()
         return True
 
     def flush(self, heartbeat: dict[str, Any]) -> None:
         """Hand everything to the writer. `heartbeat` is what the actor has to add for `apex status`."""
-        if self._clock() - self._greedy_since > _SECONDS_PER_EVALUATION:
+        if self.clock() - self._greedy_since > _SECONDS_PER_EVALUATION:
             self.close_evaluation()
         flush = self._next
         flush.heartbeat = {"error": self._error, "uncounted_steps": self._uncounted_steps} | heartbeat
@@ -131,8 +126,8 @@ class Outbox:
             row["learner_steps"] = heartbeat.get("weights_steps", 0)
         self._next = Flush()
         self._uncounted_steps = 0
-        self._writer.submit(flush)
-        self._flushed_at = self._clock()
+        self.writer.submit(flush)
+        self._flushed_at = self.clock()
 
     def _note_failure(self, env_id: int, cause: str) -> None:
         self._error = f"environment {env_id} failed: {cause}"[:500]

@@ -1,6 +1,7 @@
 """The actor's side of evaluations: it plays the learner's candidates between the episodes that explore."""
 
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from apex.run.state import ProgressClient, Run, SettingsChangedError
 class ActorPolicy:
     """An exploring policy that lends environments to a greedy one, for whole episodes.
 
+    A trial is one evaluation of a candidate, which is a copy of the learner's weights. The greedy policy plays those.
     An episode is chosen for a trial when it begins, and counts however long it takes. Taking the first ones to end
     would favour short episodes. An environment has `agents` ids in a row, and is known by the first.
     """
@@ -172,20 +174,22 @@ class ActorPolicy:
         return slice(env_id, env_id + self.agents)
 
 
+@dataclass
 class TrialClient:
     """Follows the learner's trials: downloads each candidate for `policy`, and reports what that has played.
 
-    It goes by the last poll of `progress`, and downloads on `executor`. `name` is that of the actor's lease.
+    It goes by the last poll of `progress`, and downloads on `executor`. `role` is that of the actor's lease.
     """
 
-    def __init__(self, run: Run, name: str, progress: ProgressClient, policy: ActorPolicy, executor: Executor) -> None:
+    run: Run
+    role: str
+    progress: ProgressClient
+    policy: ActorPolicy
+    executor: Executor
+
+    def __post_init__(self) -> None:
         self.is_final = False
         """Whether training is over, so that steps are neither stored nor counted."""
-        self._run = run
-        self._name = name
-        self._progress = progress
-        self._policy = policy
-        self._executor = executor
         self._trial: Trial | None = None
         self._share = 0
         self._download: Future[Tensors | None] | None = None
@@ -195,7 +199,7 @@ class TrialClient:
     @property
     def is_playing(self) -> bool:
         """Whether it has the candidate, and episodes of it still to play."""
-        return self._has_weights and len(self._policy.played) < self._share
+        return self._has_weights and len(self.policy.played) < self._share
 
     @property
     def has_news(self) -> bool:
@@ -204,16 +208,16 @@ class TrialClient:
 
     def refresh(self) -> None:
         """Take up a change of the learner's trial, and load a candidate that has arrived."""
-        trial = self._progress.latest.trial
+        trial = self.progress.latest.trial
         if trial is not self._trial:
             self._follow(trial)
         if trial and self._share and not (self._has_weights or self._download):
-            self._download = self._executor.submit(self._run.candidate, trial.id)
+            self._download = self.executor.submit(self.run.candidate, trial.id)
         if trial and self._download and self._download.done():
             weights = self._download.result()
             self._download = None
             if weights is not None:  # There are none if the server has another trial by now.
-                self._policy.begin_trial(weights)
+                self.policy.begin_trial(weights)
                 self._has_weights = True
                 self._set_share(trial)
 
@@ -222,8 +226,8 @@ class TrialClient:
         if not (self._trial and self._has_weights):
             return {}
         self._has_reported = not self.is_playing
-        episodes = [vars(episode) for episode in self._policy.played]
-        report = {"episodes": episodes, "broken": self._policy.broken, "agents": self._policy.agents}
+        episodes = [vars(episode) for episode in self.policy.played]
+        report = {"episodes": episodes, "broken": self.policy.broken, "agents": self.policy.agents}
         return {"trial": {"id": self._trial.id, **report}}
 
     def _follow(self, trial: Trial | None) -> None:
@@ -232,16 +236,16 @@ class TrialClient:
         if trial == before:
             return
         self.is_final = trial is not None and trial.is_final
-        self._share = trial.shares.get(self._name, 0) if trial else 0
-        if before and before.is_final and not (self.is_final or self._progress.latest.finished):
+        self._share = trial.shares.get(self.role, 0) if trial else 0
+        if before and before.is_final and not (self.is_final or self.progress.latest.finished):
             raise SettingsChangedError("a learner has taken up training again")  # Our episodes have unstored steps.
         if not (trial and before and trial.id == before.id and self._share):
             self._download = None
             self._has_weights = False
-            self._policy.end_trial()
+            self.policy.end_trial()
         elif self._has_weights:
             self._set_share(trial)
 
     def _set_share(self, trial: Trial) -> None:
-        self._policy.set_share(trial, self._share)
+        self.policy.set_share(trial, self._share)
         self._has_reported = False

@@ -67,7 +67,7 @@ class NStepAdder(Adder):
         return items
 
     def _transitions(self, env_id: int, count: int) -> Items:
-        """A window stops short at the trajectory's end."""
+        """Make transitions of a trajectory's first `count` steps. A window stops short at the trajectory's end."""
         trajectory = self._trajectories[env_id]
         available = min(len(trajectory.rewards), count + self._n)
         windows = self._windows(count, available, trajectory.terminated and available == len(trajectory.rewards))

@@ -66,7 +66,7 @@ class SequenceAdder(Adder):
         self._no_action = np.full(spaces.action_shape, NO_ACTION).tolist()
 
     def _take_block(self, env_id: int) -> Items:
-        """The sequence's padding repeats the nearest observation, so that every value is a legal one."""
+        """Make one sequence. Its padding repeats the nearest observation, so that every value is a legal one."""
         trajectory = self._trajectories[env_id]
         windows = self._windows
         start = trajectory.start

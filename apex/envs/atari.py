@@ -17,27 +17,6 @@ from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode, TimeStep
 from apex.envs.vector import LockstepEnvs
 
-
-def score_shares(game: str, score: float) -> dict[str, float]:
-    """Express a score as shares of published ones: 0 is random play, and 1 the human score or the world record.
-
-    In atari_scores.csv, the random and human scores are as DeepMind's DQN Zoo lists them. The world records are those
-    of the SABER paper, as DreamerV2 lists them. A game without a figure has no share.
-    """
-    row = _references().get(game, {})
-    return {
-        name: round((score - float(row["random"])) / (float(row[column]) - float(row["random"])), 6)
-        for name, column in (("human_share", "human"), ("record_share", "world_record"))
-        if row.get(column)
-    }
-
-
-@cache
-def _references() -> dict[str, dict[str, str]]:
-    lines = (resources.files("apex.envs") / "atari_scores.csv").read_text().splitlines()
-    return {row["game"]: row for row in csv.DictReader(lines)}
-
-
 log = logging.getLogger(__name__)
 
 FRAMES_PER_STEP = 4
@@ -186,3 +165,23 @@ class AtariEnvs(LockstepEnvs):
             log.warning("a game of %s was cut at 100 hours, with a score of %.0f", self._name, game.score)
         extras = {"frames": game.steps * FRAMES_PER_STEP, **game.milestones(), **score_shares(self._name, game.score)}
         return Episode(index, game.score, game.steps, extras)
+
+
+def score_shares(game: str, score: float) -> dict[str, float]:
+    """Express a score as shares of published ones: 0 is random play, and 1 the human score or the world record.
+
+    In atari_scores.csv, the random and human scores are as DeepMind's DQN Zoo lists them. The world records are those
+    of the SABER paper, as DreamerV2 lists them. A game without a figure has no share.
+    """
+    row = _references().get(game, {})
+    return {
+        name: round((score - float(row["random"])) / (float(row[column]) - float(row["random"])), 6)
+        for name, column in (("human_share", "human"), ("record_share", "world_record"))
+        if row.get(column)
+    }
+
+
+@cache
+def _references() -> dict[str, dict[str, str]]:
+    lines = (resources.files("apex.envs") / "atari_scores.csv").read_text().splitlines()
+    return {row["game"]: row for row in csv.DictReader(lines)}

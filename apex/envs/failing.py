@@ -126,7 +126,7 @@ class RestartingEnv:
                     cause += "; if its seed is the cause, set env.seed_limit"
 
     def _first_build(self) -> Env:
-        """A first build that raises is an error, and one that hangs is tried again."""
+        """Build it for the first time. A build that raises is an error, and one that hangs is tried again."""
         while True:
             try:
                 self._board.enter(Call.BUILD)

@@ -5,6 +5,7 @@ import logging
 import signal
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -51,14 +52,7 @@ class _Restart(NamedTuple):
 class ParallelEnvs(LockstepEnvs):
     """Divides the environments between `env.workers` processes. They step between `send` and `recv`."""
 
-    def __init__(
-        self,
-        settings: EnvSettings,
-        code: CodeBundle,
-        *,
-        seeds: list[int],
-        first_env: int = 0,
-    ) -> None:
+    def __init__(self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0) -> None:
         """`code` holds a function that each worker calls with the index of its first environment, and their seeds."""
         super().__init__()
         count = min(settings.workers or 1, len(seeds))
@@ -102,7 +96,7 @@ class ParallelEnvs(LockstepEnvs):
             worker.kill()
 
     def _await_step(self, worker: "_Worker", actions: Array) -> TimeStep:
-        """If the worker is lost, all its environments lose their episodes."""
+        """Return a worker's step. If the worker is lost, all its environments lose their episodes."""
         try:
             step: TimeStep = self._await(worker)
         except ProcessDiedError as death:
@@ -143,17 +137,19 @@ class ParallelEnvs(LockstepEnvs):
         return worker.recv()
 
 
+@dataclass
 class _Worker:
     """One share of the environments, and the process that has them now."""
 
-    def __init__(self, name: str, code: CodeBundle, first_env: int, seeds: list[int], limits: Limits) -> None:
-        self._name = name
-        self._code = code
-        self._first_env = first_env
-        self._seeds = seeds
-        self._limits = limits
-        self._failures = FailureCount(name)
-        self._hangs = HangCount(name, envs=len(seeds))
+    name: str
+    code: CodeBundle
+    first_env: int
+    seeds: list[int]
+    limits: Limits
+
+    def __post_init__(self) -> None:
+        self._failures = FailureCount(self.name)
+        self._hangs = HangCount(self.name, envs=len(self.seeds))
         self._start()
 
     def send(self, request: _Step | _Restart) -> None:
@@ -183,7 +179,7 @@ class _Worker:
             cause = self._board.cause
             self._hangs.note_hang(cause)
         self._failures.note_failure(cause)
-        self._seeds = new_seeds(self._seeds)
+        self.seeds = new_seeds(self.seeds)
         self._start()
         return cause
 
@@ -198,16 +194,16 @@ class _Worker:
         self._is_awaited = True
         self.process = Subprocess(
             _serve,
-            self._code,
+            self.code,
             self._board.descriptor,
-            self._first_env,
-            self._seeds,
+            self.first_env,
+            self.seeds,
             pass_fds=[self._board.descriptor],
             grace=SECONDS_TO_CLOSE,
             stdin=None,
         )
         escalation = [(seconds, partial(self.process.send_signal, number)) for seconds, number in _SIGNALS]
-        self.timer = CallTimer(self._board, self._name, self._limits, escalation)
+        self.timer = CallTimer(self._board, self.name, self.limits, escalation)
 
 
 def _serve(parent: Parent, code: CodeBundle, board_descriptor: int, first_env: int, seeds: list[int]) -> None:

@@ -26,8 +26,11 @@ class VectorEnv(ABC):
     spaces: EnvironmentSpec
     turns = 1
     """The calls of `recv` in which every environment steps once, where that is fixed."""
-    is_stepping = False
-    """Whether a step is still under way after `recv`, which a caller that stops should wait for."""
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether a step is under way that a caller should wait for before it stops."""
+        return False
 
     @abstractmethod
     def ready(self) -> tuple[Array, Array]:
@@ -70,6 +73,10 @@ class LockstepEnvs(VectorEnv):
     @cached_property
     def env_ids(self) -> Array:
         return np.arange(len(self.observations))
+
+    @property
+    def is_stepping(self) -> bool:
+        return self._actions is not None
 
     def ready(self) -> tuple[Array, Array]:
         return self.env_ids, self.observations
@@ -119,17 +126,20 @@ class DoubleBufferedEnvs(VectorEnv):
         self.spaces = first.spaces
         self._halves = first, second
         self._offsets = 0, len(first.env_ids)
+        self._env_ids = first.env_ids, second.env_ids + len(first.env_ids)
         self._turn = 0
-        self._stepping: set[int] = set()
         self._other_step: TimeStep | None = None
 
+    @property
+    def is_stepping(self) -> bool:
+        return any(half.is_stepping for half in self._halves)
+
     def ready(self) -> tuple[Array, Array]:
-        env_ids, observations = self._halves[self._turn].ready()
-        return env_ids + self._offsets[self._turn], observations
+        return self._env_ids[self._turn], self._halves[self._turn].observations
 
     def send(self, env_ids: Array, actions: Array) -> None:
-        self._halves[self._turn].send(env_ids - self._offsets[self._turn], actions)
-        self._stepping.add(self._turn)
+        half = self._halves[self._turn]
+        half.send(half.env_ids, actions)
 
     def step_other_half(self) -> None:
         """Finish the step of the half that is not ready, and keep it for `recv`."""
@@ -138,11 +148,13 @@ class DoubleBufferedEnvs(VectorEnv):
     def recv(self, timeout: float | None = None) -> TimeStep | None:
         """Give the turn to the other half, and return its step if it was sent actions."""
         self._turn = 1 - self._turn
-        self._stepping.discard(self._turn)
-        self.is_stepping = bool(self._stepping)
         step = self._other_step or self._halves[self._turn].recv(timeout)
         self._other_step = None
-        return step.shifted(self._offsets[self._turn]) if step else None
+        if step is None:
+            return None
+        step = step.shifted(self._offsets[self._turn])
+        step.env_ids = self._env_ids[self._turn]
+        return step
 
     def cut(self, env_id: int) -> None:
         self._halves[self._turn].cut(env_id - self._offsets[self._turn])

@@ -24,6 +24,13 @@ from apex.replay.blocks import MAX_ITEM_BYTES
 from apex.store.connection import Store
 from apex.store.topology import Command
 
+log = logging.getLogger(__name__)
+
+STARTS = "starts"
+"""The queue of the episodes that no actor has taken yet."""
+
+_MOST_MESSAGES = 512
+_MOST_UNREAD = 4096
 _ENVELOPE = re.compile(rb"(apex[0-9]{1,9}) ([A-Za-z0-9_.-]{1,100}) ([0-9]{1,15})\n")
 _DTYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
 _MOST_PARTS = 4096
@@ -151,13 +158,6 @@ def _read(space: Any, body: memoryview, start: int, is_raw: bool) -> tuple[Any, 
         )
     value = array.view(np.uint8) != 0 if space.dtype.kind == "b" else array
     return value, start + array.nbytes
-
-
-log = logging.getLogger(__name__)
-
-STARTS = "starts"
-_MOST_MESSAGES = 512
-_MOST_UNREAD = 4096
 
 
 class Mailbox:

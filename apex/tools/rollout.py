@@ -29,28 +29,28 @@ from apex.run.connecting import RunAddress
 
 log = logging.getLogger(__name__)
 
-_WORTH_SAYING = 2.0
+_SECONDS_BEFORE_SAYING = 2.0
 _SECONDS_PER_TURN = 0.25
 
 
+@dataclass
 class _Simulator:
-    """One environment, and its episode at the client. If it fails, that is cut, and another begins on a new one."""
+    """One environment, and its episode at the client. If it fails, it is built again, and begins another."""
 
-    def __init__(self, env: RestartingEnv, index: int, client: Client, hangs: HangCount, *, greedy: bool) -> None:
-        self.episode: Episode | None = None
-        self.is_new = True
-        """Whether the episode has yet to get its first action."""
-        self._env = env
-        self._index = index
-        self._client = client
-        self._hangs = hangs
-        self._greedy = greedy
-        self._has_started = False
+    env: RestartingEnv
+    index: int
+    client: Client
+    hangs: HangCount
+    greedy: bool
+    episode: Episode | None = None
+    is_new: bool = True
+    """Whether the episode has yet to get its first action."""
+    has_started: bool = False
 
     def start(self) -> None:
         with own_board().during(Call.NONE):
-            self.episode = self._env.start(self._reset, seeded=not self._has_started)
-        self._has_started = True
+            self.episode = self.env.start(self._reset, seeded=not self.has_started)
+        self.has_started = True
 
     def step(self, action: Any) -> bool:
         """Take an action, and tell the client what came of it. Returns whether an episode has ended."""
@@ -58,20 +58,20 @@ class _Simulator:
         self.is_new = False
         with own_board().during(Call.NONE):
             try:
-                self._env.begin_step()
-                returned = self._env.env.step(DiscreteAction(action) if isinstance(action, int) else action)
+                self.env.begin_step()
+                returned = self.env.env.step(DiscreteAction(action) if isinstance(action, int) else action)
                 self.episode.step(*checked(returned, "step", STEP_RESULTS))
             except RefusedError:
                 raise
             except FAILURES as error:
-                cause = self._env.explain(error)
-                log.warning("environment %d failed, and is built again: %s", self._index, cause)
+                cause = self.env.explain(error)
+                log.warning("environment %d failed, and is built again: %s", self.index, cause)
                 self.episode.close()
-                self.episode = self._env.rebuild(self._reset, cause)
+                self.episode = self.env.rebuild(self._reset, cause)
                 return False
         is_over = self.episode.is_over
-        self._env.end_step(ends_episode=is_over)
-        self._hangs.note_step(ends_episode=is_over)
+        self.env.end_step(ends_episode=is_over)
+        self.hangs.note_step(ends_episode=is_over)
         if is_over:
             self.episode = None
         return is_over
@@ -80,7 +80,7 @@ class _Simulator:
         observation, info = checked(env.reset(seed=seed), "reset", ("observation", "info"))
         self.is_new = True
         try:
-            return self._client.start(observation, info, greedy=self._greedy)
+            return self.client.start(observation, info, greedy=self.greedy)
         except RefusedError as error:  # Another environment would not mend that.
             raise UsageError(str(error)) from None
 
@@ -147,7 +147,7 @@ def _play(simulators: list[_Simulator], episodes: float, stop: threading.Event, 
             said = ""
         elif waited >= longest_wait:
             raise ApexError(f"gave up waiting for {turn.waiting_for}")
-        elif waited >= _WORTH_SAYING and turn.waiting_for != said:
+        elif waited >= _SECONDS_BEFORE_SAYING and turn.waiting_for != said:
             said = turn.waiting_for
             log.info("waiting for %s", said)
 

@@ -1,4 +1,5 @@
 import threading
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -10,11 +11,13 @@ import pytest
 from apex.actor.build import open_actor
 from apex.actor.loop import InFlight, Limiter
 from apex.client import Client
-from apex.config.sections import EnvSettings
+from apex.config.sections import AtariSettings, EnvSettings
 from apex.config.sources import Overrides
 from apex.core.scheduler import INLINE, Waiting
 from apex.core.signals import Stop
 from apex.core.steps import Episode, PolicyOutput
+from apex.envs.make import make_envs
+from apex.envs.vector import DoubleBufferedEnvs
 from apex.launch.planning import plan
 from apex.learner.build import open_learner
 from apex.run.folder import RunFolder
@@ -43,6 +46,19 @@ def test_a_step_meets_its_own_action_however_late_it_comes(takes_newest_first):
     observations, output = in_flight.take(np.array([4, 0]))
     assert observations.tolist() == output.states.tolist() == [[14], [10]]
     assert (output.action_values.tolist(), output.q_values) == ([7, 5], None)
+
+
+def test_the_observations_of_halves_that_take_turns_are_not_copied():
+    halves = [make_envs(EnvSettings(id="CartPole-v1"), AtariSettings(), seeds=[seed]) for seed in range(2)]
+    in_flight, sent = InFlight(2), []
+    with closing(DoubleBufferedEnvs(*halves)) as envs:
+        for turn in range(4):
+            env_ids, observations = envs.ready()
+            sent.append(observations)
+            in_flight.put(env_ids, observations, PolicyOutput(*np.zeros((3, 1))))
+            envs.send(env_ids, np.zeros(1, int))
+            step = envs.recv()
+            assert turn == 0 or in_flight.take(step.env_ids)[0] is sent[turn - 1]
 
 
 class Setup:
@@ -137,7 +153,7 @@ def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, t
     spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
     with (
         open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-        open_actor(run := Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
+        open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
         Client(url, run=name, **spaces) as client,
     ):
         episode = client.start(np.zeros(3), greedy=True)
@@ -148,11 +164,10 @@ def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, t
             episode.action(5)
             episode.step(np.zeros(3), 0)
 
-        play_a_step()
-        first = actor.weights.version
-        learner.updater.steps += 1
-        learner.publisher.publish_if_due()
-        learner.publisher.exchange()
-        for _ in range(3):
-            play_a_step()
-        assert actor.weights.version == run.progress().weights_version > first
+        for updates in (1, 2):
+            learner.updater.steps = updates
+            learner.publisher.publish_if_due()
+            learner.publisher.exchange()
+            for _ in range(3):
+                play_a_step()
+            assert actor.weights.learner_steps == updates
