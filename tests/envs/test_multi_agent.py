@@ -141,7 +141,8 @@ def test_a_pettingzoo_environment_is_checked_trained_and_scored(apex):
     assert "up to 3, which share" in apex.run("check", env, "--seconds=0.5")
     apex.run("train", env, *QUICK, "--steps=1500", "--out=run")
     assert {row["length"] for row in read_csv(apex.folder / "run" / "episodes.csv")} == {"25"}
-    assert json.loads(apex.run("eval", "run", "--import=mpe2", "--episodes=3", "--json"))["lengths"] == [25] * 3
+    printed = apex.run("eval", "run", "--import=mpe2", "--episodes=3", "--json")
+    assert json.loads(printed[printed.index("{") :])["lengths"] == [25] * 3  # A slow start is logged before it.
 
 
 def test_evaluations_take_their_share_of_the_steps_of_all_agents(tmp_path, url, name):
