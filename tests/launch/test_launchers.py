@@ -7,6 +7,7 @@ import pytest
 
 from apex.envs.isolation import CodeBundle
 from apex.errors import UsageError
+from apex.launch.command import EXIT_HUNG
 from apex.launch.launchers import LocalLauncher
 from apex.launch.roles import RoleSpec
 from apex.run.connecting import RunAddress
@@ -18,6 +19,14 @@ simulator = subprocess.Popen(["sleep", "60"])
 print("what a simulator prints")
 pathlib.Path(__file__).with_name("started").touch()
 time.sleep(60)
+"""
+HANGS_BEYOND_INTERRUPTION = """
+import signal, time
+from apex.envs.watchdog import INTERRUPT, Call, own_board, watchdog
+watchdog.watch("the simulator", 0.2)
+signal.signal(INTERRUPT, signal.SIG_IGN)
+with own_board().during(Call.STEP):
+    time.sleep(60)
 """
 
 
@@ -39,6 +48,13 @@ def test_a_traceback_that_is_asked_for_is_shown_and_changes_nothing_else(start, 
     code, cause, _ = start("broken.py").wait(60)
     assert 'broken.py", line 1' in capsys.readouterr().err
     assert code == 2 and cause.endswith("ZeroDivisionError: division by zero")
+
+
+def test_a_role_whose_simulator_hangs_for_good_says_so_by_its_exit_code(start, tmp_path):
+    (tmp_path / "stuck.py").write_text(HANGS_BEYOND_INTERRUPTION)
+    code, cause, _ = start("stuck.py").wait(60)
+    assert code == EXIT_HUNG
+    assert cause == "the environment cannot be interrupted: it hung for more than 0.2 s in a step"
 
 
 def test_ps_shows_the_role_but_no_password_and_a_kill_ends_its_simulators(start, tmp_path):
