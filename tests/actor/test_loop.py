@@ -165,8 +165,7 @@ def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, t
             episode.step(np.zeros(3), 0)
 
         for updates in (1, 2):
-            learner.updater.steps = updates
-            learner.publisher.publish_if_due()
+            learner.publisher.publish(updates)
             learner.publisher.exchange()
             for _ in range(3):
                 play_a_step()
