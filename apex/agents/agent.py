@@ -148,8 +148,9 @@ class Agent(ABC, Generic[N]):
     def make_exported_policy(self, weights: Tensors) -> ExportedPolicy:
         """The policy with these weights, for use outside a run."""
         network = self.make_network().eval().requires_grad_(False)
+        fn = self.make_policy_fn(network, explores=False)  # First, since it tries `act`, which may change a buffer.
         load_weights(network, weights)
-        return ExportedPolicy(network, self.make_policy_fn(network, explores=False), self._spaces, self._common)
+        return ExportedPolicy(network, fn, self._spaces, self._common)
 
     def make_adder(self, *, block_items: int, hindsight: bool = False) -> Adder:
         """What turns an actor's steps into this agent's items."""

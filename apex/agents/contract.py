@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,13 +116,13 @@ def checked_optimizers(method: str, specs: Any, network: nn.Module) -> dict[str,
     return {"": OptimizerSpec(list(free.values())), **checked}
 
 
+@dataclass(frozen=True)
 class CheckedAct:
     """An agent's `act`, with checks of all that it returns. `method` is its name in errors."""
 
-    def __init__(self, method: str, act: Callable[[Any, Any, Tensor | None], Any], spaces: EnvironmentSpec) -> None:
-        self._method = method
-        self._act = act
-        self._spaces = spaces
+    method: str
+    act: Callable[[Any, Any, Tensor | None], Any]
+    spaces: EnvironmentSpec
 
     def __call__(self, network: nn.Module, observations: Any, exploration: Tensor | None) -> Choice:
         """Call `act`, and check types and shapes. It reads no tensor's values, so it can be compiled."""
@@ -130,23 +131,23 @@ class CheckedAct:
             first_part = next(iter(first_part.values()))
         count = first_part.shape[0]
 
-        choice = self._act(network, observations, exploration)
+        choice = self.act(network, observations, exploration)
         if not isinstance(choice, Choice):
-            raise ContractError(self._method, _described(choice), "apex.agents.Choice(actions)")
+            raise ContractError(self.method, _described(choice), "apex.agents.Choice(actions)")
         actions, values = choice
-        _check_shape(self._method, "actions", actions, (count, *self._spaces.action_shape))
-        if self._spaces.bounds:
+        _check_shape(self.method, "actions", actions, (count, *self.spaces.action_shape))
+        if self.spaces.bounds:
             actions = actions.detach().float()
         elif actions.is_floating_point():
-            raise ContractError(self._method, f"actions of {actions.dtype}", "integers for a Discrete space")
+            raise ContractError(self.method, f"actions of {actions.dtype}", "integers for a Discrete space")
         if values is not None:
-            _check_shape(self._method, "values", values, (count,))
+            _check_shape(self.method, "values", values, (count,))
             values = values.detach().float()
         return Choice(actions, values)
 
     def check_numbers(self, actions: Array, values: Array | None, observations: Array) -> Array:
         """Check that values are finite and actions legal. Returns the actions, clipped to the bounds of a Box."""
-        spaces = self._spaces
+        spaces = self.spaces
         if values is not None:
             self._check_finite("values", values)
         if spaces.bounds:
@@ -159,18 +160,18 @@ class CheckedAct:
         last = np.subtract(spaces.choices or spaces.actions, 1)
         is_outside = ((choices < 0) | (choices > last)).any(axis=1)
         if is_outside.any():
-            raise ContractError(self._method, f"the action {actions[is_outside][0]}", f"one from 0 to {last}")
+            raise ContractError(self.method, f"the action {actions[is_outside][0]}", f"one from 0 to {last}")
         if spaces.mask:
             is_legal = np.take_along_axis(observations[MASK], choices + spaces.branches.offsets, 1).all(axis=1)
             if not is_legal.all():
                 wanted = "one that the mask allows: use self.legal"
-                raise ContractError(self._method, f"the action {actions[~is_legal][0]}", wanted)
+                raise ContractError(self.method, f"the action {actions[~is_legal][0]}", wanted)
         return actions
 
     def probe(self, network: nn.Module, unpublished: tuple[str, ...], *, explores: bool) -> bool:
         """Try `act` on made-up observations, in both modes if it `explores`. Returns whether it gives values."""
         device = next(network.parameters()).device
-        observations = np.ones_like(self._spaces.empty(2))
+        observations = np.ones_like(self.spaces.empty(2))
 
         def gives_values(exploration: Tensor | None) -> bool:
             with torch.no_grad(), _UnpublishedUses(network, unpublished) as uses:
@@ -178,19 +179,19 @@ class CheckedAct:
             self.check_numbers(to_array(actions), None if values is None else to_array(values), observations)
             if uses.names:
                 raise UsageError(
-                    f"{self._method} uses {uses.names[0]}, which actors never get: take it out of `unpublished`"
+                    f"{self.method} uses {uses.names[0]}, which actors never get: take it out of `unpublished`"
                 )
             return values is not None
 
         has_values = gives_values(None)
         if explores and gives_values(torch.tensor([0.25, 0.75], device=device)) != has_values:
             wanted = "them with and without exploration, or never"
-            raise ContractError(self._method, "values in only one of its modes", wanted)
+            raise ContractError(self.method, "values in only one of its modes", wanted)
         return has_values
 
     def _check_finite(self, what: str, array: Array) -> None:
         if not np.isfinite(array).all():
-            raise ContractError(self._method, f"NaN or infinity in {what}", "finite numbers")
+            raise ContractError(self.method, f"NaN or infinity in {what}", "finite numbers")
 
 
 class _UnpublishedUses(TorchFunctionMode):

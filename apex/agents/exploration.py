@@ -26,7 +26,7 @@ def epsilons(settings: AgentSettings, positions: Array) -> Array:
 
 
 def of_envs(values: Array, env_ids: Array | None) -> Array:
-    """The values of these environments. `values` has one for each environment, or one for all."""
+    """Pick the values of these environments. `values` has one for each environment, or one for all."""
     return values if env_ids is None or values.size == 1 else values[env_ids]
 
 
@@ -39,7 +39,7 @@ class Exploration:
 
     def __init__(self, spaces: EnvironmentSpec, epsilons: Array, seed: int, positions: Array | None = None) -> None:
         self._spaces = spaces
-        self._set_epsilons = epsilons
+        self._configured_epsilons = epsilons
         self._epsilons: Array = np.ones(())
         self._rng = np.random.default_rng(seed)
         self._positions = None if positions is None else positions.astype(np.float32)
@@ -50,11 +50,11 @@ class Exploration:
         Before that reward, Q-values carry no signal and the noisy layers' sigma decays. Only weights from a run that
         normalises rewards tell whether there has been one.
         """
-        self._epsilons = self._set_epsilons
-        is_training = self._set_epsilons.ndim > 0
+        self._epsilons = self._configured_epsilons
+        is_training = self._configured_epsilons.ndim > 0
         if is_training and weights.get(LARGEST_RETURN) == 0:
-            raised = 1 - ladder_positions(actor=0, envs=len(self._set_epsilons))
-            self._epsilons = np.maximum(self._set_epsilons, raised)
+            raised = 1 - ladder_positions(actor=0, envs=len(self._configured_epsilons))
+            self._epsilons = np.maximum(self._configured_epsilons, raised)
 
     def inputs(self, count: int, env_ids: Array | None) -> Array | None:
         """What the agent's function gets as `exploration`, for a batch of `count` rows."""
@@ -75,7 +75,7 @@ class Exploration:
 
 
 class BranchExploration(Exploration):
-    """Each branch of a discrete action is replaced by itself, so a random choice is tried among good ones."""
+    """Decides for each branch of a discrete action separately, so a random choice is tried beside good ones."""
 
     def randomize(self, actions: Array, observations: Array, env_ids: Array | None) -> Array:
         is_random = self.is_random(actions.shape, env_ids)

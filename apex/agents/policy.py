@@ -89,7 +89,7 @@ class Policy:
     ) -> None:
         self.has_values = fn.has_values
         self.returns = ReturnScale()
-        """Brings a return into the unit of the policy's values."""
+        """Scales a return into the unit of the policy's values."""
         self._network = network
         self._device = next(network.parameters()).device
         self._fn = fn

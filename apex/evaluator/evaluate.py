@@ -59,7 +59,7 @@ class EvalOptions:
 
 
 class Evaluator:
-    """A run's greedy `policy`, and the seeded episodes that score it. Two scores differ by their weights alone.
+    """Scores a run's greedy `policy`. It always plays the same seeded episodes, so that scores can be compared.
 
     Episodes are cut at `horizon` steps, if one is given.
     """

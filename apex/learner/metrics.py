@@ -56,14 +56,15 @@ class MetricsReporter:
             heartbeats = [
                 role.heartbeat for name, role in self._lease.run.live_roles().items() if name.startswith(ACTOR)
             ]
-            row |= self._of_replay()
+            row |= self._replay_figures()
             row |= _means(heartbeat.get("behaviour", {}) for heartbeat in heartbeats)
             row |= _means([self._metrics.popleft() for _ in range(len(self._metrics))])
             row |= _times(shares, heartbeats)
         self._reported_at = time.monotonic()
         return row
 
-    def _of_replay(self) -> dict[str, float | None]:
+    def _replay_figures(self) -> dict[str, float | None]:
+        """The dataset's diagnostics, with `value_limit`: the largest value that the sampled returns could justify."""
         found = self._dataset.diagnostics()
         largest = found.pop("largest_return")
         return found | {"value_limit": largest and largest * self._horizon}

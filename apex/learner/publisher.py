@@ -1,4 +1,4 @@
-"""The learner's side of the rate limiter: sends its counter and weights, and brings back the run's progress."""
+"""Sends the learner's weights and counts to Redis, and brings back the run's progress for the rate limiter."""
 
 import logging
 import threading

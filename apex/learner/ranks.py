@@ -61,7 +61,7 @@ class _DistributedRanks(Ranks):
         self.rank = distributed.get_rank()
         self.size = distributed.get_world_size()
         self._stop = stop
-        self._patient = distributed.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        self._group_without_timeout = distributed.new_group(backend="gloo", timeout=_NO_TIMEOUT)
         self._is_voting = False
         self.is_abandoned = False
 
@@ -70,7 +70,7 @@ class _DistributedRanks(Ranks):
         self.is_abandoned = True
 
     def begin(self, message: bytes = b"") -> bytes:
-        message = broadcast(message, self._patient)
+        message = broadcast(message, self._group_without_timeout)
         self._is_voting = bool(message)
         return message
 
@@ -81,7 +81,7 @@ class _DistributedRanks(Ranks):
         winner, count, first = lowest(vote, len(least), least[0] if least else 1.0)
         least = lowest(*least[: int(count)]) if count > 1 else [first][: int(count)]  # One batch needs one exchange.
         self._is_voting = winner != Vote.STOP
-        if self.rank == 0 and winner == Vote.STOP != vote:  # Another rank was signalled, which stops them all.
+        if self.rank == 0 and winner == Vote.STOP and vote is not Vote.STOP:  # Another rank was signalled.
             self._stop.exit_code = self._stop.exit_code or 128 + signal.SIGTERM
             self._stop.set()
         return Vote(int(winner)), least

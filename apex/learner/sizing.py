@@ -23,7 +23,7 @@ _MANY_WEIGHTS = 1 << 25
 
 def check_size(settings: Settings, spaces: EnvironmentSpec, device: torch.device) -> None:
     """Refuse a built-in agent's network if it is too large to publish, or to train in the memory that is free."""
-    if not settings.agent_spec.is_built_in or find_encoder("mlp"):  # The outline needs the built-in mlp.
+    if not settings.agent_spec.is_built_in or find_encoder("mlp"):  # `_outline` needs the built-in mlp.
         return
     network, unpublished = _outline(settings, spaces)
     check_publishable(network, unpublished, settings)
@@ -53,7 +53,7 @@ def check_publishable(network: nn.Module, unpublished: tuple[str, ...], settings
 
 
 def _outline(settings: Settings, spaces: EnvironmentSpec) -> tuple[nn.Module, tuple[str, ...]]:
-    """A network of the same shapes, and its agent's `unpublished`."""
+    """Build a network of the run's shapes, only to measure it. Returns it with its agent's `unpublished`."""
     if find_encoder(settings.network.encoder):  # A user's encoder may need real values, so the smallest stands in.
         settings = replace(settings, network=replace(settings.network, encoder="mlp", width=1, layers=1))
     # The meta device takes no memory, but its first use imports torch's compiler, which takes a second or more.

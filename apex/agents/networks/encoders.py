@@ -31,9 +31,9 @@ class Encoder(nn.Module):
         super().__init__()
         images = convolved(spaces, settings)
         self.precision = torch.float32
-        self._paths = list(spaces.inputs)
-        self.inputs = nn.ModuleList(_Input(part, images.get(path), settings) for path, part in spaces.inputs.items())
-        shapes: Shapes = {path: each.shape for path, each in zip(self._paths, self._each_input(), strict=True)}
+        self._by_path = {path: _Input(part, images.get(path), settings) for path, part in spaces.inputs.items()}
+        self.inputs = nn.ModuleList(self._by_path.values())  # A checkpoint knows them by their numbers.
+        shapes: Shapes = {path: each.shape for path, each in self._by_path.items()}
         subtracting = [path for path in shapes if settings.subtract_background and (path in images or not path)]
         self._backgrounds = {
             path: f"background_{index}" if path else "background" for index, path in enumerate(subtracting)
@@ -48,7 +48,7 @@ class Encoder(nn.Module):
 
     def forward(self, observations: Observations) -> Tensor:
         inputs = {}
-        for path, each in zip(self._paths, self._each_input(), strict=True):
+        for path, each in self._by_path.items():
             dtype = self.precision if len(each.shape) > 1 else torch.float32  # A vector may pass through no layer.
             if each.apex_statistics:
                 values = each.apex_statistics(self._foreground(path, each(observations), each.exact_dtype)).to(dtype)
@@ -61,7 +61,7 @@ class Encoder(nn.Module):
 
     def calibrate(self, observations: Observations) -> None:
         """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
-        for path, each in zip(self._paths, self._each_input(), strict=True):
+        for path, each in self._by_path.items():
             if path in self._backgrounds:
                 background = self.get_buffer(self._backgrounds[path])
                 if not background.any():
@@ -69,7 +69,7 @@ class Encoder(nn.Module):
 
     def update_statistics(self, observations: Observations) -> None:
         """Show a batch to the statistics that standardise the inputs."""
-        for path, each in zip(self._paths, self._each_input(), strict=True):
+        for path, each in self._by_path.items():
             if each.apex_statistics:
                 each.apex_statistics.update(self._foreground(path, each(observations), each.exact_dtype))
 
@@ -77,9 +77,6 @@ class Encoder(nn.Module):
         """A copy of one input in this dtype, less its background if it has one."""
         values = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
         return values.sub_(getattr(self, self._backgrounds[path]).to(dtype)) if path in self._backgrounds else values
-
-    def _each_input(self) -> list["_Input"]:
-        return [module for module in self.inputs if isinstance(module, _Input)]
 
 
 class _Input(nn.Module):
@@ -178,13 +175,13 @@ def _mlp(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
 def _minatar(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
     """The network of Young and Tian (2019), with LayerNorm."""
     convolutions = _convolutions(shape[0], (16, 3, 1))
-    return nn.Sequential(convolutions, _dense(_output_size(convolutions, shape), settings.width))
+    return nn.Sequential(convolutions, _dense(_features(convolutions, {"": shape}), settings.width))
 
 
 def _small(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
     """The network of Mnih et al. (2013), with LayerNorm: small enough to train on a CPU."""
     convolutions = _convolutions(shape[0], (16, 8, 4), (32, 4, 2))
-    return nn.Sequential(convolutions, _dense(_output_size(convolutions, shape), settings.width))
+    return nn.Sequential(convolutions, _dense(_features(convolutions, {"": shape}), settings.width))
 
 
 def _nature(shape: tuple[int, ...], settings: NetworkSettings) -> nn.Module:
@@ -239,11 +236,6 @@ def _convolutions(inputs: int, *stages: tuple[int, int, int]) -> nn.Module:
         layers += [nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU(inplace=True)]
         inputs = channels
     return nn.Sequential(*layers, nn.Flatten())
-
-
-def _output_size(module: nn.Module, shape: tuple[int, ...]) -> int:
-    with torch.no_grad():
-        return int(module(torch.zeros(1, *shape)).shape[1])
 
 
 BODIES: dict[str, Callable[[tuple[int, ...], NetworkSettings], nn.Module]] = {
