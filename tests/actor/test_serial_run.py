@@ -31,7 +31,11 @@ def test_stored_rewards_are_clipped_and_then_scaled_and_reported_returns_are_nei
     np.testing.assert_array_equal(episodes["return"], episodes["length"] * (episodes["length"] + 1) / 2)
 
 
-def test_it_plays_better_as_the_learner_publishes(apex):
+def test_it_keeps_up_with_the_published_weights_and_plays_better(apex):
     learning = {"agent.gamma": 0, "agent.n_step": 1, "optimizer.learning_rate": 0.01, "replay.samples_per_insert": 4}
-    returns = apex.train_here("Valve-v0", SETTINGS | learning, steps=2000).episodes["return"]
+    often = {"actor.pull_every": 32, "actor.flush": 32, "learner.report_every": 0.05}
+    results = apex.train_here("Valve-v0", SETTINGS | learning | often, steps=2000)
+    assert results.learner_steps > 200
+    assert np.nanmax(results.metrics["policy_lag"]) < 60  # The learner publishes every 20 updates.
+    returns = results.episodes["return"]
     assert returns[:20].mean() < 3 and returns[-20:].mean() > 6  # Random play earns 0, and the best 10.
