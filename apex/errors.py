@@ -11,6 +11,16 @@ _FEW = 16
 class ApexError(Exception):
     """The base of every error below."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the finished message, since a subclass's constructor may take its parts instead."""
+        return _unpickle, (type(self), self.args), self.__dict__
+
+
+def _unpickle(kind: type[ApexError], arguments: tuple[object, ...]) -> ApexError:
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
+
 
 class UsageError(ApexError, ValueError):
     """A bad argument or setting. Nothing was changed."""

@@ -230,8 +230,8 @@ def audit(apex: Commands, *, has_clients: bool) -> str:
     whole = Counter(lengths[episode] for episode in ledger["episode"][is_whole & (ledger["end"] > 0)].tolist())
     reported = Counter(int(row["length"]) for row in read_csv(apex.out / "episodes.csv"))
     assert reported and reported <= whole, "an episode was reported, but is not stored whole"
-    lost = len(ledger) - len(lines)
-    return f"{len(lines):,} items and {reported.total():,} episodes; {lost:,} steps were never acknowledged"
+    unstored = len(ledger) - len(lines)  # Lost in kills, or played only by a probe or the final evaluation.
+    return f"{len(lines):,} items and {reported.total():,} episodes; {unstored:,} other steps were never acknowledged"
 
 
 def main() -> None:
