@@ -45,6 +45,7 @@ class OpenEpisode:
     heard_at: float = 0.0
     answer: dict[str, Any] = field(default_factory=dict)
     """To that message. Empty while it waits for its action."""
+    has_stepped: bool = False
 
 
 class Arrival(NamedTuple):
@@ -85,7 +86,7 @@ class OpenEpisodes:
         self._paused: dict[str, OpenEpisode] = {}
         """Those that were cut for their silence, by ticket, oldest first. Each keeps its id until that is needed."""
         self._receipts: dict[tuple[str, int], None] = {}
-        """The newest messages that have ended an episode, in case one is sent again."""
+        """The newest messages that have begun or ended an episode, in case one is sent again."""
         self._tickets = int(secrets.token_hex(7), 16) << 40
         self._steps = Counter[str]()
         self._heard_at: dict[str, float] = {}
@@ -263,9 +264,13 @@ class OpenEpisodes:
         score = episode.statistics.episode(episode.env_id, info) if is_last and episode.is_whole else None
         episode.observation = observation
         self._steps[message.client] += 1
+        if not episode.has_stepped:  # A resent copy of its start may still be waiting for a free slot.
+            self._keep_receipt(episode.asked)
+            episode.has_stepped = True
         if is_last:
             self._forget(episode)
-            self._give_receipt(message)
+            self._mailbox.answer(message.client, {"id": message.id})
+            self._keep_receipt((message.client, message.id))
         else:
             del self._by_ticket[episode.answer["ticket"]]
             episode.answer = {}
@@ -273,9 +278,8 @@ class OpenEpisodes:
             self._hear(episode, message, now)
         self._arrivals.append(Arrival(episode, reward, is_last, terminated, executed, score))
 
-    def _give_receipt(self, message: Message) -> None:
-        self._mailbox.answer(message.client, {"id": message.id})
-        self._receipts[message.client, message.id] = None
+    def _keep_receipt(self, message: tuple[str, int]) -> None:
+        self._receipts[message] = None
         if len(self._receipts) > _MOST_RECEIPTS:
             del self._receipts[next(iter(self._receipts))]
 

@@ -192,6 +192,14 @@ def test_an_episode_leaves_an_actor_that_stays_silent(store, url, name, monkeypa
         assert store.call("LLEN", queue_key(name, "steps:0")) == 1
 
 
+def test_a_start_that_was_sent_twice_takes_no_slot_once_its_episode_has_gone_on(store, name):
+    table = Table(store, name, max_open_episodes=1)
+    ticket = table.ask({"spaces": DECLARED})["ticket"]
+    table.ask({"ticket": ticket, "reward": 1, "terminated": True}, number=2, queue="steps:0")
+    assert table.ask({"spaces": DECLARED}) == {"id": 1}
+    assert "action" in table.ask({"spaces": DECLARED}, number=3)
+
+
 def test_abandoned_episodes_expire_and_memory_stays_flat(store, name):
     table, sizes = Table(store, name, episode_timeout=0.05, max_open_episodes=1200), []
     tracemalloc.start()
