@@ -11,6 +11,7 @@ import click
 
 from apex.cli import options
 from apex.core.files import absolute
+from apex.errors import FormatError
 from apex.launch.command import importing_torch, own_output, until_signalled
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
@@ -254,8 +255,9 @@ def _list_results(folder: RunFolder) -> None:
         "metrics": folder.csv("metrics"),
         "plot": folder.plot,
         "report": folder.report,
-        "checkpoint": folder.checkpoints.path(folder.checkpoints.delivered()),
     }
+    with suppress(FormatError):  # The learner has warned of a damaged one.
+        results["checkpoint"] = folder.checkpoints.path(folder.checkpoints.delivered())
     for what, path in results.items():
         if path.is_file():
             _say(f"{what:<12} {_as_typed(path)}")
