@@ -86,7 +86,7 @@ def test_a_signal_to_any_rank_stops_all_with_a_checkpoint_of_the_last_update(ape
     apex.actor()
     seen = apex.trains()["learner_steps"]
     ranks[signalled].signal(signal.SIGTERM)
-    for rank in ranks:
-        rank.ends(143)
+    ranks[0].ends(143)
+    ranks[1].ends(143 if signalled == 1 else 0)  # Rank 0 speaks for the run, and dismisses the others.
     last = RunFolder(apex.out).checkpoints.load("last")
     assert seen <= last.counters.learner_steps == last.tensors["optimizer.0.step"] == apex.status()["learner_steps"]
