@@ -30,6 +30,7 @@ class MetricsReporter:
         self._rates = Rates(_counts(lease.run.progress()))
         self._reported_at = time.monotonic()
         self._outputs = Outputs()
+        self._of_updates: dict[str, float] = {}
 
     def report(self, *, is_last: bool = False) -> None:
         """Send the heartbeat, and a row if one is due. That renews the lease, even if a figure cannot be worked out."""
@@ -41,12 +42,15 @@ class MetricsReporter:
             rates = {**self._rates.of(_counts(progress)), "ratio": learner.rate_limiter.achieved_ratio(progress)}
             shares = learner.updater.stopwatch.shares()
         is_due = is_last or time.monotonic() - self._reported_at >= self._every
-        rows = [self._row(progress, rates, shares)] if is_due else []
+        rows = [self._row(progress, rates, shares, is_last=is_last)] if is_due else []
         heartbeat = {**rates, "waiting_for": learner.waiting.recent, "time": shares}
         heartbeat["seconds_left"] = learner.stop_conditions.seconds_left
         self._lease.report(heartbeat, stream="metrics", events=rows)
 
-    def _row(self, progress: RunProgress, rates: dict[str, Any], shares: dict[str, float]) -> dict[str, Any]:
+    def _row(
+        self, progress: RunProgress, rates: dict[str, Any], shares: dict[str, float], *, is_last: bool
+    ) -> dict[str, Any]:
+        """The last row always has the figures of updates, if need be those of the newest row that had any."""
         replay = {"replay_size": progress.replay.size, "inserted": progress.replay.inserted}
         score = self._learner.selector.score
         returns = self._lease.run.recent_returns()
@@ -58,7 +62,9 @@ class MetricsReporter:
             ]
             row |= self._replay_figures()
             row |= _means(heartbeat.get("behaviour", {}) for heartbeat in heartbeats)
-            row |= _means([self._metrics.popleft() for _ in range(len(self._metrics))])
+            of_updates = _means([self._metrics.popleft() for _ in range(len(self._metrics))])
+            self._of_updates = of_updates or self._of_updates
+            row |= self._of_updates if is_last else of_updates
             row |= _times(shares, heartbeats)
         self._reported_at = time.monotonic()
         return row

@@ -91,3 +91,8 @@ def test_the_learner_reports_whatever_its_metrics_are(store, name, caplog):
     assert [row.get("loss") for row in rows] == [sys.float_info.max, None, None, 1]
     assert caplog.text.count("cannot complete the rows of metrics.csv") == 1
     assert read_status(run)["learner"]["seconds_left"] == 3
+
+    reporter.report()
+    reporter.report(is_last=True)
+    rows = [event.data for event in run.events("metrics", after="0-0", limit=10)]
+    assert [row.get("loss") for row in rows[4:]] == [None, 1]
