@@ -70,7 +70,7 @@ def test_a_wrapper_of_the_users_takes_the_place_of_a_built_in_one_with_a_warning
         ("env.wrappers=[{times = 4}]", "needs a name"),
         ("env.kwargs.gravty=1", "argument 'gravty'"),
         ("env.kwargs.day=2026-01-01", "env.kwargs.day"),
-        ("network.encoder=mine", "unknown network.encoder.*--import"),
+        ("network.encoder=absent", "unknown network.encoder.*--import"),
         ("actor.throttle_between_episodes=true", "actor.envs = 1"),
         ("run.start_from=nowhere", "no run's folder or checkpoint"),
     ],
