@@ -44,11 +44,18 @@ log = logging.getLogger(__name__)
 
 
 def run_actor(
-    address: RunAddress, actor_id: int | None, device: str | None, stop: Stop, *, shared_weights: int | None = None
+    address: RunAddress,
+    actor_id: int | None,
+    device: str | None,
+    stop: Stop,
+    *,
+    shared_weights: int | None = None,
+    actors_on_host: int = 1,
 ) -> None:
     """Act until the run ends. Without an id it takes a free one, and another if that is taken while it is cut off.
 
     `shared_weights` is the descriptor of a file through which the actors of one machine share their downloads.
+    `actors_on_host` is how many actors share this machine, this one included.
     """
     if device:
         choose_device(device)

@@ -162,7 +162,7 @@ def actor(
         from apex.run.connecting import RunAddress
 
         address = RunAddress.find(url, name, None, wait)
-        spec = replace(RoleSpec.at(address, "actor"), actor_id=actor_id, device=device)
+        spec = replace(RoleSpec.at(address, "actor"), actor_id=actor_id, device=device, actors_on_host=count or 1)
         code = CodeBundle(tuple(imports))
         if count:
             with closing(LocalLauncher(actors=count)) as launcher:

@@ -52,6 +52,8 @@ class RoleSpec:
     """An actor without one takes a free one."""
     device: str | None = None
     """For an actor's policy, in place of the run's `actor.device`."""
+    actors_on_host: int = 1
+    """How many actors share this one's host, itself included."""
 
     run: dict[str, Any] | None = None
     """The run that a learner is to create or resume, as `RunSpec.to_dict` gives it."""
@@ -100,7 +102,14 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
         with importing_torch():
             from apex.actor.build import run_actor
 
-        run_actor(spec.address, spec.actor_id, spec.device, stop, shared_weights=shared_weights)
+        run_actor(
+            spec.address,
+            spec.actor_id,
+            spec.device,
+            stop,
+            shared_weights=shared_weights,
+            actors_on_host=spec.actors_on_host,
+        )
 
 
 def _run_learner(spec: RoleSpec, stop: Stop, started: float | None) -> None:

@@ -151,7 +151,7 @@ def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: Ru
     learner = RoleSpec.at(address, "learner")
     learner = replace(learner, run=spec.to_dict(), folder=str(folder.path), expects_steps=expects_steps)
     device = settings.learner.device if settings.actor.device == "auto" else None
-    actor = replace(RoleSpec.at(address, "actor"), device=device)
+    actor = replace(RoleSpec.at(address, "actor"), device=device, actors_on_host=actors)
     return [learner, *(replace(actor, actor_id=index) for index in range(actors))]
 
 
