@@ -106,8 +106,8 @@ def load(cluster: Cluster, run: Run, seconds: float, receipts: Path) -> list[str
     """Returns what fell short."""
     storage, flushes = run.storage, math.ceil(seconds * INSERTS_PER_SECOND / FLUSH)
     (played,) = Recording(ENV, 2400).flushes(storage, steps=2400)
-    whole = [items for items in played if len(items) == BLOCK_ITEMS]
-    recorded = [Block(storage.layout.seal(items.pack(storage.layout).data), BLOCK_ITEMS) for items in whole]
+    whole = [block for items in played for block in items.pack(storage.layout) if block.items == BLOCK_ITEMS]
+    recorded = [Block(storage.layout.seal(block.data), BLOCK_ITEMS) for block in whole]
     context = multiprocessing.get_context("spawn")
     start = context.Barrier(PROCESSES + 1)
     arguments = [(cluster.url, index, recorded, flushes, start, receipts) for index in range(PROCESSES)]

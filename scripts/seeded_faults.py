@@ -50,12 +50,18 @@ FAULTS = [
     ),
     Fault(
         "wrong-n-step-discount",
-        "adders/nstep.py",
-        "self._powers[ends - starts]",
-        "self._powers[1]",
+        "adders/adder.py",
+        "self._powers[spans]",
+        "self._powers[spans.clip(0, 1)]",
         "adders/test_nstep.py",
     ),
-    Fault("undiscounted-n-step-return", "adders/nstep.py", " * self._powers[:-1]", "", "adders/test_nstep.py"),
+    Fault(
+        "undiscounted-n-step-return",
+        "adders/adder.py",
+        "tile(self._powers[:-1]",
+        "tile(np.ones(n)",
+        "adders/test_nstep.py",
+    ),
     Fault(
         "rewards-not-shaped",
         "actor/loop.py",

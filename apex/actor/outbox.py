@@ -64,9 +64,9 @@ class Outbox:
 
     def add_items(self, blocks: list[Items], priorities: Array) -> None:
         for items in blocks:
-            self._next.blocks.append(items.pack(self.layout))
-            if items.intervened is not None:
-                self._next.interventions.append(items.pack_only(items.intervened, self.layout))
+            self._next.blocks += items.pack(self.layout)
+            if len(items.intervened):
+                self._next.interventions += items.pack_intervened(self.layout)
         if self.with_priorities:
             self._next.priorities.append(priorities)
 
@@ -169,20 +169,25 @@ class ObtainedReturns:
 
     def __init__(self, gamma: float) -> None:
         self._gamma = gamma
-        self._traces: dict[int, float] = {}
+        self._traces = np.zeros(0)
         self._total = 0.0
         self._steps = 0.0
 
     def add(self, step: TimeStep) -> None:
-        arrays = step.env_ids, step.rewards, step.valid, step.terminated, step.truncated
-        for env_id, reward, is_valid, terminated, truncated in zip(*[each.tolist() for each in arrays], strict=True):
-            trace = self._gamma * self._traces.pop(env_id, 0) + 1
-            if not is_valid:
-                continue
-            self._total += reward * trace
-            self._steps += trace if terminated else (1 - self._gamma) * trace
-            if not (terminated or truncated):
-                self._traces[env_id] = trace
+        try:
+            before = self._traces[step.env_ids]
+        except IndexError:
+            self._traces = np.pad(self._traces, (0, 1 + step.env_ids.max()))
+            before = self._traces[step.env_ids]
+        traces = self._gamma * before + 1
+        if step.steps < len(traces):
+            traces[~step.valid] = 0
+        self._total += step.rewards.dot(traces)
+        self._steps += (1 - self._gamma) * np.add.reduce(traces)
+        if step.final_observations is not None:
+            self._steps += self._gamma * traces.dot(step.terminated)
+            traces[step.terminated | step.truncated] = 0
+        self._traces[step.env_ids] = traces
 
     def take(self) -> float:
         """Return the mean since the last call."""

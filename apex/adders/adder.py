@@ -1,152 +1,116 @@
-"""What all adders share: a trajectory for each environment, the items made from it, and their initial priorities."""
+"""What all adders share: when a block is due, the items that blocks hold, and their initial priorities."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from apex.adders.trajectories import Stretches, Trajectories, enumerate_ranges
 from apex.core.arrays import Array
-from apex.core.spaces import ArraySpec
+from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Memory, PolicyOutput, TimeStep
 from apex.replay.blocks import Block, Layout
 
 
-@dataclass(frozen=True, eq=False)
-class Unvalued:
+class Unvalued(NamedTuple):
     """Observations that the policy has not acted on, so that their values are not known yet."""
 
     observations: Array
-    memory: Memory | None = None
+    memory: Memory | None
     """What a recurrent policy would bring to them."""
+    sources: Array
+    targets: Array
+    """The value of observation `sources[i]` belongs at `targets[i]` of `TdErrors.values`."""
 
 
 class TdErrors(NamedTuple):
-    """The terms of a block's TD errors. Error i is `returns[i] + discounts[i] * table[after[i]] - table[before[i]]`.
-
-    The table holds `values`, followed by the state values of all that is `unvalued`.
-    """
+    """The terms of TD errors. Error i is `returns[i] + discounts[i] * after[i] - before[i]`."""
 
     returns: Array
     discounts: Array
-    before: Array
-    after: Array
     values: Array
-    unvalued: tuple[Unvalued, ...]
-    max_share: float | None = None
-    """If the errors are of one sequence, the weight of the largest against their mean. Otherwise each is an item's."""
+    """`before` and then `after`, once those that are `unvalued` have been filled in."""
+    unvalued: Sequence[Unvalued]
+    order: Array | None = None
+    """[2, errors]: where `before` and `after` are in `values`, if they do not simply follow each other."""
+    per_sequence: Array | None = None
+    """If the items are sequences, how many errors each has. Otherwise each error is an item's."""
+    max_share: float = 0.0
+    """The weight of a sequence's largest error against their mean."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Items:
-    """The content of one block. The column of a pooled field holds indices into its pool."""
+    """The content of several blocks, one after another.
+
+    The column of a pooled field holds indices into its block's own rows of the pool.
+    """
 
     columns: dict[str, Array]
     pools: dict[str, Array]
+    sizes: Array
+    """The items of each block."""
+    pool_sizes: dict[str, Array]
+    """The rows that each block has of each pool."""
     td_errors: TdErrors
-    intervened: Array | None = None
-    """The numbers of the items that hold an action which was not the policy's, if there are any."""
+    intervened: Array
+    """The numbers of the items that hold an action which was not the policy's."""
 
     def __len__(self) -> int:
         return len(self.columns["action"])
 
-    def pack(self, layout: Layout) -> Block:
-        return Block(layout.pack(self.columns, self.pools), len(self))
+    def pack(self, layout: Layout) -> list[Block]:
+        return layout.pack_blocks(self.columns, self.pools, self.sizes, self.pool_sizes)
 
-    def pack_only(self, numbers: Array, layout: Layout) -> Block:
-        """Pack some of the items, with the rows of the pools that they use."""
+    def pack_intervened(self, layout: Layout) -> list[Block]:
+        """Pack the `intervened` items of each block, with the rows of the pools that they use."""
+        owners = self.sizes.cumsum().searchsorted(self.intervened, "right")
+        return [self._pack_some(block, self.intervened[owners == block], layout) for block in np.unique(owners)]
+
+    def _pack_some(self, block: int, numbers: Array, layout: Layout) -> Block:
         columns = {name: column[numbers] for name, column in self.columns.items()}
         pools = {}
         for pool in layout.pools:
             names = [name for name, stored in layout.fields.items() if stored.pool == pool]
             used, indices = np.unique([columns[name] for name in names], return_inverse=True)
-            pools[pool] = self.pools[pool][used]
+            pools[pool] = self.pools[pool][self.pool_sizes[pool][:block].sum() + used]
             columns.update(zip(names, indices.reshape(len(names), *columns[names[0]].shape), strict=True))
         return Block(layout.pack(columns, pools), len(numbers))
-
-
-@dataclass
-class Trajectory:
-    """The recent steps of one environment's episode."""
-
-    observations: list[Array]
-    """The first one, then one more for each step."""
-    states: list[Array]
-    """A recurrent policy's state at each observation. Otherwise it is empty."""
-    actions: list[Any] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    intervened: list[bool] = field(default_factory=list)
-    action_values: list[float] = field(default_factory=list)
-    state_values: list[float] = field(default_factory=list)
-    start: int = 0
-    """The first step that has yet to begin an item. Those before it are kept for a sequence's burn-in."""
-    dropped_step: tuple[Any, float] | None = None
-    """The action and the reward that led to the first observation, unless that is the episode's first."""
-    terminated: bool = False
-    unvalued: tuple[Unvalued, ...] = ()
-    """The final observation, if the episode was cut short."""
-
-    def drop(self, count: int) -> None:
-        """Forget the oldest steps."""
-        if 0 < count <= len(self.actions):
-            self.dropped_step = self.actions[count - 1], self.rewards[count - 1]
-        del self.observations[:count], self.states[:count]
-        del self.actions[:count], self.rewards[:count], self.intervened[:count]
-        del self.action_values[:count], self.state_values[:count]
 
 
 class Adder(ABC):
     """Turns steps into items. Every valid step ends up in an item, and no item reaches across an episode's end.
 
-    How items fall into blocks never changes the items themselves.
+    It works on all rows of a step at once. How items fall into blocks never changes the items themselves.
     """
 
-    def __init__(self, steps_per_block: int) -> None:
-        """A block is taken from a trajectory once that has so many steps from its `start` on."""
-        self._steps_per_block = steps_per_block
-        self._trajectories: dict[int, Trajectory] = {}
+    def __init__(
+        self, spaces: EnvironmentSpec, trajectories: Trajectories, *, n: int, gamma: float, due: int, period: int
+    ) -> None:
+        """A block is made once a trajectory has `due` steps. The next block begins `period` steps later."""
+        self._spaces = spaces
+        self._trajectories = trajectories
+        self._n = n
+        self._powers = gamma ** np.arange(n + 1)
+        self._weights = np.tril(np.tile(self._powers[:-1], (n + 1, 1)), -1)
+        """What each of n rewards counts, by the number of them that the episode has."""
+        self._due = due
+        self._period = period
 
     def add(self, observations: Array, output: PolicyOutput, step: TimeStep) -> list[Items]:
         """Add a step, and return the blocks that it has filled or ended.
 
         `observations` are those that were acted on. All three have the same rows, and the rewards are already shaped.
         """
-        blocks = []
-        has_endings = step.final_observations is not None
-        rows = zip(
-            step.env_ids.tolist(),
-            step.valid.tolist(),
-            step.actions.tolist(),
-            step.rewards.tolist(),
-            step.intervened.tolist(),
-            output.action_values.tolist(),
-            output.state_values.tolist(),
-            strict=True,
-        )
-        for row, (env_id, is_valid, action, reward, intervened, action_value, state_value) in enumerate(rows):
-            trajectory = self._trajectories.get(env_id)
-            if not is_valid:
-                if trajectory:
-                    blocks += self._end(env_id, terminated=False)
-                continue
-            if not trajectory:
-                states = [] if output.states is None else [output.states[row]]
-                trajectory = self._trajectories[env_id] = Trajectory([observations[row]], states)
-            is_last = has_endings and (step.terminated[row] or step.truncated[row])
-            trajectory.observations.append(step.next_observation(row) if is_last else step.observations[row])
-            trajectory.actions.append(action)
-            trajectory.rewards.append(reward)
-            trajectory.intervened.append(intervened)
-            trajectory.action_values.append(action_value)
-            trajectory.state_values.append(state_value)
-            if output.next_states is not None:
-                trajectory.states.append(output.next_states[row])
-            if is_last:
-                blocks += self._end(env_id, terminated=bool(step.terminated[row]))
-            elif len(trajectory.actions) >= trajectory.start + self._steps_per_block:
-                blocks.append(self._take_block(env_id))
-        return blocks
+        lengths = self._trajectories.append(observations, output, step)
+        if step.final_observations is None and step.steps == len(lengths):
+            return self._take_full(step.env_ids[lengths >= self._due])
+        ended = step.ended
+        rows = (lengths >= np.where(ended, 1, self._due)).nonzero()[0]
+        return self._take(step.env_ids[rows], ended[rows], step.terminated[rows])
 
     def close_blocks(self) -> list[Items]:
         """Return the items that are complete, but still wait for their block to fill."""
@@ -154,56 +118,102 @@ class Adder(ABC):
 
     def finish(self) -> list[Items]:
         """Cut every episode where it stands, and return all that is left."""
-        return [items for env_id in list(self._trajectories) for items in self._end(env_id, terminated=False)]
+        env_ids = self._trajectories.open_ids()
+        return self._take(env_ids, np.ones(len(env_ids), bool), np.zeros(len(env_ids), bool))
 
     @abstractmethod
-    def _take_block(self, env_id: int) -> Items:
-        """Make a block of the steps from the trajectory's `start` on, and move past them."""
+    def _make_items(self, stretches: Stretches) -> list[Items]:
+        """Make a block from the start of each stretch."""
 
-    def _end(self, env_id: int, *, terminated: bool) -> list[Items]:
-        """Remove a trajectory, and return it as items."""
-        trajectory = self._trajectories[env_id]
-        trajectory.terminated = terminated
-        if terminated:
-            trajectory.state_values.append(0.0)
-        else:
-            memory = None
-            if trajectory.states and trajectory.actions:
-                last = trajectory.states[-1:], trajectory.actions[-1:], trajectory.rewards[-1:]
-                memory = Memory(*map(np.array, last))
-            trajectory.unvalued = (Unvalued(np.array(trajectory.observations[-1])[None], memory),)
-        blocks = []
-        while trajectory.start < len(trajectory.actions):
-            blocks.append(self._take_block(env_id))
-        del self._trajectories[env_id]
-        return blocks
+    def _memory(self, places: Array) -> Memory | None:
+        """What the policy would bring to the observations at these places."""
+        return None
+
+    def _take_full(self, env_ids: Array) -> list[Items]:
+        """Take one block from each of these trajectories, whose episodes go on."""
+        if not len(env_ids):
+            return []
+        items = self._make_items(self._trajectories.stretches(env_ids))
+        self._trajectories.drop(env_ids, self._period)
+        return items
+
+    def _take(self, env_ids: Array, ended: Array, terminated: Array) -> list[Items]:
+        """Take all of the trajectories that have `ended`, and one block of each of the others."""
+        if not len(env_ids):
+            return []
+        trajectories = self._trajectories
+        owners, numbers = enumerate_ranges(np.where(ended, (trajectories.lengths[env_ids] - 1) // self._period + 1, 1))
+        is_cut = ended & ~terminated
+        stretches = trajectories.parts(env_ids[owners], numbers * self._period, terminated[owners], is_cut[owners])
+        items = self._make_items(stretches)
+        trajectories.drop(env_ids, self._period)
+        trajectories.clear(env_ids[ended])
+        return items
+
+    def _td_errors(self, stretches: Stretches, owners: Array, starts: Array) -> tuple[TdErrors, Array, Array]:
+        """Compute the n-step terms of step `starts[i]` of stretch `owners[i]`. A window stops at its stretch's end.
+
+        Also returns the place of each step, and the step of the stretch at which its window ends.
+        """
+        read = self._trajectories.read
+        stride = self._trajectories.stride
+        lengths = stretches.lengths[owners]
+        ends = np.minimum(starts + self._n, lengths)
+        spans = ends - starts
+        places = stretches.places[owners] + starts * stride
+        rewards = read("reward", places[:, None] + np.arange(0, self._n * stride, stride))
+        returns = np.add.reduce(rewards * self._weights.take(spans, 0), axis=1)
+        discounts = self._powers[spans]
+        values = np.concatenate([read("action_value", places), read("state_value", places + spans * stride)])
+        at_end = ends == lengths
+        discounts[at_end & stretches.terminated[owners]] = 0
+        unvalued = []
+        if np.count_nonzero(stretches.is_cut):
+            numbers = (at_end & stretches.is_cut[owners]).nonzero()[0]
+            unvalued = self._final_observations(places[numbers] + spans[numbers] * stride, len(starts) + numbers)
+        return TdErrors(returns, discounts, values, unvalued), places, ends
+
+    def _final_observations(self, places: Array, targets: Array) -> list[Unvalued]:
+        """Ask for the values at the ends of episodes that were cut.
+
+        A forward pass rounds differently at each size. So each gets a pass of its own, and its priority does not depend
+        on which others ended with it. A native simulator has too many for that.
+        """
+
+        def unvalued(distinct: Array, sources: Array, targets: Array) -> Unvalued:
+            return Unvalued(self._trajectories.observations(distinct), self._memory(distinct), sources, targets)
+
+        distinct, sources = np.unique(places, return_inverse=True)
+        if self._spaces.is_native and len(distinct):
+            return [unvalued(distinct, sources, targets)]
+        return [unvalued(place[None], np.zeros(1, int), targets[places == place]) for place in distinct]
 
 
 def initial_priorities(
-    blocks: Sequence[Items],
+    batches: Sequence[Items],
     state_values: Callable[[Array, Memory | None], Array],
     *,
     normalize: Callable[[Array], Array] = np.asarray,
     squash: Callable[[Array], Array] = np.asarray,
 ) -> Array:
-    """Return the absolute TD error of each item in some blocks, mostly from values that were computed for acting.
+    """Return the absolute TD error of each item, mostly from values that were computed for acting.
 
     `state_values` gives the missing ones. `normalize` brings a return into the unit of the values, and `squash` is
     applied to both sides of the difference.
     """
-    computed: dict[Unvalued, Array] = {}
     priorities = []
-    for block in blocks:
-        terms = block.td_errors
-        table = terms.values
+    for items in batches:
+        terms = items.td_errors
+        values = terms.values
         for unvalued in terms.unvalued:
-            if unvalued not in computed:  # The last blocks of an episode share its final observation.
-                computed[unvalued] = state_values(unvalued.observations, unvalued.memory)
-            table = np.concatenate([table, computed[unvalued]])
-        targets = normalize(terms.returns) + terms.discounts * table.take(terms.after)
-        errors = np.abs(squash(targets) - squash(table.take(terms.before)))
-        if terms.max_share is not None:
-            errors = np.array([terms.max_share * errors.max() + (1 - terms.max_share) * errors.mean()])
+            values[unvalued.targets] = state_values(unvalued.observations, unvalued.memory)[unvalued.sources]
+        before, after = values.reshape(2, -1) if terms.order is None else values[terms.order]
+        targets = normalize(terms.returns) + terms.discounts * after
+        errors = np.abs(squash(targets) - squash(before))
+        if terms.per_sequence is not None:
+            firsts = [0, *accumulate(terms.per_sequence[:-1].tolist())]
+            means = np.add.reduceat(errors, firsts) / terms.per_sequence
+            errors = terms.max_share * np.maximum.reduceat(errors, firsts) + (1 - terms.max_share) * means
         priorities.append(errors)
     return np.concatenate(priorities)
 
@@ -217,12 +227,6 @@ def pool_name(part: ArraySpec) -> str:
     return part.name or "frames"
 
 
-def frames(part: ArraySpec, observations: list[Array]) -> Array:
-    """Return one part of consecutive observations. Of stacks, that is the first, and each other's newest frame."""
-    values = [observation[part.name] for observation in observations] if part.name else observations
-    return np.array([*values[0][:-1], *(value[-1] for value in values)] if part.stacked else values)
-
-
 def frame_indices(part: ArraySpec, steps: Array) -> Array:
-    """Return where in `frames` the observations of these steps are."""
-    return steps[:, None] + np.arange(part.shape[0]) if part.stacked else steps
+    """Return where in a block's pool the observations of these steps are."""
+    return steps[..., None] + np.arange(part.shape[0]) if part.stacked else steps

@@ -1,13 +1,12 @@
 """Turns steps into n-step transitions, with or without hindsight."""
 
 import sys
-from functools import lru_cache
 from itertools import pairwise, takewhile
-from typing import NamedTuple
 
 import numpy as np
 
-from apex.adders.adder import Adder, Items, TdErrors, Unvalued, field_name, frame_indices, frames, pool_name
+from apex.adders.adder import Adder, Items, TdErrors, Unvalued, field_name, frame_indices, pool_name
+from apex.adders.trajectories import Stretches, Trajectories, depth_of, enumerate_ranges
 from apex.core.arrays import Array
 from apex.core.spaces import DESIRED_GOAL, EnvironmentSpec
 from apex.core.steps import PolicyOutput, Relabelling, TimeStep
@@ -26,75 +25,51 @@ def transition_fields(spaces: EnvironmentSpec) -> dict[str, Field]:
     return fields
 
 
-class _Windows(NamedTuple):
-    """What the transitions of a block owe to their positions alone. A window is the steps of one transition."""
-
-    starts: Array
-    ends: Array
-    steps: Array
-    """[transitions, n]"""
-    discounts: Array
-    indices: dict[str, Array]
-    """The columns of the observations."""
-
-
 class NStepAdder(Adder):
     """Makes a transition of each step. It is complete once the policy has valued the observation n steps on."""
 
     def __init__(self, spaces: EnvironmentSpec, *, n: int, gamma: float, block_items: int) -> None:
         layout = Layout(transition_fields(spaces))
-        self._spaces = spaces
-        self._n = n
-        self._powers = gamma ** np.arange(n + 1)
-        self._block_items = min(block_items, layout.most_items(n))
+        block_items = min(block_items, layout.most_items(n))
+        trajectories = Trajectories(spaces, steps=block_items + n)
+        super().__init__(spaces, trajectories, n=n, gamma=gamma, due=block_items + n, period=block_items)
         self._is_camera = layout.is_camera
-        self._windows = lru_cache(256)(self._make_windows)
-        super().__init__(self._block_items + n)
 
     def close_blocks(self) -> list[Items]:
-        complete = {env_id: len(each.actions) - self._n for env_id, each in self._trajectories.items()}
-        return [self._take(env_id, count) for env_id, count in complete.items() if count > 0]
-
-    def _take_block(self, env_id: int) -> Items:
-        return self._take(env_id, min(len(self._trajectories[env_id].actions), self._block_items))
-
-    def _take(self, env_id: int, count: int) -> Items:
-        """Remove a trajectory's first `count` steps, and return them as transitions."""
-        items = self._transitions(env_id, count)
-        self._trajectories[env_id].drop(count)
-        if self._is_camera:
-            self._drop_spare_frames(items)
+        env_ids = self._trajectories.open_ids()
+        env_ids = env_ids[self._trajectories.lengths[env_ids] > self._n]
+        if not len(env_ids):
+            return []
+        stretches = self._trajectories.stretches(env_ids)
+        complete = stretches.lengths - self._n
+        items = self._blocks(stretches, complete)
+        self._trajectories.drop(env_ids, complete)
         return items
 
-    def _transitions(self, env_id: int, count: int) -> Items:
-        """Make transitions of a trajectory's first `count` steps. A window stops short at the trajectory's end."""
-        trajectory = self._trajectories[env_id]
-        available = min(len(trajectory.rewards), count + self._n)
-        windows = self._windows(count, available, trajectory.terminated and available == len(trajectory.rewards))
-        rewards = np.array(trajectory.rewards[:available] + [0.0] * self._n)
-        returns = np.add.reduce(rewards.take(windows.steps) * self._powers[:-1], axis=1)
-        seen = trajectory.observations[: int(windows.ends[-1]) + 1]
-        values = np.array(trajectory.action_values[:count] + trajectory.state_values)
-        intervened = trajectory.intervened[:count]
-        return Items(
-            columns={
-                **windows.indices,
-                "action": np.array(trajectory.actions[:count]),
-                "n_step_return": returns,
-                "discount": windows.discounts,
-            },
-            pools={pool_name(part): frames(part, seen) for part in self._spaces.leaves},
-            td_errors=TdErrors(
-                returns, windows.discounts, windows.starts, count + windows.ends, values, trajectory.unvalued
-            ),
-            intervened=np.flatnonzero(intervened) if any(intervened) else None,
-        )
+    def _make_items(self, stretches: Stretches) -> list[Items]:
+        return self._blocks(stretches, np.minimum(stretches.lengths, self._period))
 
-    def _make_windows(self, count: int, available: int, terminated: bool) -> _Windows:
-        starts = np.arange(count)
-        ends = np.minimum(starts + self._n, available)
-        discounts = np.where(terminated & (ends == available), 0, self._powers[ends - starts])
-        return _Windows(starts, ends, starts[:, None] + np.arange(self._n), discounts, self._indices(starts, ends))
+    def _blocks(self, stretches: Stretches, sizes: Array) -> list[Items]:
+        """Make a block of the first `sizes` steps of each stretch."""
+        return [self._compact(self._transitions(stretches, sizes))]
+
+    def _transitions(self, stretches: Stretches, sizes: Array) -> Items:
+        trajectories = self._trajectories
+        owners, starts = enumerate_ranges(sizes)
+        td_errors, places, ends = self._td_errors(stretches, owners, starts)
+        columns = {
+            **self._indices(starts, ends),
+            "action": trajectories.read("action", places),
+            "n_step_return": td_errors.returns,
+            "discount": td_errors.discounts,
+        }
+        seen = np.minimum(sizes + self._n, stretches.lengths + 1)
+        pools = {}
+        pool_sizes = {}
+        for part in self._spaces.leaves:
+            pools[pool_name(part)], pool_sizes[pool_name(part)] = trajectories.pool(part, stretches.places, seen)
+        intervened = trajectories.read("intervened", places).nonzero()[0]
+        return Items(columns, pools, sizes, pool_sizes, td_errors, intervened)
 
     def _indices(self, starts: Array, ends: Array) -> dict[str, Array]:
         return {
@@ -103,18 +78,32 @@ class NStepAdder(Adder):
             for role, steps in zip(_ROLES, (starts, ends), strict=True)
         }
 
-    def _drop_spare_frames(self, items: Items) -> None:
-        """Take the unused frames out of the pools, and the copies that pad an episode's first stack."""
+    def _compact(self, items: Items) -> Items:
+        """Take a camera's unused frames out of the pools, and the copies that pad an episode's first stack."""
+        if not self._is_camera:
+            return items
+        owners = np.arange(len(items.sizes)).repeat(items.sizes)
         for part in self._spaces.leaves:
             names = [field_name(role, part) for role in _ROLES]
-            indices = np.array([items.columns[name] for name in names])
             pool = items.pools[pool_name(part)]
-            first_stack = pool[: part.shape[0] if part.stacked else 1]
-            copies = len(list(takewhile(lambda pair: pair[0].tobytes() == pair[1].tobytes(), pairwise(first_stack))))
-            needed, new_indices = np.unique(np.maximum(indices, copies), return_inverse=True)
+            sizes = items.pool_sizes[pool_name(part)]
+            firsts = sizes.cumsum() - sizes
+            copies = np.array([_leading_copies(pool[first : first + depth_of(part)]) for first in firsts])
+            # Transposed, so that the items are the last axis, with or without a stack.
+            rows = np.array([firsts[owners] + np.maximum(items.columns[name].T, copies[owners]) for name in names])
+            needed, new_rows = np.unique(rows, return_inverse=True)
+            new_firsts = needed.searchsorted(firsts)
             if len(needed) < len(pool):
                 items.pools[pool_name(part)] = pool[needed]
-            items.columns.update(zip(names, new_indices.reshape(indices.shape), strict=True))
+            items.pool_sizes[pool_name(part)] = np.diff(new_firsts, append=len(needed))
+            for name, column in zip(names, new_rows.reshape(rows.shape), strict=True):
+                items.columns[name] = (column - new_firsts[owners]).T
+        return items
+
+
+def _leading_copies(frames: Array) -> int:
+    """Count the frames at the start that the next one repeats."""
+    return len(list(takewhile(lambda pair: pair[0].tobytes() == pair[1].tobytes(), pairwise(frames))))
 
 
 class HindsightAdder(NStepAdder):
@@ -128,23 +117,32 @@ class HindsightAdder(NStepAdder):
         """`block_items` counts the played ones."""
         super().__init__(spaces, n=n, gamma=gamma, block_items=block_items)
         self._goal = spaces.inputs[DESIRED_GOAL]
-        self._steps_per_block = sys.maxsize
+        self._due = sys.maxsize
         self._relabellings: dict[int, Relabelling] = {}
         """By environment, for the first steps of its trajectory. It is empty between calls of `add`."""
 
     def add(self, observations: Array, output: PolicyOutput, step: TimeStep) -> list[Items]:
         self._relabellings = dict(step.relabellings)
+        self._trajectories.make_room()
         blocks = super().add(observations, output, step)
         for env_id in step.relabellings:  # A long episode is relabelled in parts, before it ends.
+            env_ids = np.array([env_id])
             while env_id in self._relabellings:
-                blocks.append(self._take(env_id, min(len(self._relabellings[env_id].goals), self._block_items)))
+                sizes = np.array([min(len(self._relabellings[env_id].goals), self._period)])
+                blocks += self._blocks(self._trajectories.stretches(env_ids), sizes)
+                self._trajectories.drop(env_ids, sizes)
         return blocks
 
     def close_blocks(self) -> list[Items]:
         return []
 
-    def _transitions(self, env_id: int, count: int) -> Items:
-        played = super()._transitions(env_id, count)
+    def _blocks(self, stretches: Stretches, sizes: Array) -> list[Items]:
+        return [self._compact(self._relabelled(stretches.only(at), size)) for at, size in enumerate(sizes.tolist())]
+
+    def _relabelled(self, stretch: Stretches, count: int) -> Items:
+        """Make one block of a stretch's first `count` steps, and of their copies."""
+        played = self._transitions(stretch, np.array([count]))
+        env_id = int(stretch.env_ids[0])
         relabelling = self._relabellings.pop(env_id, None)
         if relabelling is None:
             return played
@@ -165,23 +163,19 @@ class HindsightAdder(NStepAdder):
         chosen[count:] = np.where(lengths == 0, starts, chosen[count:])
         columns = {name: np.concatenate([played.columns[name], column])[chosen] for name, column in copies.items()}
 
+        # Each value comes from those of the played items, or from those of the copies, which follow them here.
         # The actor has valued no action under these goals, so the value of the state stands for it.
-        terms = played.td_errors
         both_ends = np.concatenate([starts, starts + lengths])
-        in_table = len(terms.values) + len(terms.unvalued) + np.arange(len(starts))
-        td_errors = terms._replace(
-            returns=columns["n_step_return"],
-            discounts=columns["discount"],
-            before=np.concatenate([terms.before, in_table])[chosen],
-            after=np.concatenate([terms.after, in_table + len(starts)])[chosen],
-            unvalued=(*terms.unvalued, self._under(np.concatenate([goals, goals]), env_id, both_ends)),
+        seen = self._trajectories.observations(stretch.places + both_ends * self._trajectories.stride)
+        seen[self._goal.name] = np.concatenate([goals, goals])
+        of_copies = np.arange(len(seen))
+        td_errors = TdErrors(
+            columns["n_step_return"],
+            columns["discount"],
+            values=np.concatenate([played.td_errors.values, np.zeros(len(seen))]),
+            unvalued=[*played.td_errors.unvalued, Unvalued(seen, None, of_copies, 2 * count + of_copies)],
+            order=np.hstack([np.arange(2 * count).reshape(2, -1), 2 * count + of_copies.reshape(2, -1)])[:, chosen],
         )
         pools = played.pools | {pool_name(self._goal): np.concatenate([played_goals, goals])}
-        return Items(columns, pools, td_errors, played.intervened)
-
-    def _under(self, goals: Array, env_id: int, steps: Array) -> Unvalued:
-        """Return the observations of these steps, each with another goal."""
-        observations = self._spaces.empty(len(steps))
-        observations[:] = [self._trajectories[env_id].observations[step] for step in steps]
-        observations[self._goal.name] = goals
-        return Unvalued(observations)
+        pool_sizes = {name: np.array([len(pool)]) for name, pool in pools.items()}
+        return Items(columns, pools, np.array([len(chosen)]), pool_sizes, td_errors, played.intervened)

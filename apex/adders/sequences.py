@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from apex.adders.adder import Adder, Items, TdErrors, field_name, frame_indices, frames, pool_name
+from apex.adders.adder import Adder, Items, field_name, frame_indices, pool_name
+from apex.adders.trajectories import Stretches, Trajectories
+from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.core.steps import NO_ACTION
+from apex.core.steps import NO_ACTION, Memory
 from apex.replay.blocks import Field
 
 
@@ -58,57 +60,60 @@ class SequenceAdder(Adder):
     """
 
     def __init__(self, spaces: EnvironmentSpec, windows: SequenceSpec, *, gamma: float, max_share: float) -> None:
-        super().__init__(windows.length + windows.n)
-        self._parts = spaces.leaves
+        due = windows.length + windows.n
+        # The step before the burn-in gives the first `last_action` and `last_reward`.
+        trajectories = Trajectories(spaces, steps=due, history=windows.burn_in + 1, state_size=windows.state_size)
+        super().__init__(spaces, trajectories, n=windows.n, gamma=gamma, due=due, period=windows.period)
         self._windows = windows
-        self._powers = gamma ** np.arange(windows.n + 1)
         self._max_share = max_share
-        self._no_action = np.full(spaces.action_shape, NO_ACTION).tolist()
 
-    def _take_block(self, env_id: int) -> Items:
-        """Make one sequence. Its padding repeats the nearest observation, so that every value is a legal one."""
-        trajectory = self._trajectories[env_id]
+    def _make_items(self, stretches: Stretches) -> list[Items]:
+        """Make one sequence of each. Its padding repeats the nearest observation, so that every value is a legal one.
+
+        Steps are counted from the first that is learnt from, so those of the burn-in are negative.
+        """
         windows = self._windows
-        start = trajectory.start
-        taken = len(trajectory.actions)
-        last = min(taken, start + windows.length + windows.n - 1)
-        seen = (start - windows.burn_in + np.arange(windows.size)).clip(0, last)
-        mask = start + np.arange(windows.length) < taken
-        steps = np.minimum(start + np.arange(windows.length), taken - 1)
-        ends = np.minimum(steps + windows.n, last)
-        rewards = np.array(trajectory.rewards + [0.0] * windows.n)
-        returns = rewards[steps[:, None] + np.arange(windows.n)] @ self._powers[:-1]
-        discounts = np.where(trajectory.terminated & (ends == taken), 0, self._powers[ends - steps])
-        first_action, first_reward = trajectory.dropped_step or (self._no_action, 0.0)
-        last_actions = np.array([first_action, *trajectory.actions])
+        trajectories = self._trajectories
+        stride = trajectories.stride
+        firsts = stretches.places[:, None]
+        burn_ins = np.minimum(stretches.ages, windows.burn_in)
+        lasts = np.minimum(stretches.lengths, windows.length + windows.n - 1)
+        seen = (np.arange(windows.size) - windows.burn_in).clip(-burn_ins[:, None], lasts[:, None])
+        mask = np.arange(windows.length) < stretches.lengths[:, None]
+        learnt = mask.sum(1)
+        td_errors, places, ends = self._td_errors(stretches, *mask.nonzero())
+        # For each learnt step, and for the padding after the last, where that step is among those of all sequences.
+        nearest = mask.cumsum().reshape(mask.shape) - 1
+
+        previous = firsts + (seen - 1) * stride
+        begins_episode = seen == -stretches.ages[:, None]
+        last_actions = trajectories.read("action", previous)
+        last_actions[begins_episode] = NO_ACTION
         columns = {
-            "last_action": last_actions[seen],
-            "last_reward": np.take([first_reward, *trajectory.rewards], seen),
-            "action": last_actions[steps + 1],
-            "n_step_return": returns * mask,
-            "discount": discounts * mask,
-            "next_step": ends - start + windows.burn_in,
+            "last_action": last_actions,
+            "last_reward": np.where(begins_episode, 0, trajectories.read("reward", previous)),
+            "action": trajectories.read("action", places[nearest]),
+            "n_step_return": td_errors.returns[nearest] * mask,
+            "discount": td_errors.discounts[nearest] * mask,
+            "next_step": ends[nearest] + windows.burn_in,
             "mask": mask,
-            "burn_in": np.array(start),
-            "recurrent_state": trajectory.states[0],
+            "burn_in": burn_ins,
+            "recurrent_state": trajectories.read("state", stretches.places - burn_ins * stride),
         }
         pools = {}
-        for part in self._parts:
-            pool = pools[pool_name(part)] = frames(part, trajectory.observations[: last + 1])
-            indices = frame_indices(part, seen)
-            columns[field_name("obs", part)] = indices if part.stacked else pool[indices]
-        td_errors = TdErrors(
-            returns[mask],
-            discounts[mask],
-            before=steps[mask],
-            after=taken + ends[mask],
-            values=np.array(trajectory.action_values + trajectory.state_values),
-            unvalued=trajectory.unvalued,
-            max_share=self._max_share,
-        )
-        intervened = np.zeros(1, int) if any(trajectory.intervened[start : start + windows.length]) else None
+        pool_sizes = {}
+        for part in self._spaces.leaves:
+            if part.stacked:
+                pool = trajectories.pool(part, stretches.places - burn_ins * stride, burn_ins + lasts + 1)
+                pools[pool_name(part)], pool_sizes[pool_name(part)] = pool
+                columns[field_name("obs", part)] = frame_indices(part, seen + burn_ins[:, None])
+            else:
+                columns[field_name("obs", part)] = trajectories.frames(part, firsts + seen * stride)
+        td_errors = td_errors._replace(per_sequence=learnt, max_share=self._max_share)
+        intervened = np.flatnonzero(trajectories.read("intervened", places[nearest]).any(1))
+        return [Items(columns, pools, np.ones(len(mask), int), pool_sizes, td_errors, intervened)]
 
-        spent = max(0, start + windows.period - windows.burn_in)
-        trajectory.start += windows.period - spent
-        trajectory.drop(spent)
-        return Items({name: column[None] for name, column in columns.items()}, pools, td_errors, intervened)
+    def _memory(self, places: Array) -> Memory:
+        read = self._trajectories.read
+        previous = places - self._trajectories.stride
+        return Memory(read("state", places), read("action", previous), read("reward", previous))

@@ -23,6 +23,7 @@ ACHIEVED_GOAL = "achieved_goal"
 DESIRED_GOAL = "desired_goal"
 
 _MOST_LISTED = 256
+_NOT_STORED = ("left_out", "agents", "has_goals", "is_native", "native_envs")
 
 
 class OutOfBoundsError(ValueError):
@@ -170,6 +171,10 @@ class EnvironmentSpec:
     """The rows that one environment has in a batch. It is not stored."""
     has_goals: bool = field(default=False, compare=False)
     """Whether hindsight can relabel its steps. It is not stored."""
+    is_native: bool = field(default=False, compare=False)
+    """Whether one simulator steps a whole batch of environments. It is not stored."""
+    native_envs: int = field(default=0, compare=False)
+    """How many that has, or 0 if it is built with as many as are wanted. It is not stored."""
 
     @cached_property
     def leaves(self) -> tuple[ArraySpec, ...]:
@@ -256,7 +261,7 @@ class EnvironmentSpec:
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = json.loads(json.dumps(asdict(self)))
-        return {name: value for name, value in stored.items() if name not in ("left_out", "agents", "has_goals")}
+        return {name: value for name, value in stored.items() if name not in _NOT_STORED}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "EnvironmentSpec":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex.adders.adder import Adder, Items
+from apex.adders.adder import Adder
 from apex.adders.nstep import NStepAdder
 from apex.adders.sequences import SequenceAdder
 from apex.config.settings import Settings
@@ -93,14 +93,15 @@ class Source:
 
     def _step_pages(self) -> Iterator[Page]:
         adder, output = self._adder()
-        waiting: list[Items] = []
+        waiting: list[Block] = []
         for observation, step in self._time_steps():
             step.shape_rewards(self._settings.agent.shape_rewards)
-            waiting += adder.add(observation[None], output, step)
+            for items in adder.add(observation[None], output, step):
+                waiting += items.pack(self._layout)
             if len(waiting) >= _BLOCKS_PER_PAGE:
-                yield [items.pack(self._layout) for items in waiting], None
+                yield waiting, None
                 waiting = []
-        yield [items.pack(self._layout) for items in waiting + adder.finish()], None
+        yield waiting + [block for items in adder.finish() for block in items.pack(self._layout)], None
         if self._clipped:
             self._log_once(logging.WARNING, f"{self._clipped:,} actions lay outside the bounds, and are clipped")
 

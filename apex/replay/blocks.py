@@ -11,7 +11,8 @@ import struct
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import lz4.block
@@ -109,6 +110,7 @@ class Layout:
         self.header = np.dtype(
             [("format", "u1"), ("codec", "u1"), ("items", "<u2"), ("rows", "<u4", (len(self.pools),))]
         )
+        self._pack_header = partial(struct.pack, f"<BBH{len(self.pools)}I", FORMAT, RAW)
         self.record = np.dtype(
             [
                 (name, "<u2", field.index_shape) if field.pool else (name, field.dtype, field.shape)
@@ -167,12 +169,25 @@ class Layout:
 
     def pack(self, columns: Mapping[str, Array], pools: Mapping[str, Array]) -> bytes:
         """Pack items into an unsealed block. The column of a pooled field holds indices into its pool."""
+        sizes = np.array([len(next(iter(columns.values())))])
+        (block,) = self.pack_blocks(columns, pools, sizes, {name: np.array([len(pools[name])]) for name in self.pools})
+        return bytes(block.data)
+
+    def pack_blocks(
+        self, columns: Mapping[str, Array], pools: Mapping[str, Array], sizes: Array, pool_sizes: Mapping[str, Array]
+    ) -> list[Block]:
+        """Pack unsealed blocks whose content lies end to end. They have `sizes` items and `pool_sizes` rows."""
         records = np.empty(len(next(iter(columns.values()))), self.record)
         for name in self.fields:
             records[name] = columns[name]
-        rows = [np.ascontiguousarray(pools[name], field.dtype) for name, field in self.pools.items()]
-        header = struct.pack(f"<BBH{len(rows)}I", FORMAT, RAW, len(records), *map(len, rows))
-        return b"".join([header, records.tobytes(), *(pool.data for pool in rows)])
+        items = sizes.tolist()
+        counts = [items]
+        pieces = [_split(records, items)]
+        for name, field in self.pools.items():
+            counts.append(pool_sizes[name].tolist())
+            pieces.append(_split(np.ascontiguousarray(pools[name], field.dtype), counts[-1]))
+        headers = map(self._pack_header, *counts)
+        return list(map(Block, map(b"".join, zip(headers, *pieces, strict=True)), items))
 
     def pack_values(self, columns: Mapping[str, Array]) -> bytes:
         """Pack whole values into an unsealed block. Repeated rows are found by their bytes."""
@@ -248,6 +263,13 @@ class Layout:
         if len(body) != size or block[1] > LZ4:
             raise damaged("its size disagrees with its header")
         return body
+
+
+def _split(rows: Array, counts: list[int]) -> list[memoryview]:
+    """Cut the bytes of contiguous rows into pieces of so many rows."""
+    data = np.ndarray(rows.nbytes, np.uint8, rows).data
+    width = rows.nbytes // max(1, len(rows))
+    return [data[start * width : stop * width] for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
 def flatten(tree: Mapping[str, Any], parent: str = "") -> dict[str, Any]:

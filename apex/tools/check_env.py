@@ -135,9 +135,9 @@ def _try(spec: RunSpec, seconds: float) -> _Trial:
     def count(blocks: list[Items]) -> None:
         if blocks:
             agent.make_initial_priorities(blocks, policy)
-        for items in blocks:
-            trial.items += len(items)
-            trial.last_block = layout.seal(items.pack(layout).data)
+        for block in (block for items in blocks for block in items.pack(layout)):
+            trial.items += block.items
+            trial.last_block = layout.seal(block.data)
             trial.stored_bytes += len(trial.last_block) + _SERVER_BYTES_PER_BLOCK
 
     seeds = actor_seeds(settings.run.seed, 0, 1, 0, 3)[2:]

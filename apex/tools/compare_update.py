@@ -81,7 +81,8 @@ def _played_batches(spec: RunSpec) -> list[Columns]:
             step = envs.step(output.actions)
             policy.observe(step)
             step.shape_rewards(settings.agent.shape_rewards)
-            blocks += [layout.seal(items.pack(layout).data) for items in adder.add(observations, output, step)]
+            for items in adder.add(observations, output, step):
+                blocks += [layout.seal(block.data) for block in items.pack(layout)]
     size = settings.learner.batch_size
     draws = np.random.default_rng(0).integers(_BLOCKS, size=(_UPDATES, size))
     return [Reader(layout).gather([blocks[index] for index in drawn], np.zeros(size, int)) for drawn in draws]

@@ -58,7 +58,7 @@ class Recording:
         manifest = Manifest.new(name, transition_fields(self.spaces), capacity=capacity, alpha=0.6, shards=1)
         storage = Storage.create(store, name, manifest)
         (everything,) = self.flushes(storage, steps=ENVS * len(self.steps))
-        blocks = [items.pack(storage.layout) for items in everything]
+        blocks = [block for items in everything for block in items.pack(storage.layout)]
         while storage.stats().inserted < capacity:
             Inserter(storage).insert(blocks, priorities_of(everything))
         return storage

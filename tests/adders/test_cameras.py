@@ -62,7 +62,7 @@ def play(spaces, seen, n=3):
         endings = {0: Ending(seen[-1], terminal=True)} if step == len(seen) - 2 else {}
         outcome = time_step(seen[step + 1][None], np.ones(1), endings, actions=np.array([step]))
         for items in adder.add(seen[step][None], PolicyOutput(np.array([step]), np.zeros(1), np.zeros(1)), outcome):
-            yield items.pack(layout)
+            yield from items.pack(layout)
 
 
 def frames_per_item(spaces, blocks):
@@ -165,3 +165,18 @@ def test_the_estimate_is_within_a_factor_of_two_of_the_servers_memory(store, nam
     for count in (2, 16):
         assert 0.5 < estimate_item_bytes(settings, spaces, np.array(seen[:count])) / used < 2
     assert estimate_item_bytes(settings, spaces, np.array(seen[:1])) / used > 0.5  # A black frame tells nothing.
+
+
+def test_cameras_that_step_together_get_the_blocks_that_each_would_get_alone():
+    spaces = camera(in_dict=True)
+    layout = Layout(transition_fields(spaces))
+    episodes = [episode(spaces, 30, number=number) for number in range(3)]
+    adder = NStepAdder(spaces, n=3, gamma=0.9, block_items=manifest_of(spaces).block_items)
+    together = []
+    for step in range(30):
+        before, after = (np.array([seen[at] for seen in episodes]) for at in (step, step + 1))
+        endings = {row: Ending(after[row], terminal=True) for row in range(3) if step == 29}
+        outcome = time_step(after, np.ones(3), endings, actions=np.full(3, step))
+        for items in adder.add(before, PolicyOutput(outcome.actions, np.zeros(3), np.zeros(3)), outcome):
+            together += items.pack(layout)
+    assert sorted(together) == sorted(block for seen in episodes for block in play(spaces, seen))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,20 +8,14 @@ from apex.adders.nstep import NStepAdder, transition_fields
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import PolicyOutput
 from apex.replay.blocks import Layout
-from apex.replay.reader import Reader
-from tests.support.episodes import Ending, Script, time_step, value
+from tests.support.episodes import Ending, Script, read_back, read_blocks, time_step, value
 
 
 def unpack(spaces, blocks):
     """Through the stored format, to one dict per transition."""
-    layout, transitions = Layout(transition_fields(spaces)), []
-    for items in blocks:
-        count = len(items)
-        columns = Reader(layout).gather(
-            [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
-        )
-        columns["priority"] = initial_priorities([items], value)
-        transitions += [{name: column[i].tolist() for name, column in columns.items()} for i in range(count)]
+    columns = read_back(Layout(transition_fields(spaces)), blocks)
+    columns["priority"] = initial_priorities(blocks, value)
+    transitions = [{name: column[i].tolist() for name, column in columns.items()} for i in range(sum(map(len, blocks)))]
     return sorted(transitions, key=lambda transition: transition["obs"])
 
 
@@ -49,7 +45,7 @@ def run(script, steps, *, n, gamma, block_items, close_every=0):
         if close_every and step % close_every == 0:
             blocks += adder.close_blocks()
     blocks += adder.finish()
-    assert all(1 <= len(items) <= block_items for items in blocks)
+    assert all(1 <= size <= block_items for items in blocks for size in items.sizes)
     return unpack(script.spaces, blocks)
 
 
@@ -57,7 +53,8 @@ def run(script, steps, *, n, gamma, block_items, close_every=0):
 def test_transitions_equal_a_direct_sum(seed):
     rng = np.random.default_rng(seed)
     n, gamma = int(rng.integers(1, 8)), rng.choice([0.0, 0.5, 0.99, 1.0])
-    script = Script(seed, envs=int(rng.integers(1, 4)), depth=rng.choice([0, 1, 4]))
+    script = Script(seed, envs=int(rng.integers(1, 7)), depth=rng.choice([0, 1, 4]), in_lockstep=seed % 2)
+    script.spaces = replace(script.spaces, is_native=seed % 3 == 0)
     got = run(script, 90, n=n, gamma=gamma, block_items=int(rng.integers(1, 10)), close_every=rng.choice([0, 5]))
     assert got == sorted(direct_sums(script, n, gamma), key=lambda transition: transition["obs"])
 
@@ -91,3 +88,18 @@ def test_an_endless_episode_leaves_only_a_block_and_a_window_in_the_adder():
     for _ in range(1000):
         adder.add(observations, decision, time_step(observations, np.ones(1)))
     assert sum(len(items) for items in adder.finish()) < 8 + 3
+
+
+def test_interventions_are_packed_by_their_blocks_with_their_own_frames():
+    script = Script(3, envs=6, depth=4)
+    layout = Layout(transition_fields(script.spaces))
+    adder = NStepAdder(script.spaces, n=2, gamma=0.9, block_items=3)
+    batches = []
+    for _ in range(40):
+        observations, output, step = script.step()
+        step.intervened[:] = step.actions == 1
+        batches += adder.add(observations, output, step)
+    everything = read_back(layout, batches)
+    copies = read_blocks(layout, [block for items in batches for block in items.pack_intervened(layout)])
+    for name, column in everything.items():
+        np.testing.assert_array_equal(copies[name], column[everything["action"] == 1])

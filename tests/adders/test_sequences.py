@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -6,18 +8,14 @@ from apex.adders.sequences import SequenceAdder, SequenceSpec, sequence_fields
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import PolicyOutput
 from apex.replay.blocks import Layout
-from apex.replay.reader import Reader
-from tests.support.episodes import Script, time_step, value
+from tests.support.episodes import Script, read_back, time_step, value
 
 
 def stored(spaces, windows, blocks, priorities):
     """Through the stored format, to one dict per sequence."""
-    layout = Layout(sequence_fields(spaces, windows))
-    columns = Reader(layout).gather(
-        [layout.seal(items.pack(layout).data) for items in blocks], np.zeros(len(blocks), int)
-    )
+    columns = read_back(Layout(sequence_fields(spaces, windows)), blocks)
     columns["priority"] = priorities
-    return [{name: column[index] for name, column in columns.items()} for index in range(len(blocks))]
+    return [{name: column[index] for name, column in columns.items()} for index in range(len(priorities))]
 
 
 def check_against_the_episode(sequence, script, windows, gamma):
@@ -54,10 +52,12 @@ def test_sequences_equal_slices_of_their_episodes(seed):
     length, gamma = int(rng.integers(1, 9)), rng.choice([0.5, 0.99, 1.0])
     sizes = {"burn_in": rng.integers(8), "n": rng.integers(1, 6), "period": rng.integers(1, length + 1)}
     windows = SequenceSpec(length=length, state_size=2, **{name: int(size) for name, size in sizes.items()})
-    script = Script(seed, envs=int(rng.integers(1, 4)), depth=rng.choice([0, 1, 4]))
+    script = Script(seed, envs=int(rng.integers(1, 7)), depth=rng.choice([0, 1, 4]), in_lockstep=seed % 2)
+
+    script.spaces = replace(script.spaces, is_native=seed % 3 == 0)
 
     def evaluate(observations, memory):
-        assert memory.states[0].tolist() == observations.reshape(-1)[-2:].tolist()
+        assert memory.states.tolist() == observations.reshape(len(observations), -1)[:, -2:].tolist()
         return value(observations)
 
     adder = SequenceAdder(script.spaces, windows, gamma=gamma, max_share=0.9)
@@ -82,5 +82,5 @@ def test_an_endless_episode_gives_a_sequence_per_period_and_leaves_only_a_window
     output = PolicyOutput(np.array([0]), zeros[0], zeros[0], states=zeros, next_states=zeros)
     step = zeros, output, time_step(zeros, np.ones(1))
     assert [t for t in range(1, 1001) if adder.add(*step)] == list(range(85, 1001, 40))
-    assert len(adder._trajectories[0].observations) <= windows.size
-    assert len(adder.finish()) == 2
+    assert adder._trajectories.lengths[0] <= windows.size
+    assert sum(map(len, adder.finish())) == 2

@@ -11,8 +11,7 @@ from apex.envs import atari
 from apex.envs.atari import Game, score_shares
 from apex.envs.make import make_envs
 from apex.replay.blocks import Layout
-from apex.replay.reader import Reader
-from tests.support.episodes import endings_of
+from tests.support.episodes import endings_of, read_back
 
 
 def make(game, *, count=1, max_steps=None, render=False, **settings):
@@ -53,13 +52,8 @@ def test_the_learner_gets_the_very_bytes_that_the_policy_saw(settings):
         seen.append((observations[0].copy(), following.copy()))
         blocks += adder.add(observations, decision, outcome)
         endings += len(endings_of(outcome))
-    layout, stored = Layout(transition_fields(envs.spaces)), []
-    for items in blocks + adder.finish():
-        count = len(items)
-        columns = Reader(layout).gather(
-            [layout.seal(layout.pack(items.columns, items.pools))] * count, np.arange(count)
-        )
-        stored += zip(columns["obs"], columns["next_obs"], strict=True)
+    columns = read_back(Layout(transition_fields(envs.spaces)), blocks + adder.finish())
+    stored = list(zip(columns["obs"], columns["next_obs"], strict=True))
     assert endings > 0
     assert np.array_equal(stored, seen)
 

@@ -10,11 +10,13 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 from apex import train
 from apex.actor.loop import Limiter
-from apex.adders.nstep import NStepAdder
+from apex.adders.nstep import NStepAdder, transition_fields
 from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.steps import PolicyOutput
 from apex.envs.make import make_envs
 from apex.errors import UsageError
+from apex.replay.blocks import Layout
+from tests.support.episodes import read_back
 from tests.support.processes import QUICK, read_csv
 
 
@@ -67,14 +69,9 @@ def test_agents_come_and_go(workers):
             blocks += adder.add(before, decision, outcome)
             episodes, steps = episodes + outcome.episodes, steps + outcome.steps
         blocks += adder.finish()
-    items = sorted(
-        (*pool[first].tolist(), pool[last][1], value, discount)
-        for block in blocks
-        for pool in block.pools.values()
-        for first, last, value, discount in zip(
-            *(block.columns[name].tolist() for name in ("obs", "next_obs", "n_step_return", "discount")), strict=True
-        )
-    )
+    columns = read_back(Layout(transition_fields(envs.spaces)), blocks)
+    rows = zip(*(columns[name].tolist() for name in ("obs", "next_obs", "n_step_return", "discount")), strict=True)
+    items = sorted((*first, last[1], value, discount) for first, last, value, discount in rows)
     a = [(0, 0, 2, 2, 0), (0, 1, 2, 2, 0), (0, 3, 5, 6.5, 0), (0, 4, 5, 5, 0)]
     b = [(1, 0, 2, 2, 0.25), (1, 1, 3, 3.5, 0.25), (1, 2, 4, 5, 0.25), (1, 3, 5, 6.5, 0.25), (1, 4, 5, 5, 0.5)]
     c = [(2, 1, 3, 3.5, 0.25), (2, 2, 4, 5, 0.25), (2, 3, 5, 6.5, 0), (2, 4, 5, 5, 0)]

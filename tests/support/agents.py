@@ -8,8 +8,7 @@ from apex.agents.sac import SacAgent
 from apex.config.agents import AgentSettings, DpgSettings, NetworkSettings, R2d2Settings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from apex.replay.blocks import Layout
-from apex.replay.reader import Reader
-from tests.support.episodes import Ending, time_step
+from tests.support.episodes import Ending, read_back, time_step
 
 VECTORS = EnvironmentSpec((3,), "float32", 2)
 LEVERS = EnvironmentSpec((3,), "float32", 2, bounds=Bounds((2,), "float32", (2, -1), (6, 0)))
@@ -76,11 +75,7 @@ def played_batch(agent, fields, weights, lengths=(11, 1, 6)):
                 blocks += added
                 priorities.append(agent.make_initial_priorities(added, policy))
             observations = outcome.observations
-    layout = Layout(fields)
-    batch = Reader(layout).gather(
-        [layout.seal(items.pack(layout).data) for items in blocks], np.zeros(len(blocks), int)
-    )
-    return batch, np.concatenate(priorities)
+    return read_back(Layout(fields), blocks), np.concatenate(priorities)
 
 
 class FirstResult:
