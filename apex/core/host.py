@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,20 +31,48 @@ def cache_folder() -> Path:
 
 
 def free_memory() -> int:
-    """Return the bytes that are free, or the limit of this process's cgroup if that is lower."""
-    limits = _limits("", "memory.max") + _limits("memory", "memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *(limit for (limit,) in limits)])
+    """Return the bytes that are free on the machine, or under the limit of this process's cgroup if those are fewer."""
+    rooms = [int(psutil.virtual_memory().available)]
+    for controller, file, in_use in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
+        for folder in _levels(controller):
+            limit = _read(folder / file).strip()
+            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            if limit.isdigit():
+                rooms.append(max(0, int(limit) - int(usage.get(in_use, 0))))
+    return min(rooms)
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    """Return a process and all its descendants, or nothing if it is gone."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    return []
+
+
+def private_memory(processes: Iterable[psutil.Process]) -> int:
+    """Return the bytes that these processes share with no other."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().uss
+    return total
 
 
 def _limits(controller: str, *files: str) -> list[list[int]]:
-    """Read these files' numbers for each cgroup that sets a limit, from this process's own up to the root."""
-    group = _own_group(controller)
+    """Read these files' numbers for each cgroup that sets a limit."""
     limits = []
-    for level in (group, *group.parents):
-        words = [word for file in files for word in _read(_CGROUPS / controller / level / file).split()]
+    for folder in _levels(controller):
+        words = [word for file in files for word in _read(folder / file).split()]
         if words and all(word.isdigit() for word in words):  # No limit is "max" or -1.
             limits.append([int(word) for word in words])
     return limits
+
+
+def _levels(controller: str) -> list[Path]:
+    """Return the folders of the cgroups that hold this process, from its own up to the root."""
+    group = _own_group(controller)
+    return [_CGROUPS / controller / level for level in (group, *group.parents)]
 
 
 def _own_group(controller: str) -> Path:

@@ -1,7 +1,7 @@
 """Runs a function in a child process, with a channel for messages between the two.
 
-Every Python process that apex starts is a `Subprocess`. Its function is given a `Parent`, the channel's other end. Only
-those two processes hold the channel, which is why messages may be pickles.
+Every Python process that apex starts is a `Subprocess`, or a fork of one. Its function is given a `Parent`, the
+channel's other end. Only those two processes hold the channel, which is why messages may be pickles.
 """
 
 import os
@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, Literal, NamedTuple, Self, TypeVarTuple
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVarTuple
 
 from apex.core.files import absolute
 from apex.errors import ApexError
@@ -75,6 +75,11 @@ class _Channel:
             return True
         return False
 
+    def close(self) -> None:
+        """Close this end. A parent calls it once the child has exited, or has been killed."""
+        self._connection.close()
+        self._socket.close()
+
     def _read(self) -> Any:
         return pickle.loads(self._read_part(), buffers=iter(self._read_part, None))
 
@@ -89,53 +94,41 @@ class _Channel:
             self._socket.shutdown(how)
 
 
-class Subprocess(_Channel):
-    """A child that calls `function(parent, *arguments)`. The function must be one that its module exports by name.
+class Process(Protocol):
+    """What `Child` needs of a process. `subprocess.Popen` has it."""
 
-    - `title` is what `ps` shows of it, by default the function's module. The arguments go by the channel, so they may
-      be secret.
-    - `group` is the parent's process group, a new one, or a new session. Ctrl-C reaches only the first.
-    - If this process dies, the child's channel ends, and `grace` seconds later the child is killed, together with a
-      group of its own. With None, it is trusted to end by itself.
-    - A child that `ignores_signals` outlasts SIGINT, SIGTERM and SIGHUP, which a scheduler sends to all at once.
-    - The remaining options are those of `subprocess.Popen`.
-    """
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
+class Invocation(NamedTuple):
+    """A child's first message: what it is to run, and how. `Subprocess` explains the fields."""
+
+    parent_pid: int
+    grace: float | None
+    ignores_signals: bool
+    pickled: bytes
+    """The function and its arguments."""
+
+
+class Child(_Channel):
+    """The parent's end of the channel, and its handle on a process that has just been started."""
 
     def __init__(
-        self,
-        function: Callable[["Parent", *Arguments], object],
-        *arguments: *Arguments,
-        title: Sequence[str] = (),
-        group: Literal["parent", "new", "session"] = "session",
-        grace: float | None = 0,
-        ignores_signals: bool = False,
-        pass_fds: Sequence[int] = (),
-        stdin: int | None = subprocess.DEVNULL,
-        stdout: int | None = None,
-        stderr: int | None = None,
-        env: Mapping[str, str] | None = None,
+        self, end: socket.socket, process: Process, call: Invocation, descriptors: list[int], *, has_own_group: bool
     ) -> None:
-        call = pickle.dumps((function, arguments))
-        ours, theirs = socket.socketpair()
-        super().__init__(ours)
-        self._has_own_group = group != "parent"
+        """`descriptors` are the numbers that the passed ones have in the child."""
+        super().__init__(end)
+        self.pid = process.pid
+        self._process = process
+        self._has_own_group = has_own_group
         self._result: _Result | None = None
-        command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.main()"]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), *(title or [function.__module__])],
-                cwd=absolute(),
-                env=env,
-                pass_fds=[theirs.fileno(), *pass_fds],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                process_group=0 if group == "new" else None,
-                start_new_session=group == "session",
-            )
-        self.pid = self._process.pid
-        self.stdout = self._process.stdout
-        self.send((os.getpid(), grace, ignores_signals, call))
+        self.send((call, descriptors))
 
     @property
     def exit_code(self) -> int | None:
@@ -198,11 +191,6 @@ class Subprocess(_Channel):
         self.signal_group(signal.SIGKILL)
         self._process.wait()
 
-    def close(self) -> None:
-        """Close the channel. Call it once the child has exited, or has been killed."""
-        self._connection.close()
-        self._socket.close()
-
     def __enter__(self) -> Self:
         return self
 
@@ -224,12 +212,59 @@ class Subprocess(_Channel):
         return ProcessDiedError(f"its process died with status {self._process.wait()}")
 
 
+class Subprocess(Child):
+    """A child that calls `function(parent, *arguments)`. The function must be one that its module exports by name.
+
+    - `title` is what `ps` shows of it, by default the function's module. The arguments go by the channel, so they may
+      be secret.
+    - `group` is the parent's process group, a new one, or a new session. Ctrl-C reaches only the first.
+    - If this process dies, the child's channel ends, and `grace` seconds later the child is killed, together with a
+      group of its own. With None, it is trusted to end by itself.
+    - A child that `ignores_signals` outlasts SIGINT, SIGTERM and SIGHUP, which a scheduler sends to all at once.
+    - The remaining options are those of `subprocess.Popen`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[["Parent", *Arguments], object],
+        *arguments: *Arguments,
+        title: Sequence[str] = (),
+        group: Literal["parent", "new", "session"] = "session",
+        grace: float | None = 0,
+        ignores_signals: bool = False,
+        pass_fds: Sequence[int] = (),
+        stdin: int | None = subprocess.DEVNULL,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        call = Invocation(os.getpid(), grace, ignores_signals, pickle.dumps((function, arguments)))
+        ours, theirs = socket.socketpair()
+        command = [sys.executable, "-P", "-c", f"import {__name__} as child; child.main()"]
+        with theirs:
+            process = subprocess.Popen(
+                [*command, str(theirs.fileno()), *(title or [function.__module__])],
+                cwd=absolute(),
+                env=env,
+                pass_fds=[theirs.fileno(), *pass_fds],
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                process_group=0 if group == "new" else None,
+                start_new_session=group == "session",
+            )
+        super().__init__(ours, process, call, list(pass_fds), has_own_group=group != "parent")
+        self.stdout = process.stdout
+
+
 class Parent(_Channel):
     """A child's end of the channel. It ends when the parent calls `stop`, or dies."""
 
     def __init__(self, end: socket.socket) -> None:
         super().__init__(end)
         self.pid = 0
+        self.descriptors: list[int] = []
+        """The parent's `pass_fds`, by the numbers that they have here."""
         self.on_death: Callable[[], object] | None = None
         """Called on another thread when the parent dies, before the time of grace begins."""
 
@@ -276,10 +311,15 @@ def main() -> None:
     """The program of every `Subprocess`."""
     descriptor = int(sys.argv[1])
     del sys.argv[1:]  # A simulator that parses the command line must not find ours.
+    serve_call(descriptor)
+
+
+def serve_call(descriptor: int) -> None:
+    """In a child: run the `Invocation` that comes by the channel with this descriptor, and send its result back."""
     os.set_inheritable(descriptor, False)
     parent = Parent(socket.socket(fileno=descriptor))
     try:
-        parent.pid, grace, ignores_signals, call = parent.recv()
+        (parent.pid, grace, ignores_signals, call), parent.descriptors = parent.recv()
     except EOFError:
         return
     if ignores_signals:

@@ -39,3 +39,12 @@ def test_the_least_limit_along_the_own_cgroups_path_counts(memberships, files, t
     monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert (host.free_memory(), host.cores()) == (5000, 3)
+
+
+def test_memory_that_the_cgroup_uses_is_not_free_but_its_file_cache_is(tmp_path, monkeypatch):
+    (tmp_path / "memberships").write_text("0::/")
+    (tmp_path / "memory.max").write_text("5000\n")
+    (tmp_path / "memory.stat").write_text("anon 3000\nfile 1500\n")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
+    assert host.free_memory() == 2000
