@@ -1,6 +1,7 @@
 """Builds an actor from a run's settings, and runs it."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from apex.actor.local_envs import LocalEnvs
 from apex.actor.loop import Actor, InFlight, Limiter, OverlappingActor, ServingActor
 from apex.actor.outbox import ActorStatistics, Outbox
 from apex.actor.trials import ActorPolicy, TrialClient
@@ -23,12 +25,12 @@ from apex.config.settings import Settings
 from apex.core.scheduler import INLINE, THREADED, BackgroundTasks, Scheduler, Waiting
 from apex.core.signals import Stop
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.goals import Hindsight
-from apex.envs.make import make_envs
+from apex.envs.arranging import is_numbered
+from apex.envs.parallel import WorkerPool
 from apex.envs.registry import find_spec, is_built_in
-from apex.envs.vector import DoubleBufferedEnvs, LockstepEnvs, VectorEnv
+from apex.envs.vector import DoubleBufferedEnvs, VectorEnv
 from apex.envs.watchdog import own_board
-from apex.errors import ApexError, ReplacedError, UsageError
+from apex.errors import ApexError, ReplacedError
 from apex.remote.describing import describe_if_asked
 from apex.remote.envs import ClientService, RemoteEnvs
 from apex.remote.open_episodes import OpenEpisodes
@@ -36,11 +38,13 @@ from apex.remote.wire import Mailbox
 from apex.run.connecting import RunAddress, join_run
 from apex.run.demo_buffers import open_demo_buffer
 from apex.run.lease import RENEW_SECONDS, Lease
-from apex.run.manifest import RunManifest
 from apex.run.state import ACTOR, ProgressClient, Run
 from apex.run.weights import SharedWeights, WeightClient
 
 log = logging.getLogger(__name__)
+
+_STEPS_BETWEEN_PULLS = 256
+_SECONDS_BETWEEN_PULLS = 0.5
 
 
 def run_actor(
@@ -59,9 +63,10 @@ def run_actor(
     """
     if device:
         choose_device(device)
+    options: dict[str, Any] = {"device": device, "shared_weights": shared_weights, "actors_on_host": actors_on_host}
 
     def act(run: Run) -> None:
-        with open_actor(run, actor_id, stop, device=device, shared_weights=shared_weights) as actor:
+        with open_actor(run, actor_id, stop, **options) as actor:
             log.info("joined run %r", run.name)
             while not (stop.is_set() or actor.limiter.stop_reason):
                 actor.step()
@@ -81,6 +86,7 @@ def open_actor(
     device: str | None = None,
     scheduler: Scheduler = THREADED,
     shared_weights: int | None = None,
+    actors_on_host: int = 1,
 ) -> Iterator[Actor]:
     """Take a lease, and build an actor. On leaving, every step that it took is stored."""
     settings = Settings.from_sections(run.manifest.settings)
@@ -99,9 +105,9 @@ def open_actor(
         writer = _open_writer(lease, stop, scheduler, stack)
         shared = None if shared_weights is None else SharedWeights(run, shared_weights)
         place = choose_device(device or settings.actor.device)
-        actor = _build(lease, settings, writer, place, scheduler, shared, stack)
-        # On a GPU, stepping overlaps with acting, and hides it. Clients' batches vary, and a graph has one size.
-        if place.type == "cpu" and settings.env.id != REMOTE:
+        actor = _build(lease, settings, writer, place, scheduler, shared, actors_on_host, stack)
+        # On a GPU, stepping overlaps with acting, and hides it. A graph has one size, so it is no use if batches vary.
+        if place.type == "cpu" and not isinstance(actor.envs, RemoteEnvs | WorkerPool):
             asked = settings.actor.compile
             if compiler := choose_compiler("acting", asked, settings, place, scheduler, lambda: not stop.is_set()):
                 actor.policy.compile(stack.enter_context(closing(compiler)))
@@ -123,14 +129,14 @@ def _build(
     device: torch.device,
     scheduler: Scheduler,
     shared: SharedWeights | None,
+    actors_on_host: int,
     stack: ExitStack,
 ) -> Actor:
     run = lease.run
     actor_id = int(lease.role.removeprefix(ACTOR))
     progress = ProgressClient(run, learner_timeout=run.store.retry_timeout)
-    torch_seed, policy_seed, *env_seeds = actor_seeds(
-        settings.run.seed, actor_id, lease.starts, progress.latest.env_steps, 2 + settings.actor.envs
-    )
+    draw_seeds = partial(actor_seeds, settings.run.seed, actor_id, lease.starts, progress.latest.env_steps)
+    torch_seed, policy_seed = draw_seeds(2)
     if not scheduler.is_inline:
         set_up_torch(threads=settings.actor.threads, seed=torch_seed)
 
@@ -139,9 +145,11 @@ def _build(
         envs = remote = _open_remote_envs(run, settings, actor_id, progress, stack)
         count = settings.actor.max_open_episodes
     else:
-        envs = _open_local_envs(run, settings, actor_id, env_seeds, device, scheduler, stack)
+        local = LocalEnvs(run.manifest, settings, actor_id, lambda count: draw_seeds(2 + count)[2:], device, scheduler)
+        envs, arrangement = local.open(actors_on_host)
+        stack.enter_context(closing(envs))
         remote = None
-        count = settings.actor.envs * envs.spaces.agents
+        count = arrangement.envs * envs.spaces.agents
 
     agent = make_agent(settings, envs.spaces, device)
     exploring = agent.make_exploring_policy(
@@ -157,15 +165,19 @@ def _build(
         agents=envs.spaces.agents,
         episodes=settings.eval.episodes,
         can_reset=not remote,
+        are_numbered=is_numbered(settings.env),
     )
 
     executor = scheduler.executor(2)
+    pull_every = settings.actor.pull_every or _STEPS_BETWEEN_PULLS
     weights = WeightClient(
         run,
         progress,
         policy.load,
-        every=settings.actor.pull_every,
-        polls=settings.actor.pull_every < settings.actor.flush,  # Otherwise the poll after each flush will do.
+        every=pull_every,
+        seconds=math.inf if settings.actor.pull_every else _SECONDS_BETWEEN_PULLS,
+        clock=scheduler.clock,
+        polls=pull_every < settings.actor.flush,  # Otherwise the poll after each flush will do.
         executor=executor,
         shared=shared,
     )
@@ -185,7 +197,7 @@ def _build(
         run.storage.layout,
         settings.actor,
         actor=actor_id,
-        is_throttled=bool(settings.replay.samples_per_insert),
+        is_throttled=bool(settings.replay.least_ratio),
         with_priorities=settings.agent.first_priority == "actor" and exploring.has_values,
         evaluation_episodes=settings.eval.episodes,
         has_interventions=open_demo_buffer(run, "interventions") is not None,
@@ -209,6 +221,7 @@ def _build(
         outbox=outbox,
         trials=trials,
         statistics=ActorStatistics(envs.spaces, settings.agent.gamma),
+        wants_neighbours=not (remote or arrangement.workers or arrangement.envs == 1),
     )
 
 
@@ -226,30 +239,6 @@ def _open_writer(lease: Lease, stop: Stop, scheduler: Scheduler, stack: ExitStac
     return writer
 
 
-def _open_local_envs(
-    run: Run,
-    settings: Settings,
-    actor_id: int,
-    seeds: list[int],
-    device: torch.device,
-    scheduler: Scheduler,
-    stack: ExitStack,
-) -> VectorEnv:
-    """Make the actor's own environments. A serial run keeps them in this process, where a debugger can reach them."""
-    overlaps = device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
-    goals = settings.replay.goals_per_step
-    hindsight = Hindsight(goals, settings.agent.n_step) if goals else None
-
-    def open_envs(first: int, last: int) -> LockstepEnvs:
-        options = {"actor": actor_id, "first_env": first, "timed": not scheduler.is_inline, "hindsight": hindsight}
-        return stack.enter_context(closing(envs_of(run.manifest, settings, seeds[first:last], **options)))
-
-    if not overlaps or len(seeds) == 1:
-        return open_envs(0, len(seeds))
-    middle = len(seeds) // 2
-    return DoubleBufferedEnvs(open_envs(0, middle), open_envs(middle, len(seeds)))
-
-
 def _open_remote_envs(
     run: Run, settings: Settings, actor_id: int, progress: ProgressClient, stack: ExitStack
 ) -> RemoteEnvs:
@@ -258,18 +247,6 @@ def _open_remote_envs(
     is_raw = not settings.network.normalize_observations
     envs = RemoteEnvs(OpenEpisodes(mailbox, spaces, settings.env, settings.actor, is_raw=is_raw), spaces)
     stack.callback(lambda: envs.close(progress.latest.finished))
-    return envs
-
-
-def envs_of(manifest: RunManifest, settings: Settings, seeds: list[int], **options: Any) -> LockstepEnvs:
-    """Make a run's environments with the `options` of `make_envs`, and check that they are what it was made for."""
-    stored = EnvironmentSpec.from_dict(manifest.spaces)
-    envs = make_envs(
-        settings.env, settings.atari, seeds=seeds, threads=settings.actor.threads, stored=stored, **options
-    )
-    if differences := envs.spaces.differences(manifest.spaces):
-        envs.close()
-        raise UsageError(f"{settings.env.id} differs from the run's here: it has {differences}")
     return envs
 
 

@@ -41,6 +41,8 @@ class Actor:
     outbox: Outbox
     trials: TrialClient
     statistics: ActorStatistics
+    wants_neighbours: bool = False
+    """Whether it steps in its own process, so that only further actors could use its host's other cores."""
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch(*_STAGES))
 
     def step(self) -> None:
@@ -138,6 +140,8 @@ class Actor:
             "weights_version": self.weights.version,
             "weights_steps": self.weights.learner_steps,
             "time": self.stopwatch.shares(),
+            "envs": self.policy.envs_seen,
+            "wants_neighbours": self.wants_neighbours,
             "behaviour": {"policy_lag": self.weights.lag, **self.statistics.summary},
             **self.trials.heartbeat(),
         }

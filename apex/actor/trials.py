@@ -19,13 +19,25 @@ class ActorPolicy:
 
     A trial is one evaluation of a candidate, which is a copy of the learner's weights. The greedy policy plays those.
     An episode is chosen for a trial when it begins, and counts however long it takes. Taking the first ones to end
-    would favour short episodes. An environment has `agents` ids in a row, and is known by the first.
+    would favour short episodes. For the same reason, the environments take turns: none plays another until all have
+    begun as many. An environment has `agents` ids in a row, and is known by the first.
     """
 
     def __init__(
-        self, exploring: Policy, greedy: Policy, *, envs: int, agents: int, episodes: int, can_reset: bool
+        self,
+        exploring: Policy,
+        greedy: Policy,
+        *,
+        envs: int,
+        agents: int,
+        episodes: int,
+        can_reset: bool,
+        are_numbered: bool = False,
     ) -> None:
-        """`envs` counts ids. A trial has up to `episodes`. An actor that `can_reset` does so for a final trial."""
+        """`envs` counts ids. A trial has up to `episodes`. An actor that `can_reset` does so for a final trial.
+
+        Environments that `are_numbered` may differ, so a trial takes the first ones, whichever begin sooner.
+        """
         self.agents = agents
         self.weights: Tensors = {}
         """The learner's, as last loaded."""
@@ -37,6 +49,10 @@ class ActorPolicy:
         self._greedy = greedy
         self._episodes = episodes
         self._can_reset = can_reset
+        self._are_numbered = are_numbered
+        self._exists = np.zeros(envs, bool)
+        self._turns = np.zeros(envs, int)
+        """The episodes of this trial that each environment has begun."""
         self._ages = np.zeros(envs, int)
         self._returns = np.zeros(envs)
         self._is_lent = np.zeros(envs, bool)
@@ -74,6 +90,7 @@ class ActorPolicy:
         self._exploring.observe(step)
         has_all = len(step.env_ids) == len(self._ages)
         self._ages[slice(None) if has_all else step.env_ids] += 1  # A slice is much faster.
+        self._exists[slice(None) if has_all else step.env_ids] = True
         if self._trial:
             self._greedy.observe(step)
             self._returns[step.env_ids] += step.rewards
@@ -110,6 +127,7 @@ class ActorPolicy:
             self._take_back(env_id)
         self._trial = None
         self._share = 0
+        self._turns[:] = 0
         self.played = []
         self.broken = 0
 
@@ -117,6 +135,11 @@ class ActorPolicy:
         """Choose among these as many exploring environments as the trial is still waiting for."""
         chosen: list[int] = self._exploring_among(env_ids)[: max(0, self._unstarted)].tolist()
         return chosen
+
+    @property
+    def envs_seen(self) -> int:
+        """How many environments have stepped so far."""
+        return int(np.count_nonzero(self._exists)) // self.agents
 
     @property
     def _unstarted(self) -> int:
@@ -128,8 +151,17 @@ class ActorPolicy:
         return output._replace(action_values=self._exploring.revalue(observations, output))
 
     def _exploring_among(self, env_ids: Array) -> Array:
+        """Those of these environments that explore, and whose turn it is to play for the trial."""
         first_ids: Array = env_ids[(env_ids % self.agents == 0) & ~self._is_lent[env_ids]]
-        return first_ids
+        if not self._can_reset:  # A client's episode has its id by chance.
+            return first_ids
+        self._exists[env_ids] = True
+        takers = np.flatnonzero(self._exists)[:: self.agents]
+        if self._are_numbered:
+            takers = takers[: max(1, self._share)]
+        is_next = (first_ids <= takers[-1]) & (self._turns[first_ids] == self._turns[takers].min())
+        next_ids: Array = first_ids[is_next]
+        return next_ids
 
     def _lend(self, env_ids: Array, trial: Trial) -> None:
         """Give the candidate the episodes that begin now, and those that seem never to end."""
@@ -139,6 +171,7 @@ class ActorPolicy:
             is_ready |= self._ages[exploring] >= trial.endless_after
         for env_id in exploring[is_ready][: self._unstarted].tolist():
             self._lent_at[env_id] = int(self._ages[env_id])
+            self._turns[env_id] += 1
             self._is_lent[self._ids_of(env_id)] = True
             self._returns[self._ids_of(env_id)] = 0
 

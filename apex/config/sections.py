@@ -69,8 +69,11 @@ class EnvSettings:
         default_factory=list
     )
     """Keys of info whose sum over an episode does."""
-    workers: Annotated[int, Interval(ge=0, le=1024), Tag.OPERATING | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS] = 0
-    """Processes in which an actor's environments step in parallel. With 0 they take turns in its own."""
+    workers: Annotated[
+        Annotated[int, Interval(ge=0, le=1024)] | None, Tag.OPERATING | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS
+    ] = None
+    """Processes in which an actor's environments step in parallel. With 0 they take turns in its own. Unset, each actor
+    times the simulator, and chooses."""
     max_episode_steps: Annotated[Count | None, Tag.SCORING | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT] = None
     """Cut an episode after this many steps. Unset, the environment's own limit holds."""
     seed_limit: Annotated[
@@ -88,9 +91,10 @@ class EnvSettings:
             raise ValueError(f"env.{option} does not apply to clients: give it to `apex rollout`, or to your own")
 
     def given(self, tag: Tag) -> list[str]:
-        """The options with this tag that are not at their defaults."""
-        defaults = EnvSettings()
-        return [option for option in tagged(EnvSettings, tag) if getattr(self, option) != getattr(defaults, option)]
+        """The options with this tag that are not at their defaults. Asking for 0 workers asks for nothing."""
+        values = vars(self) | {"workers": self.workers or None}
+        defaults = vars(EnvSettings())
+        return [option for option in tagged(EnvSettings, tag) if values[option] != defaults[option]]
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,15 @@ class ReplaySettings:
     """The most items that are stored. An item is a transition, or for a recurrent agent a sequence."""
     min_size: Count = 1_000
     """The items that it takes before the learner starts."""
-    samples_per_insert: NonNegative = 8.0
-    """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off."""
+    warm_up_seconds: Annotated[Positive | None, Tag.ADVANCED] = None
+    """If filling min_size takes longer than this, the learner starts with a fifth of it. Unset, it waits for all."""
+    samples_per_insert: NonNegative | None = None
+    """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off. Unset, the ratio
+    floats between the next two settings."""
+    min_samples_per_insert: Annotated[float, Interval(ge=1e-9, le=1e9)] = 8.0
+    """The floor of a ratio that floats. Actors wait at it."""
+    max_samples_per_insert: Annotated[float, Interval(ge=1e-9, le=1e9)] = 32.0
+    """Its ceiling, at which the learner waits."""
     slack: Annotated[Count | None, Tag.OPERATING | Tag.ADVANCED] = None
     """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
     alpha: Annotated[float, Interval(ge=0, le=4), Tag.STRUCTURAL] = 0.6
@@ -139,8 +150,17 @@ class ReplaySettings:
     """The copies of each step."""
 
     def __post_init__(self) -> None:
-        if 0 < self.samples_per_insert < 1e-9:
+        if 0 < self.least_ratio < 1e-9:
             raise ValueError("replay.samples_per_insert must be at least 1e-9, or 0 to turn the throttle off")
+        if self.min_samples_per_insert > self.max_samples_per_insert:
+            raise ValueError(
+                f"replay.min_samples_per_insert = {self.min_samples_per_insert:g} is above "
+                f"replay.max_samples_per_insert = {self.max_samples_per_insert:g}"
+            )
+
+    @property
+    def least_ratio(self) -> float:
+        return self.min_samples_per_insert if self.samples_per_insert is None else self.samples_per_insert
 
     @property
     def goals_per_step(self) -> int:
@@ -182,8 +202,12 @@ class LearnerSettings:
 
 @dataclass(frozen=True)
 class ActorSettings:
-    envs: Annotated[int, Interval(ge=1, le=4096), Tag.OPERATING] = 16
-    """Environments per actor, served by one batched forward pass."""
+    envs: Annotated[Annotated[int, Interval(ge=1, le=4096)] | None, Tag.OPERATING] = None
+    """Environments per actor, served by one batched forward pass. Unset, it times the simulator, and chooses."""
+    quick_envs: Annotated[int, Interval(ge=1, le=4096), Tag.OPERATING | Tag.ADVANCED] = 16
+    """The number that it chooses for a simulator that is quick enough to step in the actor's own process."""
+    max_envs: Annotated[int, Interval(ge=1, le=1024), Tag.OPERATING] = 64
+    """The most that the actors of one host choose for a slow simulator."""
     device: Annotated[str, Tag.OPERATING] = "cpu"
     """Where the policy runs: a torch device, or auto for CUDA if it works. Under `apex train`, auto is the learner's
     device. `apex actor --device` overrides it."""
@@ -193,8 +217,8 @@ class ActorSettings:
     """Step one half of the environments while the other half's actions are computed. Unset, it is on for CUDA."""
     compile: Annotated[bool | None, Tag.OPERATING] = None
     """As learner.compile, for the policy of an actor on a CPU."""
-    pull_every: Annotated[Count, Tag.OPERATING] = 256
-    """An actor's environment steps between looks for new weights."""
+    pull_every: Annotated[Count | None, Tag.OPERATING] = None
+    """An actor's environment steps between looks for new weights. Unset, 256, or half a second if that is sooner."""
     noise_every: Annotated[Count, Tag.NOISY_LAYERS | Tag.ADVANCED] = 1
     """Forward passes between draws of new noise."""
     flush: Annotated[Count, Tag.OPERATING | Tag.ADVANCED] = 64

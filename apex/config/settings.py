@@ -126,13 +126,22 @@ class Settings:
         names = [f"{section}.{option}" for section, each in classes.items() for option in tagged(each, tag)]
         return [name for name in names if is_read(name, kind)]
 
-    def rate_limiter(self) -> RateLimiter:
-        ratio = self.replay.samples_per_insert
+    @property
+    def usual_envs(self) -> int:
+        """The environments of an actor, unless timing its simulator shows a better number."""
+        return self.actor.envs or max(self.actor.quick_envs, self.env.workers or 0)
+
+    def rate_limiter(self, *, is_serial: bool = False) -> RateLimiter:
+        """In a serial run nobody idles and no clock decides, so it keeps to the band's floor, and warms up in full."""
+        ratio = self.replay.least_ratio
+        floats = self.replay.samples_per_insert is None and not is_serial
         narrowest_slack = RateLimiter.min_error_buffer(ratio, self.learner.batch_size, self.actor.flush)
         return RateLimiter(
             samples_per_insert=ratio,
+            ceiling=self.replay.max_samples_per_insert if floats else None,
             batch_size=self.learner.batch_size,
             min_size=self.replay.min_size,
+            warm_up_seconds=None if is_serial else self.replay.warm_up_seconds,
             flush=self.actor.flush,
             error_buffer=self.replay.slack or max(256, 4 * narrowest_slack),
             step_budget=self.run.steps,
@@ -164,7 +173,7 @@ class Settings:
         if self.agent.head == "iqn" and Tag.Q_LEARNING not in self.agent_spec.reads:
             raise UsageError(f"a critic of {self.agent.kind} has no iqn head: set agent.head to scalar, c51 or qr")
         self.rate_limiter()  # It refuses a slack that is too narrow.
-        if self.actor.throttle_between_episodes and self.actor.envs > 1 and self.env.id != REMOTE:
+        if self.actor.throttle_between_episodes and self.actor.envs != 1 and self.env.id != REMOTE:
             raise UsageError(
                 "actor.throttle_between_episodes needs actor.envs = 1: several are never all between episodes"
             )

@@ -61,18 +61,19 @@ def make_envs(
     stored: EnvironmentSpec | None = None,
     timed: bool = False,
     hindsight: Hindsight | None = None,
+    room: int | None = None,
 ) -> LockstepEnvs:
     """Build one environment per seed, here or in workers. They are those from `first_env` on of this `actor`.
 
     A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
-    The other arguments are those of `Builder`.
+    `room` is as for `ParallelEnvs`, and the other arguments are those of `Builder`.
     """
     builder = Builder(env, atari, threads=threads, render=render, actor=actor, stored=stored, hindsight=hindsight)
     in_workers = env.workers or (timed and env.step_timeout) or watchdog.needs_workers
     if render or not in_workers:
         return builder.envs(first_env, seeds)
     close_idle_envs()
-    return ParallelEnvs(env, builder.bundle(), seeds=seeds, first_env=first_env)
+    return ParallelEnvs(env, builder.bundle(), seeds=seeds, first_env=first_env, room=room)
 
 
 class _Code(NamedTuple):

@@ -1,90 +1,148 @@
-"""Slow environments in worker processes, which step at the same time. A worker that hangs or dies is replaced."""
+"""Slow environments in worker processes. Each steps at its own pace, and the actor answers those that are ready."""
 
-import faulthandler
 import logging
-import signal
+import math
+import select
 import time
-from contextlib import closing
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
-from apex.core.process import Parent, ProcessDiedError, Subprocess
+from apex.core.forking import ForkServer
+from apex.core.host import family_of, private_memory
+from apex.core.process import Child, Subprocess
 from apex.core.steps import TimeStep, join_rows
-from apex.envs.failing import FailureCount, HangCount, new_seeds
 from apex.envs.isolation import SECONDS_TO_CLOSE, CodeBundle, boundary
-from apex.envs.vector import LockstepEnvs
-from apex.envs.watchdog import (
-    INTERRUPT,
-    PREEMPT,
-    Call,
-    CallBoard,
-    CallTimer,
-    Limits,
-    interrupt_handler,
-    own_board,
-)
+from apex.envs.vector import LockstepEnvs, VectorEnv
+from apex.envs.watchdog import Limits, own_board
+from apex.envs.worker import State, Worker
+from apex.errors import ApexError
 
 log = logging.getLogger(__name__)
 
-_SIGNALS = (0, INTERRUPT), (1, PREEMPT), (2, signal.SIGKILL)
-"""What a hung worker is sent, by the seconds that it is overdue. It may answer the first that it waits for a person."""
+_SECONDS_BETWEEN_LOOKS = 0.2
+_MOST_FAILED_STARTS = 3
+_LINGER = 0.03
+"""After one answer, the pool waits for this share of a mean step, so that one forward pass serves several."""
+_STEPS_IN_MEAN = 200
 
 
-class _Step(NamedTuple):
-    """Asks a worker for a `TimeStep`."""
+class WorkerPool(VectorEnv):
+    """Divides the environments between `env.workers` processes, none of which waits for another."""
 
-    actions: Array
-    cuts: list[int]
+    def __init__(
+        self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0, room: int | None = None
+    ) -> None:
+        """`code` holds a function that each worker calls with the index of its first environment, and their seeds.
 
-
-class _Restart(NamedTuple):
-    """Asks a worker for what it also sends at its start: its spaces and its first observations."""
-
-    seeds: list[int] | None
-
-
-class ParallelEnvs(LockstepEnvs):
-    """Divides the environments between `env.workers` processes. They step between `send` and `recv`."""
-
-    def __init__(self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0) -> None:
-        """`code` holds a function that each worker calls with the index of its first environment, and their seeds."""
-        super().__init__()
+        With `room`, only the first worker must start. The others join while it plays, as far as they fit into so many
+        bytes, and as far as the simulator allows. At most as many start at once as are running.
+        """
         count = min(settings.workers or 1, len(seeds))
         borders = [len(seeds) * number // count for number in range(count + 1)]
+        self._name = settings.id
+        self._forks = ForkServer("apex.envs.make")
+        start: Callable[..., Child] = partial(Subprocess, stdin=None)
+        if count > 1:
+            start = self._forks.start
         limits = Limits(settings.step_timeout)
-        self._shares = [slice(start, stop) for start, stop in pairwise(borders)]
-        self._workers = [_Worker(settings.id, code, first_env + at.start, seeds[at], limits) for at in self._shares]
+        self._unstarted = deque(
+            partial(Worker, settings.id, code, first_env + first, seeds[first:last], limits, start)
+            for first, last in pairwise(borders)
+        )
+        self._workers: list[Worker] = []
+        self._ids: dict[Worker, Array] = {}
+        """Of the workers that have started. They get their ids in that order."""
+        self._owners: list[Worker] = []
+        """The worker of each id."""
+        self._steps: list[TimeStep] = []
+        self._failed_starts: list[str] = []
+        self._looked_at = time.monotonic()
+        self._mean_seconds = 0.0
+        self._is_growing = False
         try:
-            self._await_starts()
+            for _ in range(count if room is None else 1):
+                self._workers.append(self._unstarted.popleft()())
+            self.number_in_order()
+            self.spaces = self._workers[0].spaces
+            if room is not None:
+                self._fit_into(room)
+                self._is_growing = True
+                self._grow()
         except BaseException:
             self.close()
             raise
-        self._rows = [slice(at.start * self.spaces.agents, at.stop * self.spaces.agents) for at in self._shares]
 
-    def _begin_step(self, actions: Array) -> None:
-        for worker, rows in zip(self._workers, self._rows, strict=True):
-            cuts = [env_id - rows.start for env_id in self._cuts if rows.start <= env_id < rows.stop]
-            worker.send(_Step(actions[rows], cuts))
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._steps) or self._has(State.STEPPING)
 
-    def _finish_step(self, actions: Array) -> TimeStep:
+    def ready(self) -> tuple[Array, Array]:
+        workers = [worker for worker in self._ids if worker.state is State.READY]
+        if not workers:
+            return np.zeros(0, int), self._owners[0].observations[:0]
+        env_ids = np.concatenate([self._ids[worker] for worker in workers])
+        return env_ids, join_rows([worker.observations for worker in workers])
+
+    def send(self, env_ids: Array, actions: Array) -> None:
+        row = 0
+        while row < len(env_ids):
+            worker = self._owners[env_ids[row]]
+            rows = len(worker.observations)
+            worker.step(actions[row : row + rows])
+            row += rows
+
+    def recv(self, timeout: float | None = None) -> TimeStep | None:
+        """Wait for a step, or for a worker to become ready. If some are ready already, wait for `timeout` at most."""
+        has_ready = self._has(State.READY)
+        deadline = time.monotonic() + timeout if has_ready and timeout is not None else math.inf
+
+        def has_news() -> bool:
+            return bool(self._steps) or (not self.is_stepping if has_ready else self._has(State.READY))
+
         with boundary.in_user_code():
-            shares = zip(self._workers, self._rows, strict=True)
-            parts = [self._await_step(worker, actions[rows]).shifted(rows.start) for worker, rows in shares]
-        step = TimeStep.concatenate(parts)
-        step.env_ids = self.env_ids
-        return step
+            self._wait_until(has_news, deadline)
+            if self._steps and self._has(State.STEPPING):
+                time.sleep(_LINGER * self._mean_seconds)
+            self._take_answers(0)
+        return self.take_steps()
+
+    def take_steps(self) -> TimeStep | None:
+        """Return the steps that have arrived, in the order of their ids."""
+        steps = sorted(self._steps, key=lambda step: step.env_ids[0])
+        self._steps = []
+        return TimeStep.concatenate(steps) if steps else None
+
+    def cut(self, env_id: int) -> None:
+        worker = self._owners[env_id]
+        worker.cuts.append(env_id - int(self._ids[worker][0]))
 
     def restart(self, seeds: list[int] | None = None) -> None:
-        self._cuts.clear()
-        for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.send(_Restart(seeds[share] if seeds else None))
-        self._await_starts()
+        self.settle()
+        first = 0
+        for worker in self._ids:
+            last = first + len(worker.seeds)
+            worker.restart(seeds[first:last] if seeds else None)
+            first = last
+        self.settle()
+
+    def settle(self) -> None:
+        """Wait until every worker is ready."""
+        with boundary.in_user_code():
+            self._wait_until(lambda: all(worker.state is State.READY for worker in self._workers))
+
+    def number_in_order(self) -> None:
+        """Wait for all workers to start, and give the ids out anew, in the order of the seeds. Only before any step."""
+        self.settle()
+        self._ids = {}
+        self._owners = []
+        for worker in self._workers:
+            self._number(worker)
 
     def close(self) -> None:
         deadline = time.monotonic() + SECONDS_TO_CLOSE + 1
@@ -94,135 +152,122 @@ class ParallelEnvs(LockstepEnvs):
             if worker.process.wait(deadline - time.monotonic()) is None:
                 log.warning("an environment's process did not end within %g s of close(): killing it", SECONDS_TO_CLOSE)
             worker.kill()
+        self._workers = []
+        self._forks.close()
 
-    def _await_step(self, worker: "_Worker", actions: Array) -> TimeStep:
-        """Return a worker's step. If the worker is lost, all its environments lose their episodes."""
+    def _has(self, state: State) -> bool:
+        return any(worker.state is state for worker in self._workers)
+
+    def _wait_until(self, is_over: Callable[[], bool], deadline: float = math.inf) -> None:
+        while not is_over() and (left := deadline - time.monotonic()) > 0:
+            self._take_answers(min(left, _SECONDS_BETWEEN_LOOKS))
+        if own_board().awaited:
+            own_board().awaited = ""
+
+    def _take_answers(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for an answer, take all that have come, and time the calls of the others."""
+        awaited = {worker.process.fileno(): worker for worker in self._workers if worker.state is not State.READY}
+        poll = select.poll()
+        for descriptor in awaited:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in poll.poll(1000 * timeout):
+            self._take_answer(awaited.pop(descriptor))
+        if time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+            return
+        self._looked_at = time.monotonic()
+        for worker in awaited.values():
+            worker.timer.look()
+            # A simulator that the worker has forked may hold its channel open, so a long silence may be a death.
+            if worker.timer.awaited and worker.process.poll():
+                self._take_answer(worker)
+        own_board().awaited = next((worker.timer.awaited for worker in awaited.values() if worker.timer.awaited), "")
+
+    def _take_answer(self, worker: Worker) -> None:
         try:
-            step: TimeStep = self._await(worker)
-        except ProcessDiedError as death:
-            cause = worker.replace(death)
-            _, observations = self._await_start(worker)
-            step = TimeStep.of(np.arange(len(actions)), actions, np.zeros(len(actions)), observations)
-            step.drop(slice(None))
-            step.failures = dict.fromkeys(range(0, len(actions), self.spaces.agents), cause)
-        else:
-            worker.note_step(ends_episode=bool(step.episodes))
+            step = worker.recv()
+        except ApexError as error:
+            if not worker.is_optional:
+                raise
+            worker.kill()
+            self._workers.remove(worker)
+            self._failed_starts.append(worker.timer.cause or str(error))
+            self._grow()
+            return
+        if step:
+            self._mean_seconds += (time.monotonic() - worker.sent_at - self._mean_seconds) / _STEPS_IN_MEAN
+            self._steps.append(step.shifted(int(self._ids[worker][0])))
+        elif worker.state is State.READY and worker not in self._ids:
+            self._number(worker)
+            self._grow()
+
+    def _number(self, worker: Worker) -> None:
+        rows = len(worker.observations)
+        self._ids[worker] = np.arange(rows) + len(self._owners)
+        self._owners += [worker] * rows
+
+    def _fit_into(self, room: int) -> None:
+        """Give up the workers for which there is no room, if each takes as much as the first."""
+        each = private_memory(family_of(self._workers[0].process.pid))
+        fitting = max(1, room // max(1, each))
+        if fitting <= len(self._unstarted):
+            log.info("each process of %s takes %d MB, so memory holds only %d", self._name, each // 10**6, fitting)
+        while len(self._unstarted) >= fitting:
+            self._unstarted.pop()
+
+    def _grow(self) -> None:
+        """Start further workers, or say how many there are once that is over."""
+        if not self._is_growing:
+            return
+        running = len(self._ids)
+        while self._unstarted and len(self._workers) < 2 * running and len(self._failed_starts) < _MOST_FAILED_STARTS:
+            try:
+                self._workers.append(self._unstarted.popleft()(is_optional=True))
+            except (OSError, ApexError) as error:  # The system allows no more processes or files.
+                self._failed_starts.append(str(error))
+        if len(self._workers) == running:
+            self._is_growing = False
+            if self._failed_starts:
+                cause = self._failed_starts[0]
+                log.warning("going on with %d of %s, since no more would start: %s", running, self._name, cause)
+
+
+class ParallelEnvs(LockstepEnvs):
+    """A `WorkerPool` whose workers wait for each other, so that a serial run or an evaluation repeats."""
+
+    def __init__(
+        self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0, room: int | None = None
+    ) -> None:
+        """The arguments are the pool's. With `room`, it may have fewer environments than seeds, and takes the first."""
+        super().__init__()
+        self._pool = WorkerPool(settings, code, seeds=seeds, first_env=first_env, room=room)
+        self.spaces = self._pool.spaces
+        try:
+            self._pool.number_in_order()
+            _, self.observations = self._pool.ready()
+            if len(self.observations) < len(seeds) * self.spaces.agents:
+                self.restart(seeds)
+        except BaseException:
+            self.close()
+            raise
+
+    def _begin_step(self, actions: Array) -> None:
+        for env_id in self._cuts:
+            self._pool.cut(env_id)
+        self._pool.send(self.env_ids, actions)
+
+    def _finish_step(self, actions: Array) -> TimeStep:
+        self._pool.settle()
+        step = self._pool.take_steps()
+        assert step
+        step.env_ids = self.env_ids
+        if step.failures:  # A worker that was replaced has begun new episodes.
+            _, step.observations = self._pool.ready()
         return step
 
-    def _await_starts(self) -> None:
-        with boundary.in_user_code():
-            starts = [self._await_start(worker) for worker in self._workers]
-        self.spaces = starts[0][0]
-        self.observations = join_rows([observations for _, observations in starts])
+    def restart(self, seeds: list[int] | None = None) -> None:
+        self._cuts.clear()
+        self._pool.restart(seeds)
+        _, self.observations = self._pool.ready()
 
-    def _await_start(self, worker: "_Worker") -> Any:
-        """Return a worker's spaces and first observations, and replace it until it gives them."""
-        while True:
-            try:
-                return self._await(worker)
-            except ProcessDiedError as death:
-                cause = worker.replace(death)
-                log.warning("a worker did not get its environments ready, so it is replaced: %s", cause)
-
-    def _await(self, worker: "_Worker") -> Any:
-        """Wait for one worker's answer, and meanwhile time the calls of all."""
-        has_waited = False
-        while not worker.process.poll(0.1):
-            for each in self._workers:
-                each.end_if_hung()
-            own_board().awaited = worker.timer.awaited
-            has_waited = True
-        if has_waited:
-            own_board().awaited = ""
-        return worker.recv()
-
-
-@dataclass
-class _Worker:
-    """One share of the environments, and the process that has them now."""
-
-    name: str
-    code: CodeBundle
-    first_env: int
-    seeds: list[int]
-    limits: Limits
-
-    def __post_init__(self) -> None:
-        self._failures = FailureCount(self.name)
-        self._hangs = HangCount(self.name, envs=len(self.seeds))
-        self._start()
-
-    def send(self, request: _Step | _Restart) -> None:
-        self._is_awaited = True
-        self.process.send(request)
-
-    def recv(self) -> Any:
-        self._is_awaited = False
-        return self.process.recv()
-
-    def note_step(self, *, ends_episode: bool) -> None:
-        self._hangs.note_step(ends_episode=ends_episode)
-        self._failures.steps += 1
-        if ends_episode:
-            self._failures.note_episode()
-
-    def end_if_hung(self) -> None:
-        """End the process if its call is overdue, so that it prints where it hung. Call this several times a second."""
-        if self._is_awaited and not self.process.poll():
-            self.timer.look()
-
-    def replace(self, death: ProcessDiedError) -> str:
-        """Start a new process with new seeds, and return why the old one was lost. Raises after too many losses."""
-        self.kill()
-        cause = str(death)
-        if self.timer.is_given_up:
-            cause = self._board.cause
-            self._hangs.note_hang(cause)
-        self._failures.note_failure(cause)
-        self.seeds = new_seeds(self.seeds)
-        self._start()
-        return cause
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.close()
-        self.timer.end()
-
-    def _start(self) -> None:
-        self._board = CallBoard()
-        self._board.enter(Call.BUILD)
-        self._is_awaited = True
-        self.process = Subprocess(
-            _serve,
-            self.code,
-            self._board.descriptor,
-            self.first_env,
-            self.seeds,
-            pass_fds=[self._board.descriptor],
-            grace=SECONDS_TO_CLOSE,
-            stdin=None,
-        )
-        escalation = [(seconds, partial(self.process.send_signal, number)) for seconds, number in _SIGNALS]
-        self.timer = CallTimer(self._board, self.name, self.limits, escalation)
-
-
-def _serve(parent: Parent, code: CodeBundle, board_descriptor: int, first_env: int, seeds: list[int]) -> None:
-    """Run a worker. Between its simulators' calls the board shows a step, so it is timed whenever it is awaited."""
-    logging.basicConfig(format="environment worker: %(message)s")
-    board = own_board(board_descriptor)
-    faulthandler.register(PREEMPT, chain=True)  # It needs no interpreter lock, prints where it hung, and ends it.
-    signal.signal(INTERRUPT, interrupt_handler(board, lambda: signal.raise_signal(PREEMPT)))
-    make = code.load()
-    with closing(make(first_env, seeds)) as envs:
-        board.enter(Call.STEP)
-        parent.send((envs.spaces, envs.observations))
-        for request in parent:
-            if isinstance(request, _Restart):
-                envs.restart(request.seeds)
-                answer = envs.spaces, envs.observations
-            else:
-                for env_id in request.cuts:
-                    envs.cut(env_id)
-                answer = envs.step(request.actions)
-            board.enter(Call.STEP)
-            parent.send(answer)
+    def close(self) -> None:
+        self._pool.close()

@@ -1,7 +1,8 @@
-"""Finds out by experiment whether two environments of a process share one simulator.
+"""Finds out by experiment whether two environments share one simulator, in one process or from two.
 
 In each round, one environment plays the same seed and actions twice, with a gap at the same step. In one of the two
 gaps, chosen by a coin, the other environment is reset and played. In the other gap, as much time passes idly.
+If they are in two processes, the other also takes a step during the first one after its gap, as it would in a run.
 
 If the two are separate, it is a toss-up in which play any measurement after the gap comes out higher. That holds
 however random they are, whether they obey seeds or not, and in real time. So we bet on each measurement always
@@ -25,6 +26,8 @@ from apex.core.steps import TimeStep
 from apex.envs.failing import ONE_PER_PROCESS, one_simulator
 from apex.envs.gym import GymEnvs, refuse_one_object
 from apex.envs.isolation import Env
+from apex.envs.parallel import ParallelEnvs
+from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import Hung, interrupted_after
 from apex.errors import ApexError, UsageError
 
@@ -41,6 +44,7 @@ _MOST_STEPS_BEFORE_GAP = 3
 _STEPS_IN_GAP = 7
 _POOLS = 16
 _SLOW_STEP = 0.001
+_SLOW_RESET = 0.05
 _SECONDS_TO_MENTION = 5.0
 
 
@@ -60,18 +64,62 @@ _FOR_CHEAP = _Effort(steps_alone=400, steps_after_gap=100, least_steps=1000, lea
 _FOR_SLOW = _Effort(steps_alone=0, steps_after_gap=16, least_steps=80, least_growth=1.3)
 
 
+class NoSecondError(ApexError):
+    """One environment could be built, but no second beside it."""
+
+
+class SharedSimulatorError(UsageError):
+    """Environments reach one simulator even from processes of their own."""
+
+
 def refuse_shared_simulator(settings: EnvSettings, build: Callable[[int], Env]) -> None:
     """Build environments 0 and 1 for the experiment alone, and close them. Raises if one disturbs the other."""
+    clock = _StepClock()
+    built: dict[int, Env] = {}
+
+    def build_one(index: int) -> Env:
+        built[index] = build(index)
+        refuse_one_object(settings.id, list(built.values()))
+        return _Limited(built[index], clock)
+
+    def open_one(index: int) -> GymEnvs:
+        return GymEnvs(settings, lambda _: build_one(index), seeds=[index], neighbours=1)
+
+    try:
+        evidence = _evidence(settings.id, open_one, clock)
+    except NoSecondError as error:
+        raise ApexError(
+            f"{error}. A first one was built, so if a process can have only one, {ONE_PER_PROCESS}"
+        ) from error
+    if evidence:
+        raise one_simulator(settings.id, evidence)
+
+
+def refuse_shared_between_processes(name: str, open_one: Callable[[int], LockstepEnvs]) -> None:
+    """The same for environments that `open_one` builds by their index, each in a process of its own."""
+    if evidence := _evidence(name, open_one, _StepClock()):
+        raise SharedSimulatorError(
+            f"the environments of {name} share one simulator, even from processes of their own, so their episodes "
+            f'would run into each other: {evidence}. Give each its own, as with "$env" in env.kwargs, '
+            "or if there is only one, set actor.envs to 1"
+        )
+
+
+def _evidence(name: str, open_one: Callable[[int], LockstepEnvs], clock: "_StepClock") -> str | None:
     with ExitStack() as stack:
-        experiment = _Experiment(settings, build, stack)
+        subject = stack.enter_context(closing(open_one(0)))
         try:
-            evidence = experiment.run()
+            other = stack.enter_context(closing(open_one(1)))
+        except UsageError:
+            raise
+        except ApexError as error:
+            raise NoSecondError(str(error)) from error
+        try:
+            return _Experiment(name, subject, other, clock).run()
         except UsageError:
             raise
         except ApexError:  # It keeps failing in any case. Those that are built next will report that.
-            return
-    if evidence:
-        raise one_simulator(settings.id, evidence)
+            return None
 
 
 class _PlayedStep(NamedTuple):
@@ -93,41 +141,26 @@ class _Play(NamedTuple):
 class _Experiment:
     """Plays environment 0, the subject, and disturbs it with environment 1."""
 
-    def __init__(self, settings: EnvSettings, build: Callable[[int], Env], stack: ExitStack) -> None:
-        self._name = settings.id
+    def __init__(self, name: str, subject: LockstepEnvs, other: LockstepEnvs, clock: "_StepClock") -> None:
+        self._name = name
+        self._subject = subject
+        self._other = other
         self._rng = np.random.default_rng(0)
-        self._clock = _StepClock()
+        self._clock = clock
         self._gaps: list[float] = []
         """The seconds that the other environment has taken in each of its turns."""
         self._known: set[int] = set()
         """The transitions that the subject has made while it was not disturbed."""
-        built: dict[int, Env] = {}
-
-        def open_one(index: int) -> GymEnvs:
-            def build_one(_: int) -> Env:
-                built[index] = build(index)
-                refuse_one_object(settings.id, list(built.values()))
-                return _Clocked(built[index], self._clock)
-
-            return stack.enter_context(closing(GymEnvs(settings, build_one, seeds=[index], neighbours=1)))
-
-        self._subject = open_one(0)
-        try:
-            self._other = open_one(1)
-        except UsageError:
-            raise
-        except ApexError as error:
-            raise ApexError(
-                f"{error}. A first one was built, so if a process can have only one, {ONE_PER_PROCESS}"
-            ) from error
 
     def run(self) -> str | None:
         """Return the evidence that they share a simulator, or None if there is none."""
         mention_at = time.monotonic() + _SECONDS_TO_MENTION
         self._play_other(seed=1)
+        began = time.monotonic()
         self._subject.restart([0])
-        effort = _FOR_SLOW if median(self._clock.durations or [0]) > _SLOW_STEP else _FOR_CHEAP
-        self._known = {_step(self._subject, self._rng).transition for _ in range(effort.steps_alone)}
+        is_slow = time.monotonic() - began > _SLOW_RESET or median(self._clock.durations) > _SLOW_STEP
+        effort = _FOR_SLOW if is_slow else _FOR_CHEAP
+        self._known = {self._step(self._subject, self._rng).transition for _ in range(effort.steps_alone)}
         stakes = np.ones((2, 1))  # On each measurement being higher when disturbed, and on it being lower.
         plan = failures = 0
         for rounds in range(1, _MOST_ROUNDS + 1):
@@ -150,7 +183,7 @@ class _Experiment:
             if (stakes == 1).all():  # Nothing has differed yet, and other actions may show more.
                 plan += 1
             if time.monotonic() > mention_at:
-                log.info("trying whether the environments of %s can share a process", self._name)
+                log.info("trying whether the environments of %s disturb each other", self._name)
                 mention_at = float("inf")
         return None
 
@@ -160,7 +193,7 @@ class _Experiment:
         actions = np.random.default_rng(plan)
         steps_before_gap = _MOST_STEPS_BEFORE_GAP - plan % (_MOST_STEPS_BEFORE_GAP + 1)
         envs.restart([seed])
-        early = [_step(envs, actions) for _ in range(steps_before_gap)]
+        early = [self._step(envs, actions) for _ in range(steps_before_gap)]
 
         # A gap's length does not depend on what happens in it, or a real-time environment could tell them apart.
         usual = median(self._gaps)
@@ -171,10 +204,10 @@ class _Experiment:
         time.sleep(max(0, gap_end - time.monotonic()))
 
         self._clock.limits_next_step = True
-        first = _step(envs, actions)
+        first = self._step(envs, actions, beside_other=is_disturbed and isinstance(envs, ParallelEnvs))
         late = [first]
         while len(late) < effort.steps_after_gap and not (late[-1].time_step.episodes or late[-1].time_step.failures):
-            late.append(_step(envs, actions))
+            late.append(self._step(envs, actions))
 
         rewards = [step.time_step.rewards.sum() for step in late]
         measurements = [
@@ -191,8 +224,22 @@ class _Experiment:
         actions = np.random.default_rng(_MOST_ROUNDS)  # No plan has this number.
         self._other.restart([seed])
         for _ in range(_STEPS_IN_GAP):
-            _step(self._other, actions)
+            self._step(self._other, actions)
         self._gaps.append(time.monotonic() - began)
+
+    def _step(self, envs: LockstepEnvs, rng: np.random.Generator, *, beside_other: bool = False) -> _PlayedStep:
+        before = _pooled(envs.observations)
+        actions = envs.spaces.random_actions(envs.observations, rng)
+        began = time.monotonic()
+        envs.send(envs.env_ids, actions)
+        if beside_other:
+            time.sleep(median(self._clock.durations) / 3)  # Until the subject is well into its step.
+            self._other.step(envs.spaces.random_actions(self._other.observations, np.random.default_rng(0)))
+        step = envs.recv()
+        assert step
+        self._clock.durations.append(0 if step.abandoned[0] else time.monotonic() - began)
+        after = _pooled(np.array([step.next_observation(row) for row in range(len(actions))]))
+        return _PlayedStep(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), step)
 
 
 @dataclass
@@ -201,8 +248,8 @@ class _StepClock:
     limits_next_step: bool = False
 
 
-class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Times steps. One that finds its simulator in another's state may never return, so it can also be limited."""
+class _Limited(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Limits a step when the clock asks. One that finds its simulator in another's state may never return."""
 
     def __init__(self, env: Env, clock: _StepClock) -> None:
         super().__init__(env)
@@ -210,26 +257,15 @@ class _Clocked(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         clock = self._clock
-        began = time.monotonic()
         limit = max(SECONDS_AFTER_GAP, 20 * max(clock.durations, default=0)) if clock.limits_next_step else None
         clock.limits_next_step = False
         try:
             with interrupted_after(limit) if limit else nullcontext():
-                returned = self.env.step(action)
+                return self.env.step(action)
         except Hung:
             if not limit:
                 raise
             raise TimeoutError(f"it did not return within {round(limit, 1):g} s") from None
-        clock.durations.append(time.monotonic() - began)
-        return returned
-
-
-def _step(envs: GymEnvs, rng: np.random.Generator) -> _PlayedStep:
-    before = _pooled(envs.observations)
-    actions = envs.spaces.random_actions(envs.observations, rng)
-    step = envs.step(actions)
-    after = _pooled(np.array([step.next_observation(row) for row in range(len(actions))]))
-    return _PlayedStep(before, after, hash((before.tobytes(), actions.tobytes(), after.tobytes())), step)
 
 
 def _pooled(observations: Array) -> Array:

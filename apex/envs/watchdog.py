@@ -204,6 +204,11 @@ class CallTimer:
             return ""
         return f"a {self._call.noun} of {self._name}"[:_TEXT_LENGTH]
 
+    @property
+    def cause(self) -> str:
+        """Why the present call was given up, or empty."""
+        return str(self._board.cause) if self.is_given_up else ""
+
     def look(self) -> bool:
         """Read the board, and act on it. Call this several times a second. Returns True as it gives a call up."""
         now = time.monotonic()
@@ -335,6 +340,10 @@ class Watchdog:
         listener.start()
         self._cleanup.callback(listener.join)
         self._cleanup.callback(self.kill)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._watched else None
 
     def kill(self) -> None:
         self._process.kill()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from apex.actor.build import envs_of
+from apex.actor.local_envs import builder_of, envs_of
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.agents.registry import make_agent
@@ -24,6 +24,7 @@ from apex.core.scores import evaluation_row, metric_values, summarise, with_inte
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode
 from apex.demos.recording import StepsFile
+from apex.envs.arranging import Arrangement, arranged
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.envs.vector import LockstepEnvs
 from apex.errors import ApexError, UsageError
@@ -71,7 +72,7 @@ class Evaluator:
         arguments = str((settings.env.kwargs, settings.env.wrappers))
         self.has_own_simulators = "$actor" in arguments or "$env" in arguments
         """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
-        seed_count = min(self._episodes, settings.actor.envs if self.has_own_simulators else _MAX_ENVS)
+        seed_count = min(self._episodes, settings.usual_envs if self.has_own_simulators else _MAX_ENVS)
         self._seeds = [int(word) >> 1 for word in np.random.SeedSequence(options.seed).generate_state(seed_count)]
         agent = make_agent(settings, EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
         self.policy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=options.seed)
@@ -83,12 +84,16 @@ class Evaluator:
         """
         settings = self.settings
         if is_built_in(settings.env):
-            width = _MAX_ENVS
-        elif render:  # Environments that are shown have no workers.
-            width = max(1, settings.actor.envs // (settings.env.workers or 1))
-        else:
-            width = settings.actor.envs
-        return envs_of(self._manifest, settings, self._seeds[:width], render=render, actor=actor)
+            return envs_of(self._manifest, settings, self._seeds, render=render, actor=actor)
+        if render:  # Environments that are shown have no workers.
+            return envs_of(self._manifest, settings, self._seeds[:1], render=True, actor=actor)
+
+        def build(arrangement: Arrangement) -> LockstepEnvs:
+            as_arranged = replace(settings, env=arrangement.apply(settings.env))
+            seeds = self._seeds[: arrangement.envs]
+            return envs_of(self._manifest, as_arranged, seeds, actor=actor, room=arrangement.room)
+
+        return arranged(build, settings, builder_of(self._manifest, settings, actor=actor), most=len(self._seeds))
 
     def play(
         self, envs: LockstepEnvs, env_steps: int, on_step: Callable[[bool], bool], record: StepsFile | None = None

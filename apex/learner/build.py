@@ -98,7 +98,7 @@ def open_learner(
     With an inline scheduler, what can change the course of the run happens within `step`, and not on threads.
     """
     settings = spec.settings
-    rate_limiter = settings.rate_limiter()
+    rate_limiter = settings.rate_limiter(is_serial=scheduler.is_inline)
     batch_size = settings.learner.batch_size
     if batch_size % ranks.size:
         raise UsageError(f"learner.batch_size = {batch_size} cannot be split evenly over {ranks.size} ranks")

@@ -45,6 +45,8 @@ class Publisher:
         self._lease = lease
         self._rate_limiter = rate_limiter
         self._weights: deque[tuple[Tensors, int]] = deque(maxlen=1)  # Newer weights push unsent ones out.
+        self._empty_at = time.monotonic()
+        """When the replay was last seen empty, or else when the learner started."""
         self._first = lease.run.progress()
         self._seen = replace(self._first, baseline=rate_limiter.next_baseline(None, self._first))
 
@@ -68,7 +70,10 @@ class Publisher:
         progress = self._with_own_counts(self._lease.run.progress())
         if progress.replay.epochs != self._seen.replay.epochs:
             progress = self._mend_server(progress)
-        self._seen = replace(progress, baseline=self._rate_limiter.next_baseline(self._seen, progress))
+        if not progress.replay.size:
+            self._empty_at = time.monotonic()
+        waited = time.monotonic() - self._empty_at
+        self._seen = replace(progress, baseline=self._rate_limiter.next_baseline(self._seen, progress, waited))
 
     def close(self, stop_reason: str, stop: threading.Event, *, seconds_left: float | None) -> None:
         """Send what is left, and the `stop_reason` if the run has ended. The other thread must have stopped."""

@@ -55,7 +55,7 @@ class Trials:
         self._lease = lease
         self._run = lease.run
         self._settings = settings.eval
-        self._envs_per_actor = settings.actor.envs
+        self._envs_per_actor = settings.usual_envs
         self._is_serial = scheduler.is_inline
         may_go_on = settings.env.id == REMOTE or settings.env.spaces_from_actor or may_never_end(settings.env)
         self._endless_after = _SHORTEST_HORIZON if may_go_on else None

@@ -31,6 +31,10 @@ class Baseline(NamedTuple):
 
     inserted: int
     learner_steps: int
+    spare_updates: int = 0
+    """Updates since then that were above the band's floor. Actors cannot draw on them later."""
+    forfeited_items: int = 0
+    """Items since then that were reused less than its ceiling allows. The learner cannot make up for them later."""
 
 
 @dataclass(frozen=True)

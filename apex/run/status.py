@@ -32,7 +32,7 @@ Shares = Mapping[str, float]
 """The share of a role's time that each stage takes."""
 
 _ACTOR_REMEDIES = {
-    "environment": "add actors, or raise env.workers, or for Atari actor.threads",
+    "environment": "add actors or hosts, or raise actor.max_envs, or for Atari actor.threads",
     "inference": "add actors, raise actor.envs, or give actors --device cuda",
     "experience": "add actors",
     "queue": "raise actor.flush, so that each request to Redis carries more",
@@ -40,7 +40,7 @@ _ACTOR_REMEDIES = {
 }
 _LEARNER_REMEDIES = {
     "sample": "set learner.resident, or bring Redis nearer to the learner",
-    "update": "give the learner a GPU or more learner.threads, or lower replay.samples_per_insert",
+    "update": "give the learner a GPU or more learner.threads, or set a lower replay.samples_per_insert",
     "publish": "raise learner.publish_every and checkpoint.every",
 }
 _SCORES = ("return", "human_share", "record_share")

@@ -1,6 +1,7 @@
 """Brings the learner's published weights to an actor's or an evaluator's policy."""
 
 import fcntl
+import math
 import os
 import struct
 import time
@@ -65,7 +66,8 @@ class SharedWeights:
 class WeightClient:
     """Keeps a policy's weights current. It downloads on `executor`, and calls `load` in the caller's thread.
 
-    It goes by the last poll of `progress`. With `polls`, it makes one of its own before each periodic download.
+    It goes by the last poll of `progress`. With `polls`, it makes one of its own before each periodic download. One is
+    due after `every` counted steps, or after `seconds` by the `clock`.
     """
 
     def __init__(
@@ -75,6 +77,8 @@ class WeightClient:
         load: Callable[[Tensors], None],
         *,
         every: int = 1,
+        seconds: float = math.inf,
+        clock: Callable[[], float] = time.monotonic,
         polls: bool = False,
         executor: Executor | None = None,
         shared: SharedWeights | None = None,
@@ -86,11 +90,14 @@ class WeightClient:
         self._progress = progress
         self._load = load
         self._every = every
+        self._seconds = seconds
+        self._clock = clock
         self._polls = polls
         self._executor = executor or InlineExecutor()
         self._shared = shared
         self._download: Future[tuple[Weights, Tensors] | None] | None = None
         self._steps_since_download = 0
+        self._downloaded_at = clock()
 
     def count(self, steps: int) -> None:
         self._steps_since_download += steps
@@ -98,8 +105,8 @@ class WeightClient:
             self.lag = max(0, self._progress.latest.learner_steps - self.learner_steps)
 
     def refresh(self) -> None:
-        """Start a download every so many counted steps, and load one that has finished. It never waits for one."""
-        if self._steps_since_download >= self._every:
+        """Start a download if one is due, and load one that has finished. It never waits for one."""
+        if self._steps_since_download >= self._every or self._clock() - self._downloaded_at > self._seconds:
             if self._polls:
                 self._progress.poll()
             self._start_download(at_least=self.version + 1)  # Any newer ones that a neighbour has will do.
@@ -113,6 +120,7 @@ class WeightClient:
 
     def _start_download(self, *, at_least: int) -> None:
         self._steps_since_download = 0
+        self._downloaded_at = self._clock()
         if self._download is None and self._progress.latest.weights_version != self.version:
             self._download = self._executor.submit(self._fetch, at_least)
 

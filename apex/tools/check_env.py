@@ -15,48 +15,16 @@ from apex.agents.registry import make_agent
 from apex.config.encoders import convolved
 from apex.config.resolving import RunSpec
 from apex.config.settings import Settings
-from apex.config.sources import read_preset
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Episode
+from apex.envs.arranging import Arrangement, arranged
 from apex.envs.goals import Hindsight
-from apex.envs.make import make_envs
+from apex.envs.make import Builder, make_envs
 from apex.envs.registry import may_never_end
 from apex.learner.sizing import check_size
 from apex.replay.blocks import Layout
 from apex.replay.reader import Reader
 from apex.report.text import number_text, size_text
-
-_SLOW_STEP = 0.005
-_WARM_UP_SECONDS = 60.0
-_LEARNER_ITEMS_PER_SECOND = 12_800
-"""What one CPU core learns from with the presets for vectors, roughly. With images, the learner then sets the pace."""
-_MOST_REPLAY = 4
-"""How many times the preset's ratio is still taken to be safe."""
-
-
-def for_slow_simulator(settings: Settings, *, step_seconds: float) -> dict[str, int]:
-    """Propose fewer environments, a shorter warm-up and a higher ratio, as far as the settings lack them.
-
-    Environments that take turns are no faster than one, and their episodes all end late.
-    """
-    if step_seconds <= _SLOW_STEP:
-        return {}
-    replay = settings.replay
-    batch_size = settings.learner.batch_size
-    workers = settings.env.workers or 1
-    windows = settings.windows()
-    steps_per_item = windows.period if windows else 1
-    item_seconds = step_seconds * steps_per_item / workers
-    usual = Settings.from_values(read_preset(settings.run.preset)).replay
-    warm_up = max(min(round(_WARM_UP_SECONDS / item_seconds), usual.min_size // 2), 2 * batch_size)
-    ratio = round(min(_LEARNER_ITEMS_PER_SECOND * item_seconds, _MOST_REPLAY * usual.samples_per_insert, batch_size))
-    proposed = {
-        "actor.envs": workers if workers < settings.actor.envs else None,
-        "replay.min_size": warm_up if warm_up < replay.min_size else None,
-        "replay.samples_per_insert": ratio if 0 < replay.samples_per_insert < ratio else None,
-    }
-    return {name: value for name, value in proposed.items() if value}
-
 
 _SERVER_BYTES_PER_BLOCK = 64
 _SERVER_BYTES_PER_ITEM = 6
@@ -82,7 +50,8 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
     """Play for so many seconds. Returns the lines of the report, by their headings, and the environment's failures."""
     settings, spaces = spec.settings, spec.spaces
     trial = _try(spec, seconds)
-    trial.failures += _try_together(settings)
+    arrangement, failures = _try_together(settings)
+    trial.failures += failures
     per_step = trial.seconds / max(1, trial.steps)
     item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else spec.item_bytes
     item_bytes += _SERVER_BYTES_PER_ITEM
@@ -92,18 +61,13 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
         **{f"obs {path}".strip(): _part_text(part, path in images) for path, part in spaces.inputs.items()},
         "actions": _actions_text(spaces),
         "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
-        "an actor": _arrangement_text(settings),
+        "an actor": arrangement,
         "episodes": _episodes_text(trial),
         "agent": f"{settings.agent.kind}, which has acted{' and taken two updates' if trial.last_block else ''}",
         "preset": f"{settings.run.preset}, with encoder {settings.network.encoder} and {trial.parameters:,} parameters",
         "memory": f"about {size_text(item_bytes * settings.replay.capacity)} of Redis for "
         f"{settings.replay.capacity:,} items of {item_bytes:,.0f} bytes",
     }
-    if proposed := for_slow_simulator(settings, step_seconds=per_step):
-        options = " ".join(f"--set {name}={value}" for name, value in proposed.items())
-        facts["advice"] = f"the simulator is slow, so make more of each step with {options}"
-        if "actor.envs" in proposed:
-            facts["advice"] += ". If several can run at once, set env.workers and actor.envs to that number"
     if spaces.agents > 1:
         facts["agents"] = f"up to {spaces.agents:,}, which share one policy. A step is one agent's"
     if settings.replay.hindsight:
@@ -165,20 +129,25 @@ def _try(spec: RunSpec, seconds: float) -> _Trial:
     return trial
 
 
-def _try_together(settings: Settings) -> list[str]:
-    """Build as many environments as an actor has, arranged as it has them, and step them. Returns their failures."""
+def _try_together(settings: Settings) -> tuple[str, list[str]]:
+    """Arrange environments as an actor would, and step them. Returns how they were arranged, and their failures."""
     if settings.actor.envs == 1:
-        return []
-    seeds = actor_seeds(settings.run.seed, 0, 1, 0, 2 + settings.actor.envs)[2:]
-    rng = np.random.default_rng(0)
-    with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True)) as envs:
-        steps = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
-    return [cause for step in steps for cause in step.failures.values()]
+        return "has 1 environment", []
+
+    def step(arrangement: Arrangement) -> tuple[str, list[str]]:
+        seeds = actor_seeds(settings.run.seed, 0, 1, 0, 2 + arrangement.envs)[2:]
+        rng = np.random.default_rng(0)
+        env = arrangement.apply(settings.env)
+        with closing(make_envs(env, settings.atari, seeds=seeds, timed=True, room=arrangement.room)) as envs:
+            steps = [envs.step(envs.spaces.random_actions(envs.observations, rng)) for _ in range(_STEPS_TOGETHER)]
+        count = len(envs.observations) // envs.spaces.agents
+        failures = [cause for each in steps for cause in each.failures.values()]
+        return _arrangement_text(count, min(count, arrangement.workers)), failures
+
+    return arranged(step, settings, Builder(settings.env, settings.atari))
 
 
-def _arrangement_text(settings: Settings) -> str:
-    envs = settings.actor.envs
-    workers = min(settings.env.workers, envs)
+def _arrangement_text(envs: int, workers: int) -> str:
     if envs == 1:
         return "has 1 environment"
     place = f"{workers:,} worker processes" if workers > 1 else "one process"

@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from apex.actor.build import envs_of, open_actor
+from apex.actor.build import open_actor
+from apex.actor.local_envs import envs_of
 from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import make_agent
@@ -28,7 +29,7 @@ def actor_rates(results: Results, title: str, env: str, assignments: Sequence[st
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup, ExitStack() as stack:
         setup.fill(2000)
         run, settings = setup.run(), setup.spec.settings
-        count = settings.actor.envs
+        count = settings.usual_envs
         actor = stack.enter_context(open_actor(run, 0, Stop(), device=device))
         envs = stack.enter_context(closing(envs_of(run.manifest, settings, list(range(count)))))
         agent = make_agent(settings, envs.spaces, choose_device(device))

@@ -10,7 +10,7 @@ from statistics import fmean
 
 import psutil
 
-from apex.actor.build import envs_of
+from apex.actor.local_envs import envs_of
 from apex.agents.devices import choose_device
 from apex.agents.registry import make_agent
 from apex.config.settings import Settings

@@ -40,7 +40,7 @@ class Bench:
         with self.learner(INLINE) as learner, open_actor(run := self.run(), 0, Stop(), scheduler=INLINE) as actor:
             while (progress := run.progress()).replay.inserted < items or not progress.learner_steps:
                 actor.step()
-                if self.spec.settings.replay.samples_per_insert or progress.replay.inserted >= items:
+                if self.spec.settings.replay.least_ratio or progress.replay.inserted >= items:
                     learner.step()
 
 

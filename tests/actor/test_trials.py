@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pytest
 
 from apex.actor.trials import ActorPolicy
 from apex.config.sections import EnvSettings
@@ -95,3 +96,25 @@ def test_an_episode_that_a_candidate_has_mostly_played_is_not_one_of_training():
         of_training += policy.observe(envs.step(policy.act(envs.observations, envs.env_ids).actions))
     assert {(episode.score, episode.is_whole) for episode in policy.played} == {(2, True), (30, False)}
     assert {episode.score for episode in of_training} == {0}
+
+
+class OfLength(ShortOrLong):
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.left = self.length
+        return np.zeros(1), {}
+
+
+@pytest.mark.parametrize(("count", "are_numbered"), [(2, False), (4, False), (16, True)])
+def test_an_environment_with_short_episodes_plays_no_more_of_a_trial_than_one_with_long_ones(count, are_numbered):
+    envs = GymEnvs(EnvSettings(), lambda index: OfLength([2, 40][index % 2]), seeds=list(range(count)))
+    options = {"envs": count, "agents": 1, "episodes": 8, "can_reset": True, "are_numbered": are_numbered}
+    policy = ActorPolicy(Constant(), Constant(), **options)
+    for step in range(400):
+        if step == 3:
+            policy.begin_trial({"action": 1})
+            policy.set_share(Trial("id", {}, None, None, False), 8)
+        policy.observe(envs.step(policy.act(envs.observations, envs.env_ids).actions))
+    assert sorted(episode.score for episode in policy.played) == [2] * 4 + [40] * 4

@@ -12,7 +12,6 @@ from apex.agents.registry import make_agent
 from apex.config.agents import AgentSettings
 from apex.config.sources import Overrides
 from apex.launch.planning import plan
-from apex.tools.check_env import for_slow_simulator
 from tests.support import toy_envs  # noqa: F401
 
 DATA = Path(__file__).parents[1] / "data"
@@ -91,12 +90,16 @@ def test_grids_and_branches_explore_by_the_ladder_unless_an_epsilon_is_given(
     assert planned("env.id=Spaces-v0", "agent.epsilon=0.1", "agent.epsilon_ladder=true").agent.epsilon_ladder
 
 
-def test_a_slow_simulator_gets_advice_until_it_is_followed():
-    assert not for_slow_simulator(planned(), step_seconds=1e-4)
-    proposed = for_slow_simulator(planned(), step_seconds=0.2)
-    assert proposed == {"actor.envs": 1, "replay.min_size": 300, "replay.samples_per_insert": 64}
-    assert not for_slow_simulator(planned(*(f"{name}={value}" for name, value in proposed.items())), step_seconds=0.2)
-    assert for_slow_simulator(planned("env.workers=4"), step_seconds=0.2)["actor.envs"] == 4
+def test_the_ratio_floats_and_the_warm_up_shortens_unless_they_are_given():
+    def limits(*assignments, **options):
+        limiter = planned(*assignments).rate_limiter(**options)
+        return limiter.samples_per_insert, limiter.ceiling, limiter.warm_up_seconds
+
+    assert limits() == (16, 128, 5)
+    assert limits("replay.samples_per_insert=4") == (4, None, 5)
+    assert limits("replay.min_size=900") == (16, 128, None)
+    assert limits(is_serial=True) == (16, None, None)
+    assert limits("run.preset=rainbow") == (8, None, None)
 
 
 @pytest.mark.parametrize("choice", get_args(get_type_hints(AgentSettings)["imitate"]))

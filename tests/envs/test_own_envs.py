@@ -187,7 +187,7 @@ def test_workers_give_what_one_process_gives():
 def test_a_worker_that_hangs_or_dies_is_replaced_and_the_others_go_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     envs = make("Troubled-v0", 2, workers=2, step_timeout=3)
-    workers = [psutil.Process(worker.process.pid) for worker in envs._workers]
+    workers = [psutil.Process(worker.process.pid) for worker in envs._pool._workers]
     for trouble, cause in (("hang with the lock", "hung for more than 3 s"), ("die", "died with status 139")):
         (tmp_path / "trouble").write_text(trouble)
         outcome = envs.step(np.zeros(2, int))

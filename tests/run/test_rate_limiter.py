@@ -69,3 +69,38 @@ def test_the_allowance_is_the_updates_that_a_learner_would_take_one_by_one(inser
     while not (limiter.learner_waits_for(now) or (budget and limiter.insert_surplus(now) <= 0)):
         now = replace(now, learner_steps=now.learner_steps + 1)
     assert limiter.updates_allowed(start) == now.learner_steps
+
+
+BAND = replace(LIMITER, ceiling=64)
+
+
+def ratio_over(limiter, now, *, turns, items_per_turn, updates_per_turn):
+    """Let each side do as much of its turn's work as it may. Returns the ratio of that stretch, and the progress."""
+    first = now
+    for _ in range(turns):
+        assert not (limiter.actors_wait_for(now) and limiter.learner_waits_for(now))
+        inserted = now.replay.inserted + (0 if limiter.actors_wait_for(now) else items_per_turn)
+        after = progress(inserted, now.learner_steps, now.baseline)
+        for _ in range(updates_per_turn):
+            after = replace(after, learner_steps=after.learner_steps + (not limiter.learner_waits_for(after)))
+        now = replace(after, baseline=limiter.next_baseline(now, after))
+    return 32 * (now.learner_steps - first.learner_steps) / (now.replay.inserted - first.replay.inserted), now
+
+
+def test_a_floating_ratio_follows_the_faster_side_within_its_band_whatever_came_before():
+    now = progress(100, baseline=Baseline(100, 0))
+    stretches = [(2, 10, 64), (50, 1, 4), (2, 1, 16), (2, 10, 64), (8, 5, 20), (50, 1, 4)]
+    for items, updates, expected in stretches:
+        ratio, now = ratio_over(BAND, now, turns=1500, items_per_turn=items, updates_per_turn=updates)
+        assert ratio == pytest.approx(expected, rel=0.05)
+    assert BAND.achieved_ratio(now) == pytest.approx(32 * now.learner_steps / (now.replay.inserted - 100))
+
+
+def test_a_warm_up_that_takes_long_ends_at_a_fifth_of_its_items():
+    limiter = replace(BAND, warm_up_seconds=5)
+
+    def starts(size, waited, limiter=limiter):
+        return limiter.next_baseline(progress(0), progress(size), waited)
+
+    assert starts(99, 4) is starts(19, 600) is starts(99, 600, BAND) is None
+    assert starts(20, 5) == Baseline(20, 0) and starts(100, 0) == Baseline(100, 0)
