@@ -19,7 +19,7 @@ from apex.config.sources import library_versions
 from apex.core.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark import clients, compilers, loops, race, replays, training
+from scripts.benchmark import clients, compilers, loops, race, replays, scaling, training
 from scripts.benchmark.measure import Results
 
 PARTS: dict[str, Callable[[Results], None]] = {
@@ -35,6 +35,9 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "updates": training.against_sbx,
     "race": partial(race.race, peer="SBX"),
     "race-sb3": partial(race.race, peer="SB3"),
+    "scaling": scaling.curve,
+    "plain": scaling.plain_command,
+    "uneven": scaling.uneven,
     "gpu": loops.on_a_gpu,
 }
 

@@ -5,11 +5,11 @@ import time
 from typing import Any
 
 NETWORK = {"net_arch": [256, 256]}
-_NAMES = (
+NAMES = (
     *("learning_rate", "batch_size", "buffer_size", "learning_starts", "target_update_interval"),
     *("train_freq", "gradient_steps", "exploration_fraction", "exploration_final_eps"),
 )
-_ZOO = {
+ZOO = {
     "CartPole-v1": (50_000, (2.3e-3, 64, 100_000, 1000, 10, 256, 128, 0.16, 0.04)),
     "LunarLander-v3": (100_000, (6.3e-4, 128, 50_000, 0, 250, 4, -1, 0.12, 0.1)),
 }
@@ -21,8 +21,8 @@ def race(library: str, env: str, seed: int, goal: float, episodes: int, every: f
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
 
-    budget, values = _ZOO[env]
-    model = dqn("MlpPolicy", env, seed=seed, **dict(zip(_NAMES, values, strict=True)), policy_kwargs=NETWORK)
+    budget, values = ZOO[env]
+    model = dqn("MlpPolicy", env, seed=seed, **dict(zip(NAMES, values, strict=True)), policy_kwargs=NETWORK)
     scores: list[float] = []
     due = time.monotonic() + every
 

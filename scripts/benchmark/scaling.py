@@ -1,0 +1,189 @@
+"""How much sooner more simulators bring a good policy, and what an actor makes of slow and uneven ones."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
+
+import gymnasium
+
+from apex.actor.build import open_actor
+from apex.actor.local_envs import envs_of
+from apex.agents.devices import choose_device, set_up_torch
+from apex.agents.registry import make_agent
+from apex.config.sections import EnvSettings
+from apex.config.settings import Settings
+from apex.core.signals import Stop
+from apex.envs.isolation import import_user_code, isolate_global_state
+from apex.errors import NotFoundError
+from apex.evaluator.play import play
+from apex.run.state import Run
+from apex.store.connection import Store
+from apex.store.server import LocalServer
+from scripts.benchmark.measure import Results
+from scripts.benchmark.peers import Worker
+from scripts.benchmark.runs import bench
+from scripts.benchmark.training import fill_cache
+
+SIMULATOR = str(Path(__file__).parent / "workers" / "slow_simulator.py")
+SEEDS = (0, 1, 2)
+GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 200}
+TASKS = ("CartPole-v1", "Pendulum-v1")
+PATIENCE = 4
+"""A peer is stopped after this many times apex's median."""
+BY_HAND = {
+    "16 simulators": ["actor.envs=16"],
+    "64 simulators": ["actor.envs=64"],
+    "no warm-up": ["replay.min_size=256"],
+}
+_MOST_SIDE_BY_SIDE = 4
+"""So few simulators leave the cores nearly idle, so that all seeds can run at once."""
+
+
+class Finish(NamedTuple):
+    seconds: float
+    """From the first step until the learner had published weights that reach the goal."""
+    steps: int
+    updates: int
+    simulators: int
+
+
+def curve(results: Results) -> None:
+    """Time 1, 4, 16 and 64 simulators that wait 100 ms a step."""
+    for task in TASKS:
+        fill_cache(task)
+        alone = None
+        for count in (1, 4, 16, 64):
+            with ThreadPoolExecutor(len(SEEDS) if count <= _MOST_SIDE_BY_SIDE else 1) as threads:
+                finishes = list(threads.map(partial(solve, task, 0.1, [f"actor.envs={count}"]), SEEDS))
+            seconds = [finish.seconds for finish in finishes]
+            results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", alone, is_time=True)
+            results.rows[-1]["finishes"] = [finish._asdict() for finish in finishes]
+            alone = alone or seconds
+
+
+def plain_command(results: Results) -> None:
+    """Time the plain command at 20 ms a step, against settings by hand and against Stable-Baselines3."""
+    for task in TASKS:
+        fill_cache(task)
+        finishes = [solve(task, 0.02, [], seed) for seed in SEEDS]
+        seconds = [finish.seconds for finish in finishes]
+        simulators = int(median(finish.simulators for finish in finishes))
+        title = f"{task} at 20 ms, on the {simulators} that apex chose"
+        for name, assignments in BY_HAND.items():
+            theirs = [solve(task, 0.02, assignments, seed).seconds for seed in SEEDS]
+            results.add(title, "s", seconds, name, theirs, is_time=True)
+        limit = PATIENCE * median(seconds)
+        for algorithm in ("PPO", "DQN" if task == "CartPole-v1" else "SAC"):
+            with closing(Worker("sb3")) as sb3:
+                results.versions["SB3"] = sb3.version
+                ask = partial(sb3.ask, "scale", algorithm, task, 0.02, simulators)
+                theirs = [ask(seed, GOALS[task], limit) for seed in SEEDS]
+            results.add(title, "s", seconds, f"SB3's {algorithm}, stopped at {limit:.0f} s", theirs, is_time=True)
+
+
+def uneven(results: Results) -> None:
+    """Compare an actor's steps a second with those of loops that need no policy and do not wait for each other."""
+    cases: dict[str, dict[str, object]] = {"1 s resets": {"reset_wait": 1}, "steps of uneven length": {"uneven": True}}
+    for title, kwargs in cases.items():
+        _uneven(results, title, {"wait": 0.02, **kwargs})
+
+
+def _uneven(results: Results, title: str, kwargs: dict[str, object], count: int = 16, seconds: float = 10) -> None:
+    task = "SlowPendulum-v1"
+    given = [f"env.kwargs.{name}={str(value).lower()}" for name, value in kwargs.items()]
+    given += [f"actor.envs={count}", "env.max_episode_steps=50", "replay.samples_per_insert=0"]
+
+    def loop(_: int) -> float:
+        env = gymnasium.make(task, max_episode_steps=50, **kwargs)  # type: ignore[arg-type]
+        began = time.monotonic()
+        steps = 0
+        while time.monotonic() - began < seconds:
+            env.reset()
+            steps += sum(1 for _ in range(50) if env.step(env.action_space.sample()))
+        return steps / (time.monotonic() - began)
+
+    def independent() -> float:
+        with ThreadPoolExecutor(count) as threads:
+            return sum(threads.map(loop, range(count)))
+
+    with isolate_global_state():
+        import_user_code([SIMULATOR])
+        with bench(task, *given) as setup, setup.learner(), open_actor(setup.run(), 0, Stop()) as actor:
+
+            def ours() -> float:
+                """Time whole episodes, from one end of the first environment's to another."""
+                marks = []
+                while len(marks) < 2 or marks[-1][0] - marks[0][0] < seconds:
+                    before = actor.outbox.steps
+                    actor.step()
+                    if actor.outbox.steps // (50 * count) > before // (50 * count):
+                        marks.append((time.monotonic(), actor.outbox.steps))
+                return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+
+            turns = results.take_turns({"ours": ours, "loops": independent})
+    results.add(f"Actor, 16 simulators with {title}", "steps/s", turns["ours"], "independent loops", turns["loops"])
+
+
+def solve(task: str, wait: float, assignments: Sequence[str], seed: int) -> Finish:
+    """Run `apex train`, and score its newest weights on the task without the wait, until they reach the goal."""
+    set_up_torch(threads=1, seed=0)
+    options = [f"--set={each}" for each in (f"env.kwargs.wait={wait}", *assignments)]
+    command = [sys.executable, "-m", "apex", "train", f"--import={SIMULATOR}", f"--env=Slow{task}", f"--seed={seed}"]
+    with LocalServer() as server, tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        places = ["--device=cpu", f"--redis={server.url}", f"--out={folder}/scaling"]
+        with (
+            closing(Store(server.url)) as store,
+            subprocess.Popen([*command, *places, *options], stdout=log, stderr=log) as train,
+        ):
+            try:
+                return _watch(store, train, task)
+            except ChildProcessError:
+                sys.exit(f"apex train ended short of the goal:\n{Path(log.name).read_text()[-2000:]}")
+            finally:
+                train.terminate()
+
+
+def _watch(store: Store, train: subprocess.Popen, task: str) -> Finish:
+    run = None
+    while not (run and run.progress().env_steps):
+        _sleep(train, 0.02)
+        with suppress(NotFoundError):
+            run = run or Run.open(store, "scaling")
+    started = time.monotonic()
+    while True:
+        _sleep(train, max(1.0, 0.03 * (time.monotonic() - started)))
+        seconds = time.monotonic() - started
+        progress = run.progress()
+        if _reaches_goal(run, task):
+            simulators = run.heartbeat("actor 0")["envs"]
+            return Finish(seconds, progress.env_steps, progress.learner_steps, simulators)
+
+
+def _sleep(train: subprocess.Popen, seconds: float) -> None:
+    if train.poll() is not None:
+        raise ChildProcessError
+    time.sleep(seconds)
+
+
+def _reaches_goal(run: Run, task: str) -> bool:
+    """Whether the newest weights reach it on 10 episodes, and then on 30 others."""
+    weights = run.weights()
+    if not weights:
+        return False
+    settings = replace(Settings.from_sections(run.manifest.settings), env=EnvSettings(task))
+    for seeds in (range(1000, 1010), range(2000, 2030)):
+        with closing(envs_of(run.manifest, settings, list(seeds))) as envs:
+            policy = make_agent(settings, envs.spaces, choose_device("cpu")).make_greedy_policy(epsilon=0, seed=0)
+            policy.load(weights.tensors)
+            if fmean(each.score for each in play(envs, policy, len(seeds), on_step=lambda _: True)) < GOALS[task]:
+                return False
+    return True
