@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import resource
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -129,7 +130,7 @@ def arranged(
     """Call `build` with the arrangement that suits the simulator, or with the other one if that fails.
 
     What the user has set is obeyed. The `builder` makes the environments that are tried out. A caller may have a use
-    for so many at `most`.
+    for so many at `most`, and then only a choice of workers is logged.
     """
     env = settings.env
     if most:
@@ -160,7 +161,8 @@ def arranged(
     def build_and_say(arrangement: Arrangement) -> Envs:
         envs = build(arrangement)
         times = f"{1000 * cost.seconds:,.3g} ms, and computes for {1000 * cost.cpu_seconds:,.3g} ms"
-        log.info("a step of %s takes %s: stepping %s", env.id, times, arrangement)
+        if arrangement.workers or not most:
+            log.info("a step of %s takes %s: stepping %s", env.id, times, arrangement)
         return envs
 
     first, second = (together, apart) if cost.seconds < _QUICK_SECONDS else (apart, together)
@@ -204,17 +206,26 @@ def measure(builder: Builder) -> Cost:
         memory = psutil.Process().memory_info().rss - memory + private_memory(helpers)
     # The longest step is left out, since the machine may have been busy. An episode may be too long to have ended.
     seconds, cpu_seconds = np.mean(sorted(steps)[:-1], axis=0) + np.divide(reset, _MOST_TIMED_STEPS)
-    if is_built_in(builder.settings):  # It never waits, except for a core.
-        seconds = cpu_seconds + helpers_seconds
     return Cost(seconds, min(seconds, cpu_seconds + helpers_seconds), memory)
 
 
 def _timed(call: Callable[[], object]) -> tuple[float, float]:
-    """Return the seconds that a call takes, and those for which this process computes."""
+    """Return the seconds that a call takes, and those for which this process computes.
+
+    A call that never sleeps is taken to last as long as it computes, since any further time was that of a busy machine.
+    """
+    sleeps = _sleeps()
     began = time.perf_counter()
     cpu_began = time.process_time()
     call()
-    return time.perf_counter() - began, time.process_time() - cpu_began
+    seconds = time.perf_counter() - began
+    cpu_seconds = time.process_time() - cpu_began
+    was_awake = 0 < sleeps == _sleeps()  # Some sandboxes count none.
+    return min(seconds, cpu_seconds) if was_awake else seconds, cpu_seconds
+
+
+def _sleeps() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:
