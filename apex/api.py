@@ -166,8 +166,8 @@ def train(
 ) -> Results:
     """Train until the run ends. The arguments are the options of `apex train`, and `settings` are its `--set`.
 
-    `env` is an id, a class, or a function that makes an environment. `callback` is called about once a second, and
-    stops the run by returning a true value. If it raises, or on an interrupt, the run is saved first.
+    `env` is an id, a class, a function that makes an environment, or a `VectorEnv`. `callback` is called about once a
+    second, and stops the run by returning a true value. If it raises, or on an interrupt, the run is saved first.
     """
     _check_arguments(callback, actors, save_every, redis)
     if wait is None:

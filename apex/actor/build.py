@@ -149,7 +149,7 @@ def _build(
         envs, arrangement = local.open(actors_on_host)
         stack.enter_context(closing(envs))
         remote = None
-        count = arrangement.envs * envs.spaces.agents
+        count = envs.spaces.native_envs or arrangement.envs * envs.spaces.agents
 
     agent = make_agent(settings, envs.spaces, device)
     exploring = agent.make_exploring_policy(
@@ -164,7 +164,7 @@ def _build(
         envs=count,
         agents=envs.spaces.agents,
         episodes=settings.eval.episodes,
-        can_reset=not remote,
+        can_reset=not (remote or envs.spaces.is_native),
         are_numbered=is_numbered(settings.env),
     )
 
@@ -221,7 +221,7 @@ def _build(
         outbox=outbox,
         trials=trials,
         statistics=ActorStatistics(envs.spaces, settings.agent.gamma),
-        wants_neighbours=not (remote or arrangement.workers or arrangement.envs == 1),
+        wants_neighbours=not (remote or envs.spaces.is_native or arrangement.workers or arrangement.envs == 1),
     )
 
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -95,12 +96,12 @@ class ActorPolicy:
             self._greedy.observe(step)
             self._returns[step.env_ids] += step.rewards
             self._lent_steps[step.env_ids] += self._is_lent[step.env_ids]
-        of_training = [each for each in step.episodes if 2 * self._lent_steps[each.env] < self._ages[each.env]]
-        for episode in step.episodes:
-            self._end_episode(episode.env, episode)
+        if self.agents == 1 and step.steps < len(step.valid):  # Waiting for a reset is no part of an episode.
+            self._ages[step.env_ids] -= ~step.valid
+        of_training = self._end_episodes(step.episodes) if step.episodes else []
         if np.count_nonzero(step.abandoned):
             for env_id in step.env_ids[step.abandoned].tolist():
-                self._end_episode(env_id - env_id % self.agents, None)
+                self._abandon(env_id - env_id % self.agents)
         if self._trial and self._trial.horizon:
             self._score_at(self._trial.horizon)
         return of_training
@@ -179,15 +180,24 @@ class ActorPolicy:
         del self._lent_at[env_id]
         self._is_lent[self._ids_of(env_id)] = False
 
-    def _end_episode(self, env_id: int, episode: Episode | None) -> None:
-        """`episode` is None if it was abandoned."""
+    def _end_episodes(self, episodes: list[Episode]) -> list[Episode]:
+        """Score those that the candidate has played. Returns those that mostly explored."""
+        env_ids = np.array([episode.env for episode in episodes])
+        has_explored = 2 * self._lent_steps[env_ids] < self._ages[env_ids]
+        for episode in episodes:
+            if episode.env in self._lent_at:
+                # If the candidate took it over midway, only its end is the candidate's.
+                self.played.append(self._played_so_far(episode.env) if self._lent_at[episode.env] else episode)
+                self._take_back(episode.env)
+        if self.agents > 1:
+            env_ids = env_ids[:, None] + np.arange(self.agents)
+        self._ages[env_ids] = 0
+        self._lent_steps[env_ids] = 0
+        return list(compress(episodes, has_explored.tolist()))
+
+    def _abandon(self, env_id: int) -> None:
         if env_id in self._lent_at:
-            if episode is None:
-                self.broken += 1
-            elif self._lent_at[env_id] == 0:
-                self.played.append(episode)
-            else:  # The candidate took it over midway, so only its end is the candidate's.
-                self.played.append(self._played_so_far(env_id))
+            self.broken += 1
             self._take_back(env_id)
         self._ages[self._ids_of(env_id)] = 0
         self._lent_steps[self._ids_of(env_id)] = 0

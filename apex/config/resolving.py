@@ -97,6 +97,10 @@ def resolve(
         _check_actions(settings.agent.kind, settings.env.id, env.spaces)
     else:
         settings, sources = _new_settings(overrides, env, start_from)
+    if env.spaces.is_native or settings.env.native:
+        changes = _native_values(settings, env.spaces, overrides.values)
+        settings = Settings.from_values(settings.values() | changes)
+        sources |= dict.fromkeys(changes, "the simulator is natively vectorised")
     sources |= overrides.sources
     network = _fitting_network(settings.network, env.spaces, is_given="network.encoder" in overrides.values)
     if network != settings.network:
@@ -156,6 +160,26 @@ def _new_settings(overrides: Overrides, env: EnvInfo, start_from: Settings | Non
     return Settings.from_values(values), sources | dict.fromkeys(inherited, "--start-from")
 
 
+def _native_values(settings: Settings, spaces: EnvironmentSpec, given: Values) -> Values:
+    """The settings that follow from one simulator's stepping all of an actor's environments."""
+    name = settings.env.id
+    envs = spaces.native_envs or settings.usual_envs
+    if given.get("actor.envs") and settings.actor.envs != envs:
+        raise UsageError(
+            f"actor.envs = {settings.actor.envs:,}, but {name} is built with {envs:,} environments: "
+            "leave actor.envs out, or build it with that many"
+        )
+    if settings.actor.overlap or (settings.env.workers or 0) > 1:
+        raise UsageError(
+            f"{name} steps all its environments at once, so actor.overlap and env.workers cannot divide them: "
+            "leave those out, and add actors for more simulators"
+        )
+    log.info("%s is natively vectorised, so an actor steps its %s environments in one call", name, f"{envs:,}")
+    values = {"env.native": True, "env.workers": settings.env.workers or 0, "actor.envs": envs, "actor.overlap": False}
+    # An actor cannot flush within a step, and the throttle's slack grows with a flush.
+    return values if "actor.flush" in given else values | {"actor.flush": max(settings.actor.flush, envs)}
+
+
 def _inherited_values(given: Values, source: Settings) -> Values:
     """The settings that make the network that of `source`, unless another agent is asked for."""
     kind = source.agent.kind
@@ -206,7 +230,7 @@ def _check_hindsight(settings: Settings, *, has_goals: bool) -> None:
         raise UsageError(
             "replay.hindsight needs an environment with compute_reward, which gives the rewards that are paid. Its "
             "observation must be a Dict with an achieved_goal and a desired_goal of one shape, not stacked. "
-            "A client's is out of an actor's reach"
+            "A client's is out of an actor's reach, and so is that of a VectorEnv"
         )
     replay = settings.replay
     if not has_room_for_hindsight(replay.capacity, replay.min_size, replay.shards or 1):

@@ -44,7 +44,7 @@ class RunSettings:
 @dataclass(frozen=True)
 class EnvSettings:
     id: Annotated[str, Tag.SCORING | Tag.SHAPES_SPACES | Tag.FOR_ROLLOUT] = "CartPole-v1"
-    """A Gymnasium or PettingZoo id, or "remote" for simulators that connect as clients."""
+    """An id of Gymnasium or PettingZoo, one of EnvPool after "envpool/", or "remote" for simulators as clients."""
     fingerprint: Annotated[str | None, Tag.SCORING | Tag.ADVANCED] = None
     """Set by apex.train: a digest of the class or function that it was given. A resume with another is refused."""
     spaces_from_actor: Annotated[bool, Tag.OPERATING] = False
@@ -59,6 +59,9 @@ class EnvSettings:
         Tag.SCORING | Tag.SHAPES_SPACES | Tag.SECRET | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS | Tag.FOR_ROLLOUT,
     ] = field(default_factory=list)
     """From the innermost, each a registered name and its arguments, as in {name = "ActionRepeat", times = 4}."""
+    native: Annotated[bool, Tag.SCORING | Tag.SHAPES_SPACES | Tag.NOT_FOR_ATARI | Tag.NOT_FOR_CLIENTS] = False
+    """Whether one simulator steps all of an actor's environments. apex sets it for a VectorEnv. Set it yourself to use
+    the vector_entry_point of an id that also has an ordinary one."""
     frame_stack: Annotated[int, Interval(ge=1, le=64), Tag.SCORING | Tag.SHAPES_SPACES | Tag.NOT_FOR_ATARI] = 1
     """The frames in a stack. Images are stacked, or if there are none, the other Boxes."""
     action_masks: Annotated[bool, Tag.SCORING | Tag.SHAPES_SPACES | Tag.FOR_ROLLOUT] = True
@@ -202,7 +205,7 @@ class LearnerSettings:
 
 @dataclass(frozen=True)
 class ActorSettings:
-    envs: Annotated[Annotated[int, Interval(ge=1, le=4096)] | None, Tag.OPERATING] = None
+    envs: Annotated[Annotated[int, Interval(ge=1, le=65_536)] | None, Tag.OPERATING] = None
     """Environments per actor, served by one batched forward pass. Unset, it times the simulator, and chooses."""
     quick_envs: Annotated[int, Interval(ge=1, le=4096), Tag.OPERATING | Tag.ADVANCED] = 16
     """The number that it chooses for a simulator that is quick enough to step in the actor's own process."""

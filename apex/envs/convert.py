@@ -244,7 +244,7 @@ def observe(
         observation[part.name] = _value(spaces, part, look_up(raw, spaces.keys[path]), before)
     if spaces.mask:
         holder = info if spaces.mask == "info" else raw
-        observation[MASK] = _mask(spaces, holder.get(MASK), is_last)
+        observation[MASK] = checked_mask(spaces, holder.get(MASK), is_last)
     return observation
 
 
@@ -252,20 +252,13 @@ def _value(spaces: EnvironmentSpec, part: ArraySpec, raw: Any, previous: Array |
     """Check one array of an observation, cast it, and put it on its stack of frames."""
     given = np.asarray(raw)
     is_atari = spaces.frames_per_step > 1
-    what = f"the observation's {part.name!r}" if part.name else "the observation"
     if is_atari and given.shape[:2] == _ATARI_SCREEN:
         given = _atari_frame(given, part.frame_shape)
     if given.shape != part.frame_shape and not (is_atari and given.shape == part.shape):
-        raise ValueError(f"{what} has shape {given.shape}, not {part.frame_shape}")
-    if given.dtype.kind == "f" and not np.isfinite(given).all():
-        remedy = "" if np.isnan(given).any() else ": the wrapper ClipObservation in env.wrappers caps such readings"
-        raise NotFiniteError(f"{what} holds a NaN or an infinity{remedy}")
-    value = given.astype(part.dtype, copy=False)
-    # Floats may round. Any other change, as from 0.5 to a uint8, would silently lose the observation.
-    if value is not given and not (np.isfinite(value) if value.dtype.kind == "f" else value == given).all():
-        raise ValueError(f"{what} has {given.dtype} values that its space's {part.dtype} cannot hold")
+        raise ValueError(f"{name_of(part)} has shape {given.shape}, not {part.frame_shape}")
+    value = cast_observation(part, given)
     if part.classes and not all(0 <= v - first < n for v, (first, n) in zip(value.flat, part.classes, strict=True)):
-        raise ValueError(f"{what} is {value}, which is outside its space")
+        raise ValueError(f"{name_of(part)} is {value}, which is outside its space")
     if value.shape == part.shape:
         return value
     if previous is None:  # ALE begins its stacks with black.
@@ -273,7 +266,23 @@ def _value(spaces: EnvironmentSpec, part: ArraySpec, raw: Any, previous: Array |
     return np.concatenate([previous[1:], value[None]])
 
 
-def _mask(spaces: EnvironmentSpec, raw: Any, is_last: bool) -> Array:
+def name_of(part: ArraySpec) -> str:
+    return f"the observation's {part.name!r}" if part.name else "the observation"
+
+
+def cast_observation(part: ArraySpec, given: Array) -> Array:
+    """Check that values are finite, and cast them to the part's dtype."""
+    if given.dtype.kind == "f" and not np.isfinite(given).all():
+        remedy = "" if np.isnan(given).any() else ": the wrapper ClipObservation in env.wrappers caps such readings"
+        raise NotFiniteError(f"{name_of(part)} holds a NaN or an infinity{remedy}")
+    value = given.astype(part.dtype, copy=False)
+    # Floats may round. Any other change, as from 0.5 to a uint8, would silently lose the observation.
+    if value is not given and not (np.isfinite(value) if value.dtype.kind == "f" else value == given).all():
+        raise ValueError(f"{name_of(part)} has {given.dtype} values that its space's {part.dtype} cannot hold")
+    return value
+
+
+def checked_mask(spaces: EnvironmentSpec, raw: Any, is_last: bool) -> Array:
     """Check a mask, and flatten it. In an episode's last one, a branch without a legal action allows all."""
     what = f"{spaces.mask}[{MASK!r}]"
     if spaces.choices and raw is not None:

@@ -1,4 +1,4 @@
-"""Gymnasium and PettingZoo environments in this process, stepped one after another."""
+"""Gymnasium and PettingZoo environments in this process, stepped one after another, or one native simulator."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,6 +18,7 @@ from apex.envs.failing import HangCount, RestartingEnv, cause_of, one_simulator
 from apex.envs.goals import Hindsight, Relabeller, has_goals
 from apex.envs.isolation import Env, Generators, boundary, close_all
 from apex.envs.multi_agent import MultiAgentAdapter, MultiAgentEnv
+from apex.envs.native import NativeAdapter, NativeEnv
 from apex.envs.vector import STEP_RESULTS, EpisodeStatistics, LockstepEnvs, check_no_late_mask, checked, env_action
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
 from apex.errors import ApexError, UsageError
@@ -48,7 +49,7 @@ class GymEnvs(LockstepEnvs):
         self._hangs = HangCount(settings.id, envs=len(seeds) + neighbours)
         self._board = own_board()
         self._envs: list[RestartingEnv] = []
-        self._adapters: list[GymAdapter | MultiAgentAdapter] = []
+        self._adapters: list[GymAdapter | MultiAgentAdapter | NativeAdapter] = []
         if not is_built_in:
             watchdog.watch(settings.id, settings.step_timeout)
         try:
@@ -58,6 +59,9 @@ class GymEnvs(LockstepEnvs):
                         settings, partial(build, index), seed, self._hangs, seeds_spaces=not is_built_in
                     )
                 self._envs.append(env)
+                if isinstance(env.env.unwrapped, NativeEnv):  # It has all the environments.
+                    self._adapters.append(NativeAdapter(settings))
+                    break
                 if isinstance(env.env.unwrapped, MultiAgentEnv):
                     self._adapters.append(MultiAgentAdapter(settings))
                 else:
@@ -68,10 +72,11 @@ class GymEnvs(LockstepEnvs):
             self.close()
             raise
         self.spaces = self._adapters[0].spaces
+        self._rows_each = len(self.observations) // len(self._envs)
 
     def _finish_step(self, actions: Array) -> TimeStep:
         step = TimeStep.of(self.env_ids, actions, np.zeros(len(actions)), np.empty_like(self.observations))
-        listed = actions.tolist()
+        listed = [] if self.spaces.is_native else actions.tolist()
         with self._isolated():  # This is `_calling`, without the cost of its generator.
             try:
                 for index in range(len(self._envs)):
@@ -85,18 +90,17 @@ class GymEnvs(LockstepEnvs):
         """Step one environment, reset it if its episode is over, and fill in its rows."""
         env = self._envs[index]
         adapter = self._adapters[index]
-        agents = self.spaces.agents
-        first = index * agents
+        first = index * self._rows_each
         is_over = False
         try:
             env.begin_step()
             stepped = _Truncating(env.env) if first in self._cuts else env.env
             is_over = adapter.step(stepped, first, actions, self.observations, step)
-            env.end_step(ends_episode=is_over)
+            env.end_step(ends_episode=is_over or (self.spaces.is_native and bool(step.episodes)))
             if is_over:
-                step.observations[first : first + agents] = env.reset(adapter.reset)
+                step.observations[first : first + self._rows_each] = env.reset(adapter.reset)
         except FAILURES as error:
-            rows = slice(first, first + agents)
+            rows = slice(first, first + self._rows_each)
             step.failures[first] = env.explain(error)
             if not is_over:
                 step.drop(rows)
@@ -105,7 +109,7 @@ class GymEnvs(LockstepEnvs):
     def restart(self, seeds: list[int] | None = None) -> None:
         self._cuts.clear()
         if seeds:
-            for env, seed in zip(self._envs, seeds, strict=True):
+            for env, seed in zip(self._envs, seeds, strict=not self.spaces.is_native):
                 env.seed = seed
             if self._generators:
                 self._generators = Generators(seeds[0])

@@ -112,6 +112,18 @@ def without_statistics(env: Env, known: Collection[str] | None) -> Env:
     return kept[0] if kept else base
 
 
+def refuse_vector_statistics(simulator: Any) -> None:
+    """Raise if Gymnasium's normalising wrappers are around a vector environment, or around those that it steps."""
+    layers = [simulator]
+    while isinstance(layers[-1], gymnasium.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    if isinstance(layers[-1], gymnasium.vector.SyncVectorEnv):
+        layers += layers_of(layers[-1].envs[0])
+    for layer in layers:
+        if vars(layer).get("_update_running_mean"):
+            raise _refusal(type(layer).__name__, "", "it")
+
+
 def dropped_wrappers(env: Env) -> tuple[str, ...]:
     """The names of those that `without_statistics` has taken out."""
     return vars(layers_of(env)[-1]).get(_DROPPED, ())  # type: ignore[no-any-return]

@@ -1,9 +1,10 @@
 """Builds environments from their settings: a batch for a run, one to probe, or one as a policy was trained on it."""
 
+import inspect
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import VectorEnv
 
 from apex.config.schema import Tag
 from apex.config.sections import AtariSettings, EnvSettings
@@ -23,9 +25,10 @@ from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
 from apex.envs.isolation import CodeBundle, Env, close_all, close_idle_envs, idle_envs, imported_so_far, release
 from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_statistics
-from apex.envs.multi_agent import MultiAgentEnv, as_gymnasium
+from apex.envs.multi_agent import MultiAgentEnv
+from apex.envs.native import NativeEnv
 from apex.envs.parallel import ParallelEnvs
-from apex.envs.registry import family, find_spec, is_built_in
+from apex.envs.registry import entry_point_of, family, find_spec, is_built_in
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import FAILURES, watchdog
@@ -65,6 +68,7 @@ def make_envs(
 ) -> LockstepEnvs:
     """Build one environment per seed, here or in workers. They are those from `first_env` on of this `actor`.
 
+    A native simulator is built once, with the first seed. Unless it takes `num_envs`, it has as many as it likes.
     A worker is the surest way out of a hang, so `timed` environments that have a `step_timeout` are put in one.
     `room` is as for `ParallelEnvs`, and the other arguments are those of `Builder`.
     """
@@ -139,9 +143,12 @@ class Builder:
 
         def build(index: int) -> Env:
             env = idle_envs().pop(self._recipe(first_env + index), None)
+            if isinstance(env, NativeEnv) and env.is_resizable and env.count != len(seeds):
+                close_all([env])
+                env = None
             if env is None:
                 close_idle_envs()  # The new one may need their ports.
-                env = self.env(first_env + index)
+                env = self.env(first_env + index, count=len(seeds))
             dropped.update(dropped_wrappers(env))
             return env
 
@@ -150,7 +157,7 @@ class Builder:
 
         is_trusted = self._code.is_built_in
         were_tried = self._recipe(first_env + 1) in idle_envs()
-        if len(seeds) > 1 and not (is_trusted or were_tried):
+        if len(seeds) > 1 and not (is_trusted or were_tried or self.settings.native):
             refuse_shared_simulator(self.settings, build)
         envs = GymEnvs(
             self.settings, build, seeds=seeds, release=keep, is_built_in=is_trusted, hindsight=self.hindsight
@@ -164,11 +171,18 @@ class Builder:
                 raise
         return envs
 
-    def env(self, index: int) -> Env:
-        """Build the Gymnasium environment that has this index in its actor, with its wrappers."""
+    def env(self, index: int, *, count: int = 1) -> Env:
+        """Build the Gymnasium environment that has this index in its actor, with its wrappers.
+
+        A native simulator comes as a `NativeEnv`, with `count` environments if it can be told.
+        """
         refuse_withheld(self.settings.kwargs, self.settings.wrappers)
-        bare, wrapped = self._construct(index)
+        bare, wrapped = self._construct(index, count)
+        if isinstance(bare, NativeEnv):
+            return bare
         try:
+            if self.settings.native:
+                raise UsageError(f"env.native is set, but {self.settings.id} has no vector_entry_point: leave it out")
             if self.settings.action_masks and _observes_mask(bare):
                 self._check_mask_is_kept(wrapped)
             known = self.stored.dropped_wrappers if self.stored else None
@@ -177,7 +191,7 @@ class Builder:
             close_all([wrapped])
             raise
 
-    def _construct(self, index: int) -> tuple[Env, Env]:
+    def _construct(self, index: int, count: int) -> tuple[Env, Env]:
         """Run the user's constructors. Returns the environment without and with `env.wrappers`."""
         settings = self.settings
         spec, wrappers, _ = self._code
@@ -186,10 +200,24 @@ class Builder:
         if self.render:
             kwargs["render_mode"] = "rgb_array"
         try:
-            create: Any = spec.entry_point if callable(spec.entry_point) else load_env_creator(str(spec.entry_point))
+            entry_point = entry_point_of(spec, settings)
+            create = entry_point if callable(entry_point) else load_env_creator(str(entry_point))
+            limit = settings.max_episode_steps or spec.max_episode_steps
+            is_resizable = "num_envs" not in kwargs and (self._has_vector_entry_point or _needs(create, "num_envs"))
+            if is_resizable:
+                kwargs["num_envs"] = count
+            if self._has_vector_entry_point and spec.max_episode_steps:  # As `gymnasium.make_vec` does.
+                kwargs.setdefault("max_episode_steps", limit)
             # The arguments go through the spec, since `make` would take some names for itself.
-            own_spec = replace(spec, entry_point=as_gymnasium(create), kwargs=kwargs)
+            own_spec = replace(spec, entry_point=_as_gymnasium(create), kwargs=kwargs)
             bare = wrapped = gymnasium.make(own_spec, settings.max_episode_steps, disable_env_checker=True)
+            if isinstance(native := bare.unwrapped, NativeEnv):
+                if wrappers:
+                    close_all([native])
+                    raise UsageError("env.wrappers do not apply to a VectorEnv: wrap it in a function of your own")
+                native.is_resizable = is_resizable
+                native.max_episode_steps = settings.max_episode_steps if self._has_vector_entry_point else limit
+                return native, native
             if isinstance(bare.unwrapped, MultiAgentEnv) and wrappers:
                 raise UsageError("env.wrappers do not apply to PettingZoo: wrap it in the function that you register")
             for wrapper, arguments in wrappers:
@@ -204,6 +232,11 @@ class Builder:
             cause = redact(f"{type(error).__name__}: {error}", settings.kwargs, settings.wrappers)
             raise kind(f"{settings.id} could not be built: {cause}") from error
         return bare, wrapped
+
+    @property
+    def _has_vector_entry_point(self) -> bool:
+        spec = self._code.spec
+        return entry_point_of(spec, self.settings) is spec.vector_entry_point
 
     def _check_mask_is_kept(self, wrapped: Env) -> None:
         if any(entry["name"] == "DelayObservation" for entry in self.settings.wrappers):
@@ -222,7 +255,30 @@ class Builder:
         """What an environment is built from. An idle one with the same recipe can take its place."""
         settings = self.settings
         made = settings.id, settings.kwargs, settings.max_episode_steps, self._code.wrappers
-        return repr((made, self.render, self.actor, index))
+        return repr((made, self._has_vector_entry_point, self.render, self.actor, index))
+
+
+def _as_gymnasium(create: Callable[..., Any]) -> Callable[..., Env]:
+    """Wrap an entry point that may give a `VectorEnv` or a PettingZoo environment, for `gymnasium.make`."""
+    if isinstance(create, type) and issubclass(create, gymnasium.Env) and not issubclass(create, VectorEnv):
+        return create
+
+    def created(**options: Any) -> Any:
+        env = create(**options)
+        if isinstance(env, VectorEnv):
+            return NativeEnv(env)
+        return MultiAgentEnv(env) if not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents") else env
+
+    if "render_modes" in (metadata := getattr(create, "metadata", {})):
+        created.metadata = metadata  # type: ignore[attr-defined]
+    return created
+
+
+def _needs(create: Callable[..., Any], name: str) -> bool:
+    """Whether it has this parameter, and no default for it."""
+    with suppress(KeyError, TypeError, ValueError):
+        return inspect.signature(create).parameters[name].default is inspect.Parameter.empty
+    return False
 
 
 def _observes_mask(env: Env) -> bool:
@@ -294,10 +350,12 @@ def hidden_differences(env: EnvSettings, spaces: EnvironmentSpec, *, sees_reward
 
 
 def make_as_trained(env: EnvSettings, atari: AtariSettings, spaces: EnvironmentSpec) -> Any:
-    """Build a Gymnasium environment, or a PettingZoo parallel one. Its frames are stacked only if it is from Atari."""
+    """Build a Gymnasium environment, a `VectorEnv` or a PettingZoo one. Only an Atari game's frames are stacked."""
     if family(env.id) == "atari":
         return _AtariGame(env, atari, spaces)
     built = Builder(env, stored=spaces).env(0)
+    if isinstance(built, NativeEnv):
+        return built.simulator
     return built.unwrapped.parallel if isinstance(built.unwrapped, MultiAgentEnv) else built
 
 

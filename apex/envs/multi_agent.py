@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -38,20 +37,6 @@ def pettingzoo_specs() -> dict[str, EnvSpec]:
     registered = getattr(importlib.import_module("pettingzoo"), "parallel_registry", {})
     specs = {name: EnvSpec(name, spec.make) for name, spec in registered.items()}
     return {name.rpartition("/")[2].replace("-v", "_v"): spec for name, spec in specs.items()} | specs
-
-
-def as_gymnasium(create: Callable[..., Any]) -> Callable[..., Env]:
-    """Wrap an entry point that may give a PettingZoo environment, so that `gymnasium.make` takes it."""
-    if isinstance(create, type) and issubclass(create, gymnasium.Env):
-        return create
-
-    def created(**options: Any) -> Any:
-        env = create(**options)
-        return MultiAgentEnv(env) if not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents") else env
-
-    if hasattr(create, "metadata"):
-        created.metadata = create.metadata  # type: ignore[attr-defined]
-    return created
 
 
 class MultiAgentEnv(gymnasium.Env[Any, Any]):

@@ -2,6 +2,7 @@
 
 import dis
 import hashlib
+import pickle
 import re
 import sys
 import threading
@@ -17,18 +18,21 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
 from apex.config.sections import OBJECT_PREFIX, REMOTE, EnvSettings
 from apex.core.lazy import import_extra
+from apex.envs.isolation import CodeBundle
 from apex.envs.multi_agent import pettingzoo_specs
+from apex.envs.pools import ENVPOOL_PREFIX, envpool_spec, is_pool, recipe_of
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import UnknownEnvError, UsageError, unknown
 
-EnvSource = str | Callable[..., Any]
+EnvSource = str | Callable[..., Any] | VectorEnv
 Family = Literal["atari", "minatar", "other"]
 
 _FAMILIES: dict[str, Family] = {"ALE": "atari", "MinAtar": "minatar"}
-_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar")
+_KNOWN_PACKAGES = ("gymnasium", "ale_py", "minatar", "envpool")
 
 _DEEPEST = 8
 _INCIDENTAL = ("CACHE", "EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "RESUME")
@@ -53,6 +57,8 @@ def find_spec(env_id: str) -> EnvSpec:
             "or score the run with a client's greedy episodes"
         )
     if env_id not in gymnasium.registry:
+        if env_id.startswith(ENVPOOL_PREFIX):
+            return envpool_spec(env_id)
         if env_id.startswith(OBJECT_PREFIX):
             raise UsageError(
                 f"this run's environment is {env_id.removeprefix(OBJECT_PREFIX)[:200]}, an object given to apex.train: "
@@ -72,10 +78,15 @@ def find_spec(env_id: str) -> EnvSpec:
     return spec
 
 
+def entry_point_of(spec: EnvSpec, env: EnvSettings) -> Any:
+    """What builds it. Of an id that has both kinds of entry point, `env.native` chooses the vectorised one."""
+    return (spec.vector_entry_point if env.native else None) or spec.entry_point or spec.vector_entry_point
+
+
 def is_built_in(env: EnvSettings) -> bool:
     """Whether it is free of the user's code. Then any process can build it, and any number of it."""
-    entry_point = find_spec(env.id).entry_point
-    is_known = isinstance(entry_point, str) and entry_point.partition(".")[0] in _KNOWN_PACKAGES
+    entry_point = entry_point_of(find_spec(env.id), env)
+    is_known = isinstance(entry_point, str) and re.split("[.:]", entry_point)[0] in _KNOWN_PACKAGES
     return is_known and all(map(is_built_in_wrapper, env.wrappers))
 
 
@@ -100,7 +111,7 @@ def _register(name: Family) -> None:
 
 @contextmanager
 def named(env: EnvSource | None) -> Iterator[str | None]:
-    """Register a class or function for the length of this block, and yield its id. An id is yielded as it is.
+    """Register a class, function or `VectorEnv` for this block, and yield its id. An id is yielded as it is.
 
     The id comes from the object's name, so a resume with the same object finds the same id.
     """
@@ -108,15 +119,18 @@ def named(env: EnvSource | None) -> Iterator[str | None]:
         if env is None or isinstance(env, str):
             yield env
             return
-        if not callable(env) or isinstance(env, gymnasium.Env):
+        name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
+        make: Any = env
+        if isinstance(env, VectorEnv):
+            make = recipe_of(env) if is_pool(env) else _Copies(env)
+        if not callable(make) or isinstance(make, gymnasium.Env):
             raise UsageError(
                 f"env is {str(env)[:100]}, but each actor builds environments of its own: pass an id, a class, "
                 "or a function that makes one, such as `lambda: MyEnv(size=5)`"
             )
-        name = getattr(getattr(env, "func", env), "__name__", type(env).__name__)
         env_id = OBJECT_PREFIX + (re.sub(r"\W", "", name) or "env")
         earlier = gymnasium.registry.get(env_id)
-        gymnasium.registry[env_id] = EnvSpec(env_id, env)
+        gymnasium.registry[env_id] = EnvSpec(env_id, make)
         try:
             yield env_id
         finally:
@@ -125,12 +139,31 @@ def named(env: EnvSource | None) -> Iterator[str | None]:
                 gymnasium.registry[env_id] = earlier
 
 
+class _Copies:
+    """Builds copies of a `VectorEnv`, so that each actor has its own, and the caller's stays as it is."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
+        self.identity = str(env), str(env.single_observation_space), str(env.single_action_space)
+        """What its fingerprint covers. Its state differs from one process to the next."""
+        try:
+            self._code = CodeBundle.of(env)
+        except UsageError as error:
+            raise UsageError(
+                f"each actor needs a copy of {env}, but it cannot be copied ({error}): pass a function that makes it"
+            ) from None
+
+    def __call__(self) -> Any:
+        return pickle.loads(self._code.pickled or b"")
+
+
 def fingerprint(make: object) -> str:
     """A digest that tells one function that makes an environment from another.
 
     It covers the function's code and the values that the code reads. It is the same in a new process, and for a
     notebook's cell that was run again. A class at the top of a module counts by its name alone, as an id does.
     """
+    if isinstance(make, _Copies):
+        make = make.identity
     home = getattr(getattr(make, "func", make), "__module__", None)
     return hashlib.sha256(repr(_Describer(home).describe(make, ())).encode()).hexdigest()[:12]
 

@@ -16,6 +16,7 @@ from apex.actor.local_envs import builder_of, envs_of
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.agents.registry import make_agent
+from apex.config.sections import OBJECT_PREFIX
 from apex.config.settings import Settings
 from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
 from apex.core.files import absolute
@@ -25,6 +26,7 @@ from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode
 from apex.demos.recording import StepsFile
 from apex.envs.arranging import Arrangement, arranged
+from apex.envs.make import probe
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.envs.vector import LockstepEnvs
 from apex.errors import ApexError, UsageError
@@ -72,7 +74,8 @@ class Evaluator:
         arguments = str((settings.env.kwargs, settings.env.wrappers))
         self.has_own_simulators = "$actor" in arguments or "$env" in arguments
         """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
-        seed_count = min(self._episodes, settings.usual_envs if self.has_own_simulators else _MAX_ENVS)
+        is_like_an_actor = self.has_own_simulators or settings.env.native
+        seed_count = min(self._episodes, settings.usual_envs if is_like_an_actor else _MAX_ENVS)
         self._seeds = [int(word) >> 1 for word in np.random.SeedSequence(options.seed).generate_state(seed_count)]
         agent = make_agent(settings, EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
         self.policy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=options.seed)
@@ -225,6 +228,9 @@ def _settings_for(manifest: RunManifest, options: EvalOptions, horizon: int | No
     env = settings.env
     if options.env not in ("", env.id):
         env = replace(env, id=options.env, kwargs={})
+    if env.native and (env.id != settings.env.id or options.env.startswith(OBJECT_PREFIX)):  # This one may be ordinary.
+        spaces, _ = probe(replace(env, native=False), settings.atari, actor=options.actor or 0)
+        env = replace(env, native=spaces.is_native)
     registered_limit = find_spec(env.id).max_episode_steps
     limit = options.max_episode_steps or env.max_episode_steps
     if horizon:

@@ -128,7 +128,9 @@ class _EpisodeRecorder:
         """Take these rows of a step, which was made from `observations`."""
         for row in rows:
             if not step.valid[row]:
-                self._trajectories.pop(row, None)
+                steps = self._trajectories.pop(row, None)
+                if steps and not step.abandoned[row]:  # Only its final observation is lost, and with it the last step.
+                    self._file.add_episode(steps, spaces=self._spaces)
                 continue
             action = step.actions[row].tolist()
             terminated = bool(step.terminated[row])

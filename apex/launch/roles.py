@@ -22,7 +22,7 @@ from apex.config.settings import Settings, Values
 from apex.core.process import Parent, Subprocess
 from apex.core.signals import Stop
 from apex.envs.isolation import CodeBundle, boundary
-from apex.envs.registry import family, find_spec, is_built_in
+from apex.envs.registry import entry_point_of, family, find_spec, is_built_in
 from apex.envs.watchdog import watchdog
 from apex.envs.wrappers import find_wrapper, is_built_in_wrapper, register_wrapper
 from apex.errors import ApexError, UsageError
@@ -147,9 +147,10 @@ def _registrations(values: Values) -> list[Callable[[], None]]:
     calls = list[Callable[[], None]]()
     if env.id != REMOTE and family(env.id) == "other":  # Even one of Gymnasium's classes may have an id of the user's.
         spec = find_spec(env.id)
-        if isinstance(spec.entry_point, str) and not is_built_in(replace(env, wrappers=[])):
-            create: Any = load_env_creator(spec.entry_point)  # It may lie in `__main__`.
-            spec = replace(spec, entry_point=create)
+        if isinstance(entry_point := entry_point_of(spec, env), str) and not is_built_in(replace(env, wrappers=[])):
+            name = "entry_point" if entry_point == spec.entry_point else "vector_entry_point"
+            loaded: dict[str, Any] = {name: load_env_creator(entry_point)}  # It may lie in `__main__`.
+            spec = replace(spec, **loaded)
         calls.append(partial(_register_env, env.id, spec))
     for entry in env.wrappers:
         if not is_built_in_wrapper(entry):

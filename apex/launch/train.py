@@ -145,7 +145,7 @@ def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: Ru
     settings = spec.settings
     actors = options.actors
     if actors is None:
-        actors = 1 if settings.env.id == REMOTE else _default_actors(settings.actor)
+        actors = 1 if settings.env.id == REMOTE or settings.env.native else _default_actors(settings.actor)
     # A private server without actors is there to import items into.
     expects_steps = actors > 0 or not is_private(address.url)
     learner = RoleSpec.at(address, "learner")

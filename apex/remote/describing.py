@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 Described = tuple[EnvironmentSpec, Array]
 """As `probe` returns it."""
+_FOR_PLANNING = ("has_goals", "is_native", "native_envs")
+"""What a learner needs to know of the spaces, besides what is stored."""
 
 
 def wait_for_spaces(address: RunAddress, stop: threading.Event, settings: Settings) -> Described:
@@ -73,7 +75,7 @@ def describe_if_asked(store: Store, *, name: str, actor: int) -> None:
         return
     settings = Settings.from_sections(sections)
     spaces, observations = probe(settings.env, settings.atari, actor=actor)
-    described = json.dumps([spaces.to_dict(), spaces.has_goals])
+    described = json.dumps([spaces.to_dict(), {name: getattr(spaces, name) for name in _FOR_PLANNING}])
     store.call("HSET", probe_key(name), "answered", token, "spaces", described, "seen", observations.tobytes())
     log.info("described %s to the learner", settings.env.id)
 
@@ -82,8 +84,8 @@ def _from_actor(store: Store, name: str, token: str) -> Described | None:
     answered, described, seen = store.call("HMGET", probe_key(name), "answered", "spaces", "seen")
     if answered != token.encode():
         return None
-    stored, has_goals = json.loads(described)
-    spaces = replace(EnvironmentSpec.from_dict(stored), has_goals=has_goals)
+    stored, for_planning = json.loads(described)
+    spaces = replace(EnvironmentSpec.from_dict(stored), **for_planning)
     return spaces, np.frombuffer(seen, spaces.empty(0).dtype).reshape(-1, *spaces.shape)
 
 

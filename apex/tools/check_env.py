@@ -56,11 +56,12 @@ def check(spec: RunSpec, seconds: float) -> tuple[dict[str, str], list[str]]:
     item_bytes = trial.stored_bytes * _ALLOCATOR_ROUNDING / trial.items if trial.items else spec.item_bytes
     item_bytes += _SERVER_BYTES_PER_ITEM
     images = convolved(spaces, settings.network)
+    alone = "one simulator" if settings.env.native else "one environment"
     facts = {
         "env": settings.env.id,
         **{f"obs {path}".strip(): _part_text(part, path in images) for path, part in spaces.inputs.items()},
         "actions": _actions_text(spaces),
-        "speed": f"{1 / per_step:,.1f} steps/s in one environment, over {trial.steps:,} steps",
+        "speed": f"{1 / per_step:,.1f} steps/s in {alone}, over {trial.steps:,} steps",
         "an actor": arrangement,
         "episodes": _episodes_text(trial),
         "agent": f"{settings.agent.kind}, which has acted{' and taken two updates' if trial.last_block else ''}",
@@ -88,8 +89,9 @@ def _try(spec: RunSpec, seconds: float) -> _Trial:
     check_size(settings, spec.spaces, choose_device("cpu"))
     set_up_torch(threads=1, seed=0)
     agent = make_agent(settings, spec.spaces, choose_device("cpu"))
+    env_count = settings.usual_envs if settings.env.native else 1
     policy = agent.make_exploring_policy(
-        positions=ladder_positions(actor=0, envs=spec.spaces.agents), noise_every=1000, seed=0
+        positions=ladder_positions(actor=0, envs=env_count * spec.spaces.agents), noise_every=1000, seed=0
     )
     layout = Layout(manifest.fields)
     goals = settings.replay.goals_per_step
@@ -104,7 +106,7 @@ def _try(spec: RunSpec, seconds: float) -> _Trial:
             trial.last_block = layout.seal(block.data)
             trial.stored_bytes += len(trial.last_block) + _SERVER_BYTES_PER_BLOCK
 
-    seeds = actor_seeds(settings.run.seed, 0, 1, 0, 3)[2:]
+    seeds = actor_seeds(settings.run.seed, 0, 1, 0, 2 + env_count)[2:]
     with closing(make_envs(settings.env, settings.atari, seeds=seeds, timed=True, hindsight=hindsight)) as envs:
         deadline = time.monotonic() + seconds
         while not trial.steps or time.monotonic() < deadline:
@@ -133,6 +135,8 @@ def _try_together(settings: Settings) -> tuple[str, list[str]]:
     """Arrange environments as an actor would, and step them. Returns how they were arranged, and their failures."""
     if settings.actor.envs == 1:
         return "has 1 environment", []
+    if settings.env.native:  # They have all been played already.
+        return f"has one natively vectorised simulator, of {settings.usual_envs:,} environments", []
 
     def step(arrangement: Arrangement) -> tuple[str, list[str]]:
         seeds = actor_seeds(settings.run.seed, 0, 1, 0, 2 + arrangement.envs)[2:]

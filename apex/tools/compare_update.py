@@ -71,10 +71,10 @@ def _played_batches(spec: RunSpec) -> list[Columns]:
     settings = spec.settings
     agent = make_agent(settings, spec.spaces, choose_device("cpu"))
     layout = Layout(settings.item_fields(spec.spaces))
-    policy = agent.make_exploring_policy(positions=np.zeros(4), noise_every=1, seed=0)
     adder = agent.make_adder(block_items=1)
     blocks: list[bytes] = []
     with closing(make_envs(settings.env, settings.atari, seeds=[0, 1, 2, 3])) as envs:
+        policy = agent.make_exploring_policy(positions=np.zeros(len(envs.observations)), noise_every=1, seed=0)
         while len(blocks) < _BLOCKS:
             observations = envs.observations
             output = policy.act(observations)

@@ -58,7 +58,7 @@ class TrainedPolicy:
                 import_user_code([module])
             trained = self._settings.env
             arguments = trained.kwargs if env_id == trained.id else {}
-            wanted = replace(trained, id=env_id, kwargs=arguments | kwargs)
+            wanted = replace(trained, id=env_id, kwargs=arguments | kwargs, native=trained.native and env is None)
             built = make_as_trained(wanted, self._settings.atari, self._spaces)
         self._differences = ""
         return built

@@ -20,6 +20,7 @@ from apex.envs.failing import HangCount, RestartingEnv
 from apex.envs.isolation import Env, boundary, close_all, import_user_code
 from apex.envs.make import Builder
 from apex.envs.multi_agent import MultiAgentEnv
+from apex.envs.native import NativeEnv
 from apex.envs.registry import is_built_in
 from apex.envs.sharing import refuse_shared_simulator
 from apex.envs.vector import STEP_RESULTS, checked
@@ -128,8 +129,8 @@ def _open_envs(settings: EnvSettings, actor: int, seed: int, hangs: HangCount, s
         for index in range(hangs.envs):
             build = partial(builder.env, index)
             envs.append(RestartingEnv(settings, build, (seed + index) % 2**31, hangs, seeds_spaces=False))
-    if isinstance(envs[0].env.unwrapped, MultiAgentEnv):
-        raise UsageError("`apex rollout` takes Gymnasium environments: give a PettingZoo one to `apex actor`")
+    if isinstance(envs[0].env.unwrapped, MultiAgentEnv | NativeEnv):
+        raise UsageError("`apex rollout` takes single environments: give PettingZoo or a VectorEnv to `apex actor`")
     return envs
 
 

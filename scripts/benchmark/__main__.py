@@ -28,6 +28,7 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "growth": replays.as_it_grows,
     "memory": loops.memory,
     "loops": loops.on_the_cpu,
+    "native": loops.on_native_simulators,
     "compilers": compilers.against_torch_compile,
     "clients": clients.clients,
     "train": training.whole_runs,

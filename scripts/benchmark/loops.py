@@ -14,6 +14,8 @@ from apex.agents.devices import choose_device
 from apex.agents.exploration import ladder_positions
 from apex.agents.registry import make_agent
 from apex.core.signals import Stop
+from apex.envs.make import Builder
+from apex.envs.native import NativeEnv
 from apex.jit import Compiler
 from apex.learner.build import build_trainer
 from apex.learner.dataset import DeviceTransfer
@@ -25,7 +27,10 @@ from scripts.benchmark.workers.timing import rate
 GAMES = ("Pong", "Breakout", "SpaceInvaders", "Seaquest", "MsPacman", "BattleZone")
 
 
-def actor_rates(results: Results, title: str, env: str, assignments: Sequence[str], device: str = "cpu") -> None:
+def actor_rates(
+    results: Results, title: str, env: str, assignments: Sequence[str], device: str = "cpu", *, is_native: bool = False
+) -> None:
+    """A native simulator is stepped directly on the bare side, so that all of apex's work with it counts."""
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup, ExitStack() as stack:
         setup.fill(2000)
         run, settings = setup.run(), setup.spec.settings
@@ -48,7 +53,21 @@ def actor_rates(results: Results, title: str, env: str, assignments: Sequence[st
                 lambda: policy.observe(envs.step(policy.act(envs.observations).actions)), results.seconds
             )
 
-        turns = results.take_turns({"real": real, "bare": bare})
+        def bare_simulator() -> float:
+            started = time.perf_counter()
+            observations, _ = simulator.reset()
+            steps = resetting = 0
+            while time.perf_counter() - started < results.seconds:
+                observations, _, terminated, truncated, _ = simulator.step(policy.act(observations).actions)
+                steps += count - resetting  # In the next-step mode, a reset takes the place of a step.
+                resetting = int(np.count_nonzero(terminated | truncated))
+            return steps / (time.perf_counter() - started)
+
+        if is_native:
+            native = stack.enter_context(Builder(settings.env).env(0, count=count))
+            assert isinstance(native, NativeEnv)
+            simulator = native.simulator
+        turns = results.take_turns({"real": real, "bare": bare_simulator if is_native else bare})
     results.add(f"Actor, {title}", "steps/s", turns["real"], "a bare loop", turns["bare"])
 
 
@@ -84,6 +103,14 @@ def on_the_cpu(results: Results) -> None:
         assignments = [f"run.preset={preset}", "learner.device=cpu", "learner.compile=false", "actor.compile=false"]
         actor_rates(results, f"`{preset}`", env, assignments)
         learner_rates(results, f"`{preset}`", env, assignments, items)
+
+
+def on_native_simulators(results: Results) -> None:
+    """The compiled policy would be faster only in the actor, so neither side has it."""
+    assignments = ["env.native=true", "actor.envs=1024", "learner.compile=false", "actor.compile=false"]
+    for env in ("CartPole-v1", "envpool/CartPole-v1", "envpool/Pendulum-v1", "envpool/Hopper-v5"):
+        threads = ["env.kwargs.num_threads=1"] if env.startswith("envpool/") else []
+        actor_rates(results, f"1,024 of `{env}`", env, [*assignments, *threads], is_native=True)
 
 
 def on_a_gpu(results: Results) -> None:
