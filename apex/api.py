@@ -15,15 +15,16 @@ from typing import Any
 
 from apex.agents.devices import keeping_torch
 from apex.config.settings import dotted
-from apex.config.sources import Overrides, normalised, parse_duration
+from apex.config.sources import Overrides, normalised, parse_duration, saved_settings
 from apex.core.arrays import Array
 from apex.core.files import anchored
 from apex.core.signals import Stop, stop_on_interrupt
 from apex.envs.isolation import CodeBundle, import_user_code, isolate_global_state
 from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
+from apex.launch import slurm_job
+from apex.launch import train as here
 from apex.launch.roles import bundle_code
-from apex.launch.train import TrainOptions, prepare, run_training
 from apex.report.tables import read_table
 from apex.run.folder import RunFolder
 from apex.run.status import Status
@@ -38,6 +39,7 @@ _CANNOT_BE_SENT = (
     "training in this process alone, since your code cannot be sent to others (%s). "
     "For more, register it in a module, and name that in `imports`"
 )
+_CANNOT_BE_CARRIED = "your code cannot be sent to other hosts ({}): register it in a module, and name that in `imports`"
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,8 @@ def train(
     clip_actions: bool = False,
     out: File | None = None,
     actors: int | None = None,
+    on: str | None = None,
+    on_options: Mapping[str, object] | None = None,
     serial: bool = False,
     save_every: float | str | None = None,
     imports: Sequence[str] = (),
@@ -196,7 +200,7 @@ def train(
         imported = tuple(map(_with_its_folder, overrides.imports))
         # Whether a child can come by the user's code without a pickle, by importing it.
         is_importable = bool(imported) and not callable(env)
-        options = TrainOptions(
+        options = here.TrainOptions(
             overrides=replace(overrides, imports=imported),
             steps_here=serial or not is_importable,
             out=Path(out) if out else None,
@@ -209,15 +213,21 @@ def train(
             wait=_seconds(wait),
             save_every=None if save_every is None else _seconds(save_every),
             abandon_replay=abandon_replay,
+            on=on,
+            on_options=dict(on_options or {}),
         )
         users_code.enter_context(isolate_global_state())
-        spec, folder = prepare(options)
+        runner = slurm_job if on == "slurm" else here
+        spec, folder = runner.prepare(options)
         stack.callback(folder.unlock, "train")
         code = CodeBundle(imported)
         if not serial:
+            known = spec.settings if spec else saved_settings(folder)
             try:
-                code = bundle_code(spec.settings.values() if spec else overrides.values, imported)
+                code = bundle_code((known.values() if known else {}) | overrides.values, imported)
             except UsageError as error:
+                if on and not is_importable:
+                    raise UsageError(_CANNOT_BE_CARRIED.format(error)) from None
                 if not is_importable:
                     log.warning(_CANNOT_BE_SENT, error)
                     options = replace(options, serial=True)
@@ -227,7 +237,7 @@ def train(
             users_code.close()
         path = options.out or folder.path.relative_to(start)
         on_progress = _Callback(callback, path, stop)
-        status = run_training(options, spec, folder, code, stop, on_progress=on_progress)
+        status = runner.run_training(options, spec, folder, code, stop, on_progress=on_progress)
         if on_progress.failure is not None:
             raise on_progress.failure
     if status is None:

@@ -8,7 +8,7 @@ if [ "${1:-}" = --full ]; then
     shift
 fi
 cd "$(dirname "$0")/.."
-scripts/setup.sh atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,dev
+scripts/setup.sh atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,ray,slurm,dev
 export PATH=$PWD/.venv/bin:$PATH
 # The tests of secured servers and clusters run on each of these.
 for server in redis-server=7.0 redis-server=8 valkey-server=9; do
@@ -18,6 +18,7 @@ import pathlib, sys
 from apex.store.installer import install
 install(sys.argv[1], pathlib.Path(sys.argv[2]))' "$server" "$folder"
 done
+[ -n "$selection" ] || scripts/fetch-slurm.sh || echo "Slurm could not be fetched, so its tests are skipped"
 ruff check .
 ruff format --check .
 mypy

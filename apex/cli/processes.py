@@ -28,6 +28,17 @@ if TYPE_CHECKING:
 @options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
 @click.option("--actors", type=click.IntRange(0, 1024), help="[default: as many as fill half of the cores, at most 8]")
+@click.option(
+    "--on", type=click.Choice(["ray", "slurm"]), help="Spread the run over a cluster, with actors on each host."
+)
+@click.option(
+    "--on-option",
+    "on_options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="What to ask of the cluster: any option of sbatch, or for Ray nodes, cpus and gpus.",
+)
+@click.option("--detach", is_flag=True, help="Submit the Slurm job, and leave it running.")
 @click.option("--serial", is_flag=True, help="Run everything in one process: repeatable, and open to a debugger.")
 @click.option(
     "--save-every", type=options.duration, help="Between saves of the replay. [default: 10s, doubling up to 5m]"
@@ -42,21 +53,25 @@ def train(
     clip_actions: bool,
     out: Path | None,
     actors: int | None,
+    on: str | None,
+    on_options: tuple[str, ...],
+    detach: bool,
     serial: bool,
     save_every: float | None,
     url: str | None,
     name: str | None,
     wait: float,
 ) -> None:
-    """Run a server, a learner and actors on this machine."""
+    """Run a server, a learner and actors, on this machine or on a cluster."""
     if url and save_every:
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
         from apex.envs.isolation import CodeBundle
-        from apex.launch.train import TrainOptions, prepare, run_training
+        from apex.launch import slurm_job
+        from apex.launch import train as here
 
         overrides = load_overrides()
-        given = TrainOptions(
+        given = here.TrainOptions(
             overrides=overrides,
             out=out,
             demos=demos,
@@ -69,17 +84,21 @@ def train(
             wait=wait,
             save_every=save_every,
             abandon_replay=abandon_replay,
+            on=on,
+            on_options=dict(map(_key_and_value, on_options)),
+            detach=detach,
         )
-        spec, folder = prepare(given)
+        runner = slurm_job if on == "slurm" else here
+        spec, folder = runner.prepare(given)
         stop.resume_options = [f"--out={folder.path}"]
         if serial:
             with importing_torch():
                 import apex.actor.build
                 import apex.learner.build  # noqa: F401
-        run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
-        if folder.label():
+        runner.run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
+        if folder.label() and not detach:
             _list_results(folder)
-            _say(f"resume with  {_resume_command(folder, url, overrides.imports)}")
+            _say(f"resume with  {_resume_command(folder, url, overrides.imports, on, on_options)}")
 
 
 @click.command()
@@ -165,7 +184,7 @@ def actor(
         spec = replace(RoleSpec.at(address, "actor"), actor_id=actor_id, device=device, actors_on_host=count or 1)
         code = CodeBundle(tuple(imports))
         if count:
-            with closing(LocalLauncher(actors=count)) as launcher:
+            with closing(LocalLauncher()) as launcher:
                 run_actors(launcher, spec, count, code, stop)
         else:
             run_role(spec, code, stop)
@@ -248,6 +267,12 @@ def server(
         )
 
 
+def _key_and_value(option: str) -> tuple[str, object]:
+    """Read KEY=VALUE. A key alone is a switch, such as sbatch's `exclusive`."""
+    key, equals, value = option.partition("=")
+    return key, value if equals else True
+
+
 def _list_results(folder: RunFolder) -> None:
     results = {
         "episodes": folder.csv("episodes"),
@@ -273,10 +298,16 @@ def _as_typed(path: Path) -> Path:
     return path.relative_to(absolute()) if path.is_relative_to(absolute()) else path
 
 
-def _resume_command(folder: RunFolder, url: str | None, imports: Sequence[str]) -> str:
+def _resume_command(
+    folder: RunFolder, url: str | None, imports: Sequence[str], on: str | None, on_options: Sequence[str]
+) -> str:
     words = ["apex", "train", "--out", str(_as_typed(folder.path))]
     if url:
         words += ["--redis", without_password(url)]
     for module in imports:
         words += ["--import", module]
+    if on:
+        words += ["--on", on]
+    for option in on_options:
+        words += ["--on-option", option]
     return shlex.join(words)

@@ -10,13 +10,16 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
+_CORES_VARIABLES = ("PYTHON_CPU_COUNT", "SLURM_CPUS_ON_NODE")
+"""Ray never enforces the cores that it grants, and Slurm need not."""
 
 
 def cores() -> int:
     """Return how many cores this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas)])
+    granted = [int(count) for name in _CORES_VARIABLES if (count := os.environ.get(name, "")).isdigit()]
+    return max(1, min([allowed, *granted, *(math.ceil(quota / period) for quota, period in quotas)]))
 
 
 def half_the_cores() -> int:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -39,6 +40,10 @@ class Exit(NamedTuple):
 class Handle(Protocol):
     """One start of a role."""
 
+    @property
+    def host(self) -> str:
+        """Where it runs, or empty if that is this machine."""
+
     def wait(self, timeout: float) -> Exit | None:
         """Return how it has ended, or None if it is still there after `timeout` seconds."""
 
@@ -60,18 +65,26 @@ class Launcher(Protocol):
         """
 
 
-class LocalLauncher:
-    """Runs each role in a child process, whose output passes through this one's."""
+def show_line(line: str) -> None:
+    with suppress(OSError, ValueError):  # With nobody to read our output, a role must still not block.
+        print(line, file=sys.stderr, flush=True)
 
-    def __init__(self, *, actors: int) -> None:
-        """Several `actors` share their downloads of the weights, through a file without a name."""
-        self._shared_weights = tempfile.TemporaryFile() if actors > 1 else None  # noqa: SIM115 (see `close`)
+
+class LocalLauncher:
+    """Runs each role in a child process, and passes each line of its output to `show`.
+
+    Several actors share their downloads of the weights, through a file without a name.
+    """
+
+    def __init__(self, show: Callable[[str], None] = show_line) -> None:
+        self._show = show
+        self._shared_weights = tempfile.TemporaryFile()  # noqa: SIM115 (see `close`)
 
     def start(self, spec: RoleSpec, code: CodeBundle) -> Handle:
         title = ["apex", spec.role]
         if spec.actor_id is not None:
             title.append(f"--id={spec.actor_id}")
-        shared_weights = self._shared_weights.fileno() if self._shared_weights else None
+        shared_weights = self._shared_weights.fileno() if spec.actors_on_host > 1 else None
         child = Subprocess(
             _run_in_child,
             spec.to_json(),
@@ -85,11 +98,10 @@ class LocalLauncher:
             stderr=subprocess.STDOUT,
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
         )
-        return _LocalHandle(child)
+        return _LocalHandle(child, self._show)
 
     def close(self) -> None:
-        if self._shared_weights:
-            self._shared_weights.close()
+        self._shared_weights.close()
 
 
 def _run_in_child(supervisor: Parent, spec_json: str, code: CodeBundle, shared_weights: int | None) -> None:
@@ -102,8 +114,11 @@ def _run_in_child(supervisor: Parent, spec_json: str, code: CodeBundle, shared_w
 
 
 class _LocalHandle:
-    def __init__(self, child: Subprocess) -> None:
+    host = ""
+
+    def __init__(self, child: Subprocess, show: Callable[[str], None]) -> None:
         self._child = child
+        self._show = show
         self._exit: Exit | None = None
         self._is_stopping = False
         self._last_line = ""
@@ -147,5 +162,4 @@ class _LocalHandle:
         with io.TextIOWrapper(self._child.stdout, errors="replace") as output:
             for line in iter(partial(output.readline, 1 << 16), ""):
                 self._last_line = line.strip() or self._last_line
-                with suppress(OSError, ValueError):  # With nobody to read our output, the child must still not block.
-                    print(line.rstrip(), file=sys.stderr, flush=True)
+                self._show(line.rstrip())

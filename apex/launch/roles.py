@@ -95,7 +95,7 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
     started = None if spec.seconds_used is None else time.monotonic() - spec.seconds_used
     if spec.needs_workers:
         watchdog.needs_workers = True
-    _install(code)
+    install_code(code)
     if spec.role == "learner":
         _run_learner(spec, stop, started)
     else:
@@ -168,7 +168,7 @@ def _register_env(name: str, spec: EnvSpec) -> None:
     gymnasium.registry[name] = spec
 
 
-def _install(code: CodeBundle) -> None:
+def install_code(code: CodeBundle) -> None:
     """Import the bundle's modules, and make its registrations."""
     for register in code.load() or ():
         with boundary.in_user_code():
@@ -177,6 +177,6 @@ def _install(code: CodeBundle) -> None:
 
 def _try_to_install(_: Parent, code: CodeBundle) -> None:
     try:
-        _install(code)
+        install_code(code)
     except Exception as error:  # The user's modules may raise anything.
         raise UsageError(f"{type(error).__name__}: {error}") from None

@@ -30,10 +30,15 @@ class SupervisedRole:
         self.spec = spec
         self._launcher = launcher
         self._code = code
-        self._name = "an actor" if spec.name == "actor" else spec.name
+        self._seconds_used_before = spec.seconds_used or 0.0
         self._failures = 0
         self._first_lease_at: float | None = None
         self._start()
+
+    @property
+    def _name(self) -> str:
+        name = "an actor" if self.spec.name == "actor" else self.spec.name
+        return f"{name} on {self._handle.host}" if self._handle.host else name
 
     @property
     def exit(self) -> Exit | None:
@@ -63,7 +68,7 @@ class SupervisedRole:
             return ApexError(f"{self._name} was killed by {signal.Signals(-code).name}")
         cause = cause or ("it was told to stop" if self.was_interrupted else last_line)
         if code == EXIT_USAGE:
-            return UsageError(cause)
+            return UsageError(f"{self._name}: {cause}" if self._handle.host else cause)
         return ApexError(f"{self._name} failed: {cause or f'exit code {code}'}")
 
     def keep_running(self, *, has_lease: bool | None = None) -> None:
@@ -96,7 +101,8 @@ class SupervisedRole:
         self._was_frozen = self._had_lease = False
         self._suspended_for = self._leaseless_for = 0.0
         if self._first_lease_at is not None:
-            self.spec = replace(self.spec, seconds_used=self._started_at - self._first_lease_at)
+            seconds_used = self._seconds_used_before + self._started_at - self._first_lease_at
+            self.spec = replace(self.spec, seconds_used=seconds_used)
         self._handle = self._launcher.start(self.spec, self._code)
 
     def _plan_restart(self, now: float, ended: Exit) -> None:

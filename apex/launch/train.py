@@ -5,9 +5,10 @@ import math
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TextIO
@@ -23,12 +24,16 @@ from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.demos.loading import add_demos
 from apex.envs.isolation import CodeBundle, boundary
-from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError
+from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError, suggest
+from apex.launch.carrying import CarriedCode
+from apex.launch.cluster import Cluster, ClusterLauncher
 from apex.launch.command import first_start
 from apex.launch.launchers import Launcher, LocalLauncher
 from apex.launch.planning import plan_offline, plan_on_server
+from apex.launch.ray import check_ray, open_ray
 from apex.launch.roles import RoleSpec
-from apex.launch.supervisor import supervised
+from apex.launch.slurm import SlurmAllocation
+from apex.launch.supervisor import SupervisedRole, supervised
 from apex.report.view import OnProgress, View, open_view
 from apex.run.catalog import bring_replay
 from apex.run.connecting import RunAddress
@@ -39,9 +44,13 @@ from apex.store.address import MAX_NAME_LENGTH, check_name, connection_options
 from apex.store.connection import Store
 from apex.store.installer import find_server
 from apex.store.private_server import PrivateServer
-from apex.store.server import is_private
+from apex.store.server import is_private, network_url_file
 
 log = logging.getLogger(__name__)
+
+CLUSTERS = ("ray", "slurm")
+
+_MAX_ACTORS_ON_A_GPU = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +72,13 @@ class TrainOptions:
     wait: float = math.inf
     save_every: float | None = None
     abandon_replay: bool = False
+    on: str | None = None
+    """One of `CLUSTERS`, on whose hosts the actors run."""
+    on_options: Mapping[str, object] = field(default_factory=dict)
+    detach: bool = False
+    """Whether to leave a Slurm job to itself once it is submitted."""
+    seconds_used: float | None = None
+    """For a job that was requeued: how much of the time limit has passed."""
 
 
 def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
@@ -70,24 +86,49 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
 
     The spec is None if clients have yet to describe their environment.
     """
-    if options.url:
-        connection_options(options.url)
-    else:
-        find_server()
-    if options.name is not None:
-        check_name(options.name)
+    check_options(options)
     named_folder = RunFolder(options.out) if options.out else None
     spec = plan_offline(options.overrides, named_folder, steps_here=options.steps_here)
     if spec is None and options.overrides.values.get("env.spaces_from_actor"):
         raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here")
     if spec and spec.settings.actor.device != "auto":
         check_device(spec.settings.actor.device)  # A learner does not check it, since its actors may be elsewhere.
-    folder = named_folder or RunFolder(_new_folder(spec.settings.env.id if spec else REMOTE))
+    return spec, take_folder(options, spec.settings.env.id if spec else REMOTE)
+
+
+def check_options(options: TrainOptions) -> None:
+    """Raise `UsageError` for options that are wrong, or that contradict each other."""
+    if options.on not in (None, *CLUSTERS):
+        raise UsageError(f"cannot train on {options.on!r}: {suggest(str(options.on), CLUSTERS)}")
+    if options.on_options and not options.on:
+        raise UsageError("--on-option is for a cluster: add --on ray or --on slurm")
+    if options.detach and options.on != "slurm":
+        raise UsageError("--detach is for --on slurm")
+    if options.on and options.serial:
+        raise UsageError(f"a serial run is one process, and cannot be spread with --on {options.on}: leave one out")
+    if options.url:
+        server = connection_options(options.url)
+        if options.on and not (server.get("password") or server.get("ssl_certfile")):
+            raise UsageError(
+                "a server that a cluster's hosts reach must have a password: put it in APEX_REDIS_URL, "
+                "or name no server, and apex starts one"
+            )
+    else:
+        find_server()
+    if options.name is not None:
+        check_name(options.name)
+    if options.on == "ray":
+        check_ray(options.on_options)
+
+
+def take_folder(options: TrainOptions, env_id: str) -> RunFolder:
+    """Lock the folder that the options name, or else a new one."""
+    folder = RunFolder(options.out or _new_folder(env_id))
     if folder.label() is None:
         folder.check_owner(None, options.name or "")  # Before a private server could take its files for its own.
     if not folder.try_lock("train"):
         raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
-    return spec, folder
+    return folder
 
 
 def run_training(
@@ -99,10 +140,12 @@ def run_training(
     *,
     output: TextIO | None = None,
     on_progress: OnProgress = lambda status: None,
+    carried: CarriedCode | None = None,
 ) -> Status | None:
     """Run what `prepare` has returned, and return the last status, if the server can still tell it.
 
-    `on_progress` is called on this thread, and ends the run by returning a reason.
+    `on_progress` is called on this thread, and ends the run by returning a reason. A cluster's hosts are sent the
+    files that were `carried` here, or else those of the `code`.
     """
     is_remote = spec is None or spec.settings.env.id == REMOTE
     if options.serial and is_remote:
@@ -111,14 +154,20 @@ def run_training(
     if not options.abandon_replay:
         bring_replay(folder, options.url, name, options.wait, stop)
     with ExitStack() as stack:
-        server = None if options.url else stack.enter_context(_private_server(folder, options.save_every))
+        cluster = _open_cluster(options, stack)
+        server = None
+        if not options.url:
+            bind = cluster.address() if cluster else None
+            server = stack.enter_context(_private_server(folder, options.save_every, bind))
         address = RunAddress(server.wait_for_url(stop) if server else str(options.url), name, options.wait)
 
         def is_server_gone() -> bool:
             return server is not None and server.is_gone
 
         store = stack.enter_context(closing(address.connect(stop, is_gone=is_server_gone)))
-        if is_remote:
+        if is_remote and server and cluster:
+            log.warning("clients connect to run %r with the URL in %s", name, network_url_file(folder.path))
+        elif is_remote:
             level = logging.WARNING if server else logging.INFO  # Nothing else tells a private server's address.
             log.log(level, "clients connect with Client(%r, run=%r, ...)", store.address, name)
         spec = plan_on_server(options.overrides, spec, folder, store, address, stop, steps_here=options.steps_here)
@@ -127,9 +176,22 @@ def run_training(
         if options.serial:
             _run_serially(spec, store, name, folder, options.actors or 1, stop, show, on_progress)
         else:
-            roles = _roles(options, spec, address, folder)
-            launcher = stack.enter_context(closing(LocalLauncher(actors=len(roles) - 1)))
-            _supervise(launcher, roles, code, lambda: stop.is_set() or is_server_gone(), show, on_progress)
+
+            def should_stop() -> bool:
+                return stop.is_set() or is_server_gone()
+
+            actors = _number_of_actors(options, spec)
+            learner, actor = _roles(options, spec, address, folder, actors)
+            here = stack.enter_context(closing(LocalLauncher()))
+            hosts = None
+            if cluster:
+                url = server.network_url if server else address.url
+                room = partial(_room_for_actors, spec.settings.actor)
+                hosts = ClusterLauncher(cluster, url, carried or CarriedCode.pack(code), actors=actors, room=room)
+                stack.enter_context(closing(hosts)).wait_for_hosts(should_stop)
+                actors = hosts.actors_due
+            roles = [learner, *(replace(actor, actor_id=index) for index in range(actors or 0))]
+            _supervise(here, hosts, roles, code, should_stop, show, on_progress)
         with suppress(NotFoundError, UnreachableError):
             status = read_status(Run.open(store, name))
             show(status)
@@ -140,19 +202,41 @@ def run_training(
     return None
 
 
-def _roles(options: TrainOptions, spec: RunSpec, address: RunAddress, folder: RunFolder) -> list[RoleSpec]:
-    """Return the learner's spec, and then the actors'."""
+def _open_cluster(options: TrainOptions, stack: ExitStack) -> Cluster | None:
+    if options.on == "ray":
+        return stack.enter_context(open_ray(options.on_options))
+    return SlurmAllocation() if options.on == "slurm" else None
+
+
+def _number_of_actors(options: TrainOptions, spec: RunSpec) -> int | None:
+    """Returns None if that is left to the cluster's launcher."""
     settings = spec.settings
-    actors = options.actors
-    if actors is None:
-        actors = 1 if settings.env.id == REMOTE or settings.env.native else _default_actors(settings.actor)
-    # A private server without actors is there to import items into.
-    expects_steps = actors > 0 or not is_private(address.url)
-    learner = RoleSpec.at(address, "learner")
-    learner = replace(learner, run=spec.to_dict(), folder=str(folder.path), expects_steps=expects_steps)
+    if options.actors is not None:
+        return options.actors
+    if settings.env.id == REMOTE or settings.actor.envs == 1:  # There may be only one robot.
+        return 1
+    if options.on:
+        return None
+    return 1 if settings.env.native else _default_actors(settings.actor)
+
+
+def _roles(
+    options: TrainOptions, spec: RunSpec, address: RunAddress, folder: RunFolder, actors: int | None
+) -> tuple[RoleSpec, RoleSpec]:
+    """Return the learner's spec, and that of the actors, without an id."""
+    settings = spec.settings
+    learner = replace(
+        RoleSpec.at(address, "learner"),
+        run=spec.to_dict(),
+        folder=str(folder.path),
+        seconds_used=options.seconds_used,
+        # A private server without actors is there to import items into.
+        expects_steps=actors != 0 or not is_private(address.url),
+    )
     device = settings.learner.device if settings.actor.device == "auto" else None
-    actor = replace(RoleSpec.at(address, "actor"), device=device, actors_on_host=actors)
-    return [learner, *(replace(actor, actor_id=index) for index in range(actors))]
+    if options.on and device != "cpu":
+        device = None  # Another host need not have the learner's GPU.
+    return learner, replace(RoleSpec.at(address, "actor"), device=device, actors_on_host=actors or 1)
 
 
 def _default_actors(settings: ActorSettings) -> int:
@@ -160,8 +244,17 @@ def _default_actors(settings: ActorSettings) -> int:
     return max(1, half_the_cores() // (1 if settings.device == "cpu" else settings.threads))
 
 
+def _room_for_actors(settings: ActorSettings, cores: int, is_here: bool) -> int:
+    """Return how many actors a cluster's host may have, if they want neighbours. One and its writer take two cores."""
+    room = cores // max(2, settings.threads)
+    if is_here:
+        return min(room, _default_actors(settings))
+    return room if settings.device == "cpu" else min(room, _MAX_ACTORS_ON_A_GPU)
+
+
 def _supervise(
-    launcher: Launcher,
+    here: Launcher,
+    hosts: ClusterLauncher | None,
     roles: list[RoleSpec],
     code: CodeBundle,
     should_stop: Callable[[], bool],
@@ -170,12 +263,13 @@ def _supervise(
 ) -> None:
     """Keep the roles running until the learner ends, and raise its failure.
 
-    The actors are stopped first, so that the learner's files have their last episodes.
+    The actors run on the cluster's `hosts`, if there are any. They are stopped first, so that the learner's files have
+    their last episodes.
     """
     address = roles[0].address
     with (
-        supervised(launcher, roles[:1], code) as (learner,),
-        supervised(launcher, roles[1:], code) as actors,
+        supervised(here, roles[:1], code) as (learner,),
+        supervised(hosts or here, roles[1:], code) as actors,
         closing(Store(address.url)) as store,
     ):
         while not should_stop():
@@ -191,6 +285,10 @@ def _supervise(
                         run.request_stop(reason)
             if learner.is_done or learner.has_given_up:  # After divergence or on a full disk, it would only fail again.
                 break
+            if hosts:
+                hosts.update(live_roles or {})
+                for actor_id in range(len(actors), hosts.actors_due):
+                    actors.append(SupervisedRole(hosts, replace(roles[1], actor_id=actor_id), code))
             for role in (learner, *actors):
                 role.keep_running(has_lease=None if live_roles is None else role.spec.name in live_roles)
             time.sleep(0.25)
@@ -242,9 +340,9 @@ def _run_serially(
 
 
 @contextmanager
-def _private_server(folder: RunFolder, save_every: float | None) -> Iterator[PrivateServer]:
+def _private_server(folder: RunFolder, save_every: float | None, bind: str | None) -> Iterator[PrivateServer]:
     """Serve the folder's replay. Its loss is raised in place of any other failure, which it has most likely caused."""
-    server = PrivateServer(folder.path, save_every)
+    server = PrivateServer(folder.path, save_every, bind)
     failure = None
     try:
         yield server

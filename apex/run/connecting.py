@@ -15,7 +15,7 @@ from apex.run.folder import RunFolder
 from apex.run.state import Run, SettingsChangedError
 from apex.store.address import DEFAULT_URL, check_name, connection_options
 from apex.store.connection import Store
-from apex.store.server import has_server, is_private, saving_into
+from apex.store.server import has_server, is_private, network_url, saving_into
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class RunAddress:
     wait: float = math.inf
     folder: RunFolder | None = None
     """Set if the run was named by its folder."""
+    is_on_cluster: bool = False
+    """Whether the URL is that of the folder's private server, which may run on another host."""
 
     def __post_init__(self) -> None:
         connection_options(self.url)
@@ -43,6 +45,8 @@ class RunAddress:
             return cls(url or DEFAULT_URL, name or "default", wait)
         folder = RunFolder(run_dir)
         label = folder.require_label()
+        if not url and (noted := network_url(folder.path)):
+            return cls(noted, label.name, wait, folder, is_on_cluster=True)
         return cls(url or label.redis, label.name, wait, folder)
 
     def connect(self, stop: threading.Event | None = None, *, is_gone: Callable[[], bool] | None = None) -> Store:
@@ -51,6 +55,8 @@ class RunAddress:
 
     def has_ended(self) -> bool:
         """Whether this is the folder of an `apex train`, or a copy of one, that no private server belongs to now."""
+        if self.folder and self.is_on_cluster:
+            return not has_server(self.folder.path)
         socket = connection_options(self.url).get("path")
         if not (self.folder and socket):
             return False

@@ -5,15 +5,19 @@ is told at the end whether to save.
 """
 
 import logging
+import os
+import secrets
+import socket
 import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from apex.core.process import Parent, ProcessDiedError, Subprocess
 from apex.errors import ApexError, StoppedError, StoreError
 from apex.store.connection import Store
-from apex.store.server import LocalServer, saving_into
+from apex.store.server import LocalServer, network_url_file, saving_into
 from apex.store.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -25,13 +29,17 @@ _SECONDS_TO_FLUSH = 10.0
 
 
 class PrivateServer:
-    """Starts the keeper, which saves `every` so many seconds. Without that, the seconds double from 10 up to 300."""
+    """Starts the keeper, which saves `every` so many seconds. Without that, the seconds double from 10 up to 300.
 
-    def __init__(self, folder: Path, every: float | None) -> None:
+    With an IP address to `bind`, the server also listens there, on a free port, and has a password that is made for it.
+    """
+
+    def __init__(self, folder: Path, every: float | None, bind: str | None = None) -> None:
+        config, self.network_url = _opened_at(bind) if bind else ({}, "")
         self._snapshot = Snapshot(folder)
         self._url = ""
         self._failure = ""
-        self._keeper = Subprocess(_keep, folder, every, grace=None, ignores_signals=True)
+        self._keeper = Subprocess(_keep, folder, every, config, self.network_url, grace=None, ignores_signals=True)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -84,14 +92,39 @@ class _LogToParent(logging.Handler):
         self._parent.send((record.levelno, record.getMessage()))
 
 
-def _keep(parent: Parent, folder: Path, every: float | None) -> None:
+def _opened_at(bind: str) -> tuple[dict[str, str], str]:
+    """Return the lines of redis.conf that open a server to other hosts, and its URL."""
+    is_version_6 = ":" in bind
+    with socket.create_server((bind, 0), family=socket.AF_INET6 if is_version_6 else socket.AF_INET) as trial:
+        port = trial.getsockname()[1]
+    password = secrets.token_hex(32)
+    host = f"[{bind}]" if is_version_6 else bind
+    return {"bind": bind, "port": str(port), "requirepass": password}, f"redis://:{password}@{host}:{port}"
+
+
+@contextmanager
+def _noting(network_url: str, folder: Path) -> Iterator[None]:
+    """Leave the URL in the folder while the server runs. A server that was killed may have left its own."""
+    note = network_url_file(folder)
+    note.unlink(missing_ok=True)
+    try:
+        if network_url:
+            with os.fdopen(os.open(note, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+                file.write(network_url)
+        yield
+    finally:
+        note.unlink(missing_ok=True)
+
+
+def _keep(parent: Parent, folder: Path, every: float | None, config: dict[str, str], network_url: str) -> None:
     logging.basicConfig(handlers=[_LogToParent(parent)], level=logging.INFO)
     snapshot = Snapshot(folder)
     try:
         with (
             saving_into(folder, give_up=parent.poll) as lock,
-            snapshot.serve(lock) as server,
+            snapshot.serve(lock, config) as server,
             server.lasting_url(folder) as url,  # Only now, so that no client meets a replay that is half loaded.
+            _noting(network_url, folder),
         ):
             if parent.poll():
                 return

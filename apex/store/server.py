@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
@@ -81,9 +81,8 @@ class LocalServer:
         socket = scratch / _SOCKET
         lines = {**_BASE_CONFIG, "port": "0", "dir": str(scratch), "unixsocket": str(socket), **(config or {})}
         (scratch / "redis.conf").write_text("".join(_config_line(*line) for line in lines.items()))
-        self.url = _socket_url(scratch)
-        if "requirepass" in lines:
-            self.url += f"?password={quote(lines['requirepass'], safe='')}"
+        self._login = f"?password={quote(lines['requirepass'], safe='')}" if "requirepass" in lines else ""
+        self.url = _socket_url(scratch) + self._login
         note = _leave_note(*noted_as, scratch, self.url) if noted_as else ""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the server)
         start = ["KILL", note, sys.executable, "-ISc", _WITHOUT_SIGNALS] if private else ["TERM", note]
@@ -133,7 +132,7 @@ class LocalServer:
         ending_note(str(link / _SOCKET)).unlink(missing_ok=True)
         link.symlink_to(self._scratch)
         try:
-            yield _socket_url(link)
+            yield _socket_url(link) + self._login
         finally:
             link.unlink(missing_ok=True)
 
@@ -182,6 +181,18 @@ def has_server(folder: Path) -> bool:
 def had_server(folder: Path) -> bool:
     """Whether a server of apex has ever saved into this folder, or tried to."""
     return (folder / _LOCK).exists()
+
+
+def network_url_file(folder: Path) -> Path:
+    """Return where the private server of a run on a cluster leaves its URL, with the password, for its owner alone."""
+    return folder / ".redis-url"
+
+
+def network_url(folder: Path) -> str | None:
+    """Return that URL, if the folder has such a server now, and it is this user's."""
+    with suppress(OSError):
+        return network_url_file(folder).read_text() if has_server(folder) else None
+    return None
 
 
 def is_private(url: str) -> bool:

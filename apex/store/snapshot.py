@@ -8,7 +8,7 @@ with the format and a checksum. The server forks to write them, so they are of o
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from os import SEEK_END, fsync
 from pathlib import Path
@@ -47,13 +47,14 @@ class Snapshot:
         return time.time() - saved.stat().st_mtime if saved else None
 
     @contextmanager
-    def serve(self, lock: BinaryIO | None = None) -> Iterator[LocalServer]:
+    def serve(self, lock: BinaryIO | None = None, config: Mapping[str, str] | None = None) -> Iterator[LocalServer]:
         """Start a private server with the snapshot's data, if any. To save it later, pass the folder's `lock`."""
+        config = {**_SAVING_CONFIG, **(config or {})}
         with ExitStack() as stack:
             if self.rdb.is_file() and not self.path.is_file():
-                yield stack.enter_context(serving_rdb(self.rdb, _SAVING_CONFIG, private=True, lock=lock))
+                yield stack.enter_context(serving_rdb(self.rdb, config, private=True, lock=lock))
                 return
-            config = _SAVING_CONFIG | {"dir": str(self.path.parent), "dbfilename": ".none"}
+            config |= {"dir": str(self.path.parent), "dbfilename": ".none"}
             server = stack.enter_context(LocalServer(config, private=True, lock=lock))
             if self.path.is_file():
                 self._load(server)

@@ -48,3 +48,11 @@ def test_memory_that_the_cgroup_uses_is_not_free_but_its_file_cache_is(tmp_path,
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
     assert host.free_memory() == 2000
+
+
+@pytest.mark.parametrize("name", ["PYTHON_CPU_COUNT", "SLURM_CPUS_ON_NODE"])
+def test_the_cores_that_a_scheduler_grants_count_though_it_does_not_enforce_them(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setenv(name, "5")
+    assert host.cores() == 5

@@ -33,7 +33,7 @@ with own_board().during(Call.STEP):
 @pytest.fixture
 def start(tmp_path):
     spec = replace(RoleSpec.at(RunAddress(f"unix://:hunter2@{tmp_path}/none.sock", "run", 0), "actor"), actor_id=7)
-    with closing(LocalLauncher(actors=1)) as launcher:
+    with closing(LocalLauncher()) as launcher:
         yield lambda module: launcher.start(spec, CodeBundle((str(tmp_path / module),)))
 
 

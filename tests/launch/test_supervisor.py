@@ -30,6 +30,7 @@ class FakeHandle:
     exit: Exit | None = None
     suspended: bool = False
     obeys: bool = True
+    host: str = ""
 
     def wait(self, timeout):
         return self.exit

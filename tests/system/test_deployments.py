@@ -1,4 +1,4 @@
-"""Runs the commands that the Compose file, the Kubernetes manifests and the Slurm script contain.
+"""Runs the commands that the Compose file and the Kubernetes manifests contain.
 
 Container paths move into a scratch folder, the server moves to loopback, and the run is made short.
 """
@@ -6,20 +6,14 @@ Container paths move into a scratch folder, the server moves to loopback, and th
 import os
 import re
 import sys
-from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 import yaml
 
-from apex.run.folder import RunFolder
-from apex.run.state import Run
-from apex.run.status import read_status
-from apex.store.connection import Store
-from apex.store.server import LocalServer, loading_config
 from tests.support.cli import find_command
-from tests.support.processes import QUICK, read_csv, wait_for
+from tests.support.processes import QUICK, read_csv
 from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -101,26 +95,3 @@ def test_the_containers_commands_make_a_run(apex, read):
     folders = list((apex.folder / "data").glob("default*"))
     assert len(folders) == len(followers)
     assert all(read_csv(folder / "episodes.csv") for folder in folders)
-
-
-@pytest.mark.full
-def test_the_slurm_script_makes_a_run_and_saves_it_when_its_time_is_up(apex):
-    stand_ins = {
-        "srun": 'echo $$ >step; while [ "$1" != apex ]; do shift; done; exec "$@"',
-        "scancel": "kill $(cat step)",
-    }
-    for name, text in stand_ins.items():
-        (apex.folder / name).write_text(f"#!/bin/sh\n{text}\n")
-        (apex.folder / name).chmod(0o755)
-    job = {"SLURMD_NODENAME": "127.0.0.1", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "1", "SLURM_JOB_ID": "1"}
-    job |= {"APEX_BIND": "127.0.0.1", "APEX_PORT": str(free_port()), "PATH": f"{apex.folder}{os.pathsep}{PATH}"}
-    script = apex.start("job", *QUICK, program=[ROOT / "scripts" / "slurm.sh"], private=True, **job)
-    wait_for(lambda: read_csv(apex.folder / "job" / "run" / "episodes.csv"), "episodes")
-    script.popen.terminate()
-    script.ends(143)
-    folder = apex.folder / "job"
-    with LocalServer(loading_config(folder / "redis" / "dump.rdb")) as server, closing(Store(server.url)) as store:
-        saved = read_status(Run.open(store, "default"))
-    assert saved["episodes"] == len(read_csv(folder / "run" / "episodes.csv"))
-    assert saved["replay"]["inserted"] == saved["env_steps"]
-    assert saved["learner_steps"] == RunFolder(folder / "run").checkpoints.load("last").counters.learner_steps
