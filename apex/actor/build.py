@@ -177,7 +177,8 @@ def _build(
         every=pull_every,
         seconds=math.inf if settings.actor.pull_every else _SECONDS_BETWEEN_PULLS,
         clock=scheduler.clock,
-        polls=pull_every < settings.actor.flush,  # Otherwise the poll after each flush will do.
+        polls=max(pull_every, 0 if remote else count)
+        < settings.actor.flush,  # Otherwise the poll after each flush will do.
         executor=executor,
         shared=shared,
     )

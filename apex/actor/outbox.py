@@ -28,6 +28,7 @@ _LONGEST_SILENCE = 0.25
 _UNTHROTTLED_PAUSE = 0.05
 """The least seconds between flushes, if there is no ratio to keep."""
 _STEPS_PER_SUMMARY = 1000
+_BATCHES_PER_SUMMARY = 16
 _MOST_SHARES = 32
 """With more discrete actions than this, they get no columns of their own."""
 _MOST_ELEMENTS = 8
@@ -64,7 +65,7 @@ class Outbox:
 
     def add_items(self, blocks: list[Items], priorities: Array) -> None:
         for items in blocks:
-            self._next.blocks += items.pack(self.layout)
+            self._next.blocks.append(items.join(self.layout))
             if len(items.intervened):
                 self._next.interventions += items.pack_intervened(self.layout)
         if self.with_priorities:
@@ -151,7 +152,7 @@ class ActorStatistics:
         actions = step.actions if step.steps == len(step.actions) else step.actions[step.valid]
         self._actions.append(actions)
         self._steps += len(actions)
-        if self._steps >= _STEPS_PER_SUMMARY:
+        if self._steps >= _STEPS_PER_SUMMARY and len(self._actions) >= _BATCHES_PER_SUMMARY:
             taken = np.concatenate(self._actions)
             describe = _of_continuous if self._spaces.bounds else _of_discrete
             summary = {"obtained_return": self._returns.take(), **describe(taken.reshape(len(taken), -1), self._spaces)}

@@ -22,7 +22,7 @@ from apex.core.process import Parent, ProcessDiedError, Subprocess
 from apex.core.scheduler import Stopwatch
 from apex.envs.watchdog import CallBoard, own_board
 from apex.errors import ApexError, NotFoundError, UsageError
-from apex.replay.blocks import Block
+from apex.replay.blocks import Block, JoinedBlocks
 from apex.replay.inserter import Inserter
 from apex.run.demo_buffers import create_demo_buffer
 from apex.run.lease import RENEW_SECONDS, Lease
@@ -37,7 +37,7 @@ _GRACE_SECONDS = 3.0
 class Flush:
     """All that an actor has to tell since its last flush."""
 
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[JoinedBlocks] = field(default_factory=list)
     priorities: list[Array] = field(default_factory=list)
     """Together they have one for each item. If there are none, items get the highest priority seen."""
     env_steps: int = 0
@@ -74,8 +74,9 @@ class Writer:
     def submit(self, flush: Flush) -> None:
         """Store a flush. Items go in before their steps are counted, so a counted, complete step is stored."""
         self._stopwatch.enter("writing")
+        blocks = [block for joined in flush.blocks for block in self._lease.run.storage.layout.split(joined)]
         try:
-            self._inserter.insert(flush.blocks, np.concatenate(flush.priorities) if flush.priorities else None)
+            self._inserter.insert(blocks, np.concatenate(flush.priorities) if flush.priorities else None)
             if flush.interventions:
                 self._interventions.insert(flush.interventions, None)
         except UsageError as error:

@@ -12,7 +12,7 @@ from apex.adders.trajectories import Stretches, Trajectories, enumerate_ranges
 from apex.core.arrays import Array
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.core.steps import Memory, PolicyOutput, TimeStep
-from apex.replay.blocks import Block, Layout
+from apex.replay.blocks import Block, JoinedBlocks, Layout
 
 
 class Unvalued(NamedTuple):
@@ -62,8 +62,11 @@ class Items:
     def __len__(self) -> int:
         return len(self.columns["action"])
 
+    def join(self, layout: Layout) -> JoinedBlocks:
+        return layout.join(self.columns, self.pools, self.sizes, self.pool_sizes)
+
     def pack(self, layout: Layout) -> list[Block]:
-        return layout.pack_blocks(self.columns, self.pools, self.sizes, self.pool_sizes)
+        return layout.split(self.join(layout))
 
     def pack_intervened(self, layout: Layout) -> list[Block]:
         """Pack the `intervened` items of each block, with the rows of the pools that they use."""
@@ -95,8 +98,8 @@ class Adder(ABC):
         self._trajectories = trajectories
         self._n = n
         self._powers = gamma ** np.arange(n + 1)
-        self._weights = np.tril(np.tile(self._powers[:-1], (n + 1, 1)), -1)
-        """What each of n rewards counts, by the number of them that the episode has."""
+        self._weights = np.triu(np.tile(self._powers[:-1], (n + 1, 1)).T, 1)
+        """[n, n + 1]: what each reward of a window counts, by the number of steps in that window."""
         self._due = due
         self._period = period
 
@@ -109,7 +112,7 @@ class Adder(ABC):
         if step.final_observations is None and step.steps == len(lengths):
             return self._take_full(step.env_ids[lengths >= self._due])
         ended = step.ended
-        rows = (lengths >= np.where(ended, 1, self._due)).nonzero()[0]
+        rows = np.where(ended, lengths, lengths >= self._due).nonzero()[0]
         return self._take(step.env_ids[rows], ended[rows], step.terminated[rows])
 
     def close_blocks(self) -> list[Items]:
@@ -142,11 +145,16 @@ class Adder(ABC):
         if not len(env_ids):
             return []
         trajectories = self._trajectories
-        owners, numbers = enumerate_ranges(np.where(ended, (trajectories.lengths[env_ids] - 1) // self._period + 1, 1))
-        is_cut = ended & ~terminated
-        stretches = trajectories.parts(env_ids[owners], numbers * self._period, terminated[owners], is_cut[owners])
+        stretches = trajectories.stretches(env_ids, terminated, ended ^ terminated)
+        of_ended = stretches.lengths * ended
+        if max(of_ended.tolist()) > self._period:
+            owners, numbers = enumerate_ranges(np.maximum(of_ended - 1, 0) // self._period + 1)
+            stretches = Stretches(*(array[owners] for array in stretches))
+            stretches.places[:] += numbers * (self._period * trajectories.stride)
+            stretches.lengths[:] -= numbers * self._period
         items = self._make_items(stretches)
-        trajectories.drop(env_ids, self._period)
+        if np.count_nonzero(ended) < len(ended):
+            trajectories.drop(env_ids, self._period)
         trajectories.clear(env_ids[ended])
         return items
 
@@ -161,8 +169,8 @@ class Adder(ABC):
         ends = np.minimum(starts + self._n, lengths)
         spans = ends - starts
         places = stretches.places[owners] + starts * stride
-        rewards = read("reward", places[:, None] + np.arange(0, self._n * stride, stride))
-        returns = np.add.reduce(rewards * self._weights.take(spans, 0), axis=1)
+        rewards = read("reward", np.arange(0, self._n * stride, stride)[:, None] + places)
+        returns = np.add.reduce(rewards * self._weights.take(spans, 1))
         discounts = self._powers[spans]
         values = np.concatenate([read("action_value", places), read("state_value", places + spans * stride)])
         at_end = ends == lengths
@@ -215,7 +223,7 @@ def initial_priorities(
             means = np.add.reduceat(errors, firsts) / terms.per_sequence
             errors = terms.max_share * np.maximum.reduceat(errors, firsts) + (1 - terms.max_share) * means
         priorities.append(errors)
-    return np.concatenate(priorities)
+    return np.concatenate(priorities) if len(priorities) > 1 else errors
 
 
 def field_name(role: str, part: ArraySpec) -> str:

@@ -13,6 +13,7 @@ from apex.core.steps import PolicyOutput, Relabelling, TimeStep
 from apex.replay.blocks import Field, Layout
 
 _ROLES = "obs", "next_obs"
+_NONE = np.zeros(0, int)
 
 
 def transition_fields(spaces: EnvironmentSpec) -> dict[str, Field]:
@@ -68,7 +69,7 @@ class NStepAdder(Adder):
         pool_sizes = {}
         for part in self._spaces.leaves:
             pools[pool_name(part)], pool_sizes[pool_name(part)] = trajectories.pool(part, stretches.places, seen)
-        intervened = trajectories.read("intervened", places).nonzero()[0]
+        intervened = trajectories.read("intervened", places).nonzero()[0] if trajectories.has_interventions else _NONE
         return Items(columns, pools, sizes, pool_sizes, td_errors, intervened)
 
     def _indices(self, starts: Array, ends: Array) -> dict[str, Array]:

@@ -76,7 +76,8 @@ class SequenceAdder(Adder):
         trajectories = self._trajectories
         stride = trajectories.stride
         firsts = stretches.places[:, None]
-        burn_ins = np.minimum(stretches.ages, windows.burn_in)
+        ages = trajectories.ages(stretches)
+        burn_ins = np.minimum(ages, windows.burn_in)
         lasts = np.minimum(stretches.lengths, windows.length + windows.n - 1)
         seen = (np.arange(windows.size) - windows.burn_in).clip(-burn_ins[:, None], lasts[:, None])
         mask = np.arange(windows.length) < stretches.lengths[:, None]
@@ -86,7 +87,7 @@ class SequenceAdder(Adder):
         nearest = mask.cumsum().reshape(mask.shape) - 1
 
         previous = firsts + (seen - 1) * stride
-        begins_episode = seen == -stretches.ages[:, None]
+        begins_episode = seen == -ages[:, None]
         last_actions = trajectories.read("action", previous)
         last_actions[begins_episode] = NO_ACTION
         columns = {

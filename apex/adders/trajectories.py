@@ -16,8 +16,6 @@ class Stretches(NamedTuple):
     places: Array
     """Where the first step is in the tables."""
     lengths: Array
-    ages: Array
-    """The steps of the episode that came before the first."""
     terminated: Array
     is_cut: Array
     """Whether the episode has ended without terminating, so that its final observation has a value."""
@@ -38,11 +36,17 @@ class Trajectories:
         """It has room for `steps` at first. The last `history` steps that were dropped can still be read."""
         self.stride = 0
         self.lengths = np.zeros(0, np.int64)
-        self._ages = np.zeros(0, np.int64)
+        self.has_interventions = False
         self._firsts = np.zeros(0, np.int64)
-        self._episodes = np.zeros(0, np.int64)
-        """The number of each id's episode, among all that have begun."""
-        self._begun = 0
+        self._ends = np.zeros(0, np.int64)
+        """Each id's place for its next step."""
+        self._following = np.zeros(0, np.int64)
+        """The place that comes after each."""
+        self._began_at = np.zeros(0, np.int64)
+        """For each id, the number of the `append` in which its episode began."""
+        self._appends = 0
+        self._episode_steps = np.zeros(0, np.int64)
+        """Counted only for a recurrent policy."""
         self._spaces = spaces
         self._history = history + max(map(depth_of, spaces.leaves)) - 1
         self._steps = steps
@@ -66,26 +70,30 @@ class Trajectories:
             self._grow(max(2 * self.stride, int(env_ids.max()) + 1), self._steps)
             lengths = self.lengths[env_ids]
         tables = self._tables
-        size = len(tables["reward"])
-        places = (self._firsts[env_ids] + lengths * self.stride) % size
-        following = (places + self.stride) % size
-        beginning = (lengths == 0).nonzero()[0]
-        if len(beginning):
-            self._begin(env_ids[beginning], places[beginning], observations[beginning])
+        places = self._ends[env_ids]
+        following = self._ends[env_ids] = self._following[places]
+        self._appends += 1
+        if np.count_nonzero(lengths) < len(lengths):
+            rows = (lengths == 0).nonzero()[0]
+            self._begin(env_ids[rows], places[rows], observations.take(rows, 0))
+            if self._is_recurrent:
+                tables["state"][places[rows]] = output.states[rows]  # type: ignore[index]
 
-        # Rows that are not valid are written too, beyond their trajectory's end.
+        # A row that is not valid is written too. That is beyond its trajectory's end, and the last before `clear`.
         tables["action"][places] = step.actions
         tables["reward"][places] = step.rewards
-        tables["intervened"][places] = step.intervened
+        if self.has_interventions or np.count_nonzero(step.intervened):
+            self.has_interventions = True
+            tables["intervened"][places] = step.intervened
         tables["action_value"][places] = output.action_values
         tables["state_value"][places] = output.state_values
         if self._is_recurrent:
-            tables["state"][places[beginning]] = output.states[beginning]  # type: ignore[index]
             tables["state"][following] = output.next_states
+            self._episode_steps[env_ids] = np.where(lengths, self._episode_steps[env_ids], 0) + step.valid
         self._write_newest(following, step.observations)
         if step.final_observations is not None:
             ending = (step.terminated | step.truncated).nonzero()[0]
-            self._write_newest(following[ending], step.final_observations[ending])
+            self._write_newest(following[ending], step.final_observations.take(ending, 0))
         lengths += step.valid
         self.lengths[env_ids] = lengths
         return lengths
@@ -95,32 +103,30 @@ class Trajectories:
         if self.lengths.max(initial=0) >= self._steps:
             self._grow(self.stride, 2 * self._steps)
 
+    def ages(self, stretches: Stretches) -> Array:
+        """Return the steps of each stretch's episode that came before it."""
+        ages: Array = self._episode_steps[stretches.env_ids] - stretches.lengths
+        return ages
+
     def open_ids(self) -> Array:
         """Return the ids whose trajectories have steps, in the order in which their episodes began."""
         env_ids = self.lengths.nonzero()[0]
-        return env_ids[self._episodes[env_ids].argsort()]
+        return env_ids[self._began_at[env_ids].argsort(kind="stable")]
 
-    def stretches(self, env_ids: Array) -> Stretches:
-        """Describe the whole trajectories of these environments, as episodes that go on."""
-        no = np.zeros(len(env_ids), bool)
-        return Stretches(env_ids, self._firsts[env_ids], self.lengths[env_ids], self._ages[env_ids], no, no)
-
-    def parts(self, env_ids: Array, offsets: Array, terminated: Array, is_cut: Array) -> Stretches:
-        """Describe what follows the first `offsets` steps of these trajectories."""
-        places = self._firsts[env_ids] + offsets * self.stride
-        lengths = self.lengths[env_ids] - offsets
-        return Stretches(env_ids, places, lengths, self._ages[env_ids] + offsets, terminated, is_cut)
+    def stretches(self, env_ids: Array, terminated: Array | None = None, is_cut: Array | None = None) -> Stretches:
+        """Describe the whole trajectories of these environments. By default, their episodes go on."""
+        if terminated is None or is_cut is None:
+            terminated = is_cut = np.zeros(len(env_ids), bool)
+        return Stretches(env_ids, self._firsts[env_ids], self.lengths[env_ids], terminated, is_cut)
 
     def drop(self, env_ids: Array, steps: Array | int) -> None:
         """Move past the oldest steps."""
-        self._firsts[env_ids] = (self._firsts[env_ids] + steps * self.stride) % len(self._tables["reward"])
+        self._firsts[env_ids] = (self._firsts[env_ids] + steps * self.stride) % len(self._following)
         self.lengths[env_ids] -= steps
-        self._ages[env_ids] += steps
 
     def clear(self, env_ids: Array) -> None:
         """Have the next step of these environments begin an episode."""
         self.lengths[env_ids] = 0
-        self._ages[env_ids] = 0
 
     def read(self, table: str, places: Array) -> Array:
         return self._tables[table].take(places, 0, mode="wrap")
@@ -149,8 +155,8 @@ class Trajectories:
         return places[:, None] + np.arange(1 - part.shape[0], 1) * self.stride if part.stacked else places
 
     def _begin(self, env_ids: Array, places: Array, observations: Array) -> None:
-        self._episodes[env_ids] = np.arange(self._begun, self._begun + len(env_ids))
-        self._begun += len(env_ids)
+        self._firsts[env_ids] = places
+        self._began_at[env_ids] = self._appends
         for part in self._spaces.leaves:  # A negative index wraps around by itself.
             self._frames[part.name][self._stacks(part, places)] = part.of(observations)
 
@@ -171,9 +177,11 @@ class Trajectories:
         self._tables = {name: grown(table) for name, table in self._tables.items()}
         self._frames = {name: grown(table) for name, table in self._frames.items()}
         self.lengths = np.pad(self.lengths, (0, ids - self.stride))
-        self._ages = np.pad(self._ages, (0, ids - self.stride))
-        self._episodes = np.pad(self._episodes, (0, ids - self.stride))
+        self._episode_steps = np.pad(self._episode_steps, (0, ids - self.stride))
+        self._began_at = np.pad(self._began_at, (0, ids - self.stride))
         self._firsts = self._history * ids + np.arange(ids)
+        self._ends = self._firsts + self.lengths * ids
+        self._following = np.roll(np.arange(len(self._tables["reward"])), -ids)
         self.stride = ids
         self._steps = steps
 

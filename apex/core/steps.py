@@ -38,7 +38,7 @@ class Memory(NamedTuple):
     """After clipping and scaling."""
 
 
-@dataclass(frozen=True)
+@dataclass  # A frozen one takes much longer to make, and a large batch ends dozens in a step.
 class Episode:
     """A finished game, as it is scored: raw rewards, and all its lives."""
 

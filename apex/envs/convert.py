@@ -272,7 +272,7 @@ def name_of(part: ArraySpec) -> str:
 
 def cast_observation(part: ArraySpec, given: Array) -> Array:
     """Check that values are finite, and cast them to the part's dtype."""
-    if given.dtype.kind == "f" and not np.isfinite(given).all():
+    if given.dtype.kind == "f" and np.count_nonzero(np.isfinite(given)) < given.size:  # `all` is slower.
         remedy = "" if np.isnan(given).any() else ": the wrapper ClipObservation in env.wrappers caps such readings"
         raise NotFiniteError(f"{name_of(part)} holds a NaN or an infinity{remedy}")
     value = given.astype(part.dtype, copy=False)

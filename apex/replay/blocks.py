@@ -88,9 +88,18 @@ class Block(NamedTuple):
     """Unsealed, as `Layout.pack` returns it."""
     items: int
 
+
+class JoinedBlocks(NamedTuple):
+    """The content of several blocks, end to end. An actor hands this over, so that cutting it is the writer's work."""
+
+    counts: list[list[int]]
+    """The items of each block, and then its rows of each pool."""
+    buffers: list[bytes | memoryview]
+    """The records, and then each pool."""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """Let the channel to an actor's writer send the data without copying it into the pickle."""
-        return Block, (pickle.PickleBuffer(self.data), self.items)
+        """Let the channel to an actor's writer send the buffers without copying them into the pickle."""
+        return JoinedBlocks, (self.counts, list(map(pickle.PickleBuffer, self.buffers)))
 
 
 class Layout:
@@ -170,24 +179,28 @@ class Layout:
     def pack(self, columns: Mapping[str, Array], pools: Mapping[str, Array]) -> bytes:
         """Pack items into an unsealed block. The column of a pooled field holds indices into its pool."""
         sizes = np.array([len(next(iter(columns.values())))])
-        (block,) = self.pack_blocks(columns, pools, sizes, {name: np.array([len(pools[name])]) for name in self.pools})
+        pool_sizes = {name: np.array([len(pools[name])]) for name in self.pools}
+        (block,) = self.split(self.join(columns, pools, sizes, pool_sizes))
         return bytes(block.data)
 
-    def pack_blocks(
+    def join(
         self, columns: Mapping[str, Array], pools: Mapping[str, Array], sizes: Array, pool_sizes: Mapping[str, Array]
-    ) -> list[Block]:
-        """Pack unsealed blocks whose content lies end to end. They have `sizes` items and `pool_sizes` rows."""
+    ) -> JoinedBlocks:
+        """Pack the content of blocks that have `sizes` items and `pool_sizes` rows. The pools are not copied."""
         records = np.empty(len(next(iter(columns.values()))), self.record)
         for name in self.fields:
             records[name] = columns[name]
-        items = sizes.tolist()
-        counts = [items]
-        pieces = [_split(records, items)]
+        joined = JoinedBlocks([sizes.tolist()], [records.tobytes()])
         for name, field in self.pools.items():
-            counts.append(pool_sizes[name].tolist())
-            pieces.append(_split(np.ascontiguousarray(pools[name], field.dtype), counts[-1]))
-        headers = map(self._pack_header, *counts)
-        return list(map(Block, map(b"".join, zip(headers, *pieces, strict=True)), items))
+            joined.counts.append(pool_sizes[name].tolist())
+            joined.buffers.append(np.ascontiguousarray(pools[name], field.dtype).data.cast("B").toreadonly())
+        return joined
+
+    def split(self, joined: JoinedBlocks) -> list[Block]:
+        """Cut what `join` has returned into unsealed blocks."""
+        headers = map(self._pack_header, *joined.counts)
+        pieces = map(_pieces, joined.buffers, joined.counts)
+        return list(map(Block, map(b"".join, zip(headers, *pieces, strict=True)), joined.counts[0]))
 
     def pack_values(self, columns: Mapping[str, Array]) -> bytes:
         """Pack whole values into an unsealed block. Repeated rows are found by their bytes."""
@@ -265,10 +278,10 @@ class Layout:
         return body
 
 
-def _split(rows: Array, counts: list[int]) -> list[memoryview]:
-    """Cut the bytes of contiguous rows into pieces of so many rows."""
-    data = np.ndarray(rows.nbytes, np.uint8, rows).data
-    width = rows.nbytes // max(1, len(rows))
+def _pieces(rows: bytes | memoryview, counts: list[int]) -> list[memoryview]:
+    """Cut the bytes of rows into pieces of so many rows."""
+    data = memoryview(rows)
+    width = len(data) // max(1, sum(counts))
     return [data[start * width : stop * width] for start, stop in pairwise(accumulate(counts, initial=0))]
 
 

@@ -17,6 +17,7 @@ from apex.core.signals import Stop
 from apex.envs.make import Builder
 from apex.envs.native import NativeEnv
 from apex.jit import Compiler
+from apex.launch.command import collect_less_garbage
 from apex.learner.build import build_trainer
 from apex.learner.dataset import DeviceTransfer
 from apex.replay.sampler import Sampler
@@ -106,7 +107,8 @@ def on_the_cpu(results: Results) -> None:
 
 
 def on_native_simulators(results: Results) -> None:
-    """The compiled policy would be faster only in the actor, so neither side has it."""
+    """Neither side compiles its policy, and EnvPool has one thread, so that the writer and Redis have a core."""
+    collect_less_garbage()  # As an actor's own process does.
     assignments = ["env.native=true", "actor.envs=1024", "learner.compile=false", "actor.compile=false"]
     for env in ("CartPole-v1", "envpool/CartPole-v1", "envpool/Pendulum-v1", "envpool/Hopper-v5"):
         threads = ["env.kwargs.num_threads=1"] if env.startswith("envpool/") else []

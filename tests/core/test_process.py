@@ -9,7 +9,7 @@ import pytest
 
 from apex.core.process import ProcessDiedError, Subprocess
 from apex.errors import NotFoundError
-from apex.replay.blocks import Block
+from apex.replay.blocks import JoinedBlocks
 from tests.support import children
 from tests.support.processes import is_gone, wait_for
 
@@ -34,7 +34,7 @@ def test_messages_go_both_ways_until_a_stop_and_then_comes_the_result():
 
 
 def test_large_blocks_travel_outside_the_pickle_and_arrays_stay_writable():
-    blocks = [Block(os.urandom(size), 1) for size in (100_000, 10, 50_000)]
+    blocks = [JoinedBlocks([[1]], [os.urandom(size)]) for size in (100_000, 10, 50_000)]
     outside = []
     assert len(pickle.dumps(blocks, 5, buffer_callback=outside.append)) < 1000
     with Subprocess(children.echo, "") as child:
