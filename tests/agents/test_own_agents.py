@@ -163,7 +163,7 @@ def test_a_bad_setting_is_refused(assignment, message):
 def test_an_agent_gets_what_it_reads_of_the_preset_for_its_task():
     settings = resolved(Plain, "env.id=MinAtar/Freeway-v0").settings
     assert (settings.run.preset, settings.network.encoder, settings.agent.head) == ("minatar", "minatar", "qr")
-    assert resolved(Sac, "env.id=Pendulum-v1").settings.replay.samples_per_insert == 64
+    assert resolved(Sac, "env.id=Pendulum-v1").settings.replay.least_ratio == 64
 
 
 def test_a_users_agent_may_take_a_built_in_name(caplog):
