@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -82,11 +82,9 @@ class Outbox:
         self._next.env_steps += step.steps
         if np.count_nonzero(step.intervened):
             self.has_interventions = True
-        for episode in episodes:
-            row = {"actor": self.actor, "return": episode.score, "length": episode.length}
-            if self.has_interventions:
-                row[INTERVENTION_SHARE] = 0
-            self._next.episodes.append(row | episode.extras)
+        if self.has_interventions:
+            episodes = [replace(episode, extras={INTERVENTION_SHARE: 0} | episode.extras) for episode in episodes]
+        self._next.episodes += [(self.actor, episode.score, episode.length, episode.extras) for episode in episodes]
 
     def add_greedy_episodes(self, episodes: list[Episode]) -> None:
         """Note episodes that clients have played for a score alone. They become rows of evaluations.csv."""

@@ -97,7 +97,7 @@ class ActorPolicy:
             self._returns[step.env_ids] += step.rewards
             self._lent_steps[step.env_ids] += self._is_lent[step.env_ids]
         if self.agents == 1 and step.steps < len(step.valid):  # Waiting for a reset is no part of an episode.
-            self._ages[step.env_ids] -= ~step.valid
+            self._ages[step.env_ids[~step.valid]] -= 1
         of_training = self._end_episodes(step.episodes) if step.episodes else []
         if np.count_nonzero(step.abandoned):
             for env_id in step.env_ids[step.abandoned].tolist():
@@ -184,7 +184,7 @@ class ActorPolicy:
         """Score those that the candidate has played. Returns those that mostly explored."""
         env_ids = np.array([episode.env for episode in episodes])
         has_explored = 2 * self._lent_steps[env_ids] < self._ages[env_ids]
-        for episode in episodes:
+        for episode in episodes if self._lent_at else ():
             if episode.env in self._lent_at:
                 # If the candidate took it over midway, only its end is the candidate's.
                 self.played.append(self._played_so_far(episode.env) if self._lent_at[episode.env] else episode)

@@ -41,7 +41,8 @@ class Flush:
     priorities: list[Array] = field(default_factory=list)
     """Together they have one for each item. If there are none, items get the highest priority seen."""
     env_steps: int = 0
-    episodes: list[dict[str, Any]] = field(default_factory=list)
+    episodes: list[tuple[int, float, int, dict[str, float]]] = field(default_factory=list)
+    """The actor, the return, the length and the further columns of each."""
     heartbeat: dict[str, Any] = field(default_factory=dict)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     interventions: list[Block] = field(default_factory=list)
@@ -83,7 +84,11 @@ class Writer:
             raise ApexError(f"a flush of {self._lease.role} was refused, since its {error}") from None
         shares = flush.heartbeat.get("time", {}) | {"writer": self._stopwatch.shares()["writing"]}
         self._heartbeat = flush.heartbeat | {"time": shares}
-        self._lease.report(self._heartbeat, env_steps=flush.env_steps, events=flush.episodes)
+        episodes = [
+            {"actor": actor, "return": score, "length": length, **extras}
+            for actor, score, length, extras in flush.episodes
+        ]
+        self._lease.report(self._heartbeat, env_steps=flush.env_steps, events=episodes)
         if flush.evaluations:
             self._lease.report(self._heartbeat, stream="evaluations", events=flush.evaluations)
         self._stopwatch.enter("idle")

@@ -112,7 +112,7 @@ class Adder(ABC):
         if step.final_observations is None and step.steps == len(lengths):
             return self._take_full(step.env_ids[lengths >= self._due])
         ended = step.ended
-        rows = np.where(ended, lengths, lengths >= self._due).nonzero()[0]
+        rows = (np.logical_and(ended, lengths) | (lengths >= self._due)).nonzero()[0]
         return self._take(step.env_ids[rows], ended[rows], step.terminated[rows])
 
     def close_blocks(self) -> list[Items]:

@@ -117,4 +117,4 @@ class SequenceAdder(Adder):
     def _memory(self, places: Array) -> Memory:
         read = self._trajectories.read
         previous = places - self._trajectories.stride
-        return Memory(read("state", places), read("action", previous), read("reward", previous))
+        return Memory(read("state", places), read("action", previous).astype(np.int64), read("reward", previous))

@@ -52,7 +52,7 @@ class Trajectories:
         self._steps = steps
         self._is_recurrent = state_size is not None
         self._tables: dict[str, Array] = {
-            "action": np.zeros((0, *spaces.action_shape), np.float32 if spaces.bounds else np.int64),
+            "action": np.zeros((0, *spaces.action_shape), np.float32 if spaces.bounds else np.int32),
             "reward": np.zeros(0),
             "intervened": np.zeros(0, bool),
             "action_value": np.zeros(0),
@@ -140,8 +140,8 @@ class Trajectories:
         if earlier:
             places = places - earlier * self.stride
             counts = counts + earlier
-        owners, offsets = enumerate_ranges(counts)
-        return self.frames(part, places[owners] + offsets * self.stride), counts
+        starts = (places - (counts.cumsum() - counts) * self.stride).repeat(counts)
+        return self.frames(part, starts + np.arange(0, len(starts) * self.stride, self.stride)), counts
 
     def observations(self, places: Array) -> Array:
         """Return whole observations, as the policy sees them."""
@@ -193,5 +193,6 @@ def depth_of(part: ArraySpec) -> int:
 
 def enumerate_ranges(counts: Array) -> tuple[Array, Array]:
     """Return `i` and `j` for each `j` in `range(counts[i])`, in that order."""
-    owners, offsets = (np.arange(max(counts.tolist())) < counts[:, None]).nonzero()
+    owners = np.arange(len(counts)).repeat(counts)
+    offsets = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
     return owners, offsets

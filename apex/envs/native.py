@@ -147,7 +147,7 @@ class NativeAdapter:
         finals = None
         if len(rows):
             finals = np.zeros(following.shape, following.dtype)
-            finals[rows] = following[rows]
+            finals[rows] = following.take(rows, 0)
         step_info = StepInfo(info, is_over if resets_now else None, native.count)
         executed = step_info.executed_actions(self.spaces, observations, valid)
         if resets_now and finals is not None:
@@ -239,7 +239,8 @@ def _outcomes(results: list[Any], valid: Array) -> tuple[Array, Array, Array]:
     rewards, terminated, truncated = (
         column(values, len(valid), name) for values, name in zip(results, STEP_RESULTS[1:4], strict=True)
     )
-    rewards = np.where(valid, rewards.astype(float), 0)
+    rewards = rewards.astype(float)
+    rewards[~valid] = 0
     check_reward(float(rewards[np.abs(rewards).argmax()]))
     terminated = np.logical_and(terminated, valid)
     return rewards, terminated, terminated | np.logical_and(truncated, valid)
@@ -268,7 +269,7 @@ class StepInfo:
     def __init__(self, info: Info, was_reset: Array | None, count: int) -> None:
         final_info = _final_info(info)
         self._count = count
-        self._sources = [(info, np.ones(count, bool))]
+        self._sources: list[tuple[Info, Array | bool]] = [(info, True)]
         """Each `info`, and the rows for which it counts."""
         if was_reset is not None and final_info is not None:
             self._sources = [(info, ~was_reset), (final_info, was_reset)]
@@ -280,7 +281,7 @@ class StepInfo:
         """Return each row's value at this path, or NaN."""
         numbers = np.full(self._count, np.nan)
         for info, counts in self._sources:
-            numbers[counts] = numbers_at(info, path, self._count)[counts]
+            np.copyto(numbers, numbers_at(info, path, self._count), where=counts)
         return numbers
 
     def executed_actions(self, spaces: EnvironmentSpec, observations: Array, valid: Array) -> dict[int, Array]:

@@ -180,6 +180,8 @@ def _start_from_settings(overrides: Overrides) -> Settings | None:
 def _same_spaces(before: Settings, after: Settings) -> bool:
     """Whether the environment is sure to have the same spaces under both."""
     changed = describe_changes(before, after)
+    if after.env.native and "actor.envs" in changed:  # The simulator may have a number of its own.
+        return False
     return before.atari == after.atari and not any(Tag.SHAPES_SPACES in tags_of(name) for name in changed)
 
 

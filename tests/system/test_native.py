@@ -10,6 +10,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 import apex as library
+from apex.errors import UsageError
 from tests.support import native_envs
 from tests.support.audit import audit_counting
 from tests.support.processes import QUICK, QUICK_SETTINGS
@@ -35,6 +36,8 @@ def test_a_horizon_counts_only_true_steps_in_a_run_and_in_an_evaluation(apex):
     results = apex.train_here("Clocks-v0", settings, steps=800)
     assert set(results.evaluations["mean_return"]) == {1 + 2}
     assert library.evaluate(results.folder, episodes=30).returns == [1 + 2] * 30
+    with pytest.raises(UsageError, match="is built with 12 environments"):
+        apex.train_here("Clocks-v0", {"actor.envs": 4}, steps=1000)
 
 
 @pytest.mark.full
@@ -87,3 +90,12 @@ def test_the_guides_example_runs(apex):
     example = re.search(r"## Natively vectorised.*?```python\n(.*?)```", guide, re.S)[1]
     (apex.folder / "example.py").write_text(re.sub(r"steps=[\d_]+", "steps=3000", example))
     assert "the budget" in apex.run("example.py", program=[sys.executable], private=True)
+
+
+def test_an_episode_whose_final_observation_is_lost_is_recorded_without_its_last_step(apex):
+    settings = SETTINGS | {"eval.share": 0, "env.kwargs": {"mode": "SameStep", "final_key": "", "num_envs": 1}}
+    results = apex.train_here("Clocks-v0", settings, steps=300)
+    assert library.evaluate(results.folder, episodes=2, record=apex.folder / "played.npz").returns == [3, 3]
+    played = np.load(apex.folder / "played.npz")
+    assert played["terminated"].tolist() == [False, True, False]
+    assert played["truncated"].tolist() == [False, False, True]

@@ -19,8 +19,9 @@ if tonumber(ARGV[5]) > lease.sequence then
   local env_steps = redis.call('HINCRBY', STATE, 'env_steps', ARGV[7])
   local learner_steps = redis.call('HGET', STATE, 'learner_steps')
   local seconds = redis.call('HGET', STATE, 'time') or ''
+  local last = #ARGV > 9 and redis.call('HINCRBY', STATE, ARGV[8], #ARGV - 9)
   for i = 10, #ARGV do
-    redis.call('XADD', KEYS[5], 'MAXLEN', '~', ARGV[9], '*', 'number', redis.call('HINCRBY', STATE, ARGV[8], 1),
+    redis.call('XADD', KEYS[5], 'MAXLEN', '~', ARGV[9], '*', 'number', last - (#ARGV - i),
       'time', seconds, 'env_steps', env_steps, 'learner_steps', learner_steps, 'data', ARGV[i])
   end
 end
