@@ -170,6 +170,7 @@ def _build(
 
     executor = scheduler.executor(2)
     pull_every = settings.actor.pull_every or _STEPS_BETWEEN_PULLS
+    steps_between_pulls = pull_every if remote else max(pull_every, count)
     weights = WeightClient(
         run,
         progress,
@@ -177,8 +178,7 @@ def _build(
         every=pull_every,
         seconds=math.inf if settings.actor.pull_every else _SECONDS_BETWEEN_PULLS,
         clock=scheduler.clock,
-        polls=max(pull_every, 0 if remote else count)
-        < settings.actor.flush,  # Otherwise the poll after each flush will do.
+        polls=steps_between_pulls < settings.actor.flush,  # Otherwise the poll after each flush will do.
         executor=executor,
         shared=shared,
     )

@@ -131,7 +131,7 @@ def test_check_tries_as_many_environments_as_an_actor_has():
 
     shared = Blind()
     with pytest.raises(UsageError, match="share one simulator"):
-        checked()
+        checked("env.workers=0")
     facts, failures = checked("actor.envs=1")
     assert (facts["an actor"], failures) == ("has 1 environment", [])
 

@@ -64,7 +64,7 @@ def test_operating_settings_split_a_group_only_on_request(tmp_path, caplog):
     assert "--by learner.threads" in caplog.text
     assert list(last_points([tmp_path], tmp_path, by=["learner.threads"])) == [f"learner.threads = {n}" for n in (1, 2)]
     write_run(tmp_path / "c", 5, actor__envs=2)
-    assert list(last_points([tmp_path], tmp_path)) == ["actor.envs = 16", "actor.envs = 2"]
+    assert list(last_points([tmp_path], tmp_path)) == ["actor.envs = None", "actor.envs = 2"]
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
