@@ -1,14 +1,17 @@
 """`--on ray` and `--on slurm`, on a real Ray and a real Slurm of two nodes."""
 
 import json
+import os
 import shutil
 import signal
 import sys
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+import apex
 from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
 from apex.run.status import look_up_status
@@ -81,7 +84,7 @@ def wait_for_actors(network, command, hosts):
     """Wait until the run has trained actors on just these hosts, and return its status."""
 
     def look():
-        assert command.is_running, command.output
+        assert command is None or command.is_running, command.output
         if (network.folder / "run" / "run.json").exists() and (network.folder / "run" / ".redis-url").exists():
             status = live_status(network)
             acting = [actor["process"].split()[-1] for actor in status["actors"] if actor["weight_age_seconds"]]
@@ -198,6 +201,35 @@ def test_on_slurm_a_job_is_requeued_at_its_time_limit_until_the_runs_own_is_reac
     assert "goes back into the queue" in output
     slurm.wait_until_nothing_is_left()
     assert check_that_nothing_was_lost(slurm)["reason"] == "the time limit of 100 s is reached"
+
+
+def test_on_slurm_a_detached_job_with_one_robot_has_one_actor_and_its_run_resumes_anywhere(slurm):
+    submission = train(slurm, *ON_SLURM, "--detach", "--set=actor.envs=1")
+    submission.ends()
+    wait_for_actors(slurm, None, ["n1"])
+    monitor = slurm.login.start(sys.executable, "-m", "apex", "monitor", "run")
+    monitor.says("steps")
+    slurm.login.run("scancel", "1")
+    monitor.ends()
+    slurm.wait_until_nothing_is_left()
+    steps = look_up_status(RunAddress.find(None, None, slurm.folder / "run"))["env_steps"]
+    assert f"a replay of {steps:,} items" in train(slurm, f"--steps={steps + 200}", "--set=eval.share=0").ends()
+
+
+def test_on_slurm_a_node_that_is_cut_off_ends_its_actor_before_another_takes_its_place(slurm):
+    command = train(slurm, *ON_SLURM)
+    wait_for_actors(slurm, command, ["n1", "n2"])
+    slurm.nodes[-1].run("ip", "link", "set", "eth0", "down")
+    wait_for_actors(slurm, command, ["n1", "n1"])
+    assert not any("apex" in line.split() for line in slurm.nodes[-1].processes().values())
+
+
+def test_on_slurm_a_node_with_another_apex_is_named_before_anything_trains(slurm):
+    presets = Path(apex.__file__).parent / "config" / "presets"
+    slurm.nodes[-1].run("mount", "--bind", os.devnull, presets / "rainbow.toml")
+    assert "error: cannot start actors on n2: it has apex with source" in train(slurm, *ON_SLURM).ends(1)
+    assert not (slurm.folder / "run" / "run.json").exists()
+    slurm.wait_until_nothing_is_left()
 
 
 def test_on_slurm_the_errors_of_sbatch_and_of_the_job_come_back(slurm):
