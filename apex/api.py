@@ -199,7 +199,7 @@ def train(
         )
         imported = tuple(map(_with_its_folder, overrides.imports))
         # Whether a child can come by the user's code without a pickle, by importing it.
-        is_importable = bool(imported) and not callable(env)
+        is_importable = bool(imported) and (env is None or isinstance(env, str))
         options = here.TrainOptions(
             overrides=replace(overrides, imports=imported),
             steps_here=serial or not is_importable,

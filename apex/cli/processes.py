@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 @options.demos_option
 @options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
-@click.option("--actors", type=click.IntRange(0, 1024), help="[default: as many as fill half of the cores, at most 8]")
+@click.option(
+    "--actors",
+    type=click.IntRange(0, 1024),
+    help="[default: one a host for a slow simulator; else as many as fill half of this machine's cores, at most 8]",
+)
 @click.option(
     "--on", type=click.Choice(["ray", "slurm"]), help="Spread the run over a cluster, with actors on each host."
 )

@@ -129,6 +129,8 @@ def resumed_settings(overrides: Overrides, stored: Settings) -> Settings:
     """The stored settings with the overrides on top. Raises `UsageError` for a change that is not allowed."""
     before = Settings.from_values(stored.values())  # The code of a user's agent may have been imported since.
     after = Settings.from_values(before.values() | _other_preset(overrides, before) | overrides.values)
+    if "replay.min_size" in overrides.values and "replay.warm_up_seconds" not in overrides.values:
+        after = replace(after, replay=replace(after.replay, warm_up_seconds=None))  # As in a new run, it holds exactly.
     if before.env.fingerprint is None:  # A run that has no fingerprint goes on without one.
         after = replace(after, env=replace(after.env, fingerprint=None))
     is_other_object = before.env.id == after.env.id and before.env.fingerprint != after.env.fingerprint

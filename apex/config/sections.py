@@ -121,7 +121,7 @@ class ReplaySettings:
     """The most items that are stored. An item is a transition, or for a recurrent agent a sequence."""
     min_size: Count = 1_000
     """The items that it takes before the learner starts."""
-    warm_up_seconds: Annotated[Positive | None, Tag.ADVANCED] = None
+    warm_up_seconds: Annotated[Positive | None, Tag.OPERATING | Tag.ADVANCED] = None
     """If filling min_size takes longer than this, the learner starts with a fifth of it. Unset, it waits for all."""
     samples_per_insert: NonNegative | None = None
     """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off. Unset, the ratio

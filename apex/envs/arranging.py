@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +23,7 @@ from apex.envs.registry import family, is_built_in
 from apex.envs.sharing import NoSecondError, SharedSimulatorError, refuse_shared_between_processes
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import watchdog
-from apex.errors import ApexError
+from apex.errors import ApexError, UsageError
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +49,8 @@ class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
     memory: int
+    process_memory: int = 0
+    """What a worker with one environment takes, with all that it imports. It is 0 until one has been tried."""
 
 
 class Host(NamedTuple):
@@ -101,7 +102,8 @@ def in_workers(cost: Cost, host: Host, settings: Settings) -> Arrangement:
     """A process per core for a simulator that computes. One that waits gets as many as the spare cores can serve."""
     waits = cost.cpu_seconds < _WAITING_SHARE * cost.seconds
     if given := settings.actor.envs:
-        return Arrangement(given, min(given, _MOST_WORKERS if waits else host.cores))
+        fitting = max(1, host.room // max(1, cost.process_memory))
+        return Arrangement(given, min(given, fitting, _MOST_WORKERS if waits else host.cores))
     count = host.cores
     if cost.seconds < _QUICK_SECONDS:  # It is here because it cannot share a process, and still gains from batches.
         count = settings.actor.quick_envs
@@ -117,6 +119,11 @@ def in_workers(cost: Cost, host: Host, settings: Settings) -> Arrangement:
 def is_numbered(env: EnvSettings) -> bool:
     """Whether each environment is told its index, so that they may differ."""
     return "$env" in str((env.kwargs, env.wrappers))
+
+
+def is_counted_by_timing(settings: Settings) -> bool:
+    """Whether an actor chooses the number of its environments. One such actor can use a whole host."""
+    return settings.actor.envs is None and settings.env.workers is None and family(settings.env.id) != "atari"
 
 
 def arranged(
@@ -141,6 +148,13 @@ def arranged(
         return build(as_set(settings))
     host = Host.here(actors=actors_on_host, most_envs=settings.actor.max_envs)
     cost = measure(builder)
+    sizes = [0]
+
+    def try_in_a_worker(index: int) -> LockstepEnvs:
+        others = set(family_of(os.getpid()))
+        envs = _in_a_worker(builder, index)
+        sizes.append(private_memory(set(family_of(os.getpid())) - others))
+        return envs
 
     def together() -> Arrangement:
         return in_one_process(cost, host, settings)
@@ -150,12 +164,13 @@ def arranged(
         close_idle_envs()
         if arrangement.envs > 1 and not is_built_in(env):
             try:
-                refuse_shared_between_processes(env.id, partial(_in_a_worker, builder))
+                refuse_shared_between_processes(env.id, try_in_a_worker)
+                arrangement = in_workers(cost._replace(process_memory=max(sizes)), host, settings)
             except NoSecondError as error:
                 if settings.actor.envs:
                     raise
                 log.warning("going on with one of %s, since a second would not start: %s", env.id, error)
-                arrangement = Arrangement(1, 0)
+                arrangement = Arrangement(1, 1)
         return arrangement
 
     def build_and_say(arrangement: Arrangement) -> Envs:
@@ -185,10 +200,20 @@ def _in_a_worker(builder: Builder, index: int) -> LockstepEnvs:
 
 def measure(builder: Builder) -> Cost:
     """Play one environment at random for a moment. What it starts in other processes counts as its own."""
+    if not (builder.settings.step_timeout or watchdog.needs_workers):
+        try:
+            return _measure(lambda: builder.envs(0, [0]))
+        except UsageError:
+            raise
+        except ApexError:  # It may start only once in a process, and have done so.
+            close_idle_envs()
+    return _measure(lambda: _in_a_worker(builder, 0))
+
+
+def _measure(build: Callable[[], LockstepEnvs]) -> Cost:
     others = set(family_of(os.getpid())[1:])
     memory = psutil.Process().memory_info().rss
-    is_contained = builder.settings.step_timeout or watchdog.needs_workers
-    with closing(_in_a_worker(builder, 0) if is_contained else builder.envs(0, [0])) as envs:
+    with closing(build()) as envs:
         helpers = [each for each in family_of(os.getpid())[1:] if each not in others and each.pid != watchdog.pid]
         rng = np.random.default_rng(0)
 

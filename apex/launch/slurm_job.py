@@ -30,7 +30,7 @@ from apex.core.files import absolute
 from apex.core.lazy import import_extra
 from apex.core.process import Parent, Subprocess
 from apex.core.signals import Stop
-from apex.envs.isolation import CodeBundle, import_user_code
+from apex.envs.isolation import CodeBundle, close_idle_envs, import_user_code
 from apex.envs.registry import find_spec
 from apex.errors import ApexError, StoppedError, UsageError
 from apex.launch import train
@@ -351,8 +351,9 @@ def _train(options: TrainOptions, carried: CarriedCode, stop: Stop, progress: _P
         sys.path[:] = code.path
         if code.pickled:
             install_code(code)
-        options = replace(options, overrides=replace(options.overrides, imports=code.imports), steps_here=False)
+        options = replace(options, overrides=replace(options.overrides, imports=code.imports))
         spec, folder = train.prepare(options)
+        close_idle_envs()  # The one that was probed may hold a robot, a port or a licence.
         if spec:
             spec = replace(spec, imports=carried.code.imports)  # The commands that the run suggests name the originals.
             if spec.settings.run.time_limit and progress.seconds_left is not None:

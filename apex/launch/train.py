@@ -23,17 +23,19 @@ from apex.core.host import half_the_cores
 from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.demos.loading import add_demos
+from apex.envs.arranging import is_counted_by_timing
 from apex.envs.isolation import CodeBundle, boundary
 from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError, suggest
 from apex.launch.carrying import CarriedCode
 from apex.launch.cluster import Cluster, ClusterLauncher
 from apex.launch.command import first_start
+from apex.launch.fleet import Fleet
 from apex.launch.launchers import Launcher, LocalLauncher
 from apex.launch.planning import plan_offline, plan_on_server
 from apex.launch.ray import check_ray, open_ray
 from apex.launch.roles import RoleSpec
 from apex.launch.slurm import SlurmAllocation
-from apex.launch.supervisor import SupervisedRole, supervised
+from apex.launch.supervisor import supervised
 from apex.report.view import OnProgress, View, open_view
 from apex.run.catalog import bring_replay
 from apex.run.connecting import RunAddress
@@ -190,8 +192,10 @@ def run_training(
                 hosts = ClusterLauncher(cluster, url, carried or CarriedCode.pack(code), actors=actors, room=room)
                 stack.enter_context(closing(hosts)).wait_for_hosts(should_stop)
                 actors = hosts.actors_due
-            roles = [learner, *(replace(actor, actor_id=index) for index in range(actors or 0))]
-            _supervise(here, hosts, roles, code, should_stop, show, on_progress)
+            fleet = Fleet(hosts or here, actor, code, first=actors or 0, is_chosen=options.actors is None)
+            if not (hosts or options.actors is not None) and is_counted_by_timing(spec.settings):
+                fleet = replace(fleet, first=1, most=actors or 1)
+            _supervise(here, learner, fleet, should_stop, show, on_progress)
         with suppress(NotFoundError, UnreachableError):
             status = read_status(Run.open(store, name))
             show(status)
@@ -254,22 +258,20 @@ def _room_for_actors(settings: ActorSettings, cores: int, is_here: bool) -> int:
 
 def _supervise(
     here: Launcher,
-    hosts: ClusterLauncher | None,
-    roles: list[RoleSpec],
-    code: CodeBundle,
+    learner_spec: RoleSpec,
+    fleet: Fleet,
     should_stop: Callable[[], bool],
     show: View,
     on_progress: OnProgress,
 ) -> None:
     """Keep the roles running until the learner ends, and raise its failure.
 
-    The actors run on the cluster's `hosts`, if there are any. They are stopped first, so that the learner's files have
-    their last episodes.
+    The actors are stopped first, so that the learner's files have their last episodes.
     """
-    address = roles[0].address
+    address = learner_spec.address
     with (
-        supervised(here, roles[:1], code) as (learner,),
-        supervised(hosts or here, roles[1:], code) as actors,
+        supervised(here, [learner_spec], fleet.code) as (learner,),
+        fleet.started() as actors,
         closing(Store(address.url)) as store,
     ):
         while not should_stop():
@@ -285,12 +287,8 @@ def _supervise(
                         run.request_stop(reason)
             if learner.is_done or learner.has_given_up:  # After divergence or on a full disk, it would only fail again.
                 break
-            if hosts:
-                hosts.update(live_roles or {})
-                for actor_id in range(len(actors), hosts.actors_due):
-                    actors.append(SupervisedRole(hosts, replace(roles[1], actor_id=actor_id), code))
-            for role in (learner, *actors):
-                role.keep_running(has_lease=None if live_roles is None else role.spec.name in live_roles)
+            learner.keep_running(has_lease=None if live_roles is None else LEARNER in live_roles)
+            fleet.keep_running(live_roles)
             time.sleep(0.25)
     if not (learner.is_done or (learner.was_interrupted and should_stop())):
         raise learner.failure()

@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 import apex
 from apex.agents.registry import make_agent
 from apex.config.agents import AgentSettings
+from apex.config.resolving import resumed_settings
 from apex.config.sources import Overrides
 from apex.launch.planning import plan
 from tests.support import toy_envs  # noqa: F401
@@ -98,6 +99,8 @@ def test_the_ratio_floats_and_the_warm_up_shortens_unless_they_are_given():
     assert limits() == (16, 128, 5)
     assert limits("replay.samples_per_insert=4") == (4, None, 5)
     assert limits("replay.min_size=900") == (16, 128, None)
+    resumed = Overrides.load(assignments=["replay.min_size=900"], allowed_changes=["replay.min_size"])
+    assert resumed_settings(resumed, planned()).rate_limiter().warm_up_seconds is None
     assert limits(is_serial=True) == (16, None, None)
     assert limits("run.preset=rainbow") == (8, None, None)
 

@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 
-import tests.support.slow_envs  # noqa: F401
 from apex.config.settings import Settings
 from apex.envs import arranging
 from apex.envs.arranging import Arrangement, Cost, Host, arranged, in_one_process, in_workers, measure
 from apex.envs.isolation import isolate_global_state
 from apex.envs.make import Builder, make_envs
 from apex.errors import UsageError
+from tests.support import slow_envs
 
 HOST = Host(cores=8, spare_cores=4, room=10**10, most_envs=64)
 QUICK, COMPUTES, WAITS = Cost(1e-4, 1e-4, 10**6), Cost(0.02, 0.019, 10**6), Cost(0.1, 0.0001, 10**6)
@@ -22,6 +22,7 @@ QUICK, COMPUTES, WAITS = Cost(1e-4, 1e-4, 10**6), Cost(0.02, 0.019, 10**6), Cost
         (COMPUTES, {}, 8, 8),
         (COMPUTES, {"actor.envs": 20}, 20, 8),
         (WAITS, {}, 64, 64),
+        (WAITS._replace(process_memory=10**9), {"actor.envs": 32}, 32, 10),
         (WAITS, {"actor.envs": 100}, 100, 100),
         (WAITS, {"env.kwargs": {"port": "$env"}}, 16, 16),
         (Cost(0.02, 0.005, 10**6), {}, 15, 15),
@@ -53,6 +54,11 @@ def test_a_simulator_that_sleeps_is_found_to_wait():
     assert cost.seconds >= 0.05 and cost.cpu_seconds < 0.5 * cost.seconds
 
 
+def test_a_simulator_that_has_had_its_one_start_in_this_process_is_timed_in_another(monkeypatch):
+    monkeypatch.setattr(slow_envs.StartsOnce, "has_started", True)
+    assert measure(Builder(settings_of("StartsOnce", wait=0.05).env)).seconds >= 0.05
+
+
 @pytest.fixture
 def arrange(monkeypatch):
     """Returns the number of environments that were built, and whether they are in workers."""
@@ -77,7 +83,7 @@ def test_what_is_set_is_obeyed_and_one_robot_is_built_once(arrange, tmp_path):
     assert not (tmp_path / "refused").exists()
 
 
-@pytest.mark.parametrize(("cost", "seats", "found"), [(QUICK, 3, (3, True)), (WAITS, 1, (1, False))])
+@pytest.mark.parametrize(("cost", "seats", "found"), [(QUICK, 3, (3, True)), (WAITS, 1, (1, True))])
 def test_a_licence_is_used_as_far_as_it_goes(arrange, tmp_path, cost, seats, found):
     assert arrange(settings_of("Licensed", folder=str(tmp_path), seats=seats), cost) == found
 

@@ -67,6 +67,16 @@ class Licensed(Counter):
         self.seat.close()
 
 
+class StartsOnce(Counter):
+    has_started = False
+
+    def __init__(self, **options):
+        if StartsOnce.has_started:
+            raise RuntimeError("it has been started before")
+        StartsOnce.has_started = True
+        super().__init__(**options)
+
+
 class Scratch(Counter):
     """Passes each step through one scratch file. That is right if they take turns, and wrong if they step at once."""
 
@@ -95,5 +105,5 @@ class OneWorld(Counter):
             (self.folder / f"{os.getpid()}").replace(self.folder / "world")
 
 
-for each in (Counter, Gated, Licensed, Scratch, OneWorld):
+for each in (Counter, Gated, Licensed, StartsOnce, Scratch, OneWorld):
     gymnasium.register(f"Slow{each.__name__}-v0", each)
