@@ -37,6 +37,8 @@ SIMULATOR = str(Path(__file__).parent / "workers" / "slow_simulator.py")
 SEEDS = (0, 1, 2)
 GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 200}
 TASKS = ("CartPole-v1", "Pendulum-v1")
+EPISODES = {"Pendulum-v1": (30, 100)}
+"""How many reach the goal first, and how many confirm it, if not 10 and 30. A pendulum's return follows its start."""
 PATIENCE = 4
 """A peer is stopped after this many times apex's median."""
 BY_HAND = {
@@ -86,7 +88,7 @@ def plain_command(results: Results) -> None:
             with closing(Worker("sb3")) as sb3:
                 results.versions["SB3"] = sb3.version
                 ask = partial(sb3.ask, "scale", algorithm, task, 0.02, simulators)
-                theirs = [ask(seed, GOALS[task], limit) for seed in SEEDS]
+                theirs = [ask(seed, GOALS[task], _seeds(task), limit) for seed in SEEDS]
             results.add(title, "s", seconds, f"SB3's {algorithm}, stopped at {limit:.0f} s", theirs, is_time=True)
 
 
@@ -174,14 +176,19 @@ def _sleep(train: subprocess.Popen, seconds: float) -> None:
     time.sleep(seconds)
 
 
+def _seeds(task: str) -> list[list[int]]:
+    first, further = EPISODES.get(task, (10, 30))
+    return [list(range(1000, 1000 + first)), list(range(2000, 2000 + further))]
+
+
 def _reaches_goal(run: Run, task: str) -> bool:
-    """Whether the newest weights reach it on 10 episodes, and then on 30 others."""
+    """Whether the newest weights reach it on some episodes, and then on more."""
     weights = run.weights()
     if not weights:
         return False
     settings = replace(Settings.from_sections(run.manifest.settings), env=EnvSettings(task))
-    for seeds in (range(1000, 1010), range(2000, 2030)):
-        with closing(envs_of(run.manifest, settings, list(seeds))) as envs:
+    for seeds in _seeds(task):
+        with closing(envs_of(run.manifest, settings, seeds)) as envs:
             policy = make_agent(settings, envs.spaces, choose_device("cpu")).make_greedy_policy(epsilon=0, seed=0)
             policy.load(weights.tensors)
             if fmean(each.score for each in play(envs, policy, len(seeds), on_step=lambda _: True)) < GOALS[task]:

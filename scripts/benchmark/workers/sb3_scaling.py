@@ -23,7 +23,9 @@ def _settings(algorithm: str, task: str, envs: int) -> tuple[int, dict[str, Any]
     return 100_000, {"n_steps": 4096 // envs, "gamma": 0.9, "learning_rate": 1e-3} | noise
 
 
-def scale(algorithm: str, task: str, wait: float, envs: int, seed: int, goal: float, limit: float) -> float:
+def scale(
+    algorithm: str, task: str, wait: float, envs: int, seed: int, goal: float, episodes: list[list[int]], limit: float
+) -> float:
     """Return the seconds from the first step to a confirmed score, or `limit`. Scoring is off the clock."""
     import stable_baselines3
     import torch
@@ -39,15 +41,15 @@ def scale(algorithm: str, task: str, wait: float, envs: int, seed: int, goal: fl
     due = 1.0
     seconds = limit
 
-    def reaches_goal(episodes: int, first_seed: int) -> bool:
-        return evaluate_policy(model, make_vec_env(task, episodes, seed=first_seed), episodes)[0] >= goal
+    def reaches_goal(seeds: list[int]) -> bool:
+        return evaluate_policy(model, make_vec_env(task, len(seeds), seed=seeds[0]), len(seeds))[0] >= goal
 
     def goes_on(*_: object) -> bool:
         nonlocal started, due, seconds
         elapsed = time.monotonic() - started
         if elapsed < due:
             return True
-        if reaches_goal(10, 1000) and reaches_goal(30, 2000):
+        if all(map(reaches_goal, episodes)):
             seconds = elapsed
             return False
         started = time.monotonic() - elapsed
