@@ -5,10 +5,10 @@ import pytest
 
 import apex as library
 from apex.launch import train
-from tests.support import slow_envs
 
 pytestmark = pytest.mark.full
 
+SLOW_ENVS = "tests.support.slow_envs"
 SMALL = {"network.width": 16, "learner.batch_size": 32, "replay.min_size": 100, "eval.episodes": 3}
 
 
@@ -19,7 +19,7 @@ def three_actors(monkeypatch):
 
 def run(apex, name, settings=None, *, steps, callback=None, **kwargs):
     settings = SMALL | {"env.kwargs": kwargs} | (settings or {})
-    options = {"out": apex.folder / "run", "steps": steps, "callback": callback, "imports": [slow_envs.__file__]}
+    options = {"out": apex.folder / "run", "steps": steps, "callback": callback, "imports": [SLOW_ENVS]}
     return library.train(f"Slow{name}-v0", settings=settings, **options)
 
 
@@ -37,7 +37,7 @@ def test_a_run_goes_on_with_the_actors_that_a_licence_allows(apex, tmp_path, cap
     def has_given_up(progress):
         return "going on without actor" in caplog.text
 
-    options = {"folder": str(tmp_path), "seats": 4, "callback": has_given_up}
+    options = {"folder": str(tmp_path), "seats": 2, "callback": has_given_up}
     results = run(apex, "Licensed", {"actor.quick_envs": 2}, steps=10**9, **options)
     assert results.score == 10 and "no licence is free" in caplog.text
 
