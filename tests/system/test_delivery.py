@@ -53,7 +53,8 @@ def test_it_learns_and_the_checkpoint_scores_what_it_learned(apex):
     for result in ("episodes.csv", "reward.png", "evaluations.csv", "checkpoints/best.safetensors"):
         assert f"run/{result}" in output
         assert (apex.folder / "run" / result).stat().st_size > 0
-    score = json.loads(apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--json"))
+    printed = apex.run("eval", "run", f"--import={TOY_ENVS}", "--episodes=50", "--json")
+    score = json.loads(printed[printed.index("{") :])  # On a busy machine, a line of standard error comes first.
     assert len(score["returns"]) == 50
     assert score["mean"] >= 0.9
 
