@@ -64,7 +64,8 @@ class Actor:
             self._flush_to_replay()
 
     def await_steps(self) -> None:
-        """Take the steps that are still under way."""
+        """Take the steps that are still under way. It waits in one call, so that a stop can tell a hang, and save."""
+        self.limiter.timeout = None
         while self.envs.is_stepping:
             if experience := self._step_envs():
                 self._store(self.adder.add(*experience))
@@ -206,7 +207,7 @@ class Limiter:
     def __post_init__(self) -> None:
         self.reason = ""
         """What the environments that are held wait for. Empty while all may go on."""
-        self.timeout = _SECONDS_IDLE
+        self.timeout: float | None = _SECONDS_IDLE
         """How long the actor may wait for a step before it comes back here."""
         self.wants_flush = False
         """Whether the last open episode has just ended, so that it is time to ask again."""

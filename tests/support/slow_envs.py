@@ -28,7 +28,8 @@ class Counter(gymnasium.Env):
         return self.state, 1.0, self.state[1] >= self.length, False, {}
 
     def solve(self, state):
-        time.sleep(self.wait)
+        if self.wait:
+            time.sleep(self.wait)
         return state
 
 
