@@ -52,7 +52,8 @@ class Fleet:
             if name in self._given_up:
                 continue
             try:
-                actor.keep_running(has_lease=None if live_roles is None else name in known)
+                is_starting = name in known and "envs" not in known[name].heartbeat
+                actor.keep_running(has_lease=None if live_roles is None else name in known, is_starting=is_starting)
             except ApexError as error:
                 is_spare = self.is_chosen and self._have_stepped and name not in self._have_stepped
                 if isinstance(error, UsageError) or not is_spare:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_STOP = {"actor": 10.0, "learner": 60.0}
 _MAX_FAILURES_IN_A_ROW = 4
 _HEALTHY_SECONDS = 30.0
+"""A failure after this much work is not in a row with the last. The time that a role takes to start is no work."""
 _SECONDS_WITHOUT_LEASE = 60.0
 
 
@@ -71,10 +72,11 @@ class SupervisedRole:
             return UsageError(f"{self._name}: {cause}" if self._handle.host else cause)
         return ApexError(f"{self._name} failed: {cause or f'exit code {code}'}")
 
-    def keep_running(self, *, has_lease: bool | None = None) -> None:
+    def keep_running(self, *, has_lease: bool | None = None, is_starting: bool = False) -> None:
         """Restart it if it has failed or is frozen, later each time. Raises the cause if it keeps failing.
 
-        Call this several times a second. `has_lease` is None if that is not known.
+        Call this several times a second. `has_lease` is None if that is not known. An actor has its lease while it
+        `is_starting` its simulators.
         """
         now = time.monotonic()
         if has_lease and self._first_lease_at is None:
@@ -83,7 +85,12 @@ class SupervisedRole:
             if now >= self._restart_at:
                 self._start()
         elif (ended := self.exit) is None:
-            self._kill_if_frozen(now, has_lease)
+            # Only time in which the supervisor runs counts, since a scheduler may suspend the whole job.
+            elapsed = min(1.0, now - self._looked_at)
+            self._looked_at = now
+            if has_lease is not False and not is_starting:
+                self._worked_for += elapsed
+            self._kill_if_frozen(elapsed, has_lease)
         elif ended.code:
             self._plan_restart(now, ended)
 
@@ -96,20 +103,19 @@ class SupervisedRole:
             self._handle.kill()
 
     def _start(self) -> None:
-        self._started_at = self._looked_at = time.monotonic()
+        self._looked_at = time.monotonic()
         self._restart_at: float | None = None
         self._was_frozen = self._had_lease = False
-        self._suspended_for = self._leaseless_for = 0.0
+        self._worked_for = self._suspended_for = self._leaseless_for = 0.0
         if self._first_lease_at is not None:
-            seconds_used = self._seconds_used_before + self._started_at - self._first_lease_at
+            seconds_used = self._seconds_used_before + self._looked_at - self._first_lease_at
             self.spec = replace(self.spec, seconds_used=seconds_used)
         self._handle = self._launcher.start(self.spec, self._code)
 
     def _plan_restart(self, now: float, ended: Exit) -> None:
         if ended.code == EXIT_HUNG:
             self.spec = replace(self.spec, needs_workers=True)
-        was_healthy = now - self._started_at > _HEALTHY_SECONDS
-        self._failures = 1 if was_healthy else self._failures + 1
+        self._failures = 1 if self._worked_for > _HEALTHY_SECONDS else self._failures + 1
         failure = self.failure()
         if isinstance(failure, UsageError):
             raise failure
@@ -119,10 +125,7 @@ class SupervisedRole:
         log.warning("%s; restarting it in %g s", failure, pause)
         self._restart_at = now + pause
 
-    def _kill_if_frozen(self, now: float, has_lease: bool | None) -> None:
-        # Only time in which the supervisor runs counts, since a scheduler may suspend the whole job.
-        elapsed = min(1.0, now - self._looked_at)
-        self._looked_at = now
+    def _kill_if_frozen(self, elapsed: float, has_lease: bool | None) -> None:
         self._had_lease = self._had_lease or bool(has_lease)
         has_lost_lease = self._had_lease and has_lease is False
         self._suspended_for = self._suspended_for + elapsed if self._handle.is_suspended() else 0

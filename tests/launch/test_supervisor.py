@@ -55,10 +55,10 @@ class FakeLauncher:
         self.handles.append(FakeHandle(RoleSpec.from_json(spec.to_json())))
         return self.handles[-1]
 
-    def supervise(self, role, seconds, has_lease=None):
+    def supervise(self, role, seconds, has_lease=None, **state):
         for _ in range(round(seconds * 4)):
             self.now += 0.25
-            role.keep_running(has_lease=has_lease)
+            role.keep_running(has_lease=has_lease, **state)
 
 
 @pytest.fixture
@@ -93,6 +93,15 @@ def test_failures_that_lie_far_apart_never_add_up(launcher):
         launcher.handles[-1].exit = KILLED
         launcher.supervise(role, 32)
     assert len(launcher.handles) == 7
+
+
+@pytest.mark.parametrize("state", [{"has_lease": False}, {"has_lease": True, "is_starting": True}])
+def test_a_role_that_always_fails_after_a_long_start_is_given_up(launcher, state):
+    role = SupervisedRole(launcher, ACTOR, CodeBundle())
+    with pytest.raises(ApexError, match="4 failures in a row"):
+        for _ in range(5):
+            launcher.supervise(role, 45, **state)
+            launcher.handles[-1].exit = KILLED
 
 
 def test_bad_usage_is_not_tried_again(launcher):
