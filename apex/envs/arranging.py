@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -116,14 +117,19 @@ def in_workers(cost: Cost, host: Host, settings: Settings) -> Arrangement:
     return Arrangement(count, count, host.room)
 
 
-def is_numbered(env: EnvSettings) -> bool:
-    """Whether each environment is told its index, so that they may differ."""
-    return "$env" in str((env.kwargs, env.wrappers))
+def is_numbered(env: EnvSettings, by: str = "$env") -> bool:
+    """Whether each environment is told its index, or with "$actor" its actor's, so that they may differ."""
+    return by in str((env.kwargs, env.wrappers))
 
 
 def is_counted_by_timing(settings: Settings) -> bool:
     """Whether an actor chooses the number of its environments. One such actor can use a whole host."""
-    return settings.actor.envs is None and settings.env.workers is None and family(settings.env.id) != "atari"
+    return settings.actor.envs is None and _is_timed(settings.env)
+
+
+def _is_timed(env: EnvSettings) -> bool:
+    """Atari's emulators have threads of their own, and need no workers."""
+    return env.workers is None and family(env.id) != "atari"
 
 
 def arranged(
@@ -144,54 +150,57 @@ def arranged(
         actor = settings.actor
         limited: dict[str, Any] = {name: min(most, getattr(actor, name)) for name in _COUNTS if getattr(actor, name)}
         settings = replace(settings, actor=replace(actor, **limited))
-    if env.workers is not None or settings.actor.envs == 1 or most == 1 or family(env.id) == "atari":
+    if not _is_timed(env) or settings.actor.envs == 1 or most == 1:
         return build(as_set(settings))
     host = Host.here(actors=actors_on_host, most_envs=settings.actor.max_envs)
     cost = measure(builder)
-    sizes = [0]
 
-    def try_in_a_worker(index: int) -> LockstepEnvs:
-        others = set(family_of(os.getpid()))
-        envs = _in_a_worker(builder, index)
-        sizes.append(private_memory(set(family_of(os.getpid())) - others))
-        return envs
-
-    def together() -> Arrangement:
-        return in_one_process(cost, host, settings)
-
-    def apart() -> Arrangement:
-        arrangement = in_workers(cost, host, settings)
-        close_idle_envs()
-        if arrangement.envs > 1 and not is_built_in(env):
-            try:
-                refuse_shared_between_processes(env.id, try_in_a_worker)
-                arrangement = in_workers(cost._replace(process_memory=max(sizes)), host, settings)
-            except NoSecondError as error:
-                if settings.actor.envs:
-                    raise
-                log.warning("going on with one of %s, since a second would not start: %s", env.id, error)
-                arrangement = Arrangement(1, 1)
-        return arrangement
-
-    def build_and_say(arrangement: Arrangement) -> Envs:
+    def build_in(choose: Callable[[Cost, Host, Settings], Arrangement]) -> Envs:
+        arrangement = choose(cost, host, settings)
         envs = build(arrangement)
         times = f"{1000 * cost.seconds:,.3g} ms, and computes for {1000 * cost.cpu_seconds:,.3g} ms"
         if arrangement.workers or not most:
             log.info("a step of %s takes %s: stepping %s", env.id, times, arrangement)
         return envs
 
-    first, second = (together, apart) if cost.seconds < _QUICK_SECONDS else (apart, together)
+    apart = partial(_in_tried_workers, builder)
+    first, second = (in_one_process, apart) if cost.seconds < _QUICK_SECONDS else (apart, in_one_process)
     try:
-        return build_and_say(first())
+        return build_in(first)
     except ApexError as error:
         failure = error
     log.info("trying another way to step %s, since %s", env.id, str(failure).partition(". ")[0])
     try:
-        return build_and_say(second())
+        return build_in(second)
     except ApexError:
         if isinstance(failure, SharedSimulatorError):  # The other error would suggest workers.
             raise failure from None
         raise
+
+
+def _in_tried_workers(builder: Builder, cost: Cost, host: Host, settings: Settings) -> Arrangement:
+    """As `in_workers`, after trying out two: whether both start, whether they share a world, and their memory."""
+    close_idle_envs()
+    arrangement = in_workers(cost, host, settings)
+    if arrangement.envs == 1 or is_built_in(settings.env):
+        return arrangement
+
+    def start_worker(index: int) -> LockstepEnvs:
+        nonlocal cost
+        others = set(family_of(os.getpid()))
+        envs = _in_a_worker(builder, index)
+        memory = private_memory(set(family_of(os.getpid())) - others)
+        cost = cost._replace(process_memory=max(memory, cost.process_memory))
+        return envs
+
+    try:
+        refuse_shared_between_processes(settings.env.id, start_worker)
+    except NoSecondError as error:
+        if settings.actor.envs:
+            raise
+        log.warning("going on with one of %s, since a second would not start: %s", settings.env.id, error)
+        return Arrangement(1, 1)
+    return in_workers(cost, host, settings)
 
 
 def _in_a_worker(builder: Builder, index: int) -> LockstepEnvs:

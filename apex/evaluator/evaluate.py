@@ -25,7 +25,7 @@ from apex.core.scores import evaluation_row, metric_values, summarise, with_inte
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import Episode
 from apex.demos.recording import StepsFile
-from apex.envs.arranging import Arrangement, arranged
+from apex.envs.arranging import Arrangement, arranged, is_numbered
 from apex.envs.make import probe
 from apex.envs.registry import find_spec, is_built_in, may_never_end
 from apex.envs.vector import LockstepEnvs
@@ -71,8 +71,7 @@ class Evaluator:
         self.settings = settings = _settings_for(manifest, options, horizon)
         self._manifest = manifest
         self._episodes = options.episodes or settings.eval.episodes
-        arguments = str((settings.env.kwargs, settings.env.wrappers))
-        self.has_own_simulators = "$actor" in arguments or "$env" in arguments
+        self.has_own_simulators = is_numbered(settings.env, by="$actor") or is_numbered(settings.env)
         """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
         is_like_an_actor = self.has_own_simulators or settings.env.native
         seed_count = min(self._episodes, settings.usual_envs if is_like_an_actor else _MAX_ENVS)
