@@ -88,9 +88,11 @@ class Trainer:
                 self._calibrate(first_batch)
             self._update_statistics(first_batch, np.arange(weights.shape[1]) if ids is None else ids[0])
         result = PendingResult()
-        for index in range(count):
-            own_inputs = inputs if count == 1 else [tensor[index : index + 1] for tensor in inputs]
-            self._update_once(paths, own_inputs, first_step + index, result)
+        batches = (
+            [inputs] if count == 1 else zip(*(tensor.split_with_sizes([1] * count) for tensor in inputs), strict=True)
+        )
+        for step, batch in enumerate(batches, first_step):
+            self._update_once(paths, batch, step, result)
         if (first_step + count) % self._settings.target_every == 0 and not self._graph_updates_target:
             self._update_target()
         return result
@@ -104,7 +106,7 @@ class Trainer:
             periods.append(self._settings.target_every)
         return min((period - step % period for period in periods), default=math.inf)
 
-    def _update_once(self, paths: list[str], inputs: list[Tensor], step: int, result: "PendingResult") -> None:
+    def _update_once(self, paths: list[str], inputs: Sequence[Tensor], step: int, result: "PendingResult") -> None:
         """Set the tensors that vary with the step, and run `_learn` or its compiled code."""
         self._step.fill_(step)
         for optimizer in self._optimizers.values():

@@ -122,7 +122,7 @@ class ReplaySettings:
     min_size: Count = 1_000
     """The items that it takes before the learner starts."""
     warm_up_seconds: Annotated[Positive | None, Tag.OPERATING | Tag.ADVANCED] = None
-    """If filling min_size takes longer than this, the learner starts with a fifth of it. Unset, it waits for all."""
+    """If min_size takes longer than this to fill, the learner starts as soon as it has a fifth. Unset, it waits."""
     samples_per_insert: NonNegative | None = None
     """The ratio: items sampled per item inserted. Whichever side is ahead waits. 0 turns that off. Unset, the ratio
     floats between the next two settings."""
@@ -191,12 +191,17 @@ class LearnerSettings:
     priority_lag: Annotated[Annotated[int, Interval(ge=0, le=2**20)] | None, Tag.OPERATING | Tag.ADVANCED] = None
     """The most items that may be drawn before an update's new priorities take effect. More is faster. With 0, each
     batch is drawn only after the last one's priorities are stored. Unset, 4,096, or two batches if that is more."""
+    updates_per_call: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, Tag.OPERATING | Tag.ADVANCED] = None
+    """The most updates that are taken in one go, with one write of their priorities. Unset, 8, or 1 in a serial run."""
     publish_every: Annotated[Count, Tag.OPERATING] = 20
     """Updates between publishing the weights."""
     publish_half: Annotated[bool, Tag.OPERATING | Tag.ADVANCED] = False
     """Publish the weights as float16, which halves what actors download."""
     report_every: Annotated[Positive, Tag.OPERATING] = 2.0
     """Seconds between rows of metrics.csv."""
+
+    def most_per_call(self, *, is_serial: bool) -> int:
+        return self.updates_per_call or (1 if is_serial else 8)
 
     @property
     def lag_in_items(self) -> int:

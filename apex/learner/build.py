@@ -120,7 +120,8 @@ def open_learner(
         publisher = Publisher(
             lease, rate_limiter, trainer, settings.learner, steps=steps, warm_start=settings.run.warm_start
         )
-        updater = Updater(dataset, trainer, ranks, settings.replay, steps, publisher, metrics=deque())
+        most_per_call = settings.learner.most_per_call(is_serial=scheduler.is_inline)
+        updater = Updater(dataset, trainer, ranks, settings.replay, steps, most_per_call, publisher, metrics=deque())
         checkpointer = Checkpointer(trainer, folder, run.manifest, settings.checkpoint, steps=steps, score=score)
         trials = Trials(lease, settings, scheduler)
         selector = Selector(
@@ -220,7 +221,7 @@ def _follow(ranks: Ranks, store: Store, name: str, message: bytes, stop: Stop) -
     trainer = build_trainer(settings, EnvironmentSpec.from_dict(header["spaces"]), seed=seed)
     trainer.restore(decode(state, "the state from rank 0"))
     dataset = build_dataset(run, settings, trainer.device, THREADED, ranks, seed=seed, steps=steps)
-    updater = Updater(dataset, trainer, ranks, settings.replay, steps)
+    updater = Updater(dataset, trainer, ranks, settings.replay, steps, settings.learner.most_per_call(is_serial=False))
     while ranks.agree(Vote.STOP if stop.is_set() else Vote.READY)[0] is Vote.WAIT:
         pass
     with _compiling(trainer, settings, THREADED, lambda: not stop.is_set()):
@@ -272,8 +273,15 @@ def build_dataset(
         own_seed = seed if is_online else np.random.SeedSequence([seed, storage.manifest.capacity])
         sampler = Sampler(storage, seed=own_seed, resident=resident, reader=reader)
         executor = scheduler.executor(initializer=transfer.enter_thread)
-        lag = settings.learner.lag_in_items // ranks.size
-        return Prefetcher(storage, sampler, executor, batch_size=batch_size, priority_lag=lag, send=transfer.send)
+        return Prefetcher(
+            storage,
+            sampler,
+            executor,
+            batch_size=batch_size,
+            priority_lag=settings.learner.lag_in_items // ranks.size,
+            most_per_call=settings.learner.most_per_call(is_serial=scheduler.is_inline),
+            send=transfer.send,
+        )
 
     can_imitate = is_read("agent.imitate", settings.agent.kind)
     warm_start = settings.run.warm_start if can_imitate else 0

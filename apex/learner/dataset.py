@@ -66,7 +66,8 @@ class Prefetcher:
     """Samples one replay, several batches per request. The next request runs on `executor` while those are used.
 
     An item's new priority thus counts from the request after next, so a request takes at most half of `priority_lag`,
-    and a small share of the replay. `send` takes a request's columns to the learner's device, on that executor too.
+    and a sixteenth of the replay for each update of a call, up to half of it. `send` takes a request's columns to the
+    learner's device, on that executor too.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Prefetcher:
         *,
         batch_size: int,
         priority_lag: int,
+        most_per_call: int = 1,
         send: Callable[[Columns], dict[str, Any]] = dict,
     ) -> None:
         self.storage = storage
@@ -86,6 +88,7 @@ class Prefetcher:
         """The size of the largest n-step return that has been drawn."""
         self._executor = executor
         self._batch_size = batch_size
+        self._most_per_call = most_per_call
         self._send = send
         self._most_items = min(priority_lag // 2, _BYTES_PER_REQUEST // storage.layout.item_bytes)
         self._request: Future[Batches] | None = None
@@ -117,8 +120,8 @@ class Prefetcher:
 
     @property
     def batches_per_request(self) -> int:
-        share = self.sampler.size // _REQUESTS_PER_REPLAY
-        power_of_two = (1 << share.bit_length()) // 2  # Few sizes of request, so that buffers are reused.
+        share = self.sampler.size * min(self._most_per_call / _REQUESTS_PER_REPLAY, 0.5)
+        power_of_two = (1 << int(share).bit_length()) // 2  # Few sizes of request, so that buffers are reused.
         return max(1, min(self._most_items, power_of_two) // self._batch_size)
 
     def update_priorities(self, ids: Array, priorities: Array) -> None:

@@ -37,11 +37,11 @@ class Updater:
     replay: ReplaySettings
     steps: int
     """The run's updates so far."""
+    most_per_call: int = 1
+    """K, the most updates that one call of `update` takes."""
     publisher: Publisher | None = None
     metrics: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=0))
     """Each update's metrics go here. By default they are dropped."""
-    most_per_call: int = 1
-    """K, the most updates that one call of `update` takes."""
 
     def update(self, count: int) -> Vote:
         """Take from 1 to `count` updates, and return GO. It takes none if a rank lacks a batch, or votes otherwise."""

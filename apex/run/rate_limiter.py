@@ -24,7 +24,7 @@ class RateLimiter:
     batch_size: int
     min_size: int
     warm_up_seconds: float | None = None
-    """After this long, the learner starts with a part of `min_size`."""
+    """If `min_size` takes longer at the rate so far, the learner starts with a part of it."""
     flush: int
     error_buffer: int
     """The setting `replay.slack`."""
@@ -101,7 +101,7 @@ class RateLimiter:
         """
         size = progress.replay.size
         inserted = progress.replay.received
-        if size < self._size_to_start(waited):
+        if not self._is_warm(size, waited):
             return None
         if previous is None or previous.replay.epochs != progress.replay.epochs:
             return Baseline(inserted, progress.learner_steps)
@@ -110,10 +110,10 @@ class RateLimiter:
         excess = 0 if progress.replay.imported else max(0, size - self.min_size)  # No updates are owed for imports.
         return Baseline(inserted - excess, progress.learner_steps)
 
-    def _size_to_start(self, waited: float) -> int:
-        if self.warm_up_seconds is None or waited < self.warm_up_seconds:
-            return self.min_size
-        return math.ceil(_LEAST_WARM_UP * self.min_size)
+    def _is_warm(self, size: int, waited: float) -> bool:
+        filled = size / self.min_size
+        is_slow = self.warm_up_seconds is not None and waited >= filled * self.warm_up_seconds
+        return filled >= (_LEAST_WARM_UP if is_slow else 1)
 
     def _without_savings(self, baseline: Baseline, progress: RunProgress) -> Baseline:
         """Write off what either side has saved up within the band, so that the band holds in every part of a run."""

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.server import LocalServer
+from scripts.benchmark.workers.timing import rate
 
 _ENDLESS = ("run.steps=1e12", "replay.min_size=2000")
 
@@ -34,6 +36,17 @@ class Bench:
 
     def learner(self, scheduler: Scheduler = THREADED) -> AbstractContextManager[Learner]:
         return open_learner(self.spec, self.store, "bench", self.folder, Stop(), scheduler=scheduler)
+
+    def updates_per_second(self, seconds: float) -> float:
+        """Of a learner without actors. It is opened anew, so that its threads do not slow a peer's turns."""
+        with self.learner() as learner:
+            for _ in range(8):
+                learner.step()
+            rate(learner.step, seconds)  # Until most items are resident.
+            before = learner.updater.steps
+            started = time.perf_counter()
+            rate(learner.step, seconds)
+            return (learner.updater.steps - before) / (time.perf_counter() - started)
 
     def fill(self, items: int) -> None:
         """By a real actor, beside a learner that takes the updates that the throttle asks for."""

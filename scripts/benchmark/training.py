@@ -13,7 +13,6 @@ from apex.report.tables import read_table
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
-from scripts.benchmark.workers.timing import rate
 
 ROOT = Path(__file__).parents[2]
 TASKS = {
@@ -68,14 +67,7 @@ def _against_sbx(results: Results, width: int, env: str = "LunarLander-v3", item
     seconds = 2 * results.seconds
     with bench(env, f"network.width={width}", *_AS_SBX) as setup:
         setup.fill(items)
-
-        def ours() -> float:
-            with setup.learner() as learner:  # Opened anew, so that its threads do not slow SBX's turns.
-                for _ in range(5):
-                    learner.step()
-                rate(learner.step, seconds)  # Until most items are resident.
-                return rate(learner.step, seconds)
-
+        ours = partial(setup.updates_per_second, seconds)
         with closing(Worker("sbx")) as sbx:
             results.versions["SBX"] = sbx.version
             theirs = {

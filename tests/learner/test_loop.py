@@ -169,13 +169,12 @@ def train_in_calls(store, name, tmp_path, monkeypatch):
     def train(*assignments):
         values = [f"{setting}={value}" for setting, value in QUICK_SETTINGS.items()]
         values += ["learner.batch_size=4", "replay.min_size=600", "replay.slack=100", "actor.flush=16", *assignments]
-        spec = plan(Overrides.load(assignments=values))
+        spec = plan(Overrides.load(assignments=["learner.updates_per_call=8", *values]))
         events = Events([], [], [], [])
         with (
             open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
             open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
         ):
-            learner.updater.most_per_call = 8
             learner.updater.metrics = deque()
             while not learner.stop_conditions.stop_reason:
                 for _ in range(20):

@@ -103,4 +103,5 @@ def test_a_warm_up_that_takes_long_ends_at_a_fifth_of_its_items():
         return limiter.next_baseline(progress(0), progress(size), waited)
 
     assert starts(99, 4) is starts(19, 600) is starts(99, 600, BAND) is None
-    assert starts(20, 5) == Baseline(20, 0) and starts(100, 0) == Baseline(100, 0)
+    assert starts(20, 1.1) == Baseline(20, 0) and starts(100, 0) == Baseline(100, 0)
+    assert starts(20, 0.9) is None
