@@ -88,13 +88,7 @@ def learner_rates(results: Results, title: str, env: str, assignments: Sequence[
             if len(updates) > 1:  # As in the learner, a GPU may be one update behind.
                 np.asarray(updates.pop(0).priorities)
 
-        def real() -> float:
-            with setup.learner() as learner:  # Opened anew, so that its threads do not slow the bare turns.
-                for _ in range(5):
-                    learner.step()
-                rate(learner.step, 2 * results.seconds)  # Until most items are resident.
-                return rate(learner.step, 2 * results.seconds)
-
+        real = partial(setup.updates_per_second, 2 * results.seconds)
         turns = results.take_turns({"real": real, "bare": partial(rate, bare_update, 2 * results.seconds)})
     results.add(f"Learner, {title}", "updates/s", turns["real"], "one batch in memory", turns["bare"])
 
@@ -119,13 +113,14 @@ def on_a_gpu(results: Results) -> None:
     import torch
 
     results.versions["GPU"] = torch.cuda.get_device_name(choose_device("cuda"))
-    env = "ALE/SpaceInvaders-v5"
-    for preset in ("atari-gpu", "rainbow-iqn", "btr", "apex-dqn"):
+    game = "ALE/SpaceInvaders-v5"
+    tasks = {"sac": "HalfCheetah-v5"} | dict.fromkeys(("atari-gpu", "rainbow-iqn", "btr", "apex-dqn"), game)
+    for preset, env in tasks.items():
         for compiled in ("false", "true"):
             assignments = [f"run.preset={preset}", "learner.device=cuda", f"learner.compile={compiled}"]
             learner_rates(results, f"`{preset}`, compile = {compiled}", env, assignments, 8_000)
     assignments = ["run.preset=atari-gpu", "learner.device=cuda", "actor.envs=128", "actor.threads=8"]
-    actor_rates(results, "`atari-gpu`, 128 games, CUDA", env, assignments, "cuda")
+    actor_rates(results, "`atari-gpu`, 128 games, CUDA", game, assignments, "cuda")
 
 
 def memory(results: Results, items: int = 20_000) -> None:

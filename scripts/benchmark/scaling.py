@@ -14,6 +14,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 import gymnasium
+from matplotlib.figure import Figure
 
 from apex.actor.build import open_actor
 from apex.actor.local_envs import envs_of
@@ -35,6 +36,7 @@ from scripts.benchmark.training import fill_cache
 
 SIMULATOR = str(Path(__file__).parent / "workers" / "slow_simulator.py")
 SEEDS = (0, 1, 2)
+COUNTS = (1, 4, 16, 64)
 GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 200}
 TASKS = ("CartPole-v1", "Pendulum-v1")
 EPISODES = {"Pendulum-v1": (30, 100)}
@@ -59,17 +61,36 @@ class Finish(NamedTuple):
 
 
 def curve(results: Results) -> None:
-    """Time 1, 4, 16 and 64 simulators that wait 100 ms a step."""
+    """Time 1, 4, 16 and 64 simulators that wait 100 ms a step, and draw the curve into runs/scaling.png."""
+    times: dict[str, list[list[float]]] = {task: [] for task in TASKS}
     for task in TASKS:
         fill_cache(task)
-        alone = None
-        for count in (1, 4, 16, 64):
+        for count in COUNTS:
             with ThreadPoolExecutor(len(SEEDS) if count <= _MOST_SIDE_BY_SIDE else 1) as threads:
                 finishes = list(threads.map(partial(solve, task, 0.1, [f"actor.envs={count}"]), SEEDS))
             seconds = [finish.seconds for finish in finishes]
-            results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", alone, is_time=True)
+            times[task].append(seconds)
+            results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", times[task][0], is_time=True)
             results.rows[-1]["finishes"] = [finish._asdict() for finish in finishes]
-            alone = alone or seconds
+    draw(times, Path("runs/scaling.png"))
+
+
+def draw(times: dict[str, list[list[float]]], path: Path) -> None:
+    """`times` has each seed's seconds, for each task and each of `COUNTS`."""
+    figure = Figure(figsize=(3.8 * len(times), 3), layout="constrained")
+    for axes, (task, seconds) in zip(figure.subplots(1, len(times), sharey=True), times.items(), strict=True):
+        medians = [median(each) for each in seconds]
+        axes.loglog(COUNTS, [medians[0] / count for count in COUNTS], "--", color="grey", label="in proportion")
+        axes.loglog(COUNTS, seconds, ".", color="C0", alpha=0.5)
+        axes.loglog(COUNTS, medians, color="C0", label="median of the seeds")
+        axes.set(title=f"{task}, to a score of {GOALS[task]}", xlabel="simulators of 100 ms a step", ylabel="seconds")
+        axes.set_xticks(COUNTS, map(str, COUNTS))
+        axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.label_outer()
+        axes.legend(frameon=False)
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=100)
 
 
 def plain_command(results: Results) -> None:
