@@ -16,7 +16,7 @@ import psutil
 
 from apex.config.sections import EnvSettings
 from apex.config.settings import Settings
-from apex.core.host import cores, family_of, free_memory, half_the_cores, private_memory
+from apex.core.host import cores, family_of, free_memory, private_memory
 from apex.envs.isolation import close_idle_envs
 from apex.envs.make import Builder
 from apex.envs.parallel import ParallelEnvs
@@ -33,8 +33,6 @@ Envs = TypeVar("Envs")
 _COUNTS = "envs", "quick_envs", "max_envs"
 _QUICK_SECONDS = 0.001
 """A step that takes less gains nothing from a process of its own."""
-_CPU_SECONDS_PER_MESSAGE = 0.0006
-"""What a step in a worker costs beyond the simulator, in the worker and in the actor together."""
 _WAITING_SHARE = 0.5
 """A simulator that computes for less than this share of a step is one that waits."""
 _MOST_WORKERS = 200
@@ -58,16 +56,13 @@ class Host(NamedTuple):
     """An actor's share of its machine."""
 
     cores: int
-    spare_cores: float
-    """Those that a learner leaves."""
     room: int
     """The bytes that its environments may take."""
     most_envs: int
 
     @classmethod
     def here(cls, *, actors: int, most_envs: int) -> "Host":
-        spare_cores = max(1, cores() - half_the_cores())
-        return cls(math.ceil(cores() / actors), spare_cores / actors, free_memory() // 2 // actors, most_envs // actors)
+        return cls(math.ceil(cores() / actors), free_memory() // 2 // actors, most_envs // actors)
 
 
 @dataclass(frozen=True)
@@ -100,7 +95,10 @@ def in_one_process(cost: Cost, host: Host, settings: Settings) -> Arrangement:
 
 
 def in_workers(cost: Cost, host: Host, settings: Settings) -> Arrangement:
-    """A process per core for a simulator that computes. One that waits gets as many as the spare cores can serve."""
+    """A process per core for a simulator that computes. One that waits gets as many as the cores can serve.
+
+    None is kept for the learner, since with more data it needs fewer updates, and the throttle leaves it time for them.
+    """
     waits = cost.cpu_seconds < _WAITING_SHARE * cost.seconds
     if given := settings.actor.envs:
         fitting = max(1, host.room // max(1, cost.process_memory))
@@ -109,8 +107,7 @@ def in_workers(cost: Cost, host: Host, settings: Settings) -> Arrangement:
     if cost.seconds < _QUICK_SECONDS:  # It is here because it cannot share a process, and still gains from batches.
         count = settings.actor.quick_envs
     elif waits:
-        busy_share = (cost.cpu_seconds + _CPU_SECONDS_PER_MESSAGE) / (cost.seconds + _CPU_SECONDS_PER_MESSAGE)
-        count = max(count, round(host.spare_cores / busy_share))
+        count = round(host.cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
     if is_numbered(settings.env):  # The user has as many simulators, or ports, as the preset has environments.
         count = min(count, settings.actor.quick_envs)
     count = max(1, min(count, host.most_envs))

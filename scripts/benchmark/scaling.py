@@ -46,7 +46,7 @@ PATIENCE = 4
 BY_HAND = {
     "16 simulators": ["actor.envs=16"],
     "64 simulators": ["actor.envs=64"],
-    "no warm-up": ["replay.min_size=256"],
+    "64 at a ratio of 32": ["actor.envs=64", "replay.samples_per_insert=32"],
 }
 _MOST_SIDE_BY_SIDE = 4
 """So few simulators leave the cores nearly idle, so that all seeds can run at once."""

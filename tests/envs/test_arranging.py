@@ -12,7 +12,7 @@ from apex.envs.make import Builder, make_envs
 from apex.errors import UsageError
 from tests.support import slow_envs
 
-HOST = Host(cores=8, spare_cores=4, room=10**10, most_envs=64)
+HOST = Host(cores=8, room=10**10, most_envs=64)
 QUICK, COMPUTES, WAITS = Cost(1e-4, 1e-4, 10**6), Cost(0.02, 0.019, 10**6), Cost(0.1, 0.0001, 10**6)
 
 
@@ -25,7 +25,7 @@ QUICK, COMPUTES, WAITS = Cost(1e-4, 1e-4, 10**6), Cost(0.02, 0.019, 10**6), Cost
         (WAITS._replace(process_memory=10**9), {"actor.envs": 32}, 32, 10),
         (WAITS, {"actor.envs": 100}, 100, 100),
         (WAITS, {"env.kwargs": {"port": "$env"}}, 16, 16),
-        (Cost(0.02, 0.005, 10**6), {}, 15, 15),
+        (Cost(0.02, 0.005, 10**6), {}, 32, 32),
     ],
 )
 def test_the_workers_follow_the_cores_and_what_is_given(cost, given, envs, workers):
@@ -40,9 +40,8 @@ def test_quick_simulators_are_as_many_as_the_preset_says_and_memory_holds():
 
 def test_the_actors_of_a_host_divide_it(monkeypatch):
     monkeypatch.setattr(arranging, "cores", lambda: 8)
-    monkeypatch.setattr(arranging, "half_the_cores", lambda: 4)
     monkeypatch.setattr(arranging, "free_memory", lambda: 800)
-    assert Host.here(actors=4, most_envs=64) == Host(cores=2, spare_cores=1, room=100, most_envs=16)
+    assert Host.here(actors=4, most_envs=64) == Host(cores=2, room=100, most_envs=16)
 
 
 def settings_of(name, given=None, **kwargs):
