@@ -103,10 +103,11 @@ class SupervisedRole:
             self._handle.kill()
 
     def _start(self) -> None:
-        self._looked_at = time.monotonic()
+        self._looked_at: float = time.monotonic()
         self._restart_at: float | None = None
         self._was_frozen = self._had_lease = False
-        self._worked_for = self._suspended_for = self._leaseless_for = 0.0
+        self._suspended_for = self._leaseless_for = 0.0
+        self._worked_for: float = 0.0
         if self._first_lease_at is not None:
             seconds_used = self._seconds_used_before + self._looked_at - self._first_lease_at
             self.spec = replace(self.spec, seconds_used=seconds_used)

@@ -116,22 +116,26 @@ def plain_command(results: Results) -> None:
 def uneven(results: Results) -> None:
     """Compare an actor's steps a second with those of loops that need no policy and do not wait for each other."""
     cases: dict[str, dict[str, object]] = {"1 s resets": {"reset_wait": 1}, "steps of uneven length": {"uneven": True}}
-    for title, kwargs in cases.items():
-        _uneven(results, title, {"wait": 0.02, **kwargs})
+    for wait in (0.02, 0.1):
+        for title, kwargs in cases.items():
+            _uneven(results, f"of {1000 * wait:.0f} ms with {title}", {"wait": wait, **kwargs}, length=round(1 / wait))
 
 
-def _uneven(results: Results, title: str, kwargs: dict[str, object], count: int = 16, seconds: float = 10) -> None:
+def _uneven(results: Results, title: str, kwargs: dict[str, object], *, length: int) -> None:
+    """An episode has `length` steps."""
     task = "SlowPendulum-v1"
+    count = 16
+    seconds = 4 * results.seconds
     given = [f"env.kwargs.{name}={str(value).lower()}" for name, value in kwargs.items()]
-    given += [f"actor.envs={count}", "env.max_episode_steps=50", "replay.samples_per_insert=0"]
+    given += [f"actor.envs={count}", f"env.max_episode_steps={length}", "replay.samples_per_insert=0"]
 
     def loop(_: int) -> float:
-        env = gymnasium.make(task, max_episode_steps=50, **kwargs)  # type: ignore[arg-type]
+        env = gymnasium.make(task, max_episode_steps=length, **kwargs)  # type: ignore[arg-type]
         began = time.monotonic()
         steps = 0
         while time.monotonic() - began < seconds:
             env.reset()
-            steps += sum(1 for _ in range(50) if env.step(env.action_space.sample()))
+            steps += sum(1 for _ in range(length) if env.step(env.action_space.sample()))
         return steps / (time.monotonic() - began)
 
     def independent() -> float:
@@ -143,17 +147,17 @@ def _uneven(results: Results, title: str, kwargs: dict[str, object], count: int 
         with bench(task, *given) as setup, setup.learner(), open_actor(setup.run(), 0, Stop()) as actor:
 
             def ours() -> float:
-                """Time whole episodes, from one end of the first environment's to another."""
+                """Time whole rounds of episodes, so that each has its share of resets."""
                 marks = []
                 while len(marks) < 2 or marks[-1][0] - marks[0][0] < seconds:
                     before = actor.outbox.steps
                     actor.step()
-                    if actor.outbox.steps // (50 * count) > before // (50 * count):
+                    if actor.outbox.steps // (length * count) > before // (length * count):
                         marks.append((time.monotonic(), actor.outbox.steps))
                 return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
 
             turns = results.take_turns({"ours": ours, "loops": independent})
-    results.add(f"Actor, 16 simulators with {title}", "steps/s", turns["ours"], "independent loops", turns["loops"])
+    results.add(f"Actor, 16 simulators {title}", "steps/s", turns["ours"], "independent loops", turns["loops"])
 
 
 def solve(task: str, wait: float, assignments: Sequence[str], seed: int) -> Finish:
