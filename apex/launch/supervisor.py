@@ -85,12 +85,7 @@ class SupervisedRole:
             if now >= self._restart_at:
                 self._start()
         elif (ended := self.exit) is None:
-            # Only time in which the supervisor runs counts, since a scheduler may suspend the whole job.
-            elapsed = min(1.0, now - self._looked_at)
-            self._looked_at = now
-            if has_lease is not False and not is_starting:
-                self._worked_for += elapsed
-            self._kill_if_frozen(elapsed, has_lease)
+            self._watch(now, has_lease, is_starting=is_starting)
         elif ended.code:
             self._plan_restart(now, ended)
 
@@ -103,11 +98,10 @@ class SupervisedRole:
             self._handle.kill()
 
     def _start(self) -> None:
-        self._looked_at: float = time.monotonic()
+        self._looked_at = time.monotonic()
         self._restart_at: float | None = None
         self._was_frozen = self._had_lease = False
-        self._suspended_for = self._leaseless_for = 0.0
-        self._worked_for: float = 0.0
+        self._worked_for = self._suspended_for = self._leaseless_for = 0.0
         if self._first_lease_at is not None:
             seconds_used = self._seconds_used_before + self._looked_at - self._first_lease_at
             self.spec = replace(self.spec, seconds_used=seconds_used)
@@ -126,7 +120,13 @@ class SupervisedRole:
         log.warning("%s; restarting it in %g s", failure, pause)
         self._restart_at = now + pause
 
-    def _kill_if_frozen(self, elapsed: float, has_lease: bool | None) -> None:
+    def _watch(self, now: float, has_lease: bool | None, *, is_starting: bool) -> None:
+        """Count the time for which it works, and kill it if it is frozen."""
+        # Only time in which the supervisor runs counts, since a scheduler may suspend the whole job.
+        elapsed = min(1.0, now - self._looked_at)
+        self._looked_at = now
+        if has_lease is not False and not is_starting:
+            self._worked_for += elapsed
         self._had_lease = self._had_lease or bool(has_lease)
         has_lost_lease = self._had_lease and has_lease is False
         self._suspended_for = self._suspended_for + elapsed if self._handle.is_suspended() else 0

@@ -1,9 +1,12 @@
 """Timing in turns, and the results."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import psutil
 
 _Name = TypeVar("_Name")
 
@@ -43,6 +46,22 @@ class Results:
         )
         against = f"{_number(statistics.median(theirs))} ({peer})" if theirs else ""
         print(f"| {measure} | {_spread(ours)} {unit} | {against} | {_spread(ratios)} |", flush=True)
+
+
+@contextmanager
+def paused(pid: int) -> Iterator[None]:
+    """Suspend a process and all that it has started, so that work beside it takes none of its time."""
+    with ExitStack() as stack:
+        process = psutil.Process(pid)
+        for each in (process, *process.children(recursive=True)):
+            stack.callback(_unless_gone, each.resume)
+            _unless_gone(each.suspend)
+        yield
+
+
+def _unless_gone(signal: Callable[[], None]) -> None:
+    with suppress(psutil.NoSuchProcess):
+        signal()
 
 
 def _spread(values: list[float]) -> str:

@@ -19,7 +19,7 @@ from apex.evaluator.play import play
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark.measure import Results
+from scripts.benchmark.measure import Results, paused
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.training import fill_cache
 
@@ -56,18 +56,16 @@ def _race_apex(env: str, seed: int, goal: float, every: float) -> dict[str, floa
         train = psutil.Popen([*command, f"--redis={server.url}", f"--out={folder}/race"], stdout=log, stderr=log)
         try:
             while best < goal and _is_running_after(train, every):
-                paused_at, processes = time.monotonic(), [train, *train.children(recursive=True)]
-                _signal(processes, "suspend")
-                try:
+                paused_at = time.monotonic()
+                with paused(train.pid):
                     best = max(best, _greedy_score(Store(server.url)))
-                finally:
-                    _signal(processes, "resume")
                 started += time.monotonic() - paused_at
             if best < goal and "the run has ended" not in (output := Path(log.name).read_text()):
                 sys.exit(f"apex train failed:\n{output[-2000:]}")
             return {"seconds": time.monotonic() - started, "score": best}
         finally:
-            _signal([train], "terminate")
+            with suppress(psutil.NoSuchProcess):
+                train.terminate()
             train.wait()
 
 
@@ -75,12 +73,6 @@ def _is_running_after(process: psutil.Popen, seconds: float) -> bool:
     with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
         process.wait(seconds)
     return process.poll() is None and process.is_running()
-
-
-def _signal(processes: list[psutil.Process], action: str) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            getattr(process, action)()
 
 
 def _greedy_score(store: Store) -> float:

@@ -29,7 +29,7 @@ from apex.evaluator.play import play
 from apex.run.state import Run
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark.measure import Results
+from scripts.benchmark.measure import Results, paused
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
 from scripts.benchmark.training import fill_cache
@@ -172,14 +172,15 @@ def solve(task: str, wait: float, assignments: Sequence[str], seed: int) -> Fini
             subprocess.Popen([*command, *places, *options], stdout=log, stderr=log) as train,
         ):
             try:
-                return _watch(store, train, task)
+                return _watch(store, train, task, wait)
             except ChildProcessError:
                 sys.exit(f"apex train ended short of the goal:\n{Path(log.name).read_text()[-2000:]}")
             finally:
                 train.terminate()
 
 
-def _watch(store: Store, train: subprocess.Popen, task: str) -> Finish:
+def _watch(store: Store, train: subprocess.Popen, task: str, wait: float) -> Finish:
+    """Scoring is off the clock. A simulator's wait goes on through that pause, so half of one is charged for it."""
     run = None
     while not (run and run.progress().env_steps):
         _sleep(train, 0.02)
@@ -190,9 +191,11 @@ def _watch(store: Store, train: subprocess.Popen, task: str) -> Finish:
         _sleep(train, max(1.0, 0.03 * (time.monotonic() - started)))
         seconds = time.monotonic() - started
         progress = run.progress()
-        if _reaches_goal(run, task):
-            simulators = run.heartbeat("actor 0")["envs"]
-            return Finish(seconds, progress.env_steps, progress.learner_steps, simulators)
+        simulators = run.heartbeat("actor 0")["envs"]
+        with paused(train.pid):
+            if _reaches_goal(run, task):
+                return Finish(seconds, progress.env_steps, progress.learner_steps, simulators)
+        started = time.monotonic() - seconds - wait / 2
 
 
 def _sleep(train: subprocess.Popen, seconds: float) -> None:
