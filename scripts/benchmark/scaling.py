@@ -189,13 +189,13 @@ def _watch(store: Store, train: subprocess.Popen, task: str, wait: float) -> Fin
     started = time.monotonic()
     while True:
         _sleep(train, max(1.0, 0.03 * (time.monotonic() - started)))
-        seconds = time.monotonic() - started
-        progress = run.progress()
-        simulators = run.heartbeat("actor 0")["envs"]
         with paused(train.pid):
+            seconds = time.monotonic() - started
+            progress = run.progress()
+            simulators = run.heartbeat("actor 0")["envs"]
             if _reaches_goal(run, task):
                 return Finish(seconds, progress.env_steps, progress.learner_steps, simulators)
-        started = time.monotonic() - seconds - wait / 2
+            started = time.monotonic() - seconds - wait / 2
 
 
 def _sleep(train: subprocess.Popen, seconds: float) -> None:
