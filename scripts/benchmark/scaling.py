@@ -41,11 +41,10 @@ GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLand
 TASKS = ("CartPole-v1", "Pendulum-v1")
 EPISODES = {"Pendulum-v1": (30, 100)}
 """How many reach the goal first, and how many confirm it, if not 10 and 30. A pendulum's return follows its start."""
-PATIENCE = 4
+PATIENCE = 2.5
 """A peer is stopped after this many times apex's median."""
 BY_HAND = {
     "16 simulators": ["actor.envs=16"],
-    "64 simulators": ["actor.envs=64"],
     "64 at a ratio of 32": ["actor.envs=64", "replay.samples_per_insert=32"],
 }
 _MOST_SIDE_BY_SIDE = 4
