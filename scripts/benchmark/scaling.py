@@ -1,5 +1,6 @@
 """How much sooner more simulators bring a good policy, and what an actor makes of slow and uneven ones."""
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -47,6 +48,8 @@ BY_HAND = {
     "16 simulators": ["actor.envs=16"],
     "64 at a ratio of 32": ["actor.envs=64", "replay.samples_per_insert=32"],
 }
+MOST_SECONDS = {1: 1500, 4: 900, 16: 300, 64: 300}
+"""A run of the curve is stopped after this long, by its count of simulators. Its time is then only a lower bound."""
 _MOST_SIDE_BY_SIDE = 4
 """So few simulators leave the cores nearly idle, so that all seeds can run at once."""
 
@@ -66,7 +69,8 @@ def curve(results: Results) -> None:
         fill_cache(task)
         for count in COUNTS:
             with ThreadPoolExecutor(len(SEEDS) if count <= _MOST_SIDE_BY_SIDE else 1) as threads:
-                finishes = list(threads.map(partial(solve, task, 0.1, [f"actor.envs={count}"]), SEEDS))
+                run = partial(solve, task, 0.1, [f"actor.envs={count}"], limit=MOST_SECONDS[count])
+                finishes = list(threads.map(run, SEEDS))
             seconds = [finish.seconds for finish in finishes]
             times[task].append(seconds)
             results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", times[task][0], is_time=True)
@@ -159,7 +163,7 @@ def _uneven(results: Results, title: str, kwargs: dict[str, object], *, length: 
     results.add(f"Actor, 16 simulators {title}", "steps/s", turns["ours"], "independent loops", turns["loops"])
 
 
-def solve(task: str, wait: float, assignments: Sequence[str], seed: int) -> Finish:
+def solve(task: str, wait: float, assignments: Sequence[str], seed: int, limit: float = math.inf) -> Finish:
     """Run `apex train`, and score its newest weights on the task without the wait, until they reach the goal."""
     set_up_torch(threads=1, seed=0)
     options = [f"--set={each}" for each in (f"env.kwargs.wait={wait}", *assignments)]
@@ -171,14 +175,14 @@ def solve(task: str, wait: float, assignments: Sequence[str], seed: int) -> Fini
             subprocess.Popen([*command, *places, *options], stdout=log, stderr=log) as train,
         ):
             try:
-                return _watch(store, train, task, wait)
+                return _watch(store, train, task, wait, limit)
             except ChildProcessError:
                 sys.exit(f"apex train ended short of the goal:\n{Path(log.name).read_text()[-2000:]}")
             finally:
                 train.terminate()
 
 
-def _watch(store: Store, train: subprocess.Popen, task: str, wait: float) -> Finish:
+def _watch(store: Store, train: subprocess.Popen, task: str, wait: float, limit: float) -> Finish:
     """Scoring is off the clock. A simulator's wait goes on through that pause, so half of one is charged for it."""
     run = None
     while not (run and run.progress().env_steps):
@@ -192,8 +196,8 @@ def _watch(store: Store, train: subprocess.Popen, task: str, wait: float) -> Fin
             seconds = time.monotonic() - started
             progress = run.progress()
             simulators = run.heartbeat("actor 0")["envs"]
-            if _reaches_goal(run, task):
-                return Finish(seconds, progress.env_steps, progress.learner_steps, simulators)
+            if seconds >= limit or _reaches_goal(run, task):
+                return Finish(min(seconds, limit), progress.env_steps, progress.learner_steps, simulators)
             started = time.monotonic() - seconds - wait / 2
 
 
