@@ -37,7 +37,6 @@ from scripts.benchmark.training import fill_cache
 
 SIMULATOR = str(Path(__file__).parent / "workers" / "slow_simulator.py")
 SEEDS = (0, 1, 2)
-COUNTS = (1, 4, 16, 64)
 GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 200}
 TASKS = ("CartPole-v1", "Pendulum-v1")
 EPISODES = {"Pendulum-v1": (30, 100)}
@@ -48,10 +47,9 @@ BY_HAND = {
     "16 simulators": ["actor.envs=16"],
     "64 at a ratio of 32": ["actor.envs=64", "replay.samples_per_insert=32"],
 }
-MOST_SECONDS = {1: 1500, 4: 900, 16: 300, 64: 300}
+MOST_SECONDS = {1: 1500, 16: 300, 64: 300}
 """A run of the curve is stopped after this long, by its count of simulators. Its time is then only a lower bound."""
-_MOST_SIDE_BY_SIDE = 4
-"""So few simulators leave the cores nearly idle, so that all seeds can run at once."""
+COUNTS = tuple(MOST_SECONDS)
 
 
 class Finish(NamedTuple):
@@ -63,12 +61,13 @@ class Finish(NamedTuple):
 
 
 def curve(results: Results) -> None:
-    """Time 1, 4, 16 and 64 simulators that wait 100 ms a step, and draw the curve into runs/scaling.png."""
+    """Time 1, 16 and 64 simulators that wait 100 ms a step, and draw the curve into runs/scaling.png."""
     times: dict[str, list[list[float]]] = {task: [] for task in TASKS}
     for task in TASKS:
         fill_cache(task)
         for count in COUNTS:
-            with ThreadPoolExecutor(len(SEEDS) if count <= _MOST_SIDE_BY_SIDE else 1) as threads:
+            # One simulator leaves the cores nearly idle, so that all seeds can run at once.
+            with ThreadPoolExecutor(len(SEEDS) if count == 1 else 1) as threads:
                 run = partial(solve, task, 0.1, [f"actor.envs={count}"], limit=MOST_SECONDS[count])
                 finishes = list(threads.map(run, SEEDS))
             seconds = [finish.seconds for finish in finishes]

@@ -116,3 +116,19 @@ def test_a_priority_takes_effect_within_the_lag(url, name, lag):
         batches.update_priorities(ids[[item]], np.array([1e4 ** (item + 2)]))
         delays.append(next(4 * before for before in range(100) if (batches.next().data["x"] == item).all()))
     assert lag // 2 - 4 <= max(delays) <= lag
+
+
+@pytest.mark.parametrize(
+    ("most_per_call", "lag", "items"), [(1, 4096, 64), (8, 4096, 512), (64, 4096, 512), (8, 64, 32)]
+)
+def test_a_request_grows_with_the_updates_of_a_call_within_half_the_replay_and_the_lag(
+    url, name, most_per_call, lag, items
+):
+    replay = Replay.create(url, name, fields={"x": Field((), "int64")}, capacity=4096)
+    replay.add({"x": np.arange(1024)}, np.ones(1024))
+    sampler = Sampler(replay._storage, seed=0)
+    sampler.draw(1)
+    batches = Prefetcher(
+        replay._storage, sampler, InlineExecutor(), batch_size=4, priority_lag=lag, most_per_call=most_per_call
+    )
+    assert batches.next(1000).ids.size == items
