@@ -42,7 +42,7 @@ SMALL = {
 
 
 def test_pong_gets_the_gpu_preset_and_trains_by_replays_while_threads_bring_its_batches(store, name, tmp_path, caplog):
-    spec = plan(Overrides.load(flags=SMALL | {"env.id": "ALE/Pong-v5"}))
+    spec = plan(Overrides.load(flags=SMALL | {"env.id": "ALE/Pong-v5", "run.updates": 24}))
     assert spec.settings.run.preset == "atari-gpu"
     with (
         watching() as activity,
