@@ -48,8 +48,7 @@ BY_HAND = {
     "64 at a ratio of 32": ["actor.envs=64", "replay.samples_per_insert=32"],
 }
 MOST_SECONDS = {1: 1500, 16: 300, 64: 300}
-"""A run of the curve is stopped after this long, by its count of simulators. Its time is then only a lower bound."""
-COUNTS = tuple(MOST_SECONDS)
+"""A run of the curve is stopped after this long, by its count of simulators."""
 
 
 class Finish(NamedTuple):
@@ -58,35 +57,40 @@ class Finish(NamedTuple):
     steps: int
     updates: int
     simulators: int
+    is_solved: bool = True
+    """If not, the run was stopped, and its time is only a lower bound."""
 
 
 def curve(results: Results) -> None:
     """Time 1, 16 and 64 simulators that wait 100 ms a step, and draw the curve into runs/scaling.png."""
-    times: dict[str, list[list[float]]] = {task: [] for task in TASKS}
-    for task in TASKS:
+    curves: dict[str, dict[int, list[Finish]]] = {task: {} for task in TASKS}
+    for task, finishes in curves.items():
         fill_cache(task)
-        for count in COUNTS:
+        for count, limit in MOST_SECONDS.items():
             # One simulator leaves the cores nearly idle, so that all seeds can run at once.
             with ThreadPoolExecutor(len(SEEDS) if count == 1 else 1) as threads:
-                run = partial(solve, task, 0.1, [f"actor.envs={count}"], limit=MOST_SECONDS[count])
-                finishes = list(threads.map(run, SEEDS))
-            seconds = [finish.seconds for finish in finishes]
-            times[task].append(seconds)
-            results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", times[task][0], is_time=True)
-            results.rows[-1]["finishes"] = [finish._asdict() for finish in finishes]
-    draw(times, Path("runs/scaling.png"))
+                run = partial(solve, task, 0.1, [f"actor.envs={count}"], limit=limit)
+                finishes[count] = list(threads.map(run, SEEDS))
+            seconds, alone = ([finish.seconds for finish in finishes[each]] for each in (count, 1))
+            results.add(f"{task}, {count} at 100 ms", "s", seconds, "one", alone, is_time=True)
+            results.rows[-1]["finishes"] = [finish._asdict() for finish in finishes[count]]
+    draw(curves, Path("runs/scaling.png"))
 
 
-def draw(times: dict[str, list[list[float]]], path: Path) -> None:
-    """`times` has each seed's seconds, for each task and each of `COUNTS`."""
-    figure = Figure(figsize=(3.8 * len(times), 3), layout="constrained")
-    for axes, (task, seconds) in zip(figure.subplots(1, len(times), sharey=True), times.items(), strict=True):
-        medians = [median(each) for each in seconds]
-        axes.loglog(COUNTS, [medians[0] / count for count in COUNTS], "--", color="grey", label="in proportion")
-        axes.loglog(COUNTS, seconds, ".", color="C0", alpha=0.5)
-        axes.loglog(COUNTS, medians, color="C0", label="median of the seeds")
+def draw(curves: dict[str, dict[int, list[Finish]]], path: Path) -> None:
+    """`curves` has each seed's finish, by task and by count of simulators."""
+    figure = Figure(figsize=(3.8 * len(curves), 3.2), layout="constrained")
+    for axes, (task, finishes) in zip(figure.subplots(1, len(curves), sharey=True), curves.items(), strict=True):
+        counts = list(finishes)
+        medians = [median(finish.seconds for finish in each) for each in finishes.values()]
+        axes.loglog(counts, [medians[0] / count for count in counts], "--", color="grey", label="in proportion")
+        axes.loglog(counts, medians, color="C0", label="median")
+        for is_solved, style, label in ((True, "C0.", "a seed"), (False, "C3^", "stopped unsolved")):
+            points = [(n, each.seconds) for n in counts for each in finishes[n] if each.is_solved == is_solved]
+            if points:
+                axes.loglog(*zip(*points, strict=True), style, label=label)
         axes.set(title=f"{task}, to a score of {GOALS[task]}", xlabel="simulators of 100 ms a step", ylabel="seconds")
-        axes.set_xticks(COUNTS, map(str, COUNTS))
+        axes.set_xticks(counts, map(str, counts))
         axes.set_xticks([], minor=True)
         axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.label_outer()
@@ -195,8 +199,9 @@ def _watch(store: Store, train: subprocess.Popen, task: str, wait: float, limit:
             seconds = time.monotonic() - started
             progress = run.progress()
             simulators = run.heartbeat("actor 0")["envs"]
-            if seconds >= limit or _reaches_goal(run, task):
-                return Finish(min(seconds, limit), progress.env_steps, progress.learner_steps, simulators)
+            is_solved = _reaches_goal(run, task)
+            if is_solved or seconds >= limit:
+                return Finish(seconds, progress.env_steps, progress.learner_steps, simulators, is_solved)
             started = time.monotonic() - seconds - wait / 2
 
 
