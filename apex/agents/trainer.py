@@ -88,10 +88,8 @@ class Trainer:
                 self._calibrate(first_batch)
             self._update_statistics(first_batch, np.arange(weights.shape[1]) if ids is None else ids[0])
         result = PendingResult()
-        batches = (
-            [inputs] if count == 1 else zip(*(tensor.split_with_sizes([1] * count) for tensor in inputs), strict=True)
-        )
-        for step, batch in enumerate(batches, first_step):
+        parts = [[tensor] if count == 1 else tensor.split_with_sizes([1] * count) for tensor in inputs]
+        for step, batch in enumerate(zip(*parts, strict=True), first_step):
             self._update_once(paths, batch, step, result)
         if (first_step + count) % self._settings.target_every == 0 and not self._graph_updates_target:
             self._update_target()
