@@ -256,7 +256,8 @@ def _timed(call: Callable[[], object]) -> tuple[float, float]:
 
 
 def _sleeps() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    """Those of this thread, where the system tells them apart. Others also sleep while it only waits for a core."""
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

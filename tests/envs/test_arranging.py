@@ -1,5 +1,8 @@
 """How many environments an actor has, and where they step."""
 
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -51,6 +54,14 @@ def settings_of(name, given=None, **kwargs):
 def test_a_simulator_that_sleeps_is_found_to_wait():
     cost = measure(Builder(settings_of("Counter", wait=0.05).env))
     assert cost.seconds >= 0.05 and cost.cpu_seconds < 0.5 * cost.seconds
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a thread's own sleeps")
+def test_the_sleeps_of_other_threads_are_not_taken_for_the_simulators():
+    before = arranging._sleeps()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: [time.sleep(0.001) for _ in range(100)])
+    assert arranging._sleeps() - before < 50
 
 
 def test_a_simulator_that_has_had_its_one_start_in_this_process_is_timed_in_another(monkeypatch):
