@@ -68,9 +68,12 @@ class Client:
     """A connection to a run, for any number of episodes at once. Several threads may share it.
 
     The spaces are Gymnasium's, or dicts as the protocol has them. Neither the server nor the run need be there yet.
+    A `buffered` client keeps its steps until it next has to ask for an action, and then sends them together.
     """
 
-    def __init__(self, url: str, *, run: str = "default", observation_space: Any, action_space: Any) -> None:
+    def __init__(
+        self, url: str, *, run: str = "default", observation_space: Any, action_space: Any, buffered: bool = False
+    ) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,200}", run):
             raise ValueError(f"{run!r} is not a run's name: use 1 to 200 letters, digits, '_', '.' or '-'")
         host = re.sub(r"[^A-Za-z0-9_.-]", "-", socket.gethostname())[:60]
@@ -82,6 +85,8 @@ class Client:
         self._link = _Link(url, queue_key(run, f"answers:{self.name}"))
         self._ids = itertools.count(1)
         self._unanswered: dict[int, _Message] = {}
+        self._unsent: list[_Message] = []
+        self._is_buffered = buffered
         self._open: set[Episode] = set()
         self._changed = threading.Condition()
         self._is_listening = False
@@ -136,16 +141,25 @@ class Client:
         message.sent_at = time.monotonic()
         message.data = f"{PROTOCOL} {self.name} {message.id}\n{json.dumps(message.header)}\n".encode() + message.body
         self._unanswered[message.id] = message.episode._message = message
-        key = queue_key(self._run, message.queue)
-        self._link.send(("RPUSH", key, message.data))
-        if message.queue == "starts":
-            self._link.send(("EXPIRE", key, QUEUE_SECONDS))
+        self._unsent.append(message)
+        if not self._is_buffered or message.is_last or "ticket" not in message.header:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Send the steps that were kept back. One command for many costs both ends far less than one for each."""
+        unsent, self._unsent = self._unsent, []
+        for queue, messages in itertools.groupby(unsent, lambda message: message.queue):
+            key = queue_key(self._run, queue)
+            self._link.send(("RPUSH", key, *(message.data for message in messages)))
+            if queue == "starts":
+                self._link.send(("EXPIRE", key, QUEUE_SECONDS))
 
     def _wait(self, is_done: Callable[[], bool], timeout: float | None, told: _Message | None = None) -> None:
         """Wait until `is_done`. One of the waiting threads listens for all. The run's end is raised once for `told`."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         has_listened = False
         with self._changed:
+            self._flush()
             while not is_done():
                 self._raise_refusal()
                 if self._ending and has_listened and told and not told.knows_ending:

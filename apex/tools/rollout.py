@@ -107,7 +107,7 @@ def run_rollout(
         built = _open_envs(settings, actor, secrets.randbits(31) if seed is None else seed, hangs, stack)
         spaces = {"observation_space": built[0].env.observation_space, "action_space": built[0].env.action_space}
         try:
-            with Client(address.url, run=address.name, **spaces) as client:
+            with Client(address.url, run=address.name, buffered=True, **spaces) as client:
                 log.info("playing %d of %s in run %r, as %s", len(built), settings.id, address.name, client.name)
                 simulators = [_Simulator(env, index, client, hangs, greedy=greedy) for index, env in enumerate(built)]
                 _play(simulators, episodes or math.inf, stop, address.wait)

@@ -38,8 +38,8 @@ class Table:
         mailbox = Mailbox(self.store, self.name, "steps:0")
         self.episodes = OpenEpisodes(mailbox, self.spaces, self._settings.env, self._settings.actor, is_raw=True)
 
-    def client(self, url):
-        return Client(url, run=self.name, **self._given)
+    def client(self, url, **options):
+        return Client(url, run=self.name, **self._given, **options)
 
     def turn(self, times=2):
         for _ in range(times):
@@ -312,6 +312,35 @@ def test_every_waiting_thread_hears_that_the_run_has_ended(store, url, name):
         assert [type(wait.exception()) for wait in waits] == [RunEndedError] * 4
         with pytest.raises(TimeoutError, match="waited"):
             episodes[0].action(0.05)
+
+
+def test_a_buffered_client_sends_its_steps_in_order_when_it_asks_ends_an_episode_or_closes(store, url, name):
+    table = Table(store, name)
+
+    def rewards():
+        client._link.check_sends()
+        table.turn()
+        return [arrival.reward for arrival in table.arrivals]
+
+    with table.client(url, buffered=True) as client:
+        episodes = [client.start([0, 0]) for _ in range(3)]
+        client._link.check_sends()
+        table.turn()
+        for episode in episodes:
+            episode.action(5)
+        episodes[0].step([0, 1], 1)
+        episodes[1].step([0, 1], 2)
+        assert rewards() == []
+        with pytest.raises(TimeoutError):
+            episodes[0].action(0)
+        assert rewards() == [1, 2]
+        episodes[0].action(5)
+        episodes[0].step([0, 2], 3)
+        episodes[2].step([0, 1], 4, terminated=True)
+        assert rewards() == [1, 2, 3, 4]
+        episodes[1].action(5)
+        episodes[1].step([0, 2], 5)
+    assert rewards() == [1, 2, 3, 4, 5]
 
 
 def test_threads_share_a_client(store, url, name):
