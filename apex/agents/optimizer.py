@@ -31,8 +31,6 @@ class Optimizer:
         if spec.learning_rate is not None:
             settings = replace(settings, learning_rate=spec.learning_rate, final_learning_rate=None)
         self.every = spec.every
-        self.learning_rate = settings.learning_rate
-        self._rate = torch.tensor(self.learning_rate, dtype=torch.float32, device=device)
         self._parameters: list[Tensor] = list(spec.parameters)
         self._settings = settings
         self._states = [
@@ -41,12 +39,10 @@ class Optimizer:
             for parameter in self._parameters
         ]
 
-    def schedule(self, step: int) -> None:
-        """Set the learning rate for the update that follows `step` others."""
+    def learning_rate(self, step: int) -> float:
+        """The rate of the update that follows `step` others."""
         first, last = self._settings.learning_rate, self._settings.final_learning_rate
-        if last is not None:
-            self.learning_rate = first + (last - first) * min(1, step / self._settings.decay_updates)
-            self._rate.fill_(self.learning_rate)
+        return first if last is None else first + (last - first) * min(1, step / self._settings.decay_updates)
 
     def backward(self, loss: Tensor, *, is_alone: bool) -> Gradients:
         """Return the gradients of this optimizer's parameters. Unless it `is_alone`, the graph is kept for others."""
@@ -59,7 +55,7 @@ class Optimizer:
         return gradients
 
     @torch.no_grad()
-    def step(self, by_index: Gradients) -> None:
+    def step(self, by_index: Gradients, rate: Tensor) -> None:
         """Clip the gradients in place, and update the parameters that they are of."""
         gradients = list(by_index.values())
         parameters = [self._parameters[index] for index in by_index]
@@ -71,10 +67,10 @@ class Optimizer:
         names = (*_MOMENTS[self._settings.name], "step")
         first, second, steps = ([self._states[index][name] for index in by_index] for name in names)
         if self._settings.name == "adam":
-            _adam(parameters, gradients, first, second, [], steps, lr=self._rate, eps=self._settings.epsilon)
+            _adam(parameters, gradients, first, second, [], steps, lr=rate, eps=self._settings.epsilon)
         else:
             foreach("add_", steps, 1)
-            self._rmsprop(parameters, gradients, first, second)
+            self._rmsprop(parameters, gradients, first, second, rate)
 
     def state(self) -> Tensors:
         return {
@@ -94,7 +90,12 @@ class Optimizer:
             parameter.grad = None
 
     def _rmsprop(
-        self, parameters: list[Tensor], gradients: list[Tensor], squares: list[Tensor], means: list[Tensor]
+        self,
+        parameters: list[Tensor],
+        gradients: list[Tensor],
+        squares: list[Tensor],
+        means: list[Tensor],
+        rate: Tensor,
     ) -> None:
         """Centered RMSprop. torch's function reads the learning rate's value, so it cannot be traced."""
         share = 1 - self._settings.rmsprop_decay
@@ -102,4 +103,4 @@ class Optimizer:
         foreach("lerp_", means, gradients, share)
         deviations = foreach("sqrt", foreach("addcmul", squares, means, means, value=-1))
         foreach("add_", deviations, self._settings.epsilon)
-        foreach("addcdiv_", parameters, foreach("mul", gradients, self._rate), deviations, value=-1)
+        foreach("addcdiv_", parameters, foreach("mul", gradients, rate), deviations, value=-1)

@@ -1,8 +1,7 @@
 """Gradient descent on any agent's loss, with a target network. Shapes name K batches of B items."""
 
 import copy
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.optimizer import Gradients, Optimizer
 from apex.config.agents import AgentSettings, OptimizerSettings
 from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
-from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed
+from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed, scan
 from apex.replay.blocks import nest
 from apex.run.events import metric_name
 
@@ -27,7 +26,7 @@ Due = tuple[str, ...]
 """The names of the optimizers that step at an update."""
 
 _STATISTICS_EVERY = 16
-"""Updates between refreshes of the normalising statistics. They move slowly, and a refresh costs a small update."""
+"""Updates between refreshes of the normalising statistics. They move slowly."""
 
 
 class Trainer:
@@ -63,87 +62,96 @@ class Trainer:
         self._unpublished = unpublished
         self._settings = agent
         self._optimizers = {name: Optimizer(spec, optimizer, self.device) for name, spec in optimizers.items()}
-        self._step = torch.zeros((), dtype=torch.int64, device=self.device)  # A tensor, so one graph serves all steps.
         self._compiler: Compiler | None = None
         self._functions: dict[tuple[Due, int], TensorFunction] = {}
+        self._compiled_refresh: dict[int, TensorFunction] = {}
         self._metric_names: dict[Due, list[str]] = {}
         self._reached: dict[str, list[int]] = {}
 
     def update(
         self, data: Mapping[str, Array | Tensor], weights: Array, first_step: int, ids: Array | None = None
     ) -> "PendingResult":
-        """Take one update on each of K batches, where K is at most `updates_until_due(first_step)`.
+        """Take one update on each of K batches, exactly as K calls with one batch would.
 
         `data` has a column of [K, B, ...] for each field's path, and `weights` the importance weights, [K, B].
         `first_step` is the number of updates before these. By `ids`, [K, B], the statistics know an item again.
         """
-        count = len(weights)
-        if count > 1 and count > self.updates_until_due(first_step):
-            raise ValueError(f"{count} updates from step {first_step} would pass a refresh of the target or statistics")
+        steps = range(first_step, first_step + len(weights))
+        rates = np.array([[each.learning_rate(step) for each in self._optimizers.values()] for step in steps])
         paths = list(data)
-        inputs = [to_device(values, self.device) for values in (weights, *data.values())]
-        if first_step == 0 or (self._statistics and first_step % _STATISTICS_EVERY == 0):
-            first_batch = _first_batch(paths, inputs[1:])
-            if first_step == 0:
-                self._calibrate(first_batch)
-            self._update_statistics(first_batch, np.arange(weights.shape[1]) if ids is None else ids[0])
-        result = PendingResult()
-        parts = [[tensor] if count == 1 else tensor.split_with_sizes([1] * count) for tensor in inputs]
-        for step, batch in enumerate(zip(*parts, strict=True), first_step):
-            self._update_once(paths, batch, step, result)
-        if (first_step + count) % self._settings.target_every == 0 and not self._graph_updates_target:
-            self._update_target()
+        arrays = np.array(steps, np.int64), rates.astype(np.float32), weights, *data.values()
+        columns = [to_device(values, self.device) for values in arrays]
+        result = PendingResult(rates[:, 0].tolist())
+        for start, stop, due in self._stretches(steps):
+            rows = slice(start - first_step, stop - first_step)
+            inputs = columns if stop - start == len(steps) else [column[rows] for column in columns]
+            if self._refreshes_statistics(start):
+                item_ids = np.arange(weights.shape[1]) if ids is None else ids[rows.start]
+                first = [column[:1] for column in inputs[-len(paths) :]]
+                self._refresh_statistics(paths, item_ids, first, is_first=start == 0)
+            for values, *gradients in scan(self._function(due, paths), inputs):
+                result.add(values, self._metric_names[due])
+                if gradients:
+                    self._step_with_other_ranks(due, gradients, rates=inputs[1])
+            if self._refreshes_target(stop):
+                self._update_target()
         return result
 
-    def updates_until_due(self, step: int) -> float:
-        """How many updates can follow `step` others before the target or the statistics are to be refreshed."""
-        periods = []
-        if self._statistics:
-            periods.append(_STATISTICS_EVERY)
-        if not self._graph_updates_target:
-            periods.append(self._settings.target_every)
-        return min((period - step % period for period in periods), default=math.inf)
+    def _stretches(self, steps: range) -> Iterator[tuple[int, int, Due]]:
+        """Split the steps into stretches that are one function, with no work between. Yields each start and stop."""
+        start = steps.start
+        due = self._due(start)
+        for step in range(steps.start + 1, steps.stop + 1):
+            next_due = self._due(step)
+            has_work = self._refreshes_target(step) or self._refreshes_statistics(step) or has_ranks()
+            if has_work or next_due != due or step == steps.stop:
+                yield start, step, due
+                start, due = step, next_due
 
-    def _update_once(self, paths: list[str], inputs: Sequence[Tensor], step: int, result: "PendingResult") -> None:
-        """Set the tensors that vary with the step, and run `_learn` or its compiled code."""
-        self._step.fill_(step)
-        for optimizer in self._optimizers.values():
-            optimizer.schedule(step)
-        due = tuple(name for name, optimizer in self._optimizers.items() if step % optimizer.every == 0)
-        values, *gradients = self._function(due, paths)(*inputs)
-        result.add(values, self._metric_names[due], self._optimizers[""].learning_rate)
-        if gradients:
-            self._step_with_other_ranks(due, gradients)
+    def _due(self, step: int) -> Due:
+        return tuple(name for name, optimizer in self._optimizers.items() if step % optimizer.every == 0)
 
-    def _learn(self, due: Due, paths: list[str], weights: Tensor, *columns: Tensor) -> list[Tensor]:
+    def _refreshes_statistics(self, step: int) -> bool:
+        """Whether that happens once `step` updates have been taken."""
+        return step == 0 or (step % _STATISTICS_EVERY == 0 and bool(self._statistics))
+
+    def _refreshes_target(self, step: int) -> bool:
+        """Whether that happens outside `_learn`, once `step` updates have been taken."""
+        return step % self._settings.target_every == 0 and not self._graph_updates_target
+
+    def _learn(
+        self, due: Due, paths: list[str], steps: Tensor, rates: Tensor, weights: Tensor, *columns: Tensor
+    ) -> list[Tensor]:
         """One update, as a function that can be compiled. Returns the priorities and the metrics in one vector.
 
-        Its tensors are [1, B, ...], since compiled code drops that axis for free. With several ranks it stops before
+        Its tensors are [1, ...], since compiled code drops that axis for free. With several ranks it stops before
         the optimizers' steps, and returns the gradients too.
         """
         batch = _first_batch(paths, columns)
-        losses, priorities, metrics = self._forward(batch, weights[0])
+        step = steps[0]
+        losses, priorities, metrics = self._forward(batch, weights[0], step)
         values = torch.cat([priorities, torch.stack([metric.detach() for metric in metrics.values()])]).float()
         if list(metrics) != self._metric_names.get(due):
             check_names(self._name, metrics)
             self._metric_names[due] = list(metrics)
-        gradients = {name: self._backward(name, losses) for name in due}
+        gradients = {name: self._backward(name, losses, step) for name in due}
         if has_ranks():
             self._reached |= {name: list(each) for name, each in gradients.items()}
             return [values, *(gradient for each in gradients.values() for gradient in each.values())]
-        for name in due:
-            self._optimizers[name].step(gradients[name])
+        self._step(gradients, rates)
         if self._graph_updates_target:
             self._update_target()
         return [values]
 
-    def _forward(self, batch: Tree, weights: Tensor) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
+    def _forward(
+        self, batch: Tree, weights: Tensor, step: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
         """Call the agent's loss. Returns the loss of each optimizer, the priorities, and the metrics."""
         for layer in self._noisy_layers:
             layer.redraw()
         if self._rewards:
             batch = batch | {"n_step_return": self._rewards.normalize(batch["n_step_return"])}
-        found = self._loss(self.online, self.target, batch, self._step)
+        found = self._loss(self.online, self.target, batch, step)
         check_losses(self._name, found, len(weights))
         main = (found.per_item * weights).mean()
 
@@ -157,10 +165,10 @@ class Trainer:
         losses[""] = sum(auxiliary, main)
         return losses, found.priorities.detach().abs(), metrics
 
-    def _backward(self, name: str, losses: dict[str, Tensor]) -> Gradients:
+    def _backward(self, name: str, losses: dict[str, Tensor], step: Tensor) -> Gradients:
         if name not in losses:
             wanted = f"that loss at every update at which the optimizer {name!r} steps"
-            raise ContractError(self._name, f"no others[{name!r}] at step {int(self._step)}", wanted)
+            raise ContractError(self._name, f"no others[{name!r}] at step {int(step)}", wanted)
         gradients = self._optimizers[name].backward(losses[name], is_alone=len(self._optimizers) == 1)
         if not gradients:
             what = f"others[{name!r}]" if name else "per_item"
@@ -168,13 +176,18 @@ class Trainer:
             raise ContractError(self._name, f"no {what} with a gradient", wanted)
         return gradients
 
-    def _step_with_other_ranks(self, due: Due, gradients: Sequence[Tensor]) -> None:
+    def _step(self, gradients: dict[str, Gradients], rates: Tensor) -> None:
+        """Step the optimizers that have gradients. `rates` is [1, optimizers]."""
+        for index, (name, optimizer) in enumerate(self._optimizers.items()):
+            if name in gradients:
+                optimizer.step(gradients[name], rates[0, index])
+
+    def _step_with_other_ranks(self, due: Due, gradients: Sequence[Tensor], rates: Tensor) -> None:
         """Average the gradients, and step. It is never compiled, so the ranks' weights stay equal to the bit."""
         averaged = [gradient.clone() for gradient in gradients]
         average(averaged)
         remaining = iter(averaged)
-        for name in due:
-            self._optimizers[name].step({index: next(remaining) for index in self._reached[name]})
+        self._step({name: {index: next(remaining) for index in self._reached[name]} for name in due}, rates)
 
     @property
     def _graph_updates_target(self) -> bool:
@@ -194,26 +207,36 @@ class Trainer:
         for name, buffer in buffers.items():
             self.target.get_buffer(name).copy_(buffer)
 
-    def _calibrate(self, batch: Tree) -> None:
-        for encoder in self._encoders:
-            encoder.calibrate(batch["obs"])
-        self._copy_buffers()
+    def _refresh_statistics(self, paths: list[str], ids: Array, columns: list[Tensor], *, is_first: bool) -> None:
+        """Show a batch of [1, B, ...] to the statistics, if there are any. All ranks take those of rank 0."""
+        if is_first:
+            for encoder in self._encoders:
+                encoder.calibrate(_first_batch(paths, columns)["obs"])
+            self._copy_buffers()
+        refresh: TensorFunction = partial(self._update_statistics, paths)
+        if self._compiler and (self.is_compiled or self.is_replayed):  # The update gains more, and so goes first.
+            if len(paths) not in self._compiled_refresh:
+                self._compiled_refresh[len(paths)] = self._compiler.jit(refresh, owners=[self.online])
+            refresh = self._compiled_refresh[len(paths)]
+        refresh(to_device(ids, self.device), *columns)
+        copy_from_first(self._statistics)
 
-    def _update_statistics(self, batch: Tree, ids: Array) -> None:
-        """Refresh the statistics of observations and rewards, if there are any. All ranks take those of rank 0."""
+    def _update_statistics(self, paths: list[str], ids: Tensor, *columns: Tensor) -> list[Tensor]:
+        """Update those of observations and of rewards, as a function that can be compiled."""
+        batch = _first_batch(paths, columns)
         for encoder in self._encoders:
             encoder.update_statistics(batch["obs"])
         if self._rewards:
             returns = batch["n_step_return"].reshape(len(ids), -1)
             discounts = batch["discount"].reshape(len(ids), -1)
-            is_real = batch.get("mask", torch.ones_like(returns))
-            self._rewards.update(returns, discounts, to_device(ids, self.device), is_real)
-        copy_from_first(self._statistics)
+            self._rewards.update(returns, discounts, ids, batch.get("mask", torch.ones_like(returns)))
+        return []
 
     def compile(self, compiler: Compiler) -> None:
         """Let it replace the update with one graph for each set of optimizers that step together."""
         self._compiler = compiler
         self._functions = {}
+        self._compiled_refresh = {}
 
     @property
     def is_compiled(self) -> bool:
@@ -264,14 +287,15 @@ class Trainer:
 class PendingResult:
     """The priorities and metrics of K updates. Until it `is_ready`, reading it waits for the GPU, once for all K."""
 
-    def __init__(self) -> None:
-        self._updates: list[tuple[Tensor, list[str], float]] = []
+    def __init__(self, learning_rates: list[float]) -> None:
+        self._learning_rates = learning_rates
+        self._updates: list[tuple[Tensor, list[str]]] = []
         self._copied: torch.Event | None = None
 
-    def add(self, values: Tensor, metric_names: list[str], learning_rate: float) -> None:
+    def add(self, values: Tensor, metric_names: list[str]) -> None:
         """Start to bring an update's priorities and metrics to the host, before the next one overwrites them."""
         on_host = values if values.is_cpu else values.to("cpu", non_blocking=values.is_cuda)
-        self._updates.append((on_host, metric_names, learning_rate))
+        self._updates.append((on_host, metric_names))
         if values.is_cuda:
             self._copied = torch.cuda.current_stream(values.device).record_event()
 
@@ -294,7 +318,7 @@ class PendingResult:
         if self._copied:
             self._copied.synchronize()
         priorities, metrics = [], []
-        for tensor, names, learning_rate in self._updates:
+        for (tensor, names), learning_rate in zip(self._updates, self._learning_rates, strict=True):
             values = tensor.numpy()
             priorities.append(values[: -len(names)])
             metrics.append(dict(zip(names, values[-len(names) :].tolist(), strict=True)))
@@ -307,6 +331,8 @@ def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
     if isinstance(values, Tensor):
         return values
     tensor = torch.from_numpy(values)
+    if device.type == "cpu":
+        return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 

@@ -192,7 +192,7 @@ class LearnerSettings:
     """The most items that may be drawn before an update's new priorities take effect. More is faster. With 0, each
     batch is drawn only after the last one's priorities are stored. Unset, 4,096, or two batches if that is more."""
     updates_per_call: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, Tag.OPERATING | Tag.ADVANCED] = None
-    """The most updates that are taken in one go, with one write of their priorities. Unset, 8, or 1 in a serial run."""
+    """The most updates that are taken in one go, with one write of priorities. Unset, 32, or 1 in a serial run."""
     publish_every: Annotated[Count, Tag.OPERATING] = 20
     """Updates between publishing the weights."""
     publish_half: Annotated[bool, Tag.OPERATING | Tag.ADVANCED] = False
@@ -201,7 +201,7 @@ class LearnerSettings:
     """Seconds between rows of metrics.csv."""
 
     def most_per_call(self, *, is_serial: bool) -> int:
-        return self.updates_per_call or (1 if is_serial else 8)
+        return self.updates_per_call or (1 if is_serial else 32)
 
     @property
     def lag_in_items(self) -> int:

@@ -5,7 +5,7 @@ when it is needed, and falls back on eager code if a version of torch has change
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,20 @@ class Compiler:
     def close(self) -> None:
         if backend := vars(self).get("backend"):
             backend.close()
+
+
+def scan(function: TensorFunction, columns: Sequence["torch.Tensor"]) -> Iterator[Sequence["torch.Tensor"]]:
+    """Calls a function on each row of the columns in turn, as tensors of [1, ...], and yields each call's outputs.
+
+    Code that was compiled for the CPU takes all the rows before the first is yielded, without the interpreter lock.
+    """
+    rows = len(columns[0])
+    outputs = function.scan_at_once(columns) if hasattr(function, "scan_at_once") else []
+    yield from outputs
+    if len(outputs) < rows:
+        parts = [[column] if rows == 1 else column.split_with_sizes([1] * rows) for column in columns]
+        for row in list(zip(*parts, strict=True))[len(outputs) :]:
+            yield function(*row)
 
 
 def is_compiled(function: TensorFunction) -> bool:

@@ -1,21 +1,17 @@
 """Gets the machine code for a traced graph, from the cache or else from a child process, and loads it."""
 
-import ctypes
 import logging
 import os
 import subprocess
 import tempfile
 import threading
-import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from apex.core.files import try_lock
@@ -33,22 +29,16 @@ from apex.jit.cache import (
     has_cuda_toolkit,
     package_path,
 )
+from apex.jit.loading import CompiledGraph, load_package
 from apex.jit.tracing import Graph
 
 log = logging.getLogger(__name__)
 
-CompiledGraph = Callable[[list[Tensor]], list[Tensor]]
-
+SECONDS_BEFORE_COMPILING = 20.0
+"""Compiling costs about a minute of one core. Functions that have not yet used this much may never repay that."""
 _NICENESS = 10
 """On a busy core, this leaves nine tenths of the time to training."""
 _MEMORY = 2 << 30
-
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
 
 
 class Job(NamedTuple):
@@ -66,6 +56,8 @@ class Backend:
     def __init__(self, what: str, device: torch.device, *, wait: Callable[[], bool] | None = None) -> None:
         self.device = device
         self.wait = wait
+        self.seconds_left = 0.0 if wait or device.type == "cuda" else SECONDS_BEFORE_COMPILING
+        """For how long its functions are still to run eagerly, before any is compiled."""
         self._what = what
         self._executor = ThreadPoolExecutor(1)
         self._closed = threading.Event()
@@ -106,7 +98,7 @@ class Backend:
     def _load(self, job: Job) -> CompiledGraph | None:
         path = self._path(job)
         try:
-            code = _load_package(path, self.device, outputs=len(job.graph.outputs))
+            code = load_package(path, self.device, outputs=len(job.graph.outputs))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except Exception as error:
@@ -173,48 +165,3 @@ def matmul_precision(device: torch.device) -> str:
     """What `torch.get_float32_matmul_precision` would say. That one raises once `fp32_precision` has been set."""
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return {"tf32": "high", "bf16": "medium"}.get(library.matmul.fp32_precision, "highest")
-
-
-def _load_package(path: Path, device: torch.device, *, outputs: int) -> CompiledGraph:
-    """Loads a package as a function of tensors. A damaged file raises before any of its code has run."""
-    with zipfile.ZipFile(path) as package:
-        if damaged := package.testzip():
-            raise zipfile.BadZipFile(f"{damaged} has a wrong checksum")
-        names = package.namelist()
-        # That file lists the operators that the code can call only with the help of torch's loader.
-        if device.type == "cpu" and not any(name.endswith("wrapper.json") for name in names):
-            (library,) = (name for name in names if name.endswith(".so"))
-            return _UnlockedGraph(package.read(library), outputs)
-    # The public `aoti_load_package` would import the compiler, which takes seconds.
-    index = -1 if device.index is None else device.index
-    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).run
-
-
-class _UnlockedGraph:
-    """Calls the code through AOTInductor's C interface, without the interpreter lock.
-
-    torch's loader holds that lock, so sampling and renewing the lease would stand still during every update.
-    """
-
-    def __init__(self, code: bytes, outputs: int) -> None:
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            library = ctypes.CDLL(file.name)
-        self._to_capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
-        self._to_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
-        self._model = ctypes.c_void_p()
-        self._run = library.AOTInductorModelContainerRunSingleThreaded
-        pointer, size = ctypes.c_void_p, ctypes.c_size_t
-        self._run.argtypes = [pointer, pointer, size, pointer, size, pointer, pointer]
-        self._outputs = (ctypes.c_void_p * outputs)()
-        if library.AOTInductorModelContainerCreateWithDevice(ctypes.byref(self._model), size(1), b"cpu", None):
-            raise RuntimeError("the compiled code could not be set up")
-
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        handles = (ctypes.c_void_p * len(inputs))()
-        handles[:] = list(map(_pointer_in, self._to_capsules(inputs), repeat(None)))
-        if self._run(self._model, handles, len(inputs), self._outputs, len(self._outputs), None, None):
-            raise RuntimeError("the compiled code has failed")
-        outputs = [_capsule_of(handle, None, None) for handle in self._outputs]
-        return self._to_tensors(outputs)

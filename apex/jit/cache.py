@@ -37,7 +37,7 @@ def package_path(*description: object) -> Path:
     import torch
 
     processor = sorted(item for item in torch.cpu.get_capabilities().items() if not item[0].startswith("num_"))
-    recipe = Path(__file__).with_name("inductor.py").read_bytes()
+    recipe = [Path(__file__).with_name(name).read_bytes() for name in ("inductor.py", "scan.cpp")]
     identity = repr((recipe, torch.__version__, platform.libc_ver(), processor, description))
     return packages_folder() / f"{FORMAT}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.pt2"
 

@@ -7,7 +7,8 @@ from concurrent.futures import Future, wait
 import torch
 from torch import Tensor
 
-from apex.jit.backend import Backend, CompiledGraph
+from apex.jit.backend import Backend
+from apex.jit.loading import CompiledGraph, UnlockedGraph, contiguous
 from apex.jit.tracing import (
     Graph,
     TensorFunction,
@@ -19,8 +20,6 @@ from apex.jit.tracing import (
     trace,
 )
 
-SECONDS_BEFORE_COMPILING = 20.0
-"""Compiling costs about a minute of one core. A function that has not yet used this much may never repay that."""
 AUDIT_EVERY = 2_048
 """One call in so many is traced again, to notice a change that has come from outside, such as by the clock."""
 _WAITING_OPERATORS = {
@@ -49,9 +48,9 @@ class CompiledFunction:
         self._stage: TensorFunction = self._warm_up
         self._trace: Trace
         self._code: Future[CompiledGraph] | None = None
-        self._seconds_left = 0.0 if backend.wait or backend.device.type == "cuda" else SECONDS_BEFORE_COMPILING
         self._signature: list[object] = []
         self._cuda_graph: CudaGraph | None = None
+        self._unlocked: UnlockedGraph | None = None
         self._variables: dict[str, object] = {}
         self._calls = 0
 
@@ -69,6 +68,18 @@ class CompiledFunction:
         if self._calls % AUDIT_EVERY == 0 and (self.is_compiled or self.is_replayed):
             return self._audit(*arguments)
         return self._stage(*arguments)
+
+    def scan_at_once(self, columns: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """The outputs for as many of the columns' first rows as compiled code can take without coming back."""
+        rows = len(columns[0])
+        is_audited = self._calls % AUDIT_EVERY + rows >= AUDIT_EVERY
+        if not (self._unlocked and self.is_compiled) or is_audited:
+            return []
+        if [((1, *column.shape[1:]), column.dtype) for column in columns] != self._signature:
+            return []
+        outputs = self._unlocked.scan(columns, rows)
+        self._calls += len(outputs)
+        return outputs
 
     def _warm_up(self, *arguments: Tensor) -> Sequence[Tensor]:
         """A first call may set things up that later ones do not."""
@@ -133,7 +144,7 @@ class CompiledFunction:
         return outputs, traced
 
     def _await_code(self, *arguments: Tensor) -> Sequence[Tensor]:
-        if self._code is None and self._seconds_left <= 0:
+        if self._code is None and self._backend.seconds_left <= 0:
             self._code = self._backend.submit(self._trace.graph)
             while self._backend.wait and not self._code.done() and self._backend.wait():
                 wait([self._code], timeout=0.1)
@@ -146,12 +157,17 @@ class CompiledFunction:
             return self._stage(*arguments)
         started = time.monotonic()
         outputs = self._eager(*arguments)
-        self._seconds_left -= time.monotonic() - started
+        self._backend.seconds_left -= time.monotonic() - started
         return outputs
 
     def _switch_to(self, code: CompiledGraph) -> None:
         state = self._trace.state
-        compiled = self._on_device(lambda *arguments: code([*map(_contiguous, arguments), *state]))
+        compiled: TensorFunction
+        if isinstance(code, UnlockedGraph):
+            code.bind(state)
+            compiled = self._unlocked = code
+        else:
+            compiled = self._on_device(lambda *arguments: code([*map(contiguous, arguments), *state]))
         self._stage = self._or_eagerly(compiled)
         self._eager = self._function
         self.is_compiled = True
@@ -188,11 +204,6 @@ class CompiledFunction:
         self._backend.say_why_not(reason)
         self._stage = self._on_device(self._function)
         self.is_compiled = False
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    """As `Tensor.contiguous`, which would give the interpreter lock away even with nothing to do."""
-    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def _why_not_capturable(graph: Graph) -> str | None:

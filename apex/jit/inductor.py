@@ -1,6 +1,6 @@
 """Turns a traced graph into a package of machine code, with torch's ahead-of-time compiler, AOTInductor."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,8 @@ def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision
         inputs = [torch.empty_strided(i.shape, i.strides, dtype=i.dtype, device=i.device) for i in graph.inputs]
     # On a CPU, moving the channels of small images last and back costs more than it saves.
     options = _OPTIONS | {"layout_optimization": any(each.device.type != "cpu" for each in graph.inputs)}
-    with torch.no_grad(), _for_any_index(graph.inputs[0].device):
+    device = graph.inputs[0].device
+    with torch.no_grad(), _for_any_index(device), _with_scan() if device.type == "cpu" else nullcontext():
         program = torch.export.export(Interpreter(graph), tuple(inputs))
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
 
@@ -67,6 +68,17 @@ def _for_any_index(device: torch.device) -> AbstractContextManager[object]:
         return f"{kind}, {'this->device_idx_' if named == device else index}"
 
     return patch.object(CppWrapperCpu, "codegen_device", codegen_device)
+
+
+def _with_scan() -> AbstractContextManager[object]:
+    """Adds `scan.cpp` to the code."""
+    end: Any = CppWrapperCpu.generate_end
+
+    def generate_end(wrapper: CppWrapperCpu, code: Any) -> None:
+        end(wrapper, code)
+        code.splice(Path(__file__).with_name("scan.cpp").read_text())
+
+    return patch.object(CppWrapperCpu, "generate_end", generate_end)
 
 
 def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]) -> Tensor:

@@ -66,7 +66,7 @@ class Prefetcher:
     """Samples one replay, several batches per request. The next request runs on `executor` while those are used.
 
     An item's new priority thus counts from the request after next, so a request takes at most half of `priority_lag`,
-    and a sixteenth of the replay for each update of a call, up to half of it. `send` takes a request's columns to the
+    and a sixteenth of the replay for each update of a call. `send` takes a request's columns to the
     learner's device, on that executor too.
     """
 
@@ -120,7 +120,7 @@ class Prefetcher:
 
     @property
     def batches_per_request(self) -> int:
-        share = self.sampler.size * min(self._most_per_call / _REQUESTS_PER_REPLAY, 0.5)
+        share = self.sampler.size * self._most_per_call / _REQUESTS_PER_REPLAY
         power_of_two = (1 << int(share).bit_length()) // 2  # Few sizes of request, so that buffers are reused.
         return max(1, min(self._most_items, power_of_two) // self._batch_size)
 

@@ -86,11 +86,8 @@ class Updater:
 
     def _importance_weights(self, batches: Batches, least: Sequence[float]) -> Array:
         """[K, B]. Each batch has the beta of its update, and the `least` probability of any rank's share of it."""
-        weights = [
-            importance_weights(batches.probabilities[index], self.replay.beta_at(self.steps + index), least[index])
-            for index in range(len(least))
-        ]
-        return np.array(weights)
+        betas = np.array([self.replay.beta_at(self.steps + index) for index in range(len(least))])
+        return importance_weights(batches.probabilities, betas[:, None], np.array(least)[:, None])
 
     def _update_priorities(self, batches: Batches, result: PendingResult) -> None:
         """Write back the priorities that are ready. On a GPU the newest may wait a call, so that it stays busy."""
@@ -102,9 +99,10 @@ class Updater:
     def _write_back(self, first_step: int, batches: Batches, result: PendingResult) -> None:
         """Hand on the metrics and the priorities of one call's updates, unless one of those has diverged."""
         priorities = result.priorities
+        totals = priorities.sum(axis=1, dtype=float).tolist()
         for index, metrics in enumerate(result.metrics):
             losses = sum(value for name, value in metrics.items() if name.startswith("loss"))
-            if not math.isfinite(priorities[index].sum(dtype=float) + losses):
+            if not math.isfinite(totals[index] + losses):
                 raise DivergedError(f"the loss of update {first_step + index + 1:,}")
             self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
         self.dataset.update_priorities(batches, priorities)
@@ -149,13 +147,11 @@ class Learner:
         self.checkpointer.save_now(self.publisher.progress)
 
     def _updates_allowed(self, progress: RunProgress) -> int:
-        """K, cut so that the call ends where the next periodic event is due, or the rate limiter would step in."""
+        """K, cut so that the call ends where a checkpoint or an evaluation is due, or the rate limiter steps in."""
         if self.updater.most_per_call == 1:
             return 1
         limits = [
             self.updater.most_per_call,
-            self.updater.trainer.updates_until_due(progress.learner_steps),
-            self.publisher.updates_until_due(progress),
             self.checkpointer.updates_until_due(progress),
             self.selector.updates_until_due(progress),
             self.stop_conditions.updates_left(progress),

@@ -57,12 +57,11 @@ class Publisher:
 
     def publish(self, steps: int) -> None:
         """Leave the count of updates for the next `exchange`, and the weights too if they are due."""
+        every = self._settings.publish_every
+        is_due = steps // every > self._steps // every
         self._steps = steps
-        if steps % self._settings.publish_every == 0 and steps >= self._warm_start:
+        if is_due and steps >= self._warm_start:
             self._offer_weights()
-
-    def updates_until_due(self, progress: RunProgress) -> int:
-        return self._settings.publish_every - progress.learner_steps % self._settings.publish_every
 
     def exchange(self) -> None:
         """Send the counts and any new weights, and read the run's progress."""

@@ -44,9 +44,9 @@ class Batch:
     """Importance weights, divided by the batch's largest."""
 
 
-def importance_weights(probabilities: Array, beta: float, least: float | None = None) -> Array:
+def importance_weights(probabilities: Array, beta: float | Array, least: Array | None = None) -> Array:
     """`(N * p) ** -beta` over that of the `least` probable item, in which N cancels (Schaul et al., 2016)."""
-    weights: Array = ((least or probabilities.min()) / probabilities) ** beta
+    weights: Array = ((probabilities.min() if least is None else least) / probabilities) ** beta
     return weights.astype(np.float32)
 
 

@@ -133,7 +133,7 @@ def test_the_optimizer_steps_as_torchs_own_class_does(name, twin):
     )
     for step in range(3):
         theirs.grad = torch.tensor([1.0, -2.0, step])
-        optimizer.step({0: theirs.grad.clone()})
+        optimizer.step({0: theirs.grad.clone()}, torch.tensor(optimizer.learning_rate(step)))
         twin.step()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
 
@@ -143,16 +143,16 @@ def stacked(batches):
 
 
 @pytest.mark.parametrize(
-    ("spaces", "settings", "counts"),
+    ("spaces", "settings"),
     [
-        (VECTORS, {"target_every": 7}, [7, 7, 2, 5, 7, 4, 3, 1]),
-        (LEVERS, {"dpg": {}, "target_every": 1, "target_rate": 0.1}, [10, 6, 10, 6, 4]),
-        (LEVERS, {"sac": {}, "target_every": 1, "target_rate": 0.1}, [10, 6, 10, 6, 4]),
+        (VECTORS, {"target_every": 7}),
+        (LEVERS, {"dpg": {}, "target_every": 1, "target_rate": 0.1}),
+        (LEVERS, {"sac": {}, "target_every": 1, "target_rate": 0.1}),
     ],
     ids=["dqn", "dpg", "sac"],
 )
-def test_k_batches_in_one_call_equal_k_single_updates_to_the_bit(spaces, settings, counts):
-    """The calls end at the target's copies, unless each update has one, and at the statistics' refresh every 16."""
+def test_k_batches_in_one_call_equal_k_single_updates_to_the_bit(spaces, settings):
+    """The calls pass over the target's copies, and over the statistics' refresh every 16."""
     batches = [random_batch(spaces, 5, seed) for seed in range(36)]
     weights = np.random.default_rng(0).random((36, 5), np.float32)
     ids = 10 * np.arange(36 * 5).reshape(36, 5)
@@ -161,21 +161,10 @@ def test_k_batches_in_one_call_equal_k_single_updates_to_the_bit(spaces, setting
         network = NetworkSettings(width=8, normalize_observations=True)
         agent = make_agent(spaces, network, normalize_rewards=True, **settings)
         trainer = agent.make_trainer(OptimizerSettings(final_learning_rate=0, decay_updates=50, clip_norm=1))
-        results, step = [], 0
-        while step < 36:
-            part = slice(step, step + min(most, trainer.updates_until_due(step)))
-            results.append(trainer.update(stacked(batches[part]), weights[part], step, ids[part]))
-            step = part.stop
+        parts = [slice(step, step + most) for step in range(0, 36, most)]
+        results = [trainer.update(stacked(batches[part]), weights[part], part.start, ids[part]) for part in parts]
         priorities = np.concatenate([result.priorities for result in results])
         metrics = [each for result in results for each in result.metrics]
-        return [len(result.metrics) for result in results], (priorities, metrics, trainer.state())
+        return priorities, metrics, trainer.state()
 
-    found_counts, found = train(10)
-    assert found_counts == counts
-    np.testing.assert_equal(found, train(1)[1])
-
-
-def test_a_call_that_would_skip_the_targets_copy_is_refused():
-    trainer = make_agent(target_every=4).make_trainer(OptimizerSettings())
-    with pytest.raises(ValueError, match="2 updates from step 3"):
-        trainer.update(stacked([BATCH, BATCH]), np.ones((2, 5), np.float32), 3)
+    np.testing.assert_equal(train(10), train(1))

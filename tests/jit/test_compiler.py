@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
-from apex.config.agents import OptimizerSettings
-from apex.jit import Compiler, cache
+from apex.config.agents import NetworkSettings, OptimizerSettings
+from apex.jit import Compiler, cache, scan
 from tests.agents.test_own_agents import Sac, own_registry, trainer_of  # noqa: F401
 from tests.support.agents import LEVERS, VECTORS, make_agent, random_batch, update
 from tests.support.processes import is_gone, wait_for
@@ -74,9 +74,53 @@ def assert_accumulates(run, calls=6):
     assert [run(torch.ones(3))[0].tolist() for _ in range(calls)] == [[2.0 * (n + 1)] * 3 for n in range(calls)]
 
 
+def test_a_scan_takes_the_rows_in_order_also_across_an_audit(compiler, monkeypatch):
+    monkeypatch.setattr("apex.jit.function.AUDIT_EVERY", 23)
+    total = torch.zeros(3)
+    rows = torch.arange(120.0).reshape(3, 40).T  # Not contiguous.
+    with waiting() as waits:
+        run = waits.jit(lambda x: [total.add_(x[0]) * 2, x + 1], [])
+        found = [outputs for part in rows[:30].split(5) for outputs in scan(run, [part])]
+        found += run.scan_at_once([rows[30:]])
+        assert run.scan_at_once([rows[:2, :2]]) == []
+    torch.testing.assert_close(torch.stack([doubled for doubled, _ in found]), 2 * rows.cumsum(0))
+    torch.testing.assert_close(torch.cat([raised for _, raised in found]), rows + 1)
+
+
+def test_a_scan_stops_at_the_row_that_fails_with_the_eager_error(compiler):
+    table = torch.arange(3.0)
+    found = []
+    with waiting() as waits:
+        run = waits.jit(lambda index: [table[index] + 1], [])
+        list(scan(run, [torch.zeros(5, dtype=torch.int64)]))
+        assert run.is_compiled
+        with pytest.raises(IndexError, match="index 7"):
+            for (value,) in scan(run, [torch.tensor([2, 1, 7, 0])]):
+                found += value.tolist()
+    assert found == [3, 2]
+
+
+def test_compiled_calls_of_many_updates_and_their_statistics_follow_eager_single_ones(compiler):
+    network = NetworkSettings(width=8, layers=1, normalize_observations=True)
+    agent = make_agent(VECTORS, network, normalize_rewards=True, noisy=False, head="scalar", target_every=7)
+    optimizer = OptimizerSettings(final_learning_rate=1e-4, decay_updates=150, epsilon=1e-4)
+    batches = [random_batch(VECTORS, 16, step) for step in range(120)]
+    eager, compiled = agent.make_trainer(optimizer), agent.make_trainer(optimizer)
+    compiled.restore(eager.state())
+    wanted = [update(eager, batch, step).priorities for step, batch in enumerate(batches)]
+    found = []
+    with waiting() as waits:
+        compiled.compile(waits)
+        for step in range(0, 120, 20):
+            data = {path: np.stack([batch[path] for batch in batches[step : step + 20]]) for path in batches[0]}
+            found += list(compiled.update(data, np.ones((20, 16), np.float32), step).priorities)
+    assert compiled.is_compiled and [each.is_compiled for each in compiled._compiled_refresh.values()] == [True]
+    torch.testing.assert_close((found, compiled.state()), (wanted, eager.state()), rtol=1e-3, atol=1e-4)
+
+
 def test_it_compiles_aside_over_a_damaged_file_and_then_needs_no_compiler(compiler, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("apex.jit.function.SECONDS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr("apex.jit.backend.SECONDS_BEFORE_COMPILING", 0)
     monkeypatch.setattr("apex.jit.backend._NICENESS", 0)  # Or the other tests would starve it.
     monkeypatch.setattr("apex.jit.backend.package_path", lambda *_: path)
     (path := cache.packages_folder() / "it.pt2").parent.mkdir(parents=True)

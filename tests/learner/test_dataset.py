@@ -119,11 +119,9 @@ def test_a_priority_takes_effect_within_the_lag(url, name, lag):
 
 
 @pytest.mark.parametrize(
-    ("most_per_call", "lag", "items"), [(1, 4096, 64), (8, 4096, 512), (64, 4096, 512), (8, 64, 32)]
+    ("most_per_call", "lag", "items"), [(1, 4096, 64), (8, 4096, 512), (64, 4096, 2048), (8, 64, 32)]
 )
-def test_a_request_grows_with_the_updates_of_a_call_within_half_the_replay_and_the_lag(
-    url, name, most_per_call, lag, items
-):
+def test_a_request_grows_with_the_updates_of_a_call_within_half_the_lag(url, name, most_per_call, lag, items):
     replay = Replay.create(url, name, fields={"x": Field((), "int64")}, capacity=4096)
     replay.add({"x": np.arange(1024)}, np.ones(1024))
     sampler = Sampler(replay._storage, seed=0)

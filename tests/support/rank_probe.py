@@ -38,7 +38,7 @@ def train(ranks, *, calibrates=False, kind="dqn", most_per_call=1):
     source = SimpleNamespace(next=lambda count: batches.pop(0), update_priorities=lambda *_: None, reads_ahead=True)
     updater = Updater(source, trainer, ranks, ReplaySettings(), 0)
     while updater.steps < 5:
-        updater.update(min(most_per_call, trainer.updates_until_due(updater.steps)))
+        updater.update(most_per_call)
     return trainer.state()
 
 

@@ -27,6 +27,8 @@ def load_weights(network: nn.Module, weights: Tensors, *, optional: tuple[str, .
 
 def to_array(tensor: Tensor) -> Array:
     """A contiguous copy."""
+    if tensor.is_cpu:  # torch's own copy would give the interpreter lock away for each tensor.
+        return tensor.numpy(force=True).copy()
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).numpy()
 
 
