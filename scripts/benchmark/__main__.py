@@ -19,7 +19,7 @@ from apex.config.sources import library_versions
 from apex.core.host import cores
 from apex.store.connection import Store
 from apex.store.server import LocalServer
-from scripts.benchmark import clients, compilers, loops, race, replays, scaling, training
+from scripts.benchmark import clients, compilers, loops, race, replays, scaling, staleness, training
 from scripts.benchmark.measure import Results
 
 PARTS: dict[str, Callable[[Results], None]] = {
@@ -28,10 +28,13 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "growth": replays.as_it_grows,
     "memory": loops.memory,
     "loops": loops.on_the_cpu,
+    "learner": loops.compiled_learner,
+    "staleness": staleness.against_single_updates,
     "native": loops.on_native_simulators,
     "compilers": compilers.against_torch_compile,
     "clients": clients.clients,
     "train": training.whole_runs,
+    "commit": training.against_commit,
     "evaluating": training.cost_of_evaluating,
     "updates": training.against_sbx,
     "race": partial(race.race, peer="SBX"),
@@ -48,7 +51,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="of one turn")
-    parser.add_argument("--against", metavar="COMMIT", help="also compare `train` with this commit")
+    parser.add_argument("--against", metavar="COMMIT", help="what the part `commit` compares with")
     parser.add_argument("--json", type=Path, default=Path("runs/benchmark.json"))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -20,7 +20,7 @@ from apex.config.resolving import RunSpec
 from apex.config.sources import Overrides
 from apex.core.host import cache_folder
 from apex.jit import Compiler, TensorFunction
-from apex.jit.backend import CompiledGraph
+from apex.jit.loading import CompiledGraph
 from apex.jit.tracing import Graph
 from apex.launch.planning import plan
 from apex.learner.build import build_trainer

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import numpy as np
+import torch
 
 from apex.actor.build import open_actor
 from apex.actor.local_envs import envs_of
@@ -72,24 +73,29 @@ def actor_rates(
     results.add(f"Actor, {title}", "steps/s", turns["real"], "a bare loop", turns["bare"])
 
 
-def learner_rates(results: Results, title: str, env: str, assignments: Sequence[str], items: int) -> None:
+def learner_rates(
+    results: Results, title: str, env: str, assignments: Sequence[str], items: int, per_call: int = 1
+) -> None:
+    """The bare side takes `per_call` updates in one go, and never refreshes the statistics or the target."""
     with bench(env, "replay.samples_per_insert=0", *assignments) as setup:
         setup.fill(items)
         settings = setup.spec.settings
         trainer = build_trainer(settings, setup.spec.spaces, seed=0)
         batch = Sampler(setup.run().storage, resident=False).sample(settings.learner.batch_size, beta=0.4)
-        data = {path: column[None] for path, column in DeviceTransfer(trainer.device).send(batch.data).items()}
+        columns = DeviceTransfer(trainer.device).send(batch.data)
+        data = {path: torch.stack([column] * per_call) for path, column in columns.items()}
+        weights = np.stack([batch.weights] * per_call)
         updates = []
         if settings.learner.compile:
             trainer.compile(Compiler("the update", trainer.device, wait=lambda: True))
 
         def bare_update() -> None:
-            updates.append(trainer.update(data, batch.weights[None], 1))
+            updates.append(trainer.update(data, weights, 1))
             if len(updates) > 1:  # As in the learner, a GPU may be one update behind.
                 np.asarray(updates.pop(0).priorities)
 
         real = partial(setup.updates_per_second, 2 * results.seconds)
-        turns = results.take_turns({"real": real, "bare": partial(rate, bare_update, 2 * results.seconds)})
+        turns = results.take_turns({"real": real, "bare": lambda: per_call * rate(bare_update, 2 * results.seconds)})
     results.add(f"Learner, {title}", "updates/s", turns["real"], "one batch in memory", turns["bare"])
 
 
@@ -98,6 +104,17 @@ def on_the_cpu(results: Results) -> None:
         assignments = [f"run.preset={preset}", "learner.device=cpu", "learner.compile=false", "actor.compile=false"]
         actor_rates(results, f"`{preset}`", env, assignments)
         learner_rates(results, f"`{preset}`", env, assignments, items)
+
+
+def compiled_learner(results: Results) -> None:
+    collect_less_garbage()  # As the learner's own process does.
+    assignments = ["learner.device=cpu", "learner.compile=true", "actor.compile=false"]
+    for preset, env, items in (
+        ("control", "LunarLander-v3", 2_000),
+        ("control", "LunarLander-v3", 100_000),
+        ("sac", "Hopper-v5", 2_000),
+    ):
+        learner_rates(results, f"`{preset}`, compiled, {items:,} items", env, assignments, items, per_call=15)
 
 
 def on_native_simulators(results: Results) -> None:
@@ -110,8 +127,6 @@ def on_native_simulators(results: Results) -> None:
 
 
 def on_a_gpu(results: Results) -> None:
-    import torch
-
     results.versions["GPU"] = torch.cuda.get_device_name(choose_device("cuda"))
     game = "ALE/SpaceInvaders-v5"
     tasks = {"sac": "HalfCheetah-v5"} | dict.fromkeys(("atari-gpu", "rainbow-iqn", "btr", "apex-dqn"), game)

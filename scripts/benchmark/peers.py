@@ -11,8 +11,8 @@ from typing import Any
 PEERS = {
     "cpprb": ["cpprb>=11,<12"],
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "numpy<2"],
-    "sb3": ["stable-baselines3>=2.7,<3", "torch==2.13.0", "box2d", "pygame-ce"],
-    "sbx": ["sbx-rl>=0.28,<0.29", "torch==2.13.0", "box2d", "pygame-ce"],
+    "sb3": ["stable-baselines3>=2.7,<3", "torch==2.13.0", "box2d", "pygame-ce", "gymnasium[mujoco]"],
+    "sbx": ["sbx-rl>=0.28,<0.29", "torch==2.13.0", "box2d", "pygame-ce", "gymnasium[mujoco]"],
     "torchrl": ["torchrl>=0.15,<0.16", "torch==2.14.1", "redis[hiredis]"],
 }
 _HOME = Path(sys.prefix, "peers")

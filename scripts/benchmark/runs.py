@@ -40,7 +40,7 @@ class Bench:
     def updates_per_second(self, seconds: float) -> float:
         """Of a learner without actors. It is opened anew, so that its threads do not slow a peer's turns."""
         with self.learner() as learner:
-            for _ in range(8):
+            for _ in range(8):  # Until the update and the statistics have been traced.
                 learner.step()
             rate(learner.step, seconds)  # Until most items are resident.
             before = learner.updater.steps

@@ -1,46 +1,29 @@
 """How much sooner more simulators bring a good policy, and what an actor makes of slow and uneven ones."""
 
 import math
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import NamedTuple
 
 import gymnasium
 from matplotlib.figure import Figure
 
 from apex.actor.build import open_actor
-from apex.actor.local_envs import envs_of
-from apex.agents.devices import choose_device, set_up_torch
-from apex.agents.registry import make_agent
-from apex.config.sections import EnvSettings
-from apex.config.settings import Settings
 from apex.core.signals import Stop
 from apex.envs.isolation import import_user_code, isolate_global_state
-from apex.errors import NotFoundError
-from apex.evaluator.play import play
-from apex.run.state import Run
-from apex.store.connection import Store
-from apex.store.server import LocalServer
+from scripts.benchmark.goals import GOALS, SEEDS, episode_seeds, reaches_goal, training
 from scripts.benchmark.measure import Results, paused
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
 from scripts.benchmark.training import fill_cache
 
 SIMULATOR = str(Path(__file__).parent / "workers" / "slow_simulator.py")
-SEEDS = (0, 1, 2)
-GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 200}
 TASKS = ("CartPole-v1", "Pendulum-v1")
-EPISODES = {"Pendulum-v1": (30, 100)}
-"""How many reach the goal first, and how many confirm it, if not 10 and 30. A pendulum's return follows its start."""
 PATIENCE = 2.5
 """A peer is stopped after this many times apex's median."""
 BY_HAND = {
@@ -115,7 +98,7 @@ def plain_command(results: Results) -> None:
             with closing(Worker("sb3")) as sb3:
                 results.versions["SB3"] = sb3.version
                 ask = partial(sb3.ask, "scale", algorithm, task, 0.02, simulators)
-                theirs = [ask(seed, GOALS[task], _seeds(task), limit) for seed in SEEDS]
+                theirs = [ask(seed, GOALS[task], episode_seeds(task), limit) for seed in SEEDS]
             results.add(title, "s", seconds, f"SB3's {algorithm}, stopped at {limit:.0f} s", theirs, is_time=True)
 
 
@@ -168,64 +151,18 @@ def _uneven(results: Results, title: str, kwargs: dict[str, object], *, length: 
 
 def solve(task: str, wait: float, assignments: Sequence[str], seed: int, limit: float = math.inf) -> Finish:
     """Run `apex train`, and score its newest weights on the task without the wait, until they reach the goal."""
-    set_up_torch(threads=1, seed=0)
     options = [f"--set={each}" for each in (f"env.kwargs.wait={wait}", *assignments)]
-    command = [sys.executable, "-m", "apex", "train", f"--import={SIMULATOR}", f"--env=Slow{task}", f"--seed={seed}"]
-    with LocalServer() as server, tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        places = ["--device=cpu", f"--redis={server.url}", f"--out={folder}/scaling"]
-        with (
-            closing(Store(server.url)) as store,
-            subprocess.Popen([*command, *places, *options], stdout=log, stderr=log) as train,
-        ):
-            try:
-                return _watch(store, train, task, wait, limit)
-            except ChildProcessError:
-                sys.exit(f"apex train ended short of the goal:\n{Path(log.name).read_text()[-2000:]}")
-            finally:
-                train.terminate()
-
-
-def _watch(store: Store, train: subprocess.Popen, task: str, wait: float, limit: float) -> Finish:
-    """Scoring is off the clock. A simulator's wait goes on through that pause, so half of one is charged for it."""
-    run = None
-    while not (run and run.progress().env_steps):
-        _sleep(train, 0.02)
-        with suppress(NotFoundError):
-            run = run or Run.open(store, "scaling")
-    started = time.monotonic()
-    while True:
-        _sleep(train, max(1.0, 0.03 * (time.monotonic() - started)))
-        with paused(train.pid):
-            seconds = time.monotonic() - started
-            progress = run.progress()
-            simulators = run.heartbeat("actor 0")["envs"]
-            is_solved = _reaches_goal(run, task)
-            if is_solved or seconds >= limit:
-                return Finish(seconds, progress.env_steps, progress.learner_steps, simulators, is_solved)
-            started = time.monotonic() - seconds - wait / 2
-
-
-def _sleep(train: subprocess.Popen, seconds: float) -> None:
-    if train.poll() is not None:
-        raise ChildProcessError
-    time.sleep(seconds)
-
-
-def _seeds(task: str) -> list[list[int]]:
-    first, further = EPISODES.get(task, (10, 30))
-    return [list(range(1000, 1000 + first)), list(range(2000, 2000 + further))]
-
-
-def _reaches_goal(run: Run, task: str) -> bool:
-    """Whether the newest weights reach it on some episodes, and then on more."""
-    weights = run.weights()
-    if not weights:
-        return False
-    settings = replace(Settings.from_sections(run.manifest.settings), env=EnvSettings(task))
-    for seeds in _seeds(task):
-        with closing(envs_of(run.manifest, settings, seeds)) as envs:
-            policy = make_agent(settings, envs.spaces, choose_device("cpu")).make_greedy_policy(epsilon=0, seed=0)
-            policy.load(weights.tensors)
-            if fmean(each.score for each in play(envs, policy, len(seeds), on_step=lambda _: True)) < GOALS[task]:
-                return False
-    return True
+    with training([f"--import={SIMULATOR}", f"--env=Slow{task}", f"--seed={seed}", *options]) as train:
+        run = train.await_first_step()
+        started = time.monotonic()
+        while True:
+            train.sleep(max(1.0, 0.03 * (time.monotonic() - started)))
+            with paused(train.process.pid):
+                seconds = time.monotonic() - started
+                progress = run.progress()
+                simulators = run.heartbeat("actor 0")["envs"]
+                is_solved = reaches_goal(run, task)
+                if is_solved or seconds >= limit:
+                    return Finish(seconds, progress.env_steps, progress.learner_steps, simulators, is_solved)
+                # Scoring is off the clock. A simulator's wait goes on through it, so half of one is charged.
+                started = time.monotonic() - seconds - wait / 2

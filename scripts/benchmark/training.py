@@ -4,6 +4,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -21,31 +22,61 @@ TASKS = {
     "minatar": ("MinAtar/Breakout-v0", 25_000),
 }
 """The environment of each preset, and the steps of a run."""
+COMPARED = {"CartPole-v1": 50_000, "LunarLander-v3": 40_000, "Hopper-v5": 8_000, "ALE/Pong-v5": 16_000}
+"""The steps of a run on each environment, in a comparison with a commit."""
 _AS_SBX = (
     *("agent.head=scalar", "agent.double=false", "agent.dueling=false", "agent.noisy=false"),
     *("learner.batch_size=128", "learner.device=cpu", "learner.compile=true", "replay.samples_per_insert=0"),
 )
 
 
-def fill_cache(env: str) -> None:
-    """After this, a run on `env` with its default preset starts with compiled code."""
+class TrainingError(Exception):
+    """`apex train` has failed."""
+
+
+def fill_cache(env: str, *options: str, tree: Path = ROOT) -> None:
+    """After this, such a run starts with compiled code."""
     with tempfile.TemporaryDirectory() as folder:
-        _train(ROOT, folder, f"--env={env}", "--set=run.updates=10", *_compile("true"))
+        _train(tree, folder, f"--env={env}", "--set=run.updates=100", *options, *_compile("true"))
 
 
 def whole_runs(results: Results) -> None:
-    with tempfile.TemporaryDirectory() as earlier:
-        if results.against:
-            archive = subprocess.run(["git", "archive", results.against], cwd=ROOT, capture_output=True, check=True)
-            subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
-        for preset, (env, steps) in TASKS.items():
-            fill_cache(env)
-            run = partial(_steps_per_second, env, steps)
-            others = {"not compiled": partial(run, ROOT, _compile("false"))}
-            others |= {results.against: partial(run, Path(earlier), [])} if results.against else {}
-            turns = results.take_turns({"ours": partial(run, ROOT, []), **others}, warms_up=False)
-            for name in others:
-                results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], name, turns[name])
+    for preset, (env, steps) in TASKS.items():
+        fill_cache(env)
+        run = partial(_steps_per_second, env, steps, ROOT)
+        turns = results.take_turns({"ours": partial(run, []), "eager": partial(run, _compile("false"))}, warms_up=False)
+        results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], "not compiled", turns["eager"])
+
+
+def against_commit(results: Results) -> None:
+    """Both sides run with the config.toml that the earlier commit writes for its own defaults."""
+    if not results.against:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        earlier = Path(folder)
+        archive = subprocess.run(["git", "archive", results.against], cwd=ROOT, capture_output=True, check=True)
+        subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
+        for env, steps in COMPARED.items():
+            _against_tree(results, earlier, env, steps)
+
+
+def _against_tree(results: Results, earlier: Path, env: str, steps: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _train(earlier, folder, f"--env={env}", "--set=run.updates=1")
+        except TrainingError as error:
+            print(f"| {results.against} does not train {env}: {str(error).strip().splitlines()[-1]} | | | |")
+            return
+        config = Path(folder, "config.toml")
+        trees = {"ours": ROOT, "theirs": earlier}
+        if not env.startswith("ALE/"):  # A CPU does not compile its network.
+            fill_cache(env, f"--config={config}")
+            if "compile" in tomllib.loads(config.read_text())["actor"]:  # Before that, no CPU compiled by default.
+                fill_cache(env, tree=earlier)
+        options = [f"--config={config}", "--set=run.updates=1000000"]
+        runs = {name: partial(_steps_per_second, env, steps, tree, options) for name, tree in trees.items()}
+        turns = results.take_turns(runs, warms_up=False)
+    results.add(f"`apex train`, {env}", "steps/s", turns["ours"], str(results.against), turns["theirs"])
 
 
 def cost_of_evaluating(results: Results) -> None:
@@ -100,7 +131,7 @@ def _train(tree: Path, folder: str, *options: str) -> None:
     """With the code in `tree`, whose children find it through PYTHONPATH."""
     command = ["env", f"PYTHONPATH={tree}", sys.executable, "-m", "apex", "train", "--device=cpu", f"--out={folder}"]
     if (done := subprocess.run([*command, *options], cwd=tree, capture_output=True, text=True)).returncode:
-        sys.exit(f"apex train failed:\n{done.stderr[-2000:]}")
+        raise TrainingError(f"apex train failed:\n{done.stderr[-2000:]}")
 
 
 def _compile(value: str) -> list[str]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from slow_simulator import Slow
-from zoo import NAMES, NETWORK, ZOO
+from zoo import NAMES, NETWORK, ZOO, reaches_goal, time_to_goal
 
 
 def _settings(algorithm: str, task: str, envs: int) -> tuple[int, dict[str, Any]]:
@@ -29,33 +29,15 @@ def scale(
     """Return the seconds from the first step to a confirmed score, or `limit`. Scoring is off the clock."""
     import stable_baselines3
     import torch
-    from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import SubprocVecEnv
 
     torch.set_num_threads(1)  # On two cores, that is faster than its default.
     simulators = SubprocVecEnv([partial(Slow, task, wait)] * envs, start_method="fork")
     budget, arguments = _settings(algorithm, task, envs)
     model = getattr(stable_baselines3, algorithm)("MlpPolicy", simulators, seed=seed, **arguments)
-    started = time.monotonic()
-    due = 1.0
-    seconds = limit
-
-    def reaches_goal(seeds: list[int]) -> bool:
-        return evaluate_policy(model, make_vec_env(task, len(seeds), seed=seeds[0]), len(seeds))[0] >= goal
-
-    def goes_on(*_: object) -> bool:
-        nonlocal started, due, seconds
-        elapsed = time.monotonic() - started
-        if elapsed < due:
-            return True
-        if all(map(reaches_goal, episodes)):
-            seconds = elapsed
-            return False
-        started = time.monotonic() - elapsed
-        due = elapsed + max(1.0, 0.03 * elapsed)
-        return elapsed < limit
-
-    model.learn(budget, callback=goes_on)
+    is_solved = partial(reaches_goal, model, task, goal, episodes)
+    seconds = time_to_goal(
+        model, budget, is_solved, lambda elapsed: max(1.0, 0.03 * elapsed), started=time.monotonic(), limit=limit
+    )
     simulators.close()
     return seconds

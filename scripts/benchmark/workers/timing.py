@@ -1,4 +1,4 @@
-"""The one timing loop, for apex and for its peers. It needs only the standard library."""
+"""The timing that apex and its peers share. It needs only the standard library."""
 
 import time
 from collections.abc import Callable
@@ -10,3 +10,8 @@ def rate(one_round: Callable[[], object], seconds: float) -> float:
         one_round()
         rounds += 1
     return rounds / elapsed
+
+
+def seconds_to_next_score(elapsed: float) -> float:
+    """How long each side of a race trains before its policy is scored again."""
+    return max(1.0, 0.07 * elapsed)
