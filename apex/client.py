@@ -43,6 +43,8 @@ QUEUE_SECONDS = 60
 _RESEND_SECONDS = 1.0
 _MOST_RESENDS = 5
 _MOST_UNREAD = 256
+_BUFFER_SECONDS = 0.005
+"""A step that comes later than this after the last command is not kept, since its simulator is slow."""
 _SECONDS_TO_CLOSE = 3.0
 _TEMPORARY = ("CLUSTERDOWN", "TRYAGAIN", "ASK ", "READONLY", "MASTERDOWN", "NOREPLICAS", "BUSY", "UNBLOCKED", "MISCONF")
 
@@ -68,7 +70,7 @@ class Client:
     """A connection to a run, for any number of episodes at once. Several threads may share it.
 
     The spaces are Gymnasium's, or dicts as the protocol has them. Neither the server nor the run need be there yet.
-    A `buffered` client keeps its steps until it next has to ask for an action, and then sends them together.
+    A `buffered` client keeps steps that follow each other quickly, and sends them together.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Client:
         self._unanswered: dict[int, _Message] = {}
         self._unsent: list[_Message] = []
         self._is_buffered = buffered
+        self._flushed_at = -math.inf
         self._open: set[Episode] = set()
         self._changed = threading.Condition()
         self._is_listening = False
@@ -142,12 +145,15 @@ class Client:
         message.data = f"{PROTOCOL} {self.name} {message.id}\n{json.dumps(message.header)}\n".encode() + message.body
         self._unanswered[message.id] = message.episode._message = message
         self._unsent.append(message)
-        if not self._is_buffered or message.is_last or "ticket" not in message.header:
+        may_keep = self._is_buffered and message.sent_at - self._flushed_at < _BUFFER_SECONDS
+        if not may_keep or message.is_last or "ticket" not in message.header:
             self._flush()
 
     def _flush(self) -> None:
         """Send the steps that were kept back. One command for many costs both ends far less than one for each."""
         unsent, self._unsent = self._unsent, []
+        for message in unsent:
+            message.sent_at = self._flushed_at = time.monotonic()
         for queue, messages in itertools.groupby(unsent, lambda message: message.queue):
             key = queue_key(self._run, queue)
             self._link.send(("RPUSH", key, *(message.data for message in messages)))
@@ -210,6 +216,7 @@ class Client:
 
     def _resend(self) -> None:
         """Send overdue messages again, since a connection may have lost them. An actor knows one that it has seen."""
+        self._flush()
         now = time.monotonic()
         pause = _RESEND_SECONDS * (1 + len(self._unanswered) // 500)
         overdue = [each for each in self._unanswered.values() if now - each.sent_at > pause]

@@ -216,7 +216,8 @@ class Trainer:
         refresh: TensorFunction = partial(self._update_statistics, paths)
         if self._compiler and (self.is_compiled or self.is_replayed):  # The update gains more, and so goes first.
             if len(paths) not in self._compiled_refresh:
-                self._compiled_refresh[len(paths)] = self._compiler.jit(refresh, owners=[self.online])
+                jitted = self._compiler.jit(refresh, owners=[self.online], follow_up="the refresh of the statistics")
+                self._compiled_refresh[len(paths)] = jitted
             refresh = self._compiled_refresh[len(paths)]
         refresh(to_device(ids, self.device), *columns)
         copy_from_first(self._statistics)

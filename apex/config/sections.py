@@ -194,7 +194,7 @@ class LearnerSettings:
     updates_per_call: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, Tag.OPERATING | Tag.ADVANCED] = None
     """The most updates that are taken in one go, with one write of priorities. Unset, 32, or 1 in a serial run."""
     publish_every: Annotated[Count, Tag.OPERATING] = 20
-    """Updates between publishing the weights."""
+    """Updates between publishing the weights. Those that fall due within a call of several go out at its end."""
     publish_half: Annotated[bool, Tag.OPERATING | Tag.ADVANCED] = False
     """Publish the weights as float16, which halves what actors download."""
     report_every: Annotated[Positive, Tag.OPERATING] = 2.0

@@ -33,16 +33,17 @@ class Compiler:
         self._what = what
         self._device = device
 
-    def jit(self, function: TensorFunction, owners: Sequence[object]) -> TensorFunction:
+    def jit(self, function: TensorFunction, owners: Sequence[object], *, follow_up: str = "") -> TensorFunction:
         """Returns a function with the same effects, which switches to compiled code once that is ready.
 
         `owners` are the objects whose attributes `function` might change. If it does, it stays eager.
+        A lesser function, which is given once the main one has its code, has the name `follow_up` in the log.
         """
         if self.backend is None:
             return function
         from apex.jit.function import CompiledFunction
 
-        return CompiledFunction(function, self.backend, owners)
+        return CompiledFunction(function, self.backend.following(follow_up) if follow_up else self.backend, owners)
 
     @cached_property
     def backend(self) -> "Backend | None":

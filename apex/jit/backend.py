@@ -1,5 +1,6 @@
 """Gets the machine code for a traced graph, from the cache or else from a child process, and loads it."""
 
+import copy
 import logging
 import os
 import subprocess
@@ -62,6 +63,13 @@ class Backend:
         self._executor = ThreadPoolExecutor(1)
         self._closed = threading.Event()
         self._said: set[str] = set()
+
+    def following(self, what: str) -> "Backend":
+        """One that shares this one's queue, says `what`, and compiles at once, since compiling has proved to pay."""
+        follower = copy.copy(self)
+        follower._what = what
+        follower.seconds_left = 0.0
+        return follower
 
     def find(self, graph: Graph) -> CompiledGraph | None:
         """The code, if the cache has it."""

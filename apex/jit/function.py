@@ -79,6 +79,8 @@ class CompiledFunction:
             return []
         outputs = self._unlocked.scan(columns, rows)
         self._calls += len(outputs)
+        if len(outputs) < rows:
+            self._give_up_compiling("the compiled code has failed")
         return outputs
 
     def _warm_up(self, *arguments: Tensor) -> Sequence[Tensor]:

@@ -45,7 +45,7 @@ class UnlockedGraph:
         """Give it the inputs that follow the arguments. Handing them over at each call would cost 1 µs for each."""
         self._state = self._handles(state)
         capsules = [_capsule_of(handle, None, None) for handle in self._state]
-        weakref.finalize(self, self._to_tensors, capsules)
+        weakref.finalize(self, self._to_tensors, capsules).atexit = False  # It could still be called after that.
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         runs = self.scan(arguments, 1)

@@ -98,7 +98,7 @@ def _updates_per_second(trainer: Trainer, batch: Any) -> float:
     started = time.perf_counter()
     updates = 0
     while time.perf_counter() - started < 1:
-        updates += len(_train(trainer, [batch] * 16, first=_UPDATES))
+        updates += len(_train(trainer, [batch] * 15, first=1))  # None of these refreshes the statistics.
     return updates / (time.perf_counter() - started)
 
 

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
 
 import numpy as np
 import torch
@@ -33,14 +32,14 @@ _WARM_UP = 50
 class TorchCompiler(Compiler):
     """Gives the update's function to `torch.compile`, which breaks the graph at the backward pass and the optimizer."""
 
-    def jit(self, function: TensorFunction, owners: Sequence[object]) -> TensorFunction:
+    def jit(self, function: TensorFunction, owners: Sequence[object], *, follow_up: str = "") -> TensorFunction:
         return torch.compile(function, dynamic=False)
 
 
 class TracedTorchCompiler(Compiler):
     """Gives apex's trace to `torch.compile`. That is its best case: one graph, with Adam spelt out."""
 
-    def jit(self, function: TensorFunction, owners: Sequence[object]) -> TensorFunction:
+    def jit(self, function: TensorFunction, owners: Sequence[object], *, follow_up: str = "") -> TensorFunction:
         self.backend.find = _compile_trace  # type: ignore[method-assign]
         return super().jit(function, owners)
 
@@ -88,26 +87,22 @@ def _measure(side: str, preset: str, seconds: float) -> dict[str, float]:
     if compiler := SIDES[side]:
         trainer.compile(compiler("the update", trainer.device, wait=lambda: True))
 
-    steps = count()
-    update(next(steps))
+    update(0)
+    update = partial(update, 1)  # At this step, neither the statistics nor the target are refreshed.
     if compiler in (Compiler, TracedTorchCompiler):
-        while not trainer.is_compiled:
-            step = next(steps)
-            assert step < _WARM_UP, "the update was not compiled"
-            update(step)
-        update(next(steps))
+        for _ in range(3):  # It is traced twice, and then runs as compiled code.
+            update()
+        assert trainer.is_compiled
     start = sum(os.times()[:4])
 
     for _ in range(_WARM_UP):  # torch.compile may compile again for the second call.
-        update(next(steps))
-    first = next(steps)
+        update()
     began = time.process_time()
-    for step in count(first):
-        update(step)
-        elapsed = time.process_time() - began
-        if elapsed >= seconds:
-            break
-    return {"start": start, "rate": (step + 1 - first) / elapsed}
+    updates = 0
+    while (elapsed := time.process_time() - began) < seconds:
+        update()
+        updates += 1
+    return {"start": start, "rate": updates / elapsed}
 
 
 def _update(trainer: Trainer, batch: dict[str, torch.Tensor], step: int) -> None:

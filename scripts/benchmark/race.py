@@ -1,5 +1,6 @@
 """Wall time to a confirmed score, against SBX or Stable-Baselines3. Start-up counts, and the scoring does not."""
 
+import math
 import tempfile
 import time
 from collections.abc import Mapping
@@ -16,14 +17,14 @@ TASKS = ("CartPole-v1", "LunarLander-v3", "Pendulum-v1", "Hopper-v5")
 PATIENCE = 2.2
 """A peer is stopped after this many times apex's median."""
 MOST_SECONDS = 240
-"""apex is stopped after this long."""
+"""apex is stopped after this long, and its time then counts as infinite."""
 
 
 def race(results: Results, peer: str) -> None:
     for task in TASKS:
         fill_cache(task)
         ours = [_race_apex(task, seed) for seed in SEEDS]
-        limit = PATIENCE * median(ours)
+        limit = PATIENCE * min(median(ours), MOST_SECONDS)
         theirs = []
         for seed in SEEDS:
             with closing(Worker(peer.lower())) as worker:
@@ -44,6 +45,8 @@ def _race_apex(task: str, seed: int, variables: Mapping[str, str] | None = None)
             train.sleep(seconds_to_next_score(time.monotonic() - started))
             with paused(train.process.pid):
                 seconds = time.monotonic() - started
-                if seconds >= MOST_SECONDS or reaches_goal(run, task):
+                if reaches_goal(run, task):
                     return seconds
+                if seconds >= MOST_SECONDS:
+                    return math.inf
                 started = time.monotonic() - seconds

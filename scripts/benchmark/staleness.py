@@ -12,7 +12,7 @@ from scripts.benchmark.goals import reaches_goal
 from scripts.benchmark.measure import Results
 from scripts.benchmark.runs import bench
 
-CASES = {"Acrobot-v1": (128, 20_000, 8), "CartPole-v1": (128, 20_000, 8), "LunarLander-v3": (16, 150_000, 4)}
+CASES = {"Acrobot-v1": (128, 20_000, 8), "CartPole-v1": (128, 20_000, 8)}
 """The replay ratio, the most steps, and the number of seeds. A slow simulator has 128, and so a small replay."""
 _SMALL_REPLAY = ("replay.min_size=200", "learner.compile=true", "actor.compile=false", "eval.share=0")
 

@@ -100,7 +100,7 @@ def test_a_scan_stops_at_the_row_that_fails_with_the_eager_error(compiler):
     assert found == [3, 2]
 
 
-def test_compiled_calls_of_many_updates_and_their_statistics_follow_eager_single_ones(compiler):
+def test_compiled_calls_of_many_updates_and_their_statistics_follow_eager_single_ones(compiler, caplog):
     network = NetworkSettings(width=8, layers=1, normalize_observations=True)
     agent = make_agent(VECTORS, network, normalize_rewards=True, noisy=False, head="scalar", target_every=7)
     optimizer = OptimizerSettings(final_learning_rate=1e-4, decay_updates=150, epsilon=1e-4)
@@ -114,7 +114,7 @@ def test_compiled_calls_of_many_updates_and_their_statistics_follow_eager_single
         for step in range(0, 120, 20):
             data = {path: np.stack([batch[path] for batch in batches[step : step + 20]]) for path in batches[0]}
             found += list(compiled.update(data, np.ones((20, 16), np.float32), step).priorities)
-    assert compiled.is_compiled and [each.is_compiled for each in compiled._compiled_refresh.values()] == [True]
+    assert {"it runs as compiled code", "the refresh of the statistics runs as compiled code"} <= set(caplog.messages)
     torch.testing.assert_close((found, compiled.state()), (wanted, eager.state()), rtol=1e-3, atol=1e-4)
 
 

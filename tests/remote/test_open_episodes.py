@@ -314,7 +314,10 @@ def test_every_waiting_thread_hears_that_the_run_has_ended(store, url, name):
             episodes[0].action(0.05)
 
 
-def test_a_buffered_client_sends_its_steps_in_order_when_it_asks_ends_an_episode_or_closes(store, url, name):
+def test_a_buffered_client_sends_its_steps_in_order_when_it_asks_ends_an_episode_or_closes(
+    store, url, name, monkeypatch
+):
+    monkeypatch.setattr("apex.client._BUFFER_SECONDS", 1000)
     table = Table(store, name)
 
     def rewards():
@@ -341,6 +344,20 @@ def test_a_buffered_client_sends_its_steps_in_order_when_it_asks_ends_an_episode
         episodes[1].action(5)
         episodes[1].step([0, 2], 5)
     assert rewards() == [1, 2, 3, 4, 5]
+
+
+def test_a_buffered_client_does_not_keep_a_slow_simulators_step(store, url, name):
+    table = Table(store, name)
+    with table.client(url, buffered=True) as client:
+        episode = client.start([0, 0])
+        client._link.check_sends()
+        table.turn()
+        episode.action(5)
+        time.sleep(0.01)
+        episode.step([0, 1], 1)
+        client._link.check_sends()
+        table.turn()
+        assert len(table.arrivals) == 1
 
 
 def test_threads_share_a_client(store, url, name):
