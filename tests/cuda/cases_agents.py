@@ -83,6 +83,11 @@ def train(trainer, batches):
     return [(each.priorities, each.metrics) for each in results], trainer.state()
 
 
+def launches_of_a_call(columns, updates):
+    """The steps, rates and weights are uploaded once. An update copies in its row of each, and fetches its results."""
+    return 3 + updates * (3 + columns + 1)
+
+
 def test_every_preset_has_a_case():
     assert set(preset_names()) <= set(CASES)
 
@@ -111,9 +116,7 @@ def test_an_agent_acts_and_learns_as_on_the_cpu_by_replays_that_never_wait(case,
         with watching() as steady:
             update(trainer, sent[0], steps)
         assert (steady.replays, steady.waits) == (1, {})
-        # Each column and the weights go into the graph's arguments. Those weights, the step and the rates are set
-        # first, and the results are fetched.
-        assert steady.launches <= len(sent[0]) + 4 + len(trainer._optimizers)
+        assert steady.launches <= launches_of_a_call(len(sent[0]), updates=1)
 
         with watching() as rare:  # The first updates the statistics, and the second refreshes the target.
             update(trainer, sent[0], 16 * spec.settings.agent.target_every)
@@ -135,6 +138,7 @@ def test_k_updates_are_k_replays_with_their_own_results_and_one_wait():
         with watching() as activity:
             found = trainer.update(last_three, np.ones((3, BATCH_SIZE), np.float32), CALLS_TO_CAPTURE).priorities
     assert (activity.replays, sum(activity.waits.values())) == (3, 1)
+    assert activity.launches == launches_of_a_call(len(last_three), updates=3)
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
 
 
