@@ -8,8 +8,11 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import lowering
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.inductor_prims import force_stride_order
+from torch._inductor.ir import TensorBox
+from torch._inductor.mkldnn_ir import LinearUnary
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from apex.jit.tracing import Graph, Variable
@@ -22,6 +25,8 @@ _OPTIONS = {
     "cpp.vec_isa_ok": True,
     "aot_inductor.precompile_headers": False,
 }
+_LARGE_PRODUCT = 1 << 22
+"""In multiplications. A call of oneDNN costs some 15 µs more than one of MKL, which less work does not win back."""
 
 
 class Interpreter(nn.Module):
@@ -51,7 +56,12 @@ def compile_graph(package: Path, *, graph: Graph, threads: int, matmul_precision
     # On a CPU, moving the channels of small images last and back costs more than it saves.
     options = _OPTIONS | {"layout_optimization": any(each.device.type != "cpu" for each in graph.inputs)}
     device = graph.inputs[0].device
-    with torch.no_grad(), _for_any_index(device), _with_scan() if device.type == "cpu" else nullcontext():
+    with (
+        torch.no_grad(),
+        _for_any_index(device),
+        _with_scan() if device.type == "cpu" else nullcontext(),
+        _with_onednn() if device.type == "cpu" and _is_mkl_slow() else nullcontext(),
+    ):
         program = torch.export.export(Interpreter(graph), tuple(inputs))
         torch._inductor.aoti_compile_and_package(program, package_path=str(package), inductor_configs=options)
 
@@ -79,6 +89,32 @@ def _with_scan() -> AbstractContextManager[object]:
         code.splice(Path(__file__).with_name("scan.cpp").read_text())
 
     return patch.object(CppWrapperCpu, "generate_end", generate_end)
+
+
+def _is_mkl_slow() -> bool:
+    """MKL leaves AVX-512 unused on AMD's processors, and so multiplies half as fast as oneDNN there."""
+    processor = torch.cpu.get_capabilities()
+    return bool(processor.get("avx512_f")) and "AMD" in processor["cpu_name"] and torch.backends.mkldnn.is_available()
+
+
+def _with_onednn() -> AbstractContextManager[object]:
+    """Gives large matrix products to oneDNN. Inductor itself does that only for weights that never change."""
+    by_mkl = lowering.lowerings[torch.ops.aten.mm.default]
+
+    def mm(left: TensorBox, right: TensorBox) -> Any:
+        if left.get_dtype() != torch.float32 or left.get_numel() * right.get_size()[1] < _LARGE_PRODUCT:
+            return by_mkl(left, right)
+        return TensorBox.create(_Linear.create(left, lowering.permute(right, [1, 0]), None, "none", [], ""))
+
+    return patch.dict(lowering.lowerings, {torch.ops.aten.mm.default: mm})
+
+
+class _Linear(LinearUnary):
+    """oneDNN's linear layer, on operands of any layout. Inductor would first copy those that are transposed."""
+
+    @classmethod
+    def require_contiguous(cls, operand: Any) -> Any:
+        return operand
 
 
 def _constant(values: Any, *, like: tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]) -> Tensor:

@@ -1,6 +1,5 @@
 """Whole runs of `apex train`, and the learner's updates against SBX's."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,8 +21,14 @@ TASKS = {
     "minatar": ("MinAtar/Breakout-v0", 25_000),
 }
 """The environment of each preset, and the steps of a run."""
-COMPARED = {"CartPole-v1": 50_000, "LunarLander-v3": 40_000, "Hopper-v5": 8_000, "ALE/Pong-v5": 16_000}
-"""The steps of a run on each environment, in a comparison with a commit."""
+COMPARED = [
+    ("CartPole-v1", 60_000),
+    ("LunarLander-v3", 50_000),
+    ("LunarLander-v3", 8_000, "--set=replay.samples_per_insert=128"),
+    ("Hopper-v5", 9_000),
+    ("ALE/Pong-v5", 12_000),
+]
+"""The environment, the steps and any options of each run that is compared with a commit."""
 _AS_SBX = (
     *("agent.head=scalar", "agent.double=false", "agent.dueling=false", "agent.noisy=false"),
     *("learner.batch_size=128", "learner.device=cpu", "learner.compile=true", "replay.samples_per_insert=0"),
@@ -43,7 +48,7 @@ def fill_cache(env: str, *options: str, tree: Path = ROOT) -> None:
 def whole_runs(results: Results) -> None:
     for preset, (env, steps) in TASKS.items():
         fill_cache(env)
-        run = partial(_steps_per_second, env, steps, ROOT)
+        run = partial(_per_second, "env_steps", env, steps, ROOT)
         turns = results.take_turns({"ours": partial(run, []), "eager": partial(run, _compile("false"))}, warms_up=False)
         results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], "not compiled", turns["eager"])
 
@@ -56,11 +61,11 @@ def against_commit(results: Results) -> None:
         earlier = Path(folder)
         archive = subprocess.run(["git", "archive", results.against], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
-        for env, steps in COMPARED.items():
-            _against_tree(results, earlier, env, steps)
+        for case in COMPARED:
+            _against_tree(results, earlier, *case)
 
 
-def _against_tree(results: Results, earlier: Path, env: str, steps: int) -> None:
+def _against_tree(results: Results, earlier: Path, env: str, steps: int, *given: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         try:
             _train(earlier, folder, f"--env={env}", "--set=run.updates=1")
@@ -73,10 +78,11 @@ def _against_tree(results: Results, earlier: Path, env: str, steps: int) -> None
             fill_cache(env, f"--config={config}")
             if "compile" in tomllib.loads(config.read_text())["actor"]:  # Before that, no CPU compiled by default.
                 fill_cache(env, tree=earlier)
-        options = [f"--config={config}", "--set=run.updates=1000000"]
-        runs = {name: partial(_steps_per_second, env, steps, tree, options) for name, tree in trees.items()}
+        options = [f"--config={config}", "--set=run.updates=1000000", *given]
+        runs = {name: partial(_per_second, "learner_steps", env, steps, tree, options) for name, tree in trees.items()}
         turns = results.take_turns(runs, warms_up=False)
-    results.add(f"`apex train`, {env}", "steps/s", turns["ours"], str(results.against), turns["theirs"])
+    title = " ".join(["`apex train`,", env, *given])
+    results.add(title, "updates/s", turns["ours"], str(results.against), turns["theirs"])
 
 
 def cost_of_evaluating(results: Results) -> None:
@@ -110,17 +116,19 @@ def _against_sbx(results: Results, width: int, env: str = "LunarLander-v3", item
         results.add(f"Learner, width {width}", "updates/s", turns["ours"], name, turns[name])
 
 
-def _steps_per_second(env: str, steps: int, tree: Path, options: Sequence[str]) -> float:
-    """The median of the rows of metrics.csv, without the warm-up and the last row."""
+def _per_second(counter: str, env: str, steps: int, tree: Path, options: Sequence[str]) -> float:
+    """How fast a column of metrics.csv grows, from a quarter of the run's updates until just before the last."""
     with tempfile.TemporaryDirectory() as folder:
-        _train(tree, folder, f"--env={env}", f"--steps={steps}", "--set=learner.report_every=1", *options)
+        _train(tree, folder, f"--env={env}", f"--steps={steps}", "--set=learner.report_every=0.5", *options)
         rows = read_table(Path(folder, "metrics.csv"))
-    is_training = rows["learner_steps"] > rows["learner_steps"][-1] / 3
-    return statistics.median(rows["produced_per_second"][is_training][:-1].tolist())
+    updates = rows["learner_steps"]
+    is_training = (updates > updates[-1] / 4) & (updates < updates[-1])
+    counts, times = rows[counter][is_training], rows["time"][is_training]
+    return float((counts[-1] - counts[0]) / (times[-1] - times[0]))
 
 
 def _mean_steps_per_second(env: str, steps: int, *options: str) -> float:
-    """Return the rate from the first episode to the last. A median of rows could miss the evaluations altogether."""
+    """Return the rate from the first episode to the last, so that no evaluation between them is missed."""
     with tempfile.TemporaryDirectory() as folder:
         _train(ROOT, folder, f"--env={env}", f"--steps={steps}", *options)
         rows = read_table(Path(folder, "episodes.csv"))

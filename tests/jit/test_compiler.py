@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from apex.config.agents import NetworkSettings, OptimizerSettings
-from apex.jit import Compiler, cache, scan
+from apex.jit import Compiler, cache, is_compiled, scan
 from tests.agents.test_own_agents import Sac, own_registry, trainer_of  # noqa: F401
 from tests.support.agents import LEVERS, VECTORS, make_agent, random_batch, update
 from tests.support.processes import is_gone, wait_for
@@ -201,3 +201,15 @@ def test_the_cache_keeps_what_was_used_last(tmp_path, monkeypatch):
         os.utime(path, (1e9 - age,) * 2)
     cache.drop_least_used()
     assert sorted(int(path.stem) for path in cache.packages_folder().iterdir()) == list(range(cache.MOST_PACKAGES))
+
+
+def test_large_products_are_right_whichever_library_takes_them_and_whatever_is_transposed(compiler):
+    def products(x, y, z):
+        return [x @ y, x.t() @ z, z @ y.t(), torch.addmm(z[0], x, y).relu(), x[:, :100] @ y[:100]]
+
+    with waiting() as compiling:
+        compiled = compiling.jit(products, [])
+        for _ in range(5):
+            matrices = torch.randn(256, 192), torch.randn(192, 320), torch.randn(256, 320)
+            torch.testing.assert_close(list(compiled(*matrices)), products(*matrices), rtol=1e-4, atol=1e-4)
+        assert is_compiled(compiled)
