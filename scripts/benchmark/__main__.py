@@ -33,7 +33,6 @@ PARTS: dict[str, Callable[[Results], None]] = {
     "native": loops.on_native_simulators,
     "compilers": compilers.against_torch_compile,
     "clients": clients.clients,
-    "train": training.whole_runs,
     "commit": training.against_commit,
     "evaluating": training.cost_of_evaluating,
     "updates": training.against_sbx,

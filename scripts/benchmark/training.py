@@ -15,12 +15,6 @@ from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
 
 ROOT = Path(__file__).parents[2]
-TASKS = {
-    "control": ("LunarLander-v3", 30_000),
-    "sac": ("Hopper-v5", 12_000),
-    "minatar": ("MinAtar/Breakout-v0", 25_000),
-}
-"""The environment of each preset, and the steps of a run."""
 COMPARED = [
     ("CartPole-v1", 60_000),
     ("LunarLander-v3", 50_000),
@@ -29,6 +23,7 @@ COMPARED = [
     ("ALE/Pong-v5", 12_000),
 ]
 """The environment, the steps and any options of each run that is compared with a commit."""
+_COMPILED = "--set=learner.compile=true", "--set=actor.compile=true"
 _AS_SBX = (
     *("agent.head=scalar", "agent.double=false", "agent.dueling=false", "agent.noisy=false"),
     *("learner.batch_size=128", "learner.device=cpu", "learner.compile=true", "replay.samples_per_insert=0"),
@@ -42,15 +37,7 @@ class TrainingError(Exception):
 def fill_cache(env: str, *options: str, tree: Path = ROOT) -> None:
     """After this, such a run starts with compiled code."""
     with tempfile.TemporaryDirectory() as folder:
-        _train(tree, folder, f"--env={env}", "--set=run.updates=100", *options, *_compile("true"))
-
-
-def whole_runs(results: Results) -> None:
-    for preset, (env, steps) in TASKS.items():
-        fill_cache(env)
-        run = partial(_per_second, "env_steps", env, steps, ROOT)
-        turns = results.take_turns({"ours": partial(run, []), "eager": partial(run, _compile("false"))}, warms_up=False)
-        results.add(f"`apex train`, `{preset}`", "steps/s", turns["ours"], "not compiled", turns["eager"])
+        _train(tree, folder, f"--env={env}", "--set=run.updates=100", *options, *_COMPILED)
 
 
 def against_commit(results: Results) -> None:
@@ -79,7 +66,7 @@ def _against_tree(results: Results, earlier: Path, env: str, steps: int, *given:
             if "compile" in tomllib.loads(config.read_text())["actor"]:  # Before that, no CPU compiled by default.
                 fill_cache(env, tree=earlier)
         options = [f"--config={config}", "--set=run.updates=1000000", *given]
-        runs = {name: partial(_per_second, "learner_steps", env, steps, tree, options) for name, tree in trees.items()}
+        runs = {name: partial(_updates_per_second, env, steps, tree, options) for name, tree in trees.items()}
         turns = results.take_turns(runs, warms_up=False)
     title = " ".join(["`apex train`,", env, *given])
     results.add(title, "updates/s", turns["ours"], str(results.against), turns["theirs"])
@@ -116,14 +103,14 @@ def _against_sbx(results: Results, width: int, env: str = "LunarLander-v3", item
         results.add(f"Learner, width {width}", "updates/s", turns["ours"], name, turns[name])
 
 
-def _per_second(counter: str, env: str, steps: int, tree: Path, options: Sequence[str]) -> float:
-    """How fast a column of metrics.csv grows, from a quarter of the run's updates until just before the last."""
+def _updates_per_second(env: str, steps: int, tree: Path, options: Sequence[str]) -> float:
+    """By metrics.csv, from a quarter of the run's updates until just before the last."""
     with tempfile.TemporaryDirectory() as folder:
         _train(tree, folder, f"--env={env}", f"--steps={steps}", "--set=learner.report_every=0.5", *options)
         rows = read_table(Path(folder, "metrics.csv"))
     updates = rows["learner_steps"]
     is_training = (updates > updates[-1] / 4) & (updates < updates[-1])
-    counts, times = rows[counter][is_training], rows["time"][is_training]
+    counts, times = updates[is_training], rows["time"][is_training]
     return float((counts[-1] - counts[0]) / (times[-1] - times[0]))
 
 
@@ -140,7 +127,3 @@ def _train(tree: Path, folder: str, *options: str) -> None:
     command = ["env", f"PYTHONPATH={tree}", sys.executable, "-m", "apex", "train", "--device=cpu", f"--out={folder}"]
     if (done := subprocess.run([*command, *options], cwd=tree, capture_output=True, text=True)).returncode:
         raise TrainingError(f"apex train failed:\n{done.stderr[-2000:]}")
-
-
-def _compile(value: str) -> list[str]:
-    return [f"--set={role}.compile={value}" for role in ("learner", "actor")]
