@@ -15,12 +15,12 @@ from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
 
 ROOT = Path(__file__).parents[2]
-COMPARED = [
-    ("CartPole-v1", 60_000),
-    ("LunarLander-v3", 50_000),
-    ("LunarLander-v3", 8_000, "--set=replay.samples_per_insert=128"),
-    ("Hopper-v5", 9_000),
-    ("ALE/Pong-v5", 12_000),
+COMPARED: list[tuple[str, int, list[str]]] = [
+    ("CartPole-v1", 60_000, []),
+    ("LunarLander-v3", 50_000, []),
+    ("LunarLander-v3", 8_000, ["--set=replay.samples_per_insert=128"]),
+    ("Hopper-v5", 9_000, []),
+    ("ALE/Pong-v5", 12_000, []),
 ]
 """The environment, the steps and any options of each run that is compared with a commit."""
 _COMPILED = "--set=learner.compile=true", "--set=actor.compile=true"
@@ -52,7 +52,7 @@ def against_commit(results: Results) -> None:
             _against_tree(results, earlier, *case)
 
 
-def _against_tree(results: Results, earlier: Path, env: str, steps: int, *given: str) -> None:
+def _against_tree(results: Results, earlier: Path, env: str, steps: int, given: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         try:
             _train(earlier, folder, f"--env={env}", "--set=run.updates=1")
