@@ -1,6 +1,7 @@
 """Slurm's commands, and the nodes of the present job as the hosts of a run's actors."""
 
 import os
+import signal
 import subprocess
 
 from apex.errors import ApexError
@@ -10,16 +11,19 @@ from apex.launch.pipe import Pipe
 _SECONDS_TO_ANSWER = 60
 
 
-def slurm(*command: str) -> str:
-    """Run a command of Slurm, and return its output. Raises `ApexError` with its complaint."""
+def slurm(*command: str, ends_this_job: bool = False) -> str:
+    """Run a command of Slurm, and return its output. Raises `ApexError` with its complaint.
+
+    One that `ends_this_job` is among the job's processes, so its success may terminate it before it has exited.
+    """
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER, check=False
         )
     except subprocess.TimeoutExpired:
         raise ApexError(f"`{' '.join(command)}` gave no answer within {_SECONDS_TO_ANSWER} s") from None
-    if done.returncode:
-        raise ApexError(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+    if done.returncode and not (ends_this_job and done.returncode == -signal.SIGTERM):
+        raise ApexError(f"`{' '.join(command)}` failed: {done.stderr.strip() or f'status {done.returncode}'}")
     return done.stdout.strip()
 
 

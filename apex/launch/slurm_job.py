@@ -367,4 +367,4 @@ def _requeue(progress: _Progress) -> None:
     if not progress.has_advanced:
         raise ApexError("the job's time was up before the run had taken a step: give it more, as in time=1:00:00")
     log.info("the job's time is nearly up: the run is saved, and goes back into the queue")
-    slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
+    slurm("scontrol", "requeue", os.environ["SLURM_JOB_ID"], ends_this_job=True)

@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 import pytest
 
 import apex
-from apex.errors import StoreError, UsageError
+from apex.errors import ApexError, StoreError, UsageError
+from apex.launch.slurm import slurm
 from apex.launch.slurm_job import _sbatch_options
 from apex.store.connection import Store
 from apex.store.private_server import PrivateServer
@@ -65,3 +66,12 @@ def test_a_private_server_on_a_port_has_a_password_that_only_the_folders_owner_c
     finally:
         server.close(save=True)
     assert not network_url_file(tmp_path).exists()
+
+
+def test_a_command_that_ends_its_own_job_may_be_terminated_with_it_and_no_other_may():
+    terminated = "sh", "-c", "kill -TERM $$"
+    assert slurm(*terminated, ends_this_job=True) == ""
+    with pytest.raises(ApexError, match="failed: status -15"):
+        slurm(*terminated)
+    with pytest.raises(ApexError, match="failed: Requested operation is presently disabled"):
+        slurm("sh", "-c", "echo Requested operation is presently disabled >&2; exit 1", ends_this_job=True)
