@@ -94,7 +94,7 @@ def _with_scan() -> AbstractContextManager[object]:
 def _is_mkl_slow() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors, and so multiplies half as fast as oneDNN there."""
     processor = torch.cpu.get_capabilities()
-    return bool(processor.get("avx512_f")) and "AMD" in processor["cpu_name"] and torch.backends.mkldnn.is_available()
+    return bool(processor.get("avx512_f")) and "AMD" in processor["cpu_name"] and torch._C._has_mkldnn
 
 
 def _with_onednn() -> AbstractContextManager[object]:
@@ -104,7 +104,8 @@ def _with_onednn() -> AbstractContextManager[object]:
     def mm(left: TensorBox, right: TensorBox) -> Any:
         if left.get_dtype() != torch.float32 or left.get_numel() * right.get_size()[1] < _LARGE_PRODUCT:
             return by_mkl(left, right)
-        return TensorBox.create(_Linear.create(left, lowering.permute(right, [1, 0]), None, "none", [], ""))
+        weights = lowering.permute(right, [1, 0])
+        return TensorBox.create(_Linear.create(left, weights, None, "none", [], ""))  # type: ignore[no-untyped-call]
 
     return patch.dict(lowering.lowerings, {torch.ops.aten.mm.default: mm})
 

@@ -103,7 +103,8 @@ try:
     apex.train(Pids, settings=settings, steps=10**9, out="run", serial={serial}, callback=callback)
 except KeyError as error:
     (updates,) = error.args
-assert state() == before, [(a, b) for a, b in zip(state(), before) if a != b]
+after = state()
+assert after == before, [(a, b) for a, b in zip(after, before) if a != b]
 assert apex.train(Pids, out="run", time_limit=0.1, serial=True).learner_steps >= updates > 0
 """,
     )
