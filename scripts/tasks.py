@@ -87,9 +87,48 @@ class Signal(gymnasium.Env):
         return self.reset()[0], reward, False, False, {}
 
 
+class Gantry(gymnasium.Env):
+    """Bring a load to the origin in three moves, each along one axis of three. A move pays the distance that it saves.
+
+    An action is the axis and how far to go. The load starts 1.5 away on average, which is what perfect play scores.
+    """
+
+    observation_space = spaces.Box(-4, 4, (3,))
+    action_space = spaces.Dict(axis=spaces.Discrete(3), distance=spaces.Box(-1, 1, ()))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self._position = self.np_random.uniform(-1, 1, 3)
+        return self._position.astype(np.float32), {}
+
+    def step(self, action: dict) -> tuple:
+        before = abs(self._position).sum()
+        self._position[action["axis"]] += action["distance"]
+        return self._position.astype(np.float32), before - abs(self._position).sum(), False, False, {}
+
+
+class WithNoise(gymnasium.ObservationWrapper):
+    """A task whose observation has 50 further inputs, which are drawn anew at each step and mean nothing."""
+
+    def __init__(self, task: str) -> None:
+        super().__init__(gymnasium.make(task))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (self.observation_space.shape[0] + 50,))
+        self._noise = np.random.default_rng()
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        if seed is not None:
+            self._noise = np.random.default_rng([seed, 1])
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return np.concatenate([observation, self._noise.normal(size=50)], dtype=np.float32)
+
+
 for name, task in {"CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1"}.items():
+    gymnasium.register(f"{name}WithNoise-v0", WithNoise, kwargs={"task": task})
     for size, scale in {"Large": 1e3, "Small": 1e-3}.items():
         gymnasium.register(f"{name}In{size}Units-v0", OtherUnits, kwargs={"task": task, "reward_scale": scale})
+gymnasium.register("Gantry-v0", Gantry, max_episode_steps=3)
 gymnasium.register("Panel-v0", Panel, max_episode_steps=20)
 gymnasium.register("Dials-v0", Dials, max_episode_steps=20)
 gymnasium.register("Signal-v0", Signal, max_episode_steps=20)

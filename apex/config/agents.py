@@ -248,12 +248,16 @@ class AgentSpec:
     """Which of the `AGENT_GROUPS` of shared settings it reads."""
     learns_from_sequences: bool = False
     """If so, its settings have a method `windows`."""
+    takes_mixed_actions: bool = False
+    """Whether it takes actions that are part discrete and part continuous."""
 
     @property
     def is_built_in(self) -> bool:
         return isinstance(self.agent_class, str)
 
     def takes_actions(self, spaces: EnvironmentSpec) -> bool:
+        if spaces.mixed_choices:
+            return self.takes_mixed_actions
         return isinstance(spaces.action_space(), self.action_spaces)
 
 
@@ -267,7 +271,7 @@ BUILT_IN_AGENTS = {
         reads=AGENT_GROUPS & ~Tag.IMITATION,
         learns_from_sequences=True,
     ),
-    "sac": AgentSpec("apex.agents.sac:SacAgent", SacSettings, (Box,), reads=Tag.VALUE_HEAD),
+    "sac": AgentSpec("apex.agents.sac:SacAgent", SacSettings, (Box,), reads=Tag.VALUE_HEAD, takes_mixed_actions=True),
 }
 AGENTS = dict(BUILT_IN_AGENTS)
 """Every agent that this process knows. `apex.register_agent` adds the user's."""

@@ -214,9 +214,9 @@ def _check_actions(kind: str, env_id: str, spaces: EnvironmentSpec) -> None:
     agent_spec = find_agent_spec(kind)
     if agent_spec.takes_actions(spaces):
         return
-    space = type(spaces.action_space()).__name__
+    space = "both discrete and continuous" if spaces.mixed_choices else type(spaces.action_space()).__name__
     problem = f"{env_id} has {space} actions, which the {kind} agent cannot take"
-    if not agent_spec.is_built_in:
+    if not (agent_spec.is_built_in or spaces.mixed_choices):
         raise UsageError(f"{problem}: if it can, give its class `action_spaces = (gymnasium.spaces.{space},)`")
     able = [name for name, each in BUILT_IN_AGENTS.items() if each.takes_actions(spaces)]
     remedy = f"choose a --preset or agent.kind for {' or '.join(able)}"

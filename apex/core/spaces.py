@@ -60,7 +60,10 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Bounds:
-    """The range of continuous actions. `low` and `high` are flat."""
+    """The range of continuous actions. `low` and `high` are flat.
+
+    In a mixed action, a discrete element holds the number of its choice, from 0 to its `high`.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -198,6 +201,14 @@ class EnvironmentSpec:
         """The branches of a discrete action. A Discrete space has a single one."""
         return Branches(self.choices or (self.actions,))
 
+    @cached_property
+    def mixed_choices(self) -> tuple[int, ...]:
+        """If an action is part discrete and part continuous: how many values each element has, or 0 for a float."""
+        if not (self.bounds and any(part.starts for part in self.action_parts)):
+            return ()
+        is_discrete = [bool(part.starts) for part in self.action_parts for _ in range(part.size)]
+        return tuple(int(last) + 1 if each else 0 for each, last in zip(is_discrete, self.bounds.high, strict=True))
+
     @property
     def action_shape(self) -> tuple[int, ...]:
         """The shape of one action, as agents give it and items hold it."""
@@ -214,20 +225,28 @@ class EnvironmentSpec:
             return unflatten(self.action_parts, np.asarray(action))
         return action if self.bounds else action + self.first_action
 
-    def from_env(self, action: Any, observation: Array) -> Array:
-        """The inverse of `for_env`. Raises `ValueError` unless the action could be taken at this observation."""
+    def from_env(self, action: Any, observation: Array, *, clips: bool = False) -> Array:
+        """The inverse of `for_env`. Raises `ValueError` unless the action could be taken at this observation.
+
+        If it `clips`, a continuous element may lie outside its bounds, and is moved to the nearer one.
+        """
         flat = self.flattened(action)
+        if not self.has_choices(flat):
+            raise ValueError(f"the action is {action}, which the environment does not have")
         if self.bounds:
             low, high = self.bounds.stored_limits
-            taken = flat.astype(np.float32)
+            taken: Array = (flat.clip(low, high) if clips else flat).astype(np.float32)
             if not ((low <= taken) & (taken <= high)).all():
                 raise OutOfBoundsError(f"the action is {action}, which is outside the environment's bounds")
             return taken
-        if not ((flat >= 0) & (flat < self.branches.counts) & (flat == flat.round())).all():
-            raise ValueError(f"the action is {action}, which the environment does not have")
         if self.mask and not observation[MASK][flat.astype(int) + self.branches.offsets].all():
             raise ValueError(f"the action is {action}, which its {MASK} forbids")
         return flat.astype(np.int64)
+
+    def has_choices(self, actions: Array) -> bool:
+        """Whether each discrete element of these flat actions is the number of one of its choices."""
+        counts = np.array(self.mixed_choices or 0) if self.bounds else self.branches.counts
+        return bool(((counts == 0) | ((actions >= 0) & (actions < counts) & (actions == actions.round()))).all())
 
     def flattened(self, action: Any) -> Array:
         """The environment's own action in `action_shape`, and numbered from 0. Only its size is checked."""
@@ -247,7 +266,10 @@ class EnvironmentSpec:
     def random_actions(self, observations: Array, rng: np.random.Generator) -> Array:
         """Draw a legal action for each observation."""
         if self.bounds:
-            return rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape)).astype(np.float32)
+            actions = rng.uniform(*self.bounds.stored_limits, (len(observations), *self.bounds.shape))
+            if counts := self.mixed_choices:
+                actions = np.where(counts, rng.integers(np.maximum(counts, 1), size=actions.shape), actions)
+            return actions.astype(np.float32)
         draws = rng.random((len(observations), self.actions))
         return self.best_actions(np.where(observations[MASK], draws, -1) if self.mask else draws)
 

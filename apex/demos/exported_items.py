@@ -194,6 +194,8 @@ def _check_ranges(columns: dict[str, Array], spaces: EnvironmentSpec, windows: S
     for name, (lowest, highest) in ranges.items():
         if not ((lowest <= columns[name]) & (columns[name] <= highest)).all():
             raise ValueError(f"{name!r} must lie between {lowest} and {highest}")
+    if not spaces.has_choices(columns["action"]):
+        raise ValueError("a discrete element of 'action' must be a whole number")
     masks = [column for name, column in columns.items() if spaces.mask and name.partition("/")[2] == MASK]
     if not all(np.logical_or.reduceat(mask, spaces.branches.offsets, axis=-1).all() for mask in masks):
         raise ValueError(f"an {MASK} allows no action")

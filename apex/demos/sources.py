@@ -160,7 +160,7 @@ class Source:
             if not self._clips_actions:
                 raise ValueError(f"{error}: add --clip-actions to clip it") from None
         self._clipped += 1
-        return spaces.from_env(spaces.for_env(spaces.flattened(recorded)), observation)
+        return spaces.from_env(recorded, observation, clips=True)
 
     def _log_once(self, level: int, text: str) -> None:
         """Log a remark on the source, though it may be read twice."""

@@ -27,6 +27,11 @@ INTERVENTION = "intervene_action"
 MAX_CHOICES = 100_000
 """For the number of branches times the values of the largest."""
 
+NO_MIXED_MASKS = (
+    "which apex cannot obey in an action that is part continuous: use the DiscretizeBoxes wrapper, "
+    "or set env.action_masks=false if the environment takes any action"
+)
+
 _MAX_CLASSES = 100_000
 _UNBOUNDED = 1e18  # Some environments write the largest float for infinity.
 _ATARI_SCREEN = (210, 160)
@@ -42,6 +47,8 @@ def describe(
     left_out = tuple(part.name for part in leaves if 0 in part.shape)
     parts = [part for part in leaves if 0 not in part.shape]
 
+    if masks and spec.mixed_choices and (MASK in info or any(part.name.split("/")[0] == MASK for part in parts)):
+        raise UsageError(f"{name} gives an {MASK}, {NO_MIXED_MASKS}")
     may_mask = masks and not spec.bounds
     mask_parts = _mask_parts(name, spec, parts) if may_mask else []
     parts = [part for part in parts if part not in mask_parts]
@@ -139,10 +146,7 @@ def describe_actions(name: str, space: Space[Any]) -> EnvironmentSpec:
     if all(map(is_continuous, leaves.values())):
         return _continuous_actions(name, leaves)
     if any(map(is_continuous, leaves.values())):
-        raise UsageError(
-            f"{name} has both discrete and continuous actions, {space}, and an agent takes one kind. To make them all "
-            """discrete, add --set 'env.wrappers=[{name = "DiscretizeBoxes", bins = 11}]'"""
-        )
+        return _mixed_actions(name, leaves)
     return _discrete_actions(name, leaves)
 
 
@@ -190,6 +194,21 @@ def _discrete_actions(name: str, leaves: dict[Keys, Any]) -> EnvironmentSpec:
             f"the two may be at most {MAX_CHOICES:,}: make a wide range a Box of floats, or split it into digits"
         )
     return EnvironmentSpec((), "", sum(choices), choices=tuple(choices), action_parts=tuple(parts))
+
+
+def _mixed_actions(name: str, leaves: dict[Keys, Any]) -> EnvironmentSpec:
+    """One vector of floats, in which a discrete element is the number of its choice."""
+    _discrete_actions(name, {keys: each for keys, each in leaves.items() if not is_continuous(each)})  # Their limit.
+    parts: list[ActionPart] = []
+    low: list[float] = []
+    high: list[float] = []
+    for keys, space in leaves.items():
+        alone = (_continuous_actions if is_continuous(space) else _discrete_actions)(name, {keys: space})
+        parts += alone.action_parts
+        low += alone.bounds.low if alone.bounds else [0.0] * len(alone.choices)
+        high += alone.bounds.high if alone.bounds else [count - 1.0 for count in alone.choices]
+    bounds = Bounds((len(low),), "float64", tuple(low), tuple(high))
+    return EnvironmentSpec((), "", len(low), bounds=bounds, action_parts=tuple(parts))
 
 
 def _ranges(space: Any) -> tuple[tuple[int, ...], list[int]]:
@@ -336,9 +355,7 @@ def executed_action(spaces: EnvironmentSpec, info: Mapping[str, Any], observatio
     try:
         if isinstance(action, bool | np.bool_):
             raise TypeError(f"it must be the action that was executed, or None, and not {action}")
-        if spaces.bounds:  # As an environment would clip it.
-            action = spaces.for_env(spaces.flattened(action))
-        return spaces.from_env(action, observation)
+        return spaces.from_env(action, observation, clips=True)  # As an environment would clip it.
     except (ValueError, TypeError) as error:
         raise ValueError(f"info[{INTERVENTION!r}] does not fit: {error}") from None
 

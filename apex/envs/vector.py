@@ -11,7 +11,7 @@ from apex.config.sections import SUCCESS, EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
-from apex.envs.convert import DiscreteAction, numbers_in
+from apex.envs.convert import NO_MIXED_MASKS, DiscreteAction, numbers_in
 
 STEP_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 
@@ -203,7 +203,11 @@ def env_action(spaces: EnvironmentSpec, action: Any) -> Any:
 
 
 def check_no_late_mask(spaces: EnvironmentSpec, settings: EnvSettings, info: dict[str, Any]) -> None:
-    if MASK in info and not (spaces.mask or spaces.bounds) and settings.action_masks:
+    if MASK not in info or spaces.mask or not settings.action_masks:
+        return
+    if spaces.mixed_choices:
+        raise ValueError(f"step gives an {MASK} in info, {NO_MIXED_MASKS}")
+    if not spaces.bounds:
         raise ValueError(
             f"step gives an {MASK} in info, but reset did not: add it there, or set env.action_masks=false"
         )

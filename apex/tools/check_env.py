@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -166,13 +167,18 @@ def _part_text(part: ArraySpec, is_convolved: bool) -> str:
 
 
 def _actions_text(spaces: EnvironmentSpec) -> str:
+    if mixed := spaces.mixed_choices:
+        return f"{mixed.count(0):,} continuous and {_choices_text(filter(None, mixed))}"
     if bounds := spaces.bounds:
         return f"{bounds.dtype} of shape {bounds.shape}, between {min(bounds.low):g} and {max(bounds.high):g}"
     masks = f", masked by {spaces.mask}['action_mask']" if spaces.mask else ""
     if spaces.choices:
-        counts = Counter(spaces.choices)
-        return " and ".join(f"{times:,} of {count:,} values" for count, times in counts.items()) + f" at once{masks}"
+        return _choices_text(spaces.choices) + masks
     return f"{spaces.actions}, from {spaces.first_action}{masks}"
+
+
+def _choices_text(choices: Iterable[int]) -> str:
+    return " and ".join(f"{times:,} of {count:,} values" for count, times in Counter(choices).items()) + " at once"
 
 
 def _episodes_text(trial: _Trial) -> str:

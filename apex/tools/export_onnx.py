@@ -80,7 +80,8 @@ class _WithOwnActions(torch.nn.Module):
             return actions if self._spaces.bounds else actions + self._spaces.first_action, *others
         own = []
         for part, piece in zip(parts, actions.split([part.size for part in parts], 1), strict=True):
-            own.append((piece + piece.new_tensor(part.starts) if part.starts else piece).reshape(-1, *part.shape))
+            values = piece.long() + torch.tensor(part.starts) if part.starts else piece
+            own.append(values.reshape(-1, *part.shape))
         return *own, *others
 
     def as_agents_actions(self, outputs: list[Array]) -> list[Array]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from apex.agents.sac import SacNetwork, tanh_gaussian
+from apex.agents.sac_networks import MixedSacNetwork, SacNetwork, tanh_gaussian
 from apex.config.agents import OptimizerSettings, SacSettings
 from apex.core.spaces import Bounds, EnvironmentSpec
 from tests.support.agents import make_agent, random_batch, update
@@ -79,3 +79,37 @@ def test_the_target_is_the_lower_critics_value_plus_the_entropy_of_the_next_acti
     td_errors = agent.loss(network, network, batch, torch.tensor(0)).priorities
     td_target = 100 + 0.9 * (2 - 0.5 * log_probs)
     torch.testing.assert_close(td_errors, td_target - 3)  # A priority is the first critic's error.
+
+
+def mixed_network(logits, means):
+    """For a choice of 3, a float from 0 to 4, and a choice of 2. It ignores its features, and hardly spreads."""
+    bounds = Bounds((3,), "float64", (0, 0, 0), (2, 4, 1))
+    network = MixedSacNetwork(SimpleNamespace(features=1), bounds, (3, 0, 2), SacSettings(policy_layers=[]), 1)
+    network.policy[-1].weight.data.zero_()
+    network.policy[-1].bias.data = torch.tensor([logits, means, [-20.0] * 5]).T.flatten()
+    torch.manual_seed(0)
+    return network
+
+
+def test_a_mixed_policy_draws_by_its_logits_and_takes_the_float_that_goes_with_its_choices():
+    network = mixed_network(np.log([0.2, 0.5, 0.3, 0.9, 0.1]).tolist(), [-1, 0.4, 1, 0.2, -3])
+    best = network.to_bounds(network.best(torch.zeros(1, 1)))
+    np.testing.assert_allclose(best.detach(), [[1, 2 + 2 * np.tanh(0.3), 0]], rtol=1e-6)
+    normalized, _ = network.sample(torch.zeros(4000, 1))
+    actions = network.to_bounds(normalized).detach()
+    np.testing.assert_allclose(np.bincount(actions[:, 0].long()) / 4000, [0.2, 0.5, 0.3], atol=0.03)
+    np.testing.assert_allclose(actions[:, 2].mean(), 0.1, atol=0.02)
+    np.testing.assert_allclose(actions[(actions[:, 0] == 2) & (actions[:, 2] == 1), 1], 2 + 2 * np.tanh(-1), atol=0.03)
+    torch.testing.assert_close(network.normalize(actions), normalized)
+
+
+def test_the_gradient_of_the_choices_is_that_of_their_exact_expected_cost():
+    logits, worth, temperature = [0.5, 0.0, -1.0, 1.0, 0.0], torch.tensor([1.0, 3, -2, 0, 2]), torch.tensor(0.7)
+    network = mixed_network(logits, [0] * 5)
+    loss, _ = network.policy_loss(torch.zeros(100_000, 1), temperature, lambda _, actions: actions[:, 1:] @ worth)
+    (found,) = torch.autograd.grad(loss, network.policy[-1].bias)
+
+    exact = torch.tensor(logits, requires_grad=True)
+    log_probs = torch.cat([branch.log_softmax(0) for branch in exact.split([3, 2])])
+    (wanted,) = torch.autograd.grad(log_probs.exp() @ (temperature * log_probs - worth), exact)
+    torch.testing.assert_close(found[::3], wanted, atol=0.02, rtol=0)

@@ -11,7 +11,7 @@ import apex
 from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint
 from apex.run.folder import RunFolder
 from apex.tools.export_onnx import export_policy
-from tests.support.toy_envs import Aim, Console, console_numbers, gated_onnx_inputs
+from tests.support.toy_envs import Aim, Console, Lathe, console_numbers, gated_onnx_inputs
 
 SMALL = {"replay.min_size": 100, "learner.batch_size": 16, "actor.envs": 4, "network.width": 16, "agent.gamma": 0}
 
@@ -43,6 +43,18 @@ def test_an_agent_is_chosen_by_its_settings_and_learns_to_aim_within_its_bounds(
         assert np.abs(action - wanted).sum() < np.abs(action - Aim.goals[1 - goal]).sum()
         (exported,) = session.run(["action"], {"goal": np.int64([goal]), "camera": camera[None]})
         np.testing.assert_allclose(exported, [action], atol=1e-5)
+
+
+def test_an_action_that_is_part_discrete_is_learnt_and_exported_as_the_environment_takes_it(tmp_path):
+    sizes = {"sac.policy_layers": [16], "sac.critic_layers": [32, 32], "optimizer.learning_rate": 3e-3}
+    policy, session = train_and_resume("Lathe-v0", sizes | {"replay.samples_per_insert": 6}, 1600, tmp_path)
+    for job, (tool, depth) in enumerate(Lathe.jobs):
+        action = policy.act(job)
+        assert Lathe.action_space.contains(action)
+        assert action["tool"] == tool and abs(action["depth"][0] - depth) < 2
+        tools, depths = session.run(["action/tool", "action/depth"], {"observation": np.int64([job])})
+        assert tools.dtype == np.int64 and tools.tolist() == [tool]
+        np.testing.assert_allclose(depths, [action["depth"]], atol=1e-4)
 
 
 def test_r2d2_obeys_masks_and_its_onnx_file_carries_the_state(tmp_path):

@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Text
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
 
 import apex
 from apex.config.sections import AtariSettings, EnvSettings
@@ -118,7 +118,8 @@ def test_a_mask_in_the_observation_is_no_input_and_must_allow_an_action():
         (Box(0, np.finfo(np.float32).max, (1,)), "unbounded actions"),
         (Box(0, 10**6, (2,), np.int64), "a Box of floats"),
         (Dict(x=Text(2)), "unsupported action space"),
-        (Dict(x=Discrete(2), y=Box(0, 1, (1,))), "DiscretizeBoxes"),
+        (Dict(x=Discrete(2), y=Box(0, np.inf, (1,))), "unbounded actions"),
+        (Dict(x=MultiDiscrete([400] * 400), y=Box(0, 1, (1,))), "400 discrete actions at once"),
     ],
 )
 def test_actions_that_no_policy_could_be_scaled_to_are_refused(actions, message):

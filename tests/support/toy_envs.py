@@ -218,6 +218,24 @@ def console_numbers(action):
     return np.hstack([action["gear"], *action["rest"]])
 
 
-for env in (Counting, Troubled, Corridor, Gated, Aim, Valve, Spiky, Console):
+class Lathe(gymnasium.Env):
+    """Shows one of two jobs, which each want a tool and a depth. An episode is one step, and pays 2 at best."""
+
+    observation_space = Discrete(2)
+    action_space = Dict(depth=Box(10, 20, (1,)), tool=Discrete(3, start=5))
+    jobs = (7, 12), (5, 18)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._job = self.np_random.integers(2)
+        return self._job, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        tool, depth = self.jobs[self._job]
+        return self._job, (action["tool"] == tool) + 1 - abs(action["depth"][0] - depth) / 5, True, False, {}
+
+
+for env in (Counting, Troubled, Corridor, Gated, Aim, Valve, Spiky, Console, Lathe):
     if f"{env.__name__}-v0" not in gymnasium.registry:
         gymnasium.register(f"{env.__name__}-v0", env)
