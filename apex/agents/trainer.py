@@ -79,8 +79,8 @@ class Trainer:
         steps = range(first_step, first_step + len(weights))
         rates = np.array([[each.learning_rate(step) for each in self._optimizers.values()] for step in steps])
         paths = list(data)
-        arrays = np.array(steps, np.int64), rates.astype(np.float32), weights, *data.values()
-        columns = [to_device(values, self.device) for values in arrays]
+        columns = _in_one_upload([np.array(steps, np.int64), rates.astype(np.float32), weights], self.device)
+        columns += [to_device(values, self.device) for values in data.values()]
         result = PendingResult(rates[:, 0].tolist())
         for start, stop, due in self._stretches(steps):
             rows = slice(start - first_step, stop - first_step)
@@ -335,6 +335,16 @@ def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _in_one_upload(arrays: list[Array], device: torch.device) -> list[Tensor]:
+    """`to_device` for several arrays, as one copy of their bytes. Those with wider elements must come first."""
+    on_host = [torch.from_numpy(array) for array in arrays]
+    if device.type == "cpu":
+        return on_host
+    joined = to_device(np.concatenate([array.ravel().view(np.uint8) for array in arrays]), device)
+    pieces = joined.split_with_sizes([array.nbytes for array in arrays])
+    return [piece.view(like.dtype).view(like.shape) for piece, like in zip(pieces, on_host, strict=True)]
 
 
 def _first_batch(paths: list[str], columns: Sequence[Tensor]) -> Tree:

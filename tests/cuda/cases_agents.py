@@ -84,8 +84,8 @@ def train(trainer, batches):
 
 
 def launches_of_a_call(columns, updates):
-    """The steps, rates and weights are uploaded once. An update copies in its row of each, and fetches its results."""
-    return 3 + updates * (3 + columns + 1)
+    """The steps, rates and weights are one upload. An update copies in its row of each, and fetches its results."""
+    return 1 + updates * (3 + columns + 1)
 
 
 def test_every_preset_has_a_case():
