@@ -46,7 +46,7 @@ class Task:
     """Such a task is about time, so its runs have the machine to themselves."""
     options: tuple[str, ...] = ()
     greedy: int = 0
-    """If the goal is for the last checkpoint's greedy policy, the episodes that it plays."""
+    """If the goal is for the policy that the run delivers, the episodes that it plays."""
     variant: str = ""
     column: str = "return"
     """What is scored, in episodes.csv."""
@@ -88,6 +88,7 @@ TASKS = {
     "cartpole-clients": Task("CartPole-v1", 475, 400_000, stops_at_goal=True, by_clients=True, variant="by clients"),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
     "lunarlander": Task("LunarLander-v3", 200, 200_000, greedy=50),
+    "mountaincar": Task("MountainCar-v0", -130, 200_000, seeds=5, greedy=100),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
     "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000, seeds=5),
@@ -106,13 +107,16 @@ TASKS = {
     "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, first_seed=6, options=OURS, greedy=10),
     "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
     "dials": Task("Dials-v0", 18, 100_000, options=OURS, greedy=100),
-    "signal": Task("Signal-v0", 19, 60_000, seeds=1, options=OURS, greedy=50),
+    "signal": Task("Signal-v0", 18, 60_000, options=OURS, greedy=50),
+    "gantry": Task("Gantry-v0", 1.35, 60_000, options=OURS, greedy=1000),
     "cartpole-own": Task("CartPole-v1", 475, 100_000, window=20, greedy=30),
     "cartpole-large": Task("CartPoleInLargeUnits-v0", 475e3, 100_000, window=20, options=OURS, greedy=30),
     "cartpole-small": Task("CartPoleInSmallUnits-v0", 475e-3, 100_000, window=20, options=OURS, greedy=30),
     "pendulum": Task("Pendulum-v1", -170, 15_000, window=10, greedy=100),
     "pendulum-large": Task("PendulumInLargeUnits-v0", -170e3, 15_000, window=10, options=OURS, greedy=100),
     "pendulum-small": Task("PendulumInSmallUnits-v0", -170e-3, 15_000, window=10, options=OURS, greedy=100),
+    "pendulum-noise": Task("PendulumWithNoise-v0", -200, 60_000, window=10, options=OURS, greedy=100),
+    "pendulum-pixels": Task("PendulumPixels-v0", -250, 50_000, window=10, options=OURS, greedy=100),
     "pendulum-dpg": Task("Pendulum-v1", -170, 39_000, window=20, options=("--preset=dpg",), greedy=100, variant="DPG"),
     "hopper": Task("Hopper-v5", 2000, 100_000, first_seed=6, window=10, greedy=10),
     "walker": Task("Walker2d-v5", 2500, 100_000, first_seed=6, window=10, greedy=10),

@@ -124,10 +124,27 @@ class WithNoise(gymnasium.ObservationWrapper):
         return np.concatenate([observation, self._noise.normal(size=50)], dtype=np.float32)
 
 
+class PendulumPixels(gymnasium.ObservationWrapper):
+    """Pendulum as a camera sees it: a grey picture of the rod and its pivot. Its speed shows only over frames."""
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("Pendulum-v1"))
+        self.observation_space = spaces.Box(0, 255, (48, 48), np.uint8)
+        self._up, self._right = np.meshgrid(23.5 - np.arange(48), np.arange(48) - 23.5, indexing="ij")
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        cosine, sine, _ = observation
+        along = (self._up * cosine - self._right * sine).clip(0, 17)
+        distance = np.hypot(self._up - along * cosine, self._right + along * sine)
+        rod, pivot = (2.5 - distance).clip(0, 1), (2 - np.hypot(self._up, self._right)).clip(0, 1)
+        return (255 - 150 * rod - 100 * pivot).astype(np.uint8)
+
+
 for name, task in {"CartPole": "CartPole-v1", "Pendulum": "Pendulum-v1"}.items():
     gymnasium.register(f"{name}WithNoise-v0", WithNoise, kwargs={"task": task})
     for size, scale in {"Large": 1e3, "Small": 1e-3}.items():
         gymnasium.register(f"{name}In{size}Units-v0", OtherUnits, kwargs={"task": task, "reward_scale": scale})
+gymnasium.register("PendulumPixels-v0", lambda: gymnasium.wrappers.FrameStackObservation(PendulumPixels(), 3))
 gymnasium.register("Gantry-v0", Gantry, max_episode_steps=3)
 gymnasium.register("Panel-v0", Panel, max_episode_steps=20)
 gymnasium.register("Dials-v0", Dials, max_episode_steps=20)

@@ -99,6 +99,13 @@ class ActorCriticAgent(Agent[N]):
     def _critic_count(self) -> int:
         return 2
 
+    def _input_weights(self, network: N) -> list[Tensor]:
+        """An encoder without layers hands the observation on, and so the policy and the critics read it."""
+        if list(network.encoder.parameters()):
+            return super()._input_weights(network)
+        readers = network.policy, *network.critics
+        return [next(each.parameters()).detach()[:, : network.encoder.features] for each in readers]
+
     def _action_values(self, network: N, observations: Observations, actions: Tensor) -> Tensor:
         """The first critic's values of actions in the environment's units."""
         return self._values(network, network.encoder(observations), network.normalize(actions))

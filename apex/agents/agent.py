@@ -117,9 +117,17 @@ class Agent(ABC, Generic[N]):
         for module in network.modules():
             if isinstance(module, Encoder):
                 module.precision = precision
+                module.random_shift = self._network_settings.random_shift
         specs = checked_optimizers(self._method("optimizers"), self.optimizers(network), network)
         return Trainer(
-            network, self.loss, specs, self._common, optimizer, name=self._method("loss"), unpublished=self.unpublished
+            network,
+            self.loss,
+            specs,
+            self._common,
+            optimizer,
+            name=self._method("loss"),
+            unpublished=self.unpublished,
+            input_weights=self._input_weights(network),
         )
 
     def make_policy_fn(self, network: N, *, explores: bool) -> PolicyFn:
@@ -163,6 +171,10 @@ class Agent(ABC, Generic[N]):
         if self._common.normalize_rewards:
             normalize = partial(policy.returns.normalize, size=self._common.normalized_size)
         return initial_priorities(blocks, policy.state_values, normalize=normalize, squash=self._head.squash_array)
+
+    def _input_weights(self, network: N) -> list[Tensor]:
+        """Views of the weights that read the observation's vectors, with a column for each element."""
+        return [each for module in network.modules() if isinstance(module, Encoder) for each in module.input_weights()]
 
     def _make_policy(self, exploration: Exploration, noise_every: int | None, *, explores: bool) -> Policy:
         network = self.make_network().eval().requires_grad_(False)

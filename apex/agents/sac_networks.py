@@ -94,7 +94,7 @@ class MixedSacNetwork(SacNetwork):
             self.register_buffer(name, torch.tensor(indices), persistent=False)
 
     def to_bounds(self, normalized_actions: Tensor) -> Tensor:
-        floats, one_hot = super().to_bounds(normalized_actions).split([self._floats, self._columns], 1)
+        floats, one_hot = super().to_bounds(normalized_actions).split_with_sizes([self._floats, self._columns], 1)
         return torch.cat([floats, self.choices.best(one_hot).float()], 1)[:, self.order]
 
     def normalize(self, actions: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from apex.agents.exploration import noisy_layers
 from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import export_weights, load_weights
-from apex.agents.optimizer import Gradients, Optimizer
+from apex.agents.optimizer import Gradients, Optimizer, shrink_columns
 from apex.config.agents import AgentSettings, OptimizerSettings
 from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
 from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed, scan
@@ -27,13 +27,15 @@ Due = tuple[str, ...]
 
 _STATISTICS_EVERY = 16
 """Updates between refreshes of the normalising statistics. They move slowly."""
+_DECAY_EVERY = 16
+"""The updates whose `input_decay` is applied at once, outside the compiled graph."""
 
 
 class Trainer:
     """Holds the online network, its target and its optimizers, of which the main one is named "".
 
-    `name` is that of `loss`, for errors. The arrays that it returns are copies, which other threads may read while
-    training goes on.
+    `name` is that of `loss`, for errors. `input_weights` are views of the network's, with a column for each input. The
+    arrays that it returns are copies, which other threads may read while training goes on.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Trainer:
         *,
         name: str,
         unpublished: tuple[str, ...],
+        input_weights: Sequence[Tensor],
     ) -> None:
         self.device = next(network.parameters()).device
         self.online = network
@@ -62,6 +65,8 @@ class Trainer:
         self._unpublished = unpublished
         self._settings = agent
         self._optimizers = {name: Optimizer(spec, optimizer, self.device) for name, spec in optimizers.items()}
+        self._input_weights = input_weights
+        self._input_decay = optimizer.input_decay
         self._compiler: Compiler | None = None
         self._functions: dict[tuple[Due, int], TensorFunction] = {}
         self._compiled_refresh: dict[int, TensorFunction] = {}
@@ -80,7 +85,7 @@ class Trainer:
         rates = np.array([[each.learning_rate(step) for each in self._optimizers.values()] for step in steps])
         paths = list(data)
         columns = _in_one_upload([np.array(steps, np.int64), rates.astype(np.float32), weights], self.device)
-        columns += [to_device(values, self.device) for values in data.values()]
+        columns += self._with_rising_discounts(data, first_step, steps=columns[0]).values()
         result = PendingResult(rates[:, 0].tolist())
         for start, stop, due in self._stretches(steps):
             rows = slice(start - first_step, stop - first_step)
@@ -95,7 +100,17 @@ class Trainer:
                     self._step_with_other_ranks(due, gradients, rates=inputs[1])
             if self._refreshes_target(stop):
                 self._update_target()
+            if self._decays_inputs(stop):
+                self._decay_inputs(stop)
         return result
+
+    def _with_rising_discounts(self, data: Mapping[str, Array | Tensor], first_step: int, steps: Tensor) -> Tree:
+        """The columns on the device. Until `bootstrap_updates`, the discounts are only a share of what was stored."""
+        columns = {path: to_device(values, self.device) for path, values in data.items()}
+        if first_step < self._settings.bootstrap_updates:
+            shares = (steps / self._settings.bootstrap_updates).clamp(max=1)
+            columns["discount"] = columns["discount"] * shares.view(-1, *[1] * (columns["discount"].ndim - 1))
+        return columns
 
     def _stretches(self, steps: range) -> Iterator[tuple[int, int, Due]]:
         """Split the steps into stretches that are one function, with no work between. Yields each start and stop."""
@@ -103,8 +118,8 @@ class Trainer:
         due = self._due(start)
         for step in range(steps.start + 1, steps.stop + 1):
             next_due = self._due(step)
-            has_work = self._refreshes_target(step) or self._refreshes_statistics(step) or has_ranks()
-            if has_work or next_due != due or step == steps.stop:
+            has_work = self._refreshes_target(step) or self._refreshes_statistics(step) or self._decays_inputs(step)
+            if has_work or has_ranks() or next_due != due or step == steps.stop:
                 yield start, step, due
                 start, due = step, next_due
 
@@ -118,6 +133,14 @@ class Trainer:
     def _refreshes_target(self, step: int) -> bool:
         """Whether that happens outside `_learn`, once `step` updates have been taken."""
         return step % self._settings.target_every == 0 and not self._graph_updates_target
+
+    def _decays_inputs(self, step: int) -> bool:
+        return step % _DECAY_EVERY == 0 and self._input_decay > 0
+
+    def _decay_inputs(self, step: int) -> None:
+        if by := _DECAY_EVERY * self._input_decay * self._optimizers[""].learning_rate(step):
+            for weights in self._input_weights:
+                shrink_columns(weights, by)
 
     def _learn(
         self, due: Due, paths: list[str], steps: Tensor, rates: Tensor, weights: Tensor, *columns: Tensor

@@ -134,6 +134,9 @@ class ReplaySettings:
     """How many items either side may get ahead. Unset, a few batches and flushes, and at least 256."""
     alpha: Annotated[float, Interval(ge=0, le=4), Tag.STRUCTURAL] = 0.6
     """An item is drawn in proportion to its priority to this power. 0 samples uniformly."""
+    priority_floor: NonNegative = 0.0
+    """The least priority that the learner writes back, in the unit that values are learnt in. Items with smaller errors
+    are all equally likely."""
     beta: Share = 0.4
     """The exponent of the importance weights at the first update."""
     final_beta: Share = 1.0

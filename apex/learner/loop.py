@@ -105,7 +105,7 @@ class Updater:
             if not math.isfinite(totals[index] + losses):
                 raise DivergedError(f"the loss of update {first_step + index + 1:,}")
             self.metrics.append(metrics | {"beta": self.replay.beta_at(first_step + index)})
-        self.dataset.update_priorities(batches, priorities)
+        self.dataset.update_priorities(batches, priorities.clip(min=self.replay.priority_floor))
 
     def close(self) -> None:
         """Write back the priorities that are left."""

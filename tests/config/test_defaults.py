@@ -56,6 +56,13 @@ def test_a_released_config_and_a_start_from_a_released_run_have_the_new_switches
         assert settings.agent.kind == configured.agent.kind
 
 
+def test_a_config_of_the_release_does_not_take_up_what_its_preset_has_gained():
+    today, released = planned("env.id=Pendulum-v1"), planned(config=DATA / "e488aad/settings/box-actions.toml")
+    assert today.run.preset == released.run.preset
+    assert today.optimizer.input_decay > 0 and today.replay.priority_floor > 0
+    assert released.optimizer.input_decay == released.replay.priority_floor == 0
+
+
 def test_the_branches_of_a_dict_meet_in_a_layer():
     spec = plan(Overrides.load(assignments=["env.id=Gated-v0"]))
     encoder = make_agent(spec.settings, spec.spaces, torch.device("cpu")).build_encoder()

@@ -17,6 +17,12 @@ DELIBERATE_CHANGES = [
 ]
 """Rows of (case, setting, today's value). The case is the name of a file in `settings`, and may have wildcards."""
 
+PRESET_CHANGES = {
+    "control": {"actor.max_block_age": 1, "actor.noise_every": 32},
+    "sac": {"actor.max_block_age": 1, "replay.alpha": 0.4, "replay.beta": 0, "replay.final_beta": 0},
+    "dpg": {"actor.max_block_age": 1},
+}
+
 CASES = sorted(RELEASED.glob("settings/*.toml"))
 
 
@@ -49,8 +55,7 @@ def test_a_command_gets_the_settings_that_it_got_in_the_release(case):
     expected = released_values(case)
     expected |= {name: value for cases, name, value in DELIBERATE_CHANGES if fnmatch(case.stem, cases)}
     settings = plan(request_of(command_of(case))).settings
-    if settings.run.preset in ("control", "sac", "dpg"):
-        expected["actor.max_block_age"] = 1
+    expected |= PRESET_CHANGES.get(settings.run.preset, {})
     # These are now left to the actors and the throttle. With a quick simulator, they come to what they were.
     if_quick = {
         "actor.envs": settings.usual_envs,

@@ -68,6 +68,17 @@ def test_the_weights_that_are_trained_on_follow_betas_schedule_and_stop_at_its_e
     assert prioritized == pytest.approx({step: min(1, 0.2 + step / 100) for step in prioritized}, abs=1e-5)
 
 
+def test_no_priority_is_written_below_the_floor(train, store, name, tmp_path):
+    def spy(trainer, real, data, weights, step):
+        result = real(data, weights, step)
+        result.priorities[:] = np.where(data["action"], 1, 16)
+        return result
+
+    train(spy, "replay.priority_floor=4", "agent.first_priority=max")
+    export_replay(Run.open(store, name).storage, tmp_path / "items.npz")
+    assert {4, 16} <= set(np.load(tmp_path / "items.npz")["priority"].tolist())
+
+
 @pytest.mark.parametrize("step_of_harm", [38, 39], ids=["seen in the loss", "seen in the weights"])
 def test_nan_stops_the_run_and_reaches_neither_redis_nor_a_checkpoint(train, store, name, tmp_path, step_of_harm):
     def spy(trainer, real, data, weights, step):

@@ -24,13 +24,16 @@ Shapes = dict[str, tuple[int, ...]]
 class Encoder(nn.Module):
     """Turns observations of any space into [batch, `features`].
 
-    With a `precision` below float32, it computes in that. Its parameters and its features stay float32.
+    With a `precision` below float32, it computes in that. Its parameters and its features stay float32. With a
+    `random_shift`, it moves each image at random. Only the learner sets either.
     """
 
     def __init__(self, spaces: EnvironmentSpec, settings: NetworkSettings) -> None:
         super().__init__()
         images = convolved(spaces, settings)
         self.precision = torch.float32
+        self.random_shift = 0
+        self._is_mlp = settings.encoder == "mlp"
         self._by_path = {path: _Input(part, images.get(path), settings) for path, part in spaces.inputs.items()}
         self.inputs = nn.ModuleList(self._by_path.values())  # A checkpoint knows them by their numbers.
         shapes: Shapes = {path: each.shape for path, each in self._by_path.items()}
@@ -54,10 +57,17 @@ class Encoder(nn.Module):
                 values = each.apex_statistics(self._foreground(path, each(observations), each.exact_dtype)).to(dtype)
             else:
                 values = self._foreground(path, each(observations), dtype)
+            if self.random_shift and len(each.shape) > 1:
+                values = shifted(values, self.random_shift)
             inputs[path] = values if each.scale == 1 else values.mul_(each.scale)
         with torch.autocast(values.device.type, self.precision) if self.precision != torch.float32 else nullcontext():
             features: Tensor = self.body(inputs.get("", inputs))
         return features.float()
+
+    def input_weights(self) -> list[Tensor]:
+        """A view of the weights that read the vectors, if a layer of a built-in body does."""
+        layers = self.body.vectors if isinstance(self.body, _Branches) else self.body if self._is_mlp else None
+        return [next(layers.parameters()).detach()] if layers else []
 
     def calibrate(self, observations: Observations) -> None:
         """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
@@ -77,6 +87,19 @@ class Encoder(nn.Module):
         """A copy of one input in this dtype, less its background if it has one."""
         values = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
         return values.sub_(getattr(self, self._backgrounds[path]).to(dtype)) if path in self._backgrounds else values
+
+
+def shifted(images: Tensor, most: int) -> Tensor:
+    """Move each image of [batch, channels, height, width] by up to `most` pixels, as DrQ does (Kostrikov et al., 2021).
+
+    The edge's pixels fill the gap. All channels move together, so a stack of frames shows no false motion.
+    """
+    for axis, across in ((2, 3), (3, 2)):
+        size = images.shape[axis]
+        offsets = torch.randint(-most, most + 1, (len(images), 1, 1), device=images.device)
+        sources = (torch.arange(size, device=images.device) + offsets).clamp(0, size - 1)
+        images = images.gather(axis, sources.unsqueeze(across).expand_as(images))
+    return images
 
 
 class _Input(nn.Module):
