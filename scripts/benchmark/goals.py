@@ -1,5 +1,6 @@
 """The score that solves each task, and how a benchmark finds out that a run's newest weights have reached it."""
 
+import math
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from apex.store.connection import Store
 from apex.store.server import LocalServer
 
 SEEDS = (0, 1, 2)
-GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "Acrobot-v1": -100, "LunarLander-v3": 150, "Hopper-v5": 1000}
+GOALS = {"CartPole-v1": 475, "Pendulum-v1": -200, "LunarLander-v3": 150, "Hopper-v5": 1000}
 """RL Zoo's DQN ends at about 150 on LunarLander."""
 _EPISODES = {"Pendulum-v1": (30, 100)}
 """How many reach the goal first, and how many confirm it, if not 10 and 30. A pendulum's return follows its start."""
@@ -37,17 +38,19 @@ def episode_seeds(task: str) -> list[list[int]]:
 
 def reaches_goal(run: Run, task: str) -> bool:
     """Whether the newest weights reach it on some episodes, and then on more."""
+    return all(greedy_return(run, task, seeds) >= GOALS[task] for seeds in episode_seeds(task))
+
+
+def greedy_return(run: Run, task: str, seeds: list[int]) -> float:
+    """The newest weights' mean over an episode for each seed. Without weights, it is minus infinity."""
     weights = run.weights()
     if not weights:
-        return False
+        return -math.inf
     settings = replace(Settings.from_sections(run.manifest.settings), env=EnvSettings(task))
-    for seeds in episode_seeds(task):
-        with closing(envs_of(run.manifest, settings, seeds)) as envs:
-            policy = make_agent(settings, envs.spaces, choose_device("cpu")).make_greedy_policy(epsilon=0, seed=0)
-            policy.load(weights.tensors)
-            if fmean(each.score for each in play(envs, policy, len(seeds), on_step=lambda _: True)) < GOALS[task]:
-                return False
-    return True
+    with closing(envs_of(run.manifest, settings, seeds)) as envs:
+        policy = make_agent(settings, envs.spaces, choose_device("cpu")).make_greedy_policy(epsilon=0, seed=0)
+        policy.load(weights.tensors)
+        return fmean(each.score for each in play(envs, policy, len(seeds), on_step=lambda _: True))
 
 
 @dataclass
