@@ -104,6 +104,9 @@ def _with_onednn() -> AbstractContextManager[object]:
     def mm(left: TensorBox, right: TensorBox) -> Any:
         if left.get_dtype() != torch.float32 or left.get_numel() * right.get_size()[1] < _LARGE_PRODUCT:
             return by_mkl(left, right)
+        rows, columns = right.get_size()
+        if list(_Linear.realize_input(right).get_stride()) not in ([columns, 1], [1, rows]):
+            return by_mkl(left, right)  # On a slice or a broadcast, oneDNN is hundreds of times slower.
         weights = lowering.permute(right, [1, 0])
         return TensorBox.create(_Linear.create(left, weights, None, "none", [], ""))  # type: ignore[no-untyped-call]
 
@@ -111,7 +114,7 @@ def _with_onednn() -> AbstractContextManager[object]:
 
 
 class _Linear(LinearUnary):
-    """oneDNN's linear layer, on operands of any layout. Inductor would first copy those that are transposed."""
+    """oneDNN's linear layer, on operands as they lie. Inductor would first copy those that are transposed."""
 
     @classmethod
     def require_contiguous(cls, operand: Any) -> Any:

@@ -205,7 +205,14 @@ def test_the_cache_keeps_what_was_used_last(tmp_path, monkeypatch):
 
 def test_large_products_are_right_whichever_library_takes_them_and_whatever_is_transposed(compiler):
     def products(x, y, z):
-        return [x @ y, x.t() @ z, z @ y.t(), torch.addmm(z[0], x, y).relu(), x[:, :100] @ y[:100]]
+        return [
+            x @ y,
+            x.t() @ z,
+            z @ y.t(),
+            torch.addmm(z[0], x, y).relu(),
+            x[:, :100] @ y[:100],
+            z[:, :96] @ z[:192:2],
+        ]
 
     with waiting() as compiling:
         compiled = compiling.jit(products, [])
