@@ -104,7 +104,7 @@ class ActorCriticAgent(Agent[N]):
         if list(network.encoder.parameters()):
             return super()._input_weights(network)
         readers = network.policy, *network.critics
-        return [next(each.parameters()).detach()[:, : network.encoder.features] for each in readers]
+        return [next(each.parameters())[:, : network.encoder.features] for each in readers]
 
     def _action_values(self, network: N, observations: Observations, actions: Tensor) -> Tensor:
         """The first critic's values of actions in the environment's units."""

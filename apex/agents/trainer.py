@@ -65,7 +65,7 @@ class Trainer:
         self._unpublished = unpublished
         self._settings = agent
         self._optimizers = {name: Optimizer(spec, optimizer, self.device) for name, spec in optimizers.items()}
-        self._input_weights = input_weights
+        self._input_weights = [each.detach() for each in input_weights if each.requires_grad]
         self._input_decay = optimizer.input_decay
         self._compiler: Compiler | None = None
         self._functions: dict[tuple[Due, int], TensorFunction] = {}
@@ -85,7 +85,7 @@ class Trainer:
         rates = np.array([[each.learning_rate(step) for each in self._optimizers.values()] for step in steps])
         paths = list(data)
         columns = _in_one_upload([np.array(steps, np.int64), rates.astype(np.float32), weights], self.device)
-        columns += self._with_rising_discounts(data, first_step, steps=columns[0]).values()
+        columns += [to_device(values, self.device) for values in data.values()]
         result = PendingResult(rates[:, 0].tolist())
         for start, stop, due in self._stretches(steps):
             rows = slice(start - first_step, stop - first_step)
@@ -103,14 +103,6 @@ class Trainer:
             if self._decays_inputs(stop):
                 self._decay_inputs(stop)
         return result
-
-    def _with_rising_discounts(self, data: Mapping[str, Array | Tensor], first_step: int, steps: Tensor) -> Tree:
-        """The columns on the device. Until `bootstrap_updates`, the discounts are only a share of what was stored."""
-        columns = {path: to_device(values, self.device) for path, values in data.items()}
-        if first_step < self._settings.bootstrap_updates:
-            shares = (steps / self._settings.bootstrap_updates).clamp(max=1)
-            columns["discount"] = columns["discount"] * shares.view(-1, *[1] * (columns["discount"].ndim - 1))
-        return columns
 
     def _stretches(self, steps: range) -> Iterator[tuple[int, int, Due]]:
         """Split the steps into stretches that are one function, with no work between. Yields each start and stop."""

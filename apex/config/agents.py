@@ -39,9 +39,6 @@ class AgentSettings:
     """Rewards summed before a target bootstraps."""
     gamma: Annotated[Share, Tag.IN_RETURNS] = 0.99
     """The discount per step."""
-    bootstrap_updates: Annotated[int, Interval(ge=0, le=10**9)] = 0
-    """The updates over which the next state's value enters the targets, from not at all to fully. So the network first
-    learns what the next rewards depend on."""
     reward_clip: Annotated[Positive | None, Tag.IN_RETURNS] = None
     """Clip each reward to plus or minus this, before scaling. Reported returns stay raw."""
     reward_scale: Annotated[Positive, Tag.IN_RETURNS | Tag.REWARD_UNITS] = 1.0
@@ -141,7 +138,8 @@ class NetworkSettings:
     subtract_background: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Subtract the median of the first batch from every observation, so that what moves stands out."""
     random_shift: Annotated[int, Interval(ge=0, le=64)] = 0
-    """In the learner, move each image by up to this many pixels along each axis, at random."""
+    """In the learner, move each image by up to this many pixels along each axis, at random. The steps of a
+    sequence move separately."""
     normalize_observations: Annotated[bool, Tag.SHAPES_NETWORK] = False
     """Standardise vectors per element, and images per channel. A preset that has this on leaves it off for an encoder
     that you register."""

@@ -19,7 +19,6 @@ _SWITCHES_OFF = {
     "network.normalize_observations": False,
     "network.merge_width": 0,
     "replay.hindsight": False,
-    "agent.bootstrap_updates": 0,
     "optimizer.input_decay": 0.0,
     "replay.priority_floor": 0.0,
 }

@@ -23,7 +23,7 @@ from apex.core.arrays import Array
 from apex.core.files import absolute, is_locked, lock, replacing, writing
 from apex.core.process import Parent, Subprocess
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.convert import describe, executed_action, observe, reward_of
+from apex.envs.convert import describe, executed_action, may_be_masked, observe, reward_of
 from apex.envs.wrappers import MaskFromMethod
 from apex.errors import FormatError, UsageError, check_format
 from apex.replay.npz import write_column
@@ -61,8 +61,9 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._check_open()
         self._file.end_episode()
         raw, info = self.env.reset(**arguments)
+        masks = may_be_masked(self.action_space)
         self._spaces = self._spaces or describe(
-            "the environment", self.observation_space, self.action_space, frame_stack=1, masks=True, info=info
+            "the environment", self.observation_space, self.action_space, frame_stack=1, masks=masks, info=info
         )
         self._seen = observe(self._spaces, raw, info, None).copy()
         return raw, info
@@ -73,6 +74,8 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         if spaces is None:
             raise UsageError("call reset before step")
         taken = spaces.flattened(action).copy()  # The environment may overwrite it.
+        if spaces.mixed_choices and not spaces.has_choices(taken):  # It would be clipped like the floats.
+            raise UsageError(f"the action is {action}, which the environment does not have")
         raw, reward, terminated, truncated, info = returned = self.env.step(action)
         executed = executed_action(spaces, info, self._seen)
         before = self._seen

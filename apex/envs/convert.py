@@ -28,8 +28,8 @@ MAX_CHOICES = 100_000
 """For the number of branches times the values of the largest."""
 
 NO_MIXED_MASKS = (
-    "which apex cannot obey in an action that is part continuous: use the DiscretizeBoxes wrapper, "
-    "or set env.action_masks=false if the environment takes any action"
+    "which apex cannot obey in an action that is part continuous: "
+    "set env.action_masks=false if the environment takes any action"
 )
 
 _MAX_CLASSES = 100_000
@@ -231,6 +231,12 @@ def may_be_masked(space: Space[Any]) -> bool:
     """Whether all parts of an action space are discrete."""
     if isinstance(space, Dict | Tuple):
         return all(map(may_be_masked, space.values() if isinstance(space, Dict) else space))
+    return not is_continuous(space)
+
+
+def has_discrete_part(space: Space[Any]) -> bool:
+    if isinstance(space, Dict | Tuple):
+        return any(map(has_discrete_part, space.values() if isinstance(space, Dict) else space))
     return not is_continuous(space)
 
 

@@ -16,6 +16,7 @@ from apex.core.spaces import MASK, EnvironmentSpec
 from apex.envs.convert import (
     INTERVENTION,
     describe_actions,
+    has_discrete_part,
     is_continuous,
     map_floats,
     may_be_masked,
@@ -131,7 +132,7 @@ class MaskFromMethod(gymnasium.Wrapper[Any, Any, Any, Any]):
     @classmethod
     def if_needed(cls, env: Env) -> Env:
         """Wrap `env` if it has that method, and has no such wrapper yet."""
-        if not may_be_masked(env.action_space) or env.has_wrapper_attr("masks_in_info"):
+        if not has_discrete_part(env.action_space) or env.has_wrapper_attr("masks_in_info"):
             return env
         has_method = env.has_wrapper_attr("action_masks") and callable(env.get_wrapper_attr("action_masks"))
         return cls(env) if has_method else env

@@ -96,17 +96,6 @@ def test_a_priority_is_the_td_error_or_the_loss_of_the_double_or_plain_target(do
     assert update(trainer, batch).priorities == pytest.approx([error if priority == "td" else error**2 / 2] * 5)
 
 
-@pytest.mark.parametrize(("step", "share"), [(0, 0), (25, 0.25), (100, 1), (170, 1)])
-def test_the_next_states_value_enters_the_target_gradually(step, share):
-    agent = make_agent(head="scalar", noisy=False, dueling=False, double=False, bootstrap_updates=100)
-    trainer = agent.make_trainer(OptimizerSettings())
-    for network, values in ((trainer.online, [0.0, 0.0]), (trainer.target, [8.0, 2.0])):
-        network.streams[0].load_state_dict({"weight": torch.zeros(2, 32), "bias": torch.tensor(values)})
-    batch = BATCH | {"n_step_return": np.ones(5, "f4"), "discount": np.full(5, 0.5, "f4")}
-    assert update(trainer, batch, step).priorities == pytest.approx([1 + share * 0.5 * 8] * 5)
-    assert batch["discount"].tolist() == [0.5] * 5
-
-
 def test_each_column_shrinks_by_the_same_size_and_stops_at_0():
     weights = torch.tensor([[1, 0.1, 0], [-7, 0.1, 0]])
     shrink_columns(weights, by=1)
@@ -127,6 +116,16 @@ def test_inputs_of_pure_noise_fade_out_of_the_first_layer_and_one_that_matters_s
         return sizes[1:3].mean() / sizes[0]
 
     assert noise_to_signal(0.2) < noise_to_signal(0) / 2
+
+
+def test_a_first_layer_that_is_frozen_does_not_decay():
+    agent = make_agent()
+    network = agent.build_network()
+    first = network.encoder.requires_grad_(False).body[0][0].weight
+    before = first.clone()
+    agent.build_network = lambda: network
+    update(agent.make_trainer(OptimizerSettings(input_decay=1)), BATCH, step=15)
+    assert torch.equal(first, before)
 
 
 def test_an_item_of_importance_weight_0_teaches_nothing():
@@ -185,14 +184,14 @@ def stacked(batches):
     ids=["dqn", "dpg", "sac"],
 )
 def test_k_batches_in_one_call_equal_k_single_updates_to_the_bit(spaces, settings):
-    """The calls pass over the target's copies, the discounts' rise, and what happens every 16 updates."""
+    """The calls pass over the target's copies, and over what happens every 16 updates."""
     batches = [random_batch(spaces, 5, seed) for seed in range(36)]
     weights = np.random.default_rng(0).random((36, 5), np.float32)
     ids = 10 * np.arange(36 * 5).reshape(36, 5)
 
     def train(most):
         network = NetworkSettings(width=8, normalize_observations=True)
-        agent = make_agent(spaces, network, normalize_rewards=True, bootstrap_updates=25, **settings)
+        agent = make_agent(spaces, network, normalize_rewards=True, **settings)
         optimizer = OptimizerSettings(final_learning_rate=0, decay_updates=50, clip_norm=1, input_decay=0.1)
         trainer = agent.make_trainer(optimizer)
         parts = [slice(step, step + most) for step in range(0, 36, most)]

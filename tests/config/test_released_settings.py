@@ -14,6 +14,9 @@ from tests.support.released import DATA, RELEASED, STORED_AGENT, STORED_ENVS, re
 DELIBERATE_CHANGES = [
     # A setting that is given its own default no longer turns normalising off.
     ("kappa-at-its-default", "agent.normalize_rewards", True),
+    # Large images outside Atari have larger values.
+    ("camera", "agent.return_size", 50),
+    ("camera", "agent.imitation_margin", 2.5),
 ]
 """Rows of (case, setting, today's value). The case is the name of a file in `settings`, and may have wildcards."""
 

@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+import apex
 from apex.config.sections import EnvSettings
 from apex.core.spaces import EnvironmentSpec
 from apex.demos.loading import import_into
+from apex.demos.recording import Recorder
 from apex.envs.batches import env_actions
 from apex.envs.convert import INTERVENTION, describe, describe_actions, executed_action, observe
 from apex.envs.vector import check_no_late_mask
@@ -13,7 +15,7 @@ from apex.envs.wrappers import DiscretizeBoxes
 from apex.errors import UsageError
 from apex.replay.npz import export_replay
 from tests.support.runs import create_run
-from tests.support.toy_envs import Console
+from tests.support.toy_envs import Console, Lathe
 
 MIXED = Tuple((Discrete(3, start=-1), Box(2, 3, (2,)), Dict(a=MultiBinary(2), b=Box(-1, 0, (), float))))
 SPACES = [
@@ -76,6 +78,22 @@ def test_a_mask_on_a_mixed_action_is_refused_and_never_ignored():
     spaces = describe("it", vector, MIXED, frame_stack=1, masks=False, info=mask)
     with pytest.raises(ValueError, match="cannot obey"):
         check_no_late_mask(spaces, EnvSettings("it"), mask)
+
+
+class MaskedLathe(Lathe):
+    def action_masks(self):
+        return [1, 0, 1]
+
+
+def test_so_is_one_that_a_method_gives_but_such_play_can_be_recorded(tmp_path):
+    with pytest.raises(UsageError, match="cannot obey"):
+        apex.train(MaskedLathe, steps=10, serial=True, out=tmp_path / "run")
+    with Recorder(MaskedLathe(), tmp_path / "steps.npz") as env:
+        env.reset(seed=0)
+        with pytest.raises(UsageError, match="does not have"):
+            env.step({"depth": np.float32([11]), "tool": 8})
+        env.step({"depth": np.float32([11]), "tool": 7})
+    assert np.load(tmp_path / "steps.npz")["action/tool"].tolist() == [7]
 
 
 def test_only_sac_takes_a_mixed_action(store, name):

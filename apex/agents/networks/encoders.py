@@ -65,9 +65,9 @@ class Encoder(nn.Module):
         return features.float()
 
     def input_weights(self) -> list[Tensor]:
-        """A view of the weights that read the vectors, if a layer of a built-in body does."""
+        """The weights that read the vectors, if a layer of a built-in body does."""
         layers = self.body.vectors if isinstance(self.body, _Branches) else self.body if self._is_mlp else None
-        return [next(layers.parameters()).detach()] if layers else []
+        return [next(layers.parameters())] if layers else []
 
     def calibrate(self, observations: Observations) -> None:
         """Take the backgrounds from the first batch. As buffers they travel with the weights, also into another run."""
