@@ -12,7 +12,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from apex.agents.networks.statistics import ObservationStatistics
 from apex.config.agents import NetworkSettings
-from apex.config.encoders import channels_are_last, convolved, find_encoder
+from apex.config.encoders import built_in_encoder, channels_are_last, convolved, find_encoder
 from apex.core.spaces import ArraySpec, EnvironmentSpec
 from apex.errors import UsageError
 
@@ -33,7 +33,7 @@ class Encoder(nn.Module):
         images = convolved(spaces, settings)
         self.precision = torch.float32
         self.random_shift = 0
-        self._is_mlp = settings.encoder == "mlp"
+        self._is_mlp = built_in_encoder(settings) == "mlp"
         self._by_path = {path: _Input(part, images.get(path), settings) for path, part in spaces.inputs.items()}
         self.inputs = nn.ModuleList(self._by_path.values())  # A checkpoint knows them by their numbers.
         shapes: Shapes = {path: each.shape for path, each in self._by_path.items()}
