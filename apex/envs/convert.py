@@ -229,15 +229,18 @@ def is_continuous(space: Space[Any]) -> bool:
 
 def may_be_masked(space: Space[Any]) -> bool:
     """Whether all parts of an action space are discrete."""
-    if isinstance(space, Dict | Tuple):
-        return all(map(may_be_masked, space.values() if isinstance(space, Dict) else space))
-    return not is_continuous(space)
+    return not any(map(is_continuous, _innermost(space)))
 
 
 def has_discrete_part(space: Space[Any]) -> bool:
+    return not all(map(is_continuous, _innermost(space)))
+
+
+def _innermost(space: Space[Any]) -> list[Space[Any]]:
+    """The spaces within any Dicts and Tuples. Unlike `_action_leaves`, it refuses none."""
     if isinstance(space, Dict | Tuple):
-        return any(map(has_discrete_part, space.values() if isinstance(space, Dict) else space))
-    return not is_continuous(space)
+        return [leaf for inner in (space.values() if isinstance(space, Dict) else space) for leaf in _innermost(inner)]
+    return [space]
 
 
 def map_floats(function: Callable[[Any, Box], Any], value: Any, space: Any) -> Any:

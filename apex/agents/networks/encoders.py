@@ -66,7 +66,9 @@ class Encoder(nn.Module):
 
     def input_weights(self) -> list[Tensor]:
         """The weights that read the vectors, if a layer of a built-in body does."""
-        layers = self.body.vectors if isinstance(self.body, _Branches) else self.body if self._is_mlp else None
+        layers = self.body if self._is_mlp else None
+        if isinstance(self.body, _Branches):
+            layers = self.body.vectors
         return [next(layers.parameters())] if layers else []
 
     def calibrate(self, observations: Observations) -> None:
