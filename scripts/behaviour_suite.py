@@ -89,11 +89,11 @@ def train(bsuite_id: str, seed: int, folder: Path) -> dict[str, Any]:
     return {**sweep.SETTINGS[bsuite_id], **json.loads(record.read_text())}
 
 
-def score(experiment: str, out: Path) -> float:
+def score(experiment: str, out: Path, every: int) -> float:
     import pandas  # Actors import this file, and need none of the analysis.
 
-    ids = getattr(sweep, experiment.upper())
-    rows = [train(bsuite_id, seed, out / f"{experiment}-{seed}") for seed, bsuite_id in enumerate(ids)]
+    numbered = list(enumerate(getattr(sweep, experiment.upper())))[::every]
+    rows = [train(bsuite_id, seed, out / f"{experiment}-{seed}") for seed, bsuite_id in numbered]
     return importlib.import_module(f"bsuite.experiments.{experiment}.analysis").score(pandas.DataFrame(rows))
 
 
@@ -101,13 +101,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiments", nargs="*", metavar="EXPERIMENT", help=", ".join(EXPERIMENTS))
     parser.add_argument("--out", type=Path, default=Path("runs/bsuite"))
+    parser.add_argument("--every", type=int, default=1, help="take every Nth run. With 4, each level has one seed")
     arguments = parser.parse_args()
     if unknown := set(arguments.experiments) - set(EXPERIMENTS):
         parser.error(f"unknown experiment {unknown.pop()!r}")
     print("| Experiment | Score |\n|---|---|")
     scores = []
     for experiment in arguments.experiments or EXPERIMENTS:
-        scores.append(score(experiment, arguments.out))
+        scores.append(score(experiment, arguments.out, arguments.every))
         print(f"| {experiment} | {scores[-1]:.2f} |", flush=True)
     print(f"| Mean | {fmean(scores):.2f} |")
 

@@ -1,6 +1,6 @@
 """Trains each task through the real processes, and reports every seed against the task's goal.
 
-    python -m scripts.learning                      # everything: up to six hours on two cores
+    python -m scripts.learning                      # everything: many hours on two cores
     python -m scripts.learning cartpole acrobot     # some tasks
 
 Finished runs in --out are not repeated. The table goes to standard output, and the curves to curves.png.
@@ -87,11 +87,11 @@ TASKS = {
     "cartpole": Task("CartPole-v1", 475, 400_000, seeds=5, stops_at_goal=True),
     "cartpole-clients": Task("CartPole-v1", 475, 400_000, stops_at_goal=True, by_clients=True, variant="by clients"),
     "acrobot": Task("Acrobot-v1", -90, 150_000),
-    "lunarlander": Task("LunarLander-v3", 200, 200_000, greedy=50),
+    "lunarlander": Task("LunarLander-v3", 200, 200_000, seeds=5, greedy=50),
     "mountaincar": Task("MountainCar-v0", -130, 200_000, seeds=5, greedy=100),
     "taxi": Task("Taxi-v4", 7.5, 60_000, options=TAXI),
     "driving": Task("Driving-v0", 60, 30_000, seeds=1, options=DRIVING),
-    "breakout": Task("MinAtar/Breakout-v0", 14, 1_000_000, seeds=5),
+    "breakout": Task("MinAtar/Breakout-v0", 15, 1_000_000, seeds=5, greedy=100),
     "spaceinvaders": Task("MinAtar/SpaceInvaders-v0", 50, 1_000_000),
     "freeway": Task("MinAtar/Freeway-v0", 50, 1_000_000, window=20),
     "pong": Task(
@@ -103,13 +103,13 @@ TASKS = {
         stops_at_goal=True,
         options=("--preset=atari-cpu", "--set=atari.actions=minimal", "--time-limit=40m"),
     ),
-    "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, first_seed=6, options=OURS, greedy=100),
+    "doorkey": Task("MiniGrid-DoorKey-5x5-v0", 0.9, 100_000, seeds=5, first_seed=6, options=OURS, greedy=100),
     "empty": Task("MiniGrid-Empty-8x8-v0", 0.9, 100_000, first_seed=6, options=OURS, greedy=10),
     "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
     "dials": Task("Dials-v0", 18, 100_000, options=OURS, greedy=100),
     "signal": Task("Signal-v0", 18, 60_000, options=OURS, greedy=50),
     "gantry": Task("Gantry-v0", 1.35, 60_000, options=OURS, greedy=1000),
-    "cartpole-own": Task("CartPole-v1", 475, 100_000, window=20, greedy=30),
+    "cartpole-own": Task("CartPole-v1", 475, 100_000, seeds=10, window=20, greedy=30),
     "cartpole-large": Task("CartPoleInLargeUnits-v0", 475e3, 100_000, window=20, options=OURS, greedy=30),
     "cartpole-small": Task("CartPoleInSmallUnits-v0", 475e-3, 100_000, window=20, options=OURS, greedy=30),
     "pendulum": Task("Pendulum-v1", -170, 15_000, window=10, greedy=100),
@@ -118,10 +118,17 @@ TASKS = {
     "pendulum-noise": Task("PendulumWithNoise-v0", -200, 60_000, window=10, options=OURS, greedy=100),
     "pendulum-pixels": Task("PendulumPixels-v0", -250, 50_000, window=10, options=OURS, greedy=100),
     "pendulum-dpg": Task("Pendulum-v1", -170, 39_000, window=20, options=("--preset=dpg",), greedy=100, variant="DPG"),
-    "hopper": Task("Hopper-v5", 2000, 100_000, first_seed=6, window=10, greedy=10),
-    "walker": Task("Walker2d-v5", 2500, 100_000, first_seed=6, window=10, greedy=10),
+    "hopper": Task("Hopper-v5", 2000, 200_000, seeds=5, first_seed=6, window=10, greedy=10),
+    "walker": Task("Walker2d-v5", 2500, 200_000, seeds=5, first_seed=6, window=10, greedy=10),
     "ant": Task("Ant-v5", 1500, 100_000, first_seed=6, window=10, greedy=10),
-    "halfcheetah": Task("HalfCheetah-v5", 5500, 100_000, first_seed=6, window=10, greedy=10),
+    "halfcheetah": Task("HalfCheetah-v5", 6000, 100_000, first_seed=6, window=10, greedy=10),
+    "motor": Task("Cont-CC-PMSM-v0", -18, 100_000, window=1, options=("--import=gym_electric_motor",), greedy=10),
+    # No default was chosen by these.
+    "asterix": Task("MinAtar/Asterix-v0", 10, 1_000_000, seeds=1, greedy=100),
+    "double-pendulum": Task("InvertedDoublePendulum-v5", 9100, 50_000, seeds=1, greedy=10),
+    "lander-continuous": Task("LunarLanderContinuous-v3", 200, 100_000, seeds=1, window=20, greedy=50),
+    "swimmer": Task("Swimmer-v5", 90, 100_000, seeds=1, window=10, greedy=10),
+    "mountaincar-continuous": Task("MountainCarContinuous-v0", 90, 50_000, seeds=1, window=10, greedy=10),
     "blind": Task("BlindCartPole-v0", 400, 200_000, window=50, options=MEMORY, greedy=100),
     "memoryless": Task(
         "BlindCartPole-v0",
@@ -154,6 +161,10 @@ TASKS |= {
         TASKS[name], options=(*TASKS[name].options, "--set=replay.hindsight=false"), variant="without hindsight"
     )
     for name in ("fetch", "parking", "bits")
+}
+TASKS |= {
+    f"{name}-uniform": replace(TASKS[name], seeds=3, options=("--set=replay.alpha=0",), variant="without priorities")
+    for name in ("lunarlander", "halfcheetah", "breakout")
 }
 
 
@@ -249,10 +260,12 @@ def table_row(task: Task, results: list[Result]) -> str:
         return f"**{texts[0]}**" + (f" ({'; '.join(texts[1:])})" if len(values) > 1 else "")
 
     style = ".3f" if abs(task.goal) < 1 else ",.1f"
+    greedy = [result.greedy for result in results if result.greedy is not None]
     cells = [
         cell([result.reached_at or math.inf for result in results], ",.0f"),
         cell([result.final for result in results], style),
-        cell([result.greedy for result in results if result.greedy is not None], style) if task.greedy else "",
+        cell(greedy, style) if greedy else "",
+        format(min(greedy), style) if greedy else "",
         cell([result.seconds for result in results], ",.0f"),
     ]
     return f"| {task.title} | {task.goal:g} | {' | '.join(cells)} |"
@@ -296,7 +309,8 @@ def main() -> None:
     shared = [job for job in jobs if job not in results]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         results |= zip(shared, pool.map(run, shared), strict=True)
-    print("| Task | Goal | Steps to reach it | Final mean | Greedy mean | Seconds |\n|---|---|---|---|---|---|")
+    print("| Task | Goal | Steps to reach it | Final mean | Greedy mean | Worst seed | Seconds |")
+    print("|---|---|---|---|---|---|---|")
     for name in names:
         print(table_row(TASKS[name], [results[job] for job in jobs if job[0] == name]))
     draw(names, arguments.out)

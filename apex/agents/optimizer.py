@@ -1,4 +1,4 @@
-"""A gradient step, with its clipping, its learning-rate schedule, and the decay of unused inputs."""
+"""A gradient step, with its clipping and its learning-rate schedule."""
 
 from dataclasses import replace
 from functools import partial
@@ -104,13 +104,3 @@ class Optimizer:
         deviations = foreach("sqrt", foreach("addcmul", squares, means, means, value=-1))
         foreach("add_", deviations, self._settings.epsilon)
         foreach("addcdiv_", parameters, foreach("mul", gradients, rate), deviations, value=-1)
-
-
-def shrink_columns(weights: Tensor, by: float) -> None:
-    """Lower the root mean square of each column `by` this much, and at most to 0: a step of the group lasso.
-
-    Adam moves a weight by up to the learning rate, but only a steady gradient keeps it moving one way. So a column
-    whose gradient is noise shrinks to almost nothing, and one that is of use holds its ground.
-    """
-    sizes = weights.square().mean(0).sqrt()
-    weights.mul_(1 - by / sizes.clamp(min=by))

@@ -15,9 +15,10 @@ from apex.agents.exploration import noisy_layers
 from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import export_weights, load_weights
-from apex.agents.optimizer import Gradients, Optimizer, shrink_columns
+from apex.agents.optimizer import Gradients, Optimizer
+from apex.agents.weight_control import WeightControl
 from apex.config.agents import AgentSettings, OptimizerSettings
-from apex.core.arrays import STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
+from apex.core.arrays import AVERAGE_PREFIX, STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
 from apex.jit import Compiler, TensorFunction, foreach, is_compiled, is_replayed, scan
 from apex.replay.blocks import nest
 from apex.run.events import metric_name
@@ -27,8 +28,6 @@ Due = tuple[str, ...]
 
 _STATISTICS_EVERY = 16
 """Updates between refreshes of the normalising statistics. They move slowly."""
-_DECAY_EVERY = 16
-"""The updates whose `input_decay` is applied at once, outside the compiled graph."""
 
 
 class Trainer:
@@ -65,8 +64,7 @@ class Trainer:
         self._unpublished = unpublished
         self._settings = agent
         self._optimizers = {name: Optimizer(spec, optimizer, self.device) for name, spec in optimizers.items()}
-        self._input_weights = [each.detach() for each in input_weights if each.requires_grad]
-        self._input_decay = optimizer.input_decay
+        self._control = WeightControl(network, input_weights, optimizer)
         self._compiler: Compiler | None = None
         self._functions: dict[tuple[Due, int], TensorFunction] = {}
         self._compiled_refresh: dict[int, TensorFunction] = {}
@@ -100,8 +98,8 @@ class Trainer:
                     self._step_with_other_ranks(due, gradients, rates=inputs[1])
             if self._refreshes_target(stop):
                 self._update_target()
-            if self._decays_inputs(stop):
-                self._decay_inputs(stop)
+            if self._control.is_due(stop):
+                self._control.apply(stop, self._optimizers[""].learning_rate(stop))
         return result
 
     def _stretches(self, steps: range) -> Iterator[tuple[int, int, Due]]:
@@ -110,7 +108,7 @@ class Trainer:
         due = self._due(start)
         for step in range(steps.start + 1, steps.stop + 1):
             next_due = self._due(step)
-            has_work = self._refreshes_target(step) or self._refreshes_statistics(step) or self._decays_inputs(step)
+            has_work = self._refreshes_target(step) or self._refreshes_statistics(step) or self._control.is_due(step)
             if has_work or has_ranks() or next_due != due or step == steps.stop:
                 yield start, step, due
                 start, due = step, next_due
@@ -125,14 +123,6 @@ class Trainer:
     def _refreshes_target(self, step: int) -> bool:
         """Whether that happens outside `_learn`, once `step` updates have been taken."""
         return step % self._settings.target_every == 0 and not self._graph_updates_target
-
-    def _decays_inputs(self, step: int) -> bool:
-        return step % _DECAY_EVERY == 0 and self._input_decay > 0
-
-    def _decay_inputs(self, step: int) -> None:
-        if by := _DECAY_EVERY * self._input_decay * self._optimizers[""].learning_rate(step):
-            for weights in self._input_weights:
-                shrink_columns(weights, by)
 
     def _learn(
         self, due: Due, paths: list[str], steps: Tensor, rates: Tensor, weights: Tensor, *columns: Tensor
@@ -283,14 +273,16 @@ class Trainer:
         return {name for name in self._saved_names if name.startswith(self._unpublished)}
 
     def state(self) -> Tensors:
-        """All that a checkpoint holds: both networks and the optimizers."""
+        """All that a checkpoint holds: both networks, the weights' average, and the optimizers."""
         parts = {WEIGHTS_PREFIX: export_weights(self.online), "target.": export_weights(self.target)}
+        parts[AVERAGE_PREFIX] = self._control.average()
         parts |= {_prefix(name): optimizer.state() for name, optimizer in self._optimizers.items()}
         return {prefix + name: tensor for prefix, tensors in parts.items() for name, tensor in tensors.items()}
 
     def restore(self, state: Tensors) -> None:
         load_weights(self.online, with_prefix(state, WEIGHTS_PREFIX))
         load_weights(self.target, with_prefix(state, "target."))
+        self._control.restore(with_prefix(state, AVERAGE_PREFIX))
         for name, optimizer in self._optimizers.items():
             optimizer.restore(with_prefix(state, _prefix(name)))
 

@@ -21,6 +21,7 @@ from apex.config.schema import (
     Real,
     Share,
     Tag,
+    Whole,
     Width,
     Widths,
 )
@@ -161,9 +162,14 @@ class OptimizerSettings:
     """rmsprop: the decay of its averages."""
     clip_norm: Positive | None = None
     """Clip the gradient to this norm."""
+    weight_decay: NonNegative = 0.0
+    """Shrink all weights at each update by this share, times the learning rate, as AdamW does."""
     input_decay: Share = 0.0
     """Shrink the weights that each element of a vector observation has in the first layer, by this share of the
     learning rate at each update. An input whose gradients are only noise then fades out."""
+    average_over: Whole = 0
+    """The policy that is scored and delivered is a moving average of the weights over about this many updates, and at
+    most a tenth of all so far. Below 16, it is the newest weights."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 WEIGHTS_PREFIX = "online."
 """Begins the names, in a checkpoint, of what a policy can load."""
+AVERAGE_PREFIX = "average."
+"""Begins the names of those weights' moving averages."""
 STATISTICS = "apex_statistics"
 """Is part of the name of each tensor that normalises observations or rewards."""
 IMITATED = "is_imitated"

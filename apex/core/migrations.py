@@ -19,7 +19,9 @@ _SWITCHES_OFF = {
     "network.normalize_observations": False,
     "network.merge_width": 0,
     "replay.hindsight": False,
+    "optimizer.weight_decay": 0.0,
     "optimizer.input_decay": 0.0,
+    "optimizer.average_over": 0,
     "replay.priority_floor": 0.0,
 }
 """Presets turn these on, but did not yet when the first configs of format 1 were written."""

@@ -18,7 +18,6 @@ from apex.agents.policy import Policy
 from apex.agents.registry import make_agent
 from apex.config.sections import OBJECT_PREFIX
 from apex.config.settings import Settings
-from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
 from apex.core.files import absolute
 from apex.core.scheduler import BackgroundTasks, Waiting
 from apex.core.scores import evaluation_row, metric_values, summarise, with_interval
@@ -126,7 +125,7 @@ def evaluate_checkpoint(
     horizon = None if options.max_episode_steps else _horizon(folder, checkpoint)
     set_up_torch(threads=checkpoint.manifest.settings["actor"]["threads"], seed=options.seed)
     evaluator = Evaluator(checkpoint.manifest, options, horizon)
-    evaluator.policy.load(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+    evaluator.policy.load(checkpoint.policy)
     settings = evaluator.settings
     actor = options.actor
     if actor is None:

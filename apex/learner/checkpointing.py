@@ -16,7 +16,6 @@ from apex.config.schema import Tag
 from apex.config.sections import CheckpointSettings
 from apex.config.settings import Settings, changes_the_score, describe_changes, tags_of
 from apex.config.sources import library_versions, saved_settings, to_toml
-from apex.core.arrays import WEIGHTS_PREFIX, with_prefix
 from apex.core.files import replace_file
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import FormatError, NewerFormatError, UsageError
@@ -276,7 +275,7 @@ def _record_changes(before: Settings, after: Settings, folder: RunFolder, **coun
 
 def _start_from(trainer: Trainer, source: str) -> None:
     try:
-        trainer.start_from(with_prefix(load_checkpoint(Path(source)).tensors, WEIGHTS_PREFIX))
+        trainer.start_from(load_checkpoint(Path(source)).policy)
     except FormatError as error:
         raise UsageError(f"cannot start from {source}: {error}") from None
     log.info("starting from the weights in %s", source)

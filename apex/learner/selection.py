@@ -12,7 +12,7 @@ from typing import Any
 
 from apex.config.sections import REMOTE
 from apex.config.settings import Settings
-from apex.core.arrays import WEIGHTS_PREFIX, Tensors, encode, with_prefix
+from apex.core.arrays import Tensors, encode
 from apex.core.scheduler import Scheduler
 from apex.core.scores import evaluation_row, metric_values, with_interval
 from apex.core.steps import INTERVENTION_SHARE, Episode
@@ -283,8 +283,7 @@ class Selector:
 
     def _evaluate(self, candidate: Checkpoint, *, previous: Score | None = None) -> Generator[None, None, Score | None]:
         """Have the candidate played, and report its score. Returns None if the actors cannot play it."""
-        weights = with_prefix(candidate.tensors, WEIGHTS_PREFIX)
-        weights = {name: tensor for name, tensor in weights.items() if name not in self._unpublished}
+        weights = {name: tensor for name, tensor in candidate.policy.items() if name not in self._unpublished}
         may_end_run = previous is not None and previous.mean >= self._goal
         count = self._settings.episodes * (_EPISODES_TO_CONFIRM if may_end_run else 1)
         episodes = yield from self._trials.play(weights, count, is_final=self._is_final)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from apex.core.arrays import Tensors, checksum, decode, encode
+from apex.core.arrays import AVERAGE_PREFIX, WEIGHTS_PREFIX, Tensors, checksum, decode, encode, with_prefix
 from apex.core.files import replace_file, writing
 from apex.core.migrations import FORMAT, upgrade_checkpoint
 from apex.errors import FormatError, NewerFormatError, ReplacedError, UsageError
@@ -30,9 +30,14 @@ class Checkpoint:
     counters: Counters
     tensors: Tensors
     score: Score | None = None
-    """The score of these very weights."""
+    """The score of its `policy`."""
     is_deliverable: bool = True
     """False for one that cannot be trusted as a run's best, since it is from before evaluations chose that."""
+
+    @property
+    def policy(self) -> Tensors:
+        """The weights that are scored and delivered: the network's, with their moving average where there is one."""
+        return with_prefix(self.tensors, WEIGHTS_PREFIX) | with_prefix(self.tensors, AVERAGE_PREFIX)
 
     def to_bytes(self) -> bytes:
         described = {

@@ -12,7 +12,7 @@ from apex.agents.devices import choose_device
 from apex.agents.export import NEXT_STATE, REWARD, STATE, ExportedPolicy
 from apex.agents.registry import make_agent
 from apex.config.settings import Settings
-from apex.core.arrays import WEIGHTS_PREFIX, Array, with_prefix
+from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.convert import observe, reward_of
 from apex.envs.isolation import import_user_code
@@ -129,5 +129,5 @@ def load_exported(path: Path, name: str | None, device: torch.device) -> LoadedP
     spaces = EnvironmentSpec.from_dict(checkpoint.manifest.spaces)
     agent = make_agent(settings, spaces, device)
     with torch.random.fork_rng(devices=[]):  # Building draws first weights, which must not disturb the caller's draws.
-        module = agent.make_exported_policy(with_prefix(checkpoint.tensors, WEIGHTS_PREFIX))
+        module = agent.make_exported_policy(checkpoint.policy)
     return LoadedPolicy(module, spaces, settings)

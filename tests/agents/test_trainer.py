@@ -5,14 +5,17 @@ import pytest
 import torch
 
 from apex.agents import OptimizerSpec, registry
+from apex.agents.exploration import NoisyLinear
 from apex.agents.networks.weights import export_weights
-from apex.agents.optimizer import Optimizer, shrink_columns
+from apex.agents.optimizer import Optimizer
+from apex.agents.weight_control import WeightControl, shrink_columns
 from apex.config import preset_names
 from apex.config.agents import NetworkSettings, OptimizerSettings
 from apex.config.settings import Settings
 from apex.config.sources import read_preset
-from apex.core.arrays import decode, encode
+from apex.core.arrays import decode, encode, with_prefix
 from apex.core.spaces import EnvironmentSpec
+from apex.run.checkpoints import Checkpoint
 from tests.support.agents import LEVERS, VECTORS, make_agent, played_batch, random_batch, update
 
 ATARI = EnvironmentSpec((4, 84, 84), "uint8", 18, stacked=True)
@@ -118,6 +121,50 @@ def test_inputs_of_pure_noise_fade_out_of_the_first_layer_and_one_that_matters_s
     assert noise_to_signal(0.2) < noise_to_signal(0) / 2
 
 
+def test_weight_decay_is_that_of_adamw_and_spares_the_noise_and_frozen_layers():
+    network = torch.nn.Sequential(NoisyLinear(2, 3), torch.nn.Linear(3, 1).requires_grad_(False))
+    before = export_weights(network)
+    WeightControl(network, [], OptimizerSettings(weight_decay=0.1)).apply(16, learning_rate=0.01)
+    for name, weights in export_weights(network).items():
+        factor = (1 - 0.1 * 0.01) ** 16 if name in ("0.weight", "0.bias") else 1
+        np.testing.assert_allclose(weights, factor * before[name], rtol=2e-4)
+
+
+def test_the_average_lags_by_its_horizon_which_is_at_most_a_tenth_of_the_run():
+    network = torch.nn.Linear(1, 1, bias=False)
+    control = WeightControl(network, [], OptimizerSettings(average_over=500))
+    lags = {}
+    for updates in range(16, 20_001, 16):
+        network.weight.data.fill_(updates)
+        control.apply(updates, learning_rate=0)
+        lags[updates] = [updates - each.item() for each in control.average().values()]
+    assert lags[144] == [] and lags[160] == [0]
+    assert 150 < lags[2000][0] < 200
+    assert lags[20_000] == [pytest.approx(500 - 16, abs=1)]
+
+
+def test_a_checkpoint_delivers_the_average_and_resumes_it_to_the_bit():
+    def trainer_of(average_over):
+        return make_agent(noisy=False).make_trainer(OptimizerSettings(average_over=average_over))
+
+    def state_after(trainer, steps):
+        for step in steps:
+            update(trainer, BATCH, step)
+        return trainer.state()
+
+    trainer = trainer_of(500)
+    saved = state_after(trainer, range(170, 215))
+    policy = Checkpoint(None, None, saved).policy
+    np.testing.assert_equal(policy, with_prefix(saved, "average."))
+    assert distance(policy, trainer.weights()) > 0
+
+    resumed, plain = trainer_of(500), trainer_of(0)
+    resumed.restore(saved)
+    np.testing.assert_equal(state_after(resumed, range(215, 230)), state_after(trainer, range(215, 230)))
+    plain.restore(saved)
+    np.testing.assert_equal(Checkpoint(None, None, plain.state()).policy, with_prefix(saved, "online."))
+
+
 def test_a_first_layer_that_is_frozen_does_not_decay():
     agent = make_agent()
     network = agent.build_network()
@@ -189,10 +236,12 @@ def test_k_batches_in_one_call_equal_k_single_updates_to_the_bit(spaces, setting
     weights = np.random.default_rng(0).random((36, 5), np.float32)
     ids = 10 * np.arange(36 * 5).reshape(36, 5)
 
+    decays = {"input_decay": 0.1, "weight_decay": 0.1}
+
     def train(most):
         network = NetworkSettings(width=8, normalize_observations=True)
         agent = make_agent(spaces, network, normalize_rewards=True, **settings)
-        optimizer = OptimizerSettings(final_learning_rate=0, decay_updates=50, clip_norm=1, input_decay=0.1)
+        optimizer = OptimizerSettings(final_learning_rate=0, decay_updates=50, clip_norm=1, **decays)
         trainer = agent.make_trainer(optimizer)
         parts = [slice(step, step + most) for step in range(0, 36, most)]
         results = [trainer.update(stacked(batches[part]), weights[part], part.start, ids[part]) for part in parts]
