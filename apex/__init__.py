@@ -6,16 +6,18 @@ from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent
-    from apex.api import Progress, evaluate, train
+    from apex.api import compare, evaluate, train
     from apex.config.encoders import register_encoder
     from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
+    from apex.progress import Progress
     from apex.tools.load_policy import load_policy
 
 __version__ = "0.2.0"
 __all__ = [
     "Progress",
     "Recorder",
+    "compare",
     "evaluate",
     "load_policy",
     "register_agent",
@@ -26,8 +28,9 @@ __all__ = [
 
 __getattr__ = lazy_names(
     __name__,
-    Progress="api",
+    Progress="progress",
     Recorder="demos.recording",
+    compare="api",
     evaluate="api",
     load_policy="tools.load_policy",
     register_agent="agents.registry",

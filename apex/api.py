@@ -1,17 +1,16 @@
-"""The Python calls `apex.train` and `apex.evaluate`: the commands `apex train` and `apex eval`, as functions."""
+"""The Python calls `apex.train`, `apex.evaluate` and `apex.compare`: the commands `apex train` and `apex eval`."""
 
 import importlib.util
 import logging
 import math
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from apex.agents.devices import keeping_torch
 from apex.config.settings import dotted
@@ -22,24 +21,27 @@ from apex.core.signals import Stop, stop_on_interrupt
 from apex.envs.isolation import CodeBundle, import_user_code, isolate_global_state
 from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
-from apex.launch import slurm_job
+from apex.launch import seeds as several
 from apex.launch import train as here
 from apex.launch.roles import bundle_code
+from apex.progress import Callback, Progress
 from apex.report.tables import read_table
 from apex.run.folder import RunFolder
 from apex.run.status import Status
+
+if TYPE_CHECKING:
+    from apex.evaluator.evaluate import EvalOptions
 
 log = logging.getLogger(__name__)
 
 File = str | os.PathLike[str]
 
-_SECONDS_BETWEEN_CALLBACKS = 1.0
 _SECONDS_FOR_A_SERVER = 30.0
 _CANNOT_BE_SENT = (
     "training in this process alone, since your code cannot be sent to others (%s). "
     "For more, register it in a module, and name that in `imports`"
 )
-_CANNOT_BE_CARRIED = "your code cannot be sent to other hosts ({}): register it in a module, and name that in `imports`"
+_CANNOT_BE_CARRIED = "your code cannot be sent to {} ({}): register it in a module, and name that in `imports`"
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Results:
     """Of the last 100 training episodes."""
 
     @classmethod
-    def from_status(cls, folder: Path, status: Status) -> "Results":
+    def from_status(cls, folder: Path, status: Status | None) -> "Results":
+        if status is None:
+            raise ApexError(f"the run has ended, but its server is gone: its results are in {folder}")
         best = status["best"]
         return cls(
             score=best and best["mean"],
@@ -94,38 +98,6 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Progress:
-    """What a callback is told."""
-
-    score: float
-    """That of the newest evaluation. Until there is one it is NaN, which is neither above nor below any number."""
-    score_interval: tuple[float, float]
-    score_env_steps: int
-    """The run's steps when the policy with that score was set aside."""
-    folder: Path
-    env_steps: int
-    learner_steps: int
-    episodes: int
-    mean_return: float
-    """Of the last 100 training episodes, or NaN until one has ended."""
-    findings: tuple[str, ...]
-    """What `apex status` would warn of."""
-
-    @classmethod
-    def from_status(cls, folder: Path, status: Status) -> "Progress":
-        score = status["score"]
-        return cls(
-            score=score["mean"] if score else math.nan,
-            score_interval=(score["ci_low"], score["ci_high"]) if score else (math.nan, math.nan),
-            score_env_steps=score["env_steps"] if score else 0,
-            folder=folder,
-            **{name: status[name] for name in ("env_steps", "learner_steps", "episodes")},
-            mean_return=math.nan if status["mean_return"] is None else status["mean_return"],
-            findings=tuple(status["findings"].values()),
-        )
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """What `apex.evaluate` returns."""
 
@@ -149,6 +121,8 @@ def train(
     stop_at_return: float | None = None,
     time_limit: float | str | None = None,
     seed: int | None = None,
+    seeds: int | None = None,
+    at_once: int | None = None,
     device: str | None = None,
     actor_device: str | None = None,
     start_from: File | None = None,
@@ -166,14 +140,20 @@ def train(
     redis: str | None = None,
     run: str | None = None,
     wait: float | str | None = None,
+    track: str | None = None,
+    steer: Sequence[str] = (),
     callback: Callable[[Progress], object] | None = None,
-) -> Results:
+) -> Any:
     """Train until the run ends. The arguments are the options of `apex train`, and `settings` are its `--set`.
 
     `env` is an id, a class, a function that makes an environment, or a `VectorEnv`. `callback` is called about once a
     second, and stops the run by returning a true value. If it raises, or on an interrupt, the run is saved first.
+    It returns `Results`, or for several seeds a list of them.
     """
     _check_arguments(callback, actors, save_every, redis)
+    _check_counts(seeds=(seeds, 1), at_once=(at_once, 1))
+    if seeds and seeds > several.MAX_SEEDS:
+        raise UsageError(f"seeds must be at most {several.MAX_SEEDS:,}, not {seeds!r}")
     if wait is None:
         wait = _SECONDS_FOR_A_SERVER if redis else math.inf
     start = Path.cwd()
@@ -187,6 +167,7 @@ def train(
             "run.time_limit": time_limit,
             "run.seed": seed,
             "run.start_from": start_from,
+            "run.track": track,
             "learner.device": device,
             "actor.device": actor_device,
         }
@@ -206,6 +187,7 @@ def train(
             out=Path(out) if out else None,
             demos=_as_texts(demos),
             clip_actions=clip_actions,
+            steer=_as_texts(steer),
             actors=actors,
             serial=serial,
             url=redis,
@@ -217,7 +199,13 @@ def train(
             on_options=dict(on_options or {}),
         )
         users_code.enter_context(isolate_global_state())
-        runner = slurm_job if on == "slurm" else here
+        if seeds or several.begun_in(options.out):
+            plan = several.prepare(options, seeds, at_once)
+            stack.callback(plan.folder.unlock, "train")
+            code = _code_of_seeds(plan, imported, is_importable=is_importable)
+            users_code.close()
+            return _train_seeds(plan, code, options.out or plan.folder.path.relative_to(start), callback, stop)
+        runner = several.runner_of(options)
         spec, folder = runner.prepare(options)
         stack.callback(folder.unlock, "train")
         code = CodeBundle(imported)
@@ -227,7 +215,7 @@ def train(
                 code = bundle_code((known.values() if known else {}) | overrides.values, imported)
             except UsageError as error:
                 if on and not is_importable:
-                    raise UsageError(_CANNOT_BE_CARRIED.format(error)) from None
+                    raise UsageError(_CANNOT_BE_CARRIED.format("other hosts", error)) from None
                 if not is_importable:
                     log.warning(_CANNOT_BE_SENT, error)
                     options = replace(options, serial=True)
@@ -236,19 +224,46 @@ def train(
         else:
             users_code.close()
         path = options.out or folder.path.relative_to(start)
-        on_progress = _Callback(callback, path, stop)
+        on_progress = Callback(callback, path, options.steer, stop)
         status = runner.run_training(options, spec, folder, code, stop, on_progress=on_progress)
         if on_progress.failure is not None:
             raise on_progress.failure
-    if status is None:
-        raise ApexError(f"the run has ended, but its server is gone: its results are in {folder.path}")
     return Results.from_status(path, status)
+
+
+def _code_of_seeds(plan: several.Plan, imported: tuple[str, ...], *, is_importable: bool) -> CodeBundle:
+    first = plan.seeds[0]
+    known = plan.spec.settings if plan.spec else saved_settings(RunFolder(first.folder))
+    try:
+        return bundle_code((known.values() if known else {}) | first.options.overrides.values, imported)
+    except UsageError as error:
+        if is_importable:
+            return CodeBundle(imported)
+        raise UsageError(_CANNOT_BE_CARRIED.format("the seeds' processes", error)) from None
+
+
+def _train_seeds(
+    plan: several.Plan, code: CodeBundle, path: Path, function: Callable[[Progress], object] | None, stop: Stop
+) -> list[Results]:
+    callbacks = {
+        seed.number: Callback(function, path / seed.folder.name, seed.options.steer, stop) for seed in plan.seeds
+    }
+    several.run_seeds(plan, code, stop, lambda seed: (seed.status and callbacks[seed.number](seed.status)) or None)
+    for callback in callbacks.values():
+        if callback.failure is not None:
+            raise callback.failure
+    if stop.is_set():  # The interrupt is raised by the caller.
+        return []
+    several.raise_failures(plan)
+    return [Results.from_status(path / seed.folder.name, seed.status) for seed in plan.seeds]
 
 
 def evaluate(
     folder: File,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
     episodes: int | None = None,
     checkpoint: str | int | None = None,
     seed: int = 0,
@@ -261,22 +276,17 @@ def evaluate(
 ) -> Evaluation:
     """Score a checkpoint of the run in `folder` without exploration, in this process.
 
-    By default the checkpoint is the one that the run delivers, and `env` is the run's.
+    By default the checkpoint is the one that the run delivers, and `env` is the run's. `env_kwargs` and `settings`
+    go on top of the run's, and make a variant of its task.
     """
-    # It needs torch, which a supervisor does without.
-    from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint
+    from apex.evaluator.evaluate import evaluate_checkpoint  # It needs torch, which a supervisor does without.
 
-    counts = {"episodes": (episodes, 1), "max_episode_steps": (max_episode_steps, 1), "seed": (seed, 0)}
-    for name, (count, least) in counts.items():
-        if not (count is None or (isinstance(count, Integral) and count >= least)):
-            raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}")
-    with stop_on_interrupt() as stop, named(env) as full_id, isolate_global_state(), keeping_torch():
-        module, _, env_id = (full_id or "").rpartition(":")
-        import_user_code([*_as_texts(imports), *filter(None, [module])])
+    given = {"episodes": episodes, "seed": seed, "device": device, "max_episode_steps": max_episode_steps}
+    with stop_on_interrupt() as stop, _evaluating(env, env_kwargs, settings, imports, given) as options:
         summary = evaluate_checkpoint(
             RunFolder(Path(folder)),
             None if checkpoint is None else str(checkpoint),
-            EvalOptions(episodes=episodes, seed=seed, device=device, max_episode_steps=max_episode_steps, env=env_id),
+            options,
             stop,
             video=Path(video) if video else None,
             record=Path(record) if record else None,
@@ -286,31 +296,54 @@ def evaluate(
     return Evaluation(**{field.name: summary[field.name] for field in fields(Evaluation)})
 
 
-@dataclass
-class _Callback:
-    """Calls the user's function, and returns why the run should end, if that function has returned a true value.
+def compare(
+    folders: File | Sequence[File],
+    env: EnvSource | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    by: Sequence[str] = (),
+    episodes: int | None = None,
+    checkpoint: str | int | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    max_episode_steps: int | None = None,
+    imports: Sequence[str] = (),
+) -> list[dict[str, Any]]:
+    """Play the runs in these folders on the same episodes. Returns the rows of `apex eval --json`, the best first."""
+    from apex.evaluator.comparing import compare_policies
 
-    If it raises, the run is stopped at once, and the failure is kept for afterwards.
-    """
+    given = {"episodes": episodes, "seed": seed, "device": device, "max_episode_steps": max_episode_steps}
+    name = None if checkpoint is None else str(checkpoint)
+    with stop_on_interrupt() as stop, _evaluating(env, env_kwargs, settings, imports, given) as options:
+        return compare_policies(list(map(Path, _as_texts(folders))), name, options, stop, _as_texts(by))
 
-    function: Callable[[Progress], object] | None
-    folder: Path
-    stop: Stop
-    failure: BaseException | None = None
-    _due_at: float = 0.0
-    _reason: str | None = None
 
-    def __call__(self, status: Status) -> str | None:
-        if self.function is None or self._reason or self.stop.is_set() or time.monotonic() < self._due_at:
-            return self._reason
-        try:
-            if self.function(Progress.from_status(self.folder, status)):
-                self._reason = "the callback stopped it"
-        except BaseException as failure:
-            self.failure = failure
-            self.stop.set()
-        self._due_at = time.monotonic() + _SECONDS_BETWEEN_CALLBACKS
-        return self._reason
+@contextmanager
+def _evaluating(
+    env: EnvSource | None,
+    env_kwargs: Mapping[str, Any] | None,
+    settings: Mapping[str, Any] | None,
+    imports: Sequence[str],
+    given: dict[str, Any],
+) -> Iterator["EvalOptions"]:
+    """Load the user's code, and shield the caller's process from what an evaluation changes."""
+    from apex.evaluator.evaluate import EvalOptions
+
+    _check_counts(episodes=(given["episodes"], 1), max_episode_steps=(given["max_episode_steps"], 1))
+    _check_counts(seed=(given["seed"], 0))
+    values = normalised(dotted(settings or {}) | dotted({"env.kwargs": env_kwargs or {}}))
+    with named(env) as full_id, isolate_global_state(), keeping_torch():
+        module, _, env_id = (full_id or "").rpartition(":")
+        import_user_code([*_as_texts(imports), *filter(None, [module])])
+        yield EvalOptions(env=env_id, settings=values, **given)
+
+
+def _check_counts(**counts: tuple[object, int]) -> None:
+    """Each is given with the least that it may be."""
+    for name, (count, least) in counts.items():
+        if not (count is None or (isinstance(count, Integral) and int(count) >= least)):
+            raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}")
 
 
 def _check_arguments(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:

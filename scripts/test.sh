@@ -8,7 +8,7 @@ if [ "${1:-}" = --full ]; then
     shift
 fi
 cd "$(dirname "$0")/.."
-scripts/setup.sh atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,ray,slurm,dev
+scripts/setup.sh atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,ray,slurm,wandb,mlflow,dev
 export PATH=$PWD/.venv/bin:$PATH
 # The tests of secured servers and clusters run on each of these.
 for server in redis-server=7.0 redis-server=8 valkey-server=9; do

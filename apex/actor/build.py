@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from apex.actor.local_envs import LocalEnvs
 from apex.actor.loop import Actor, InFlight, Limiter, OverlappingActor, ServingActor
 from apex.actor.outbox import ActorStatistics, Outbox
+from apex.actor.steering import SteeringClient
 from apex.actor.trials import ActorPolicy, TrialClient
 from apex.actor.writer import Writer, WriterProcess
 from apex.agents.devices import choose_compiler, choose_device, set_up_torch
@@ -55,18 +56,20 @@ def run_actor(
     *,
     shared_weights: int | None = None,
     actors_on_host: int = 1,
+    steer: Sequence[str] = (),
 ) -> None:
     """Act until the run ends. Without an id it takes a free one, and another if that is taken while it is cut off.
 
     `shared_weights` is the descriptor of a file through which the actors of one machine share their downloads.
-    `actors_on_host` is how many actors share this machine, this one included.
+    `actors_on_host` is how many actors share this machine, this one included. `steer` names the attributes and
+    methods of its environments that the run may use.
     """
     if device:
         choose_device(device)
     options: dict[str, Any] = {"device": device, "shared_weights": shared_weights, "actors_on_host": actors_on_host}
 
     def act(run: Run) -> None:
-        with open_actor(run, actor_id, stop, **options) as actor:
+        with open_actor(run, actor_id, stop, steer=steer, **options) as actor:
             log.info("joined run %r", run.name)
             while not (stop.is_set() or actor.limiter.stop_reason):
                 actor.step()
@@ -87,6 +90,7 @@ def open_actor(
     scheduler: Scheduler = THREADED,
     shared_weights: int | None = None,
     actors_on_host: int = 1,
+    steer: Sequence[str] = (),
 ) -> Iterator[Actor]:
     """Take a lease, and build an actor. On leaving, every step that it took is stored."""
     settings = Settings.from_sections(run.manifest.settings)
@@ -105,7 +109,7 @@ def open_actor(
         writer = _open_writer(lease, stop, scheduler, stack)
         shared = None if shared_weights is None else SharedWeights(run, shared_weights)
         place = choose_device(device or settings.actor.device)
-        actor = _build(lease, settings, writer, place, scheduler, shared, actors_on_host, stack)
+        actor = _build(lease, settings, writer, place, scheduler, shared, actors_on_host, steer, stack)
         # On a GPU, stepping overlaps with acting, and hides it. A graph has one size, so it is no use if batches vary.
         if place.type == "cpu" and not isinstance(actor.envs, RemoteEnvs | WorkerPool):
             asked = settings.actor.compile
@@ -130,6 +134,7 @@ def _build(
     scheduler: Scheduler,
     shared: SharedWeights | None,
     actors_on_host: int,
+    steer: Sequence[str],
     stack: ExitStack,
 ) -> Actor:
     run = lease.run
@@ -140,12 +145,21 @@ def _build(
     if not scheduler.is_inline:
         set_up_torch(threads=settings.actor.threads, seed=torch_seed)
 
+    steering = SteeringClient(run, progress, steer)
     envs: VectorEnv
     if settings.env.id == REMOTE:
         envs = remote = _open_remote_envs(run, settings, actor_id, progress, stack)
         count = settings.actor.max_open_episodes
     else:
-        local = LocalEnvs(run.manifest, settings, actor_id, lambda count: draw_seeds(2 + count)[2:], device, scheduler)
+        local = LocalEnvs(
+            run.manifest,
+            settings,
+            actor_id,
+            lambda count: draw_seeds(2 + count)[2:],
+            device,
+            scheduler,
+            steering.steering,
+        )
         envs, arrangement = local.open(actors_on_host)
         stack.enter_context(closing(envs))
         remote = None
@@ -221,6 +235,7 @@ def _build(
         initial_priorities=partial(agent.make_initial_priorities, policy=exploring),
         outbox=outbox,
         trials=trials,
+        steering=steering,
         statistics=ActorStatistics(envs.spaces, settings.agent.gamma),
         wants_neighbours=not (remote or envs.spaces.is_native or arrangement.workers or arrangement.envs == 1),
     )

@@ -15,6 +15,7 @@ from apex.envs.goals import Hindsight
 from apex.envs.isolation import close_idle_envs
 from apex.envs.make import Builder, make_envs
 from apex.envs.parallel import WorkerPool
+from apex.envs.steering import Steering
 from apex.envs.vector import DoubleBufferedEnvs, LockstepEnvs, VectorEnv
 from apex.errors import UsageError
 from apex.run.manifest import RunManifest
@@ -32,6 +33,7 @@ class LocalEnvs:
     draw_seeds: Callable[[int], list[int]]
     device: torch.device
     scheduler: Scheduler
+    steering: Steering
 
     def open(self, actors_on_host: int) -> tuple[VectorEnv, Arrangement]:
         """A serial run times nothing, since it must repeat. So by default they are where a debugger can reach them."""
@@ -50,12 +52,13 @@ class LocalEnvs:
         if arrangement.workers > 1 and not self.scheduler.is_inline:
             close_idle_envs()
             code = builder_of(self.manifest, settings, **options).bundle()
-            pool = WorkerPool(settings.env, code, seeds=seeds, room=arrangement.room)
+            pool = WorkerPool(settings.env, code, seeds=seeds, room=arrangement.room, steering=self.steering)
             return _checked(pool, self.manifest, settings), arrangement
 
         def open_share(first: int, last: int) -> LockstepEnvs:
             is_timed = not self.scheduler.is_inline
-            return envs_of(self.manifest, settings, seeds[first:last], first_env=first, timed=is_timed, **options)
+            share = {"first_env": first, "timed": is_timed, "steering": self.steering}
+            return envs_of(self.manifest, settings, seeds[first:last], **share, **options)
 
         overlaps = self.device.type == "cuda" if settings.actor.overlap is None else settings.actor.overlap
         if not overlaps or len(seeds) == 1:

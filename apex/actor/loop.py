@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from apex.actor.outbox import ActorStatistics, Outbox
+from apex.actor.steering import SteeringClient
 from apex.actor.trials import ActorPolicy, TrialClient
 from apex.adders.adder import Adder, Items
 from apex.core.arrays import Array
@@ -40,6 +41,7 @@ class Actor:
     initial_priorities: Callable[[list[Items]], Array]
     outbox: Outbox
     trials: TrialClient
+    steering: SteeringClient
     statistics: ActorStatistics
     wants_neighbours: bool = False
     """Whether it steps in its own process, so that only further actors could use its host's other cores."""
@@ -81,6 +83,8 @@ class Actor:
         self.stopwatch.enter("throttle")
         self.limiter.refresh()
         self.trials.refresh()
+        if self.steering.refresh():
+            self.policy.note_change()
         if self.trials.is_final:  # Training is over. What is played from here on is only scored.
             self._store(self.adder.finish())
         return self.limiter.admit(*self.envs.ready())

@@ -61,6 +61,10 @@ class ActorPolicy:
         """The age at which the candidate got each environment that it has now."""
         self._lent_steps = np.zeros(envs, int)
         """Of each id's episode, the steps that candidates have taken."""
+        self._changes = 0
+        self._acted_after = np.zeros(envs, int)
+        self._began_after = np.zeros(envs, int)
+        """How many changes of the environments had come before each id's last action, and before its episode."""
         self._trial: Trial | None = None
         self._share = 0
         self._batch_size = 0
@@ -68,6 +72,8 @@ class ActorPolicy:
     def act(self, observations: Array, env_ids: Array) -> PolicyOutput:
         """Choose actions. The exploring policy values every row, since a trial's items need initial priorities too."""
         output = self._exploring.act(observations, env_ids)
+        if self._changes:
+            self._acted_after[env_ids] = self._changes
         if self._trial is None:
             return output
         if self._unstarted > 0:
@@ -114,6 +120,10 @@ class ActorPolicy:
         self._exploring.compile(compiler)
         self._greedy.compile(compiler)
         self._batch_size = self._episodes * self.agents
+
+    def note_change(self) -> None:
+        """Hear that the environments are steered. An episode that was reset before that is not fit for a trial."""
+        self._changes += 1
 
     def begin_trial(self, weights: Tensors) -> None:
         self._greedy.load(weights)
@@ -167,7 +177,7 @@ class ActorPolicy:
     def _lend(self, env_ids: Array, trial: Trial) -> None:
         """Give the candidate the episodes that begin now, and those that seem never to end."""
         exploring = self._exploring_among(env_ids)
-        is_ready = self._ages[exploring] == 0
+        is_ready = (self._ages[exploring] == 0) & (self._began_after[exploring] == self._changes)
         if trial.endless_after and not (trial.is_final and self._can_reset):
             is_ready |= self._ages[exploring] >= trial.endless_after
         for env_id in exploring[is_ready][: self._unstarted].tolist():
@@ -192,6 +202,7 @@ class ActorPolicy:
         if self.agents > 1:
             env_ids = env_ids[:, None] + np.arange(self.agents)
         self._ages[env_ids] = 0
+        self._began_after[env_ids] = self._acted_after[env_ids]
         self._lent_steps[env_ids] = 0
         return list(compress(episodes, has_explored.tolist()))
 

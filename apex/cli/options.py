@@ -75,6 +75,9 @@ demos_option = click.option(
 clip_actions_option = click.option(
     "--clip-actions", is_flag=True, help="Clip recorded Box actions to their bounds, as environments do."
 )
+steer_option = click.option(
+    "--steer", metavar="NAME", multiple=True, help="Let the run set this attribute of the environments, or call it."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 run_dir_argument = click.argument("run_dir", type=FOLDER, required=False)
 
@@ -89,6 +92,7 @@ _FLAGS = {
     "device": "learner.device",
     "actor_device": "actor.device",
     "start_from": "run.start_from",
+    "track": "run.track",
 }
 _SETTINGS_OPTIONS = (
     click.option("--env", metavar="ID", help="An id, module:Id, or remote for clients. [default: CartPole-v1]"),
@@ -106,6 +110,7 @@ _SETTINGS_OPTIONS = (
     click.option("--device", help="The learner's. [default: CUDA if it works, else the CPU]"),
     click.option("--actor-device", metavar="DEVICE", help="The actors', such as cuda. [default: the preset's]"),
     click.option("--start-from", metavar="PATH", help="Begin with the weights of this run's folder or checkpoint."),
+    click.option("--track", type=click.Choice(["wandb", "mlflow"]), help="Also send the run to this tracker."),
     import_option,
 )
 

@@ -1,7 +1,7 @@
 """The commands that make up a run."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,14 @@ from apex.cli import options
 from apex.core.files import absolute
 from apex.errors import FormatError
 from apex.launch.command import importing_torch, own_output, until_signalled
+from apex.report.text import score_text
 from apex.run.folder import RunFolder
 from apex.store.address import without_password
 
 if TYPE_CHECKING:
     from apex.config.sources import Overrides
+    from apex.launch.seeds import Plan
+    from apex.launch.train import TrainOptions
 
 
 @click.command()
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 @options.demos_option
 @options.clip_actions_option
 @click.option("--out", type=options.FOLDER, help="For the results; a run in it is resumed. [default: runs/ENV-TIME]")
+@click.option("--seeds", type=click.IntRange(1, 1000), help="Train so many seeds from --seed up, in folders of --out.")
+@click.option("--at-once", type=options.count, help="The seeds that train at a time. [default: as many as fit]")
+@options.steer_option
 @click.option(
     "--actors",
     type=click.IntRange(0, 1024),
@@ -56,6 +62,9 @@ def train(
     demos: tuple[str, ...],
     clip_actions: bool,
     out: Path | None,
+    seeds: int | None,
+    at_once: int | None,
+    steer: tuple[str, ...],
     actors: int | None,
     on: str | None,
     on_options: tuple[str, ...],
@@ -71,7 +80,7 @@ def train(
         raise click.UsageError("--save-every is for the private server: with --redis, give it to `apex server`")
     with until_signalled("train", user_code=True) as stop:
         from apex.envs.isolation import CodeBundle
-        from apex.launch import slurm_job
+        from apex.launch import seeds as several
         from apex.launch import train as here
 
         overrides = load_overrides()
@@ -80,6 +89,7 @@ def train(
             out=out,
             demos=demos,
             clip_actions=clip_actions,
+            steer=steer,
             actors=actors,
             serial=serial,
             steps_here=serial,
@@ -92,7 +102,13 @@ def train(
             on_options=dict(map(_key_and_value, on_options)),
             detach=detach,
         )
-        runner = slurm_job if on == "slurm" else here
+        if seeds or several.begun_in(out):
+            plan = several.prepare(given, seeds, at_once)
+            several.run_seeds(plan, CodeBundle(overrides.imports), stop)
+            if not detach:
+                _list_seeds(plan, given, at_once)
+            return several.raise_failures(plan)
+        runner = several.runner_of(given)
         spec, folder = runner.prepare(given)
         stop.resume_options = [f"--out={folder.path}"]
         if serial:
@@ -102,7 +118,8 @@ def train(
         runner.run_training(given, spec, folder, CodeBundle(overrides.imports), stop, output=own_output())
         if folder.label() and not detach:
             _list_results(folder)
-            _say(f"resume with  {_resume_command(folder, url, overrides.imports, on, on_options)}")
+            _say(f"resume with  {shlex.join(_resume_command(folder, given))}")
+    return None
 
 
 @click.command()
@@ -162,6 +179,7 @@ def learner(
 )
 @click.option("--count", type=click.IntRange(1, 1024), help="Run and supervise this many, with ids from --id up.")
 @click.option("--device", help="For the policy. [default: the run's actor.device]")
+@options.steer_option
 @options.import_option
 @options.redis_option()
 @options.run_option()
@@ -170,6 +188,7 @@ def actor(
     actor_id: int | None,
     count: int | None,
     device: str | None,
+    steer: tuple[str, ...],
     imports: list[str],
     url: str | None,
     name: str | None,
@@ -186,6 +205,7 @@ def actor(
 
         address = RunAddress.find(url, name, None, wait)
         spec = replace(RoleSpec.at(address, "actor"), actor_id=actor_id, device=device, actors_on_host=count or 1)
+        spec = replace(spec, steer=steer)
         code = CodeBundle(tuple(imports))
         if count:
             with closing(LocalLauncher()) as launcher:
@@ -292,6 +312,21 @@ def _list_results(folder: RunFolder) -> None:
             _say(f"{what:<12} {_as_typed(path)}")
 
 
+def _list_seeds(plan: "Plan", given: "TrainOptions", at_once: int | None) -> None:
+    for seed in plan.seeds:
+        best = seed.status and seed.status["best"]
+        _say(f"{f'seed {seed.number}':<12} {'failed' if seed.failure else score_text(best) if best else 'no score'}")
+    imports = [f"--import={module}" for module in given.overrides.imports]
+    _say(f"compare with {shlex.join(['apex', 'eval', str(_as_typed(plan.folder.path)), *imports])}")
+    words = [*_resume_command(plan.folder, given), "--seed", str(plan.seeds[0].number), "--seeds", str(len(plan.seeds))]
+    if at_once:
+        words += ["--at-once", str(at_once)]
+    if any(not RunFolder(seed.folder).label() for seed in plan.seeds):
+        words += [word for source in given.demos for word in ("--demos", source)]
+    if any(RunFolder(seed.folder).label() for seed in plan.seeds):
+        _say(f"resume with  {shlex.join(words)}")
+
+
 def _say(line: str) -> None:
     with suppress(OSError):  # The run has gone well, though nobody reads this.
         click.echo(line, own_output())
@@ -302,16 +337,16 @@ def _as_typed(path: Path) -> Path:
     return path.relative_to(absolute()) if path.is_relative_to(absolute()) else path
 
 
-def _resume_command(
-    folder: RunFolder, url: str | None, imports: Sequence[str], on: str | None, on_options: Sequence[str]
-) -> str:
+def _resume_command(folder: RunFolder, given: "TrainOptions") -> list[str]:
     words = ["apex", "train", "--out", str(_as_typed(folder.path))]
-    if url:
-        words += ["--redis", without_password(url)]
-    for module in imports:
+    if given.url:
+        words += ["--redis", without_password(given.url)]
+    for module in given.overrides.imports:
         words += ["--import", module]
-    if on:
-        words += ["--on", on]
-    for option in on_options:
-        words += ["--on-option", option]
-    return shlex.join(words)
+    for name in given.steer:
+        words += ["--steer", name]
+    if given.on:
+        words += ["--on", given.on]
+    for key, value in given.on_options.items():
+        words += ["--on-option", key if value is True else f"{key}={value}"]
+    return words

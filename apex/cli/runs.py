@@ -1,6 +1,7 @@
 """The commands that look at runs, and work with what a server holds."""
 
 import json
+import math
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 import click
 
 from apex.cli import options
+from apex.errors import ApexError, UsageError
 from apex.launch.command import errors_as_exit_codes, until_signalled
 from apex.report.text import runs_text, status_text
 from apex.run import catalog
@@ -19,7 +21,7 @@ from apex.store.connection import Store
 
 
 @click.command()
-@options.run_dir_argument
+@click.argument("folders", metavar="[RUN_DIR]...", nargs=-1, type=options.FOLDER)
 @click.option("--out", type=options.FOLDER, help="For the CSV files and the plot. Without it, progress is only shown.")
 @click.option("--once", is_flag=True, help="Catch up, and exit.")
 @click.option("--serve", is_flag=True, help="Also show a live page, on this machine only.")
@@ -29,7 +31,7 @@ from apex.store.connection import Store
 @options.run_option()
 @options.wait_option
 def monitor(
-    run_dir: Path | None,
+    folders: list[Path],
     out: Path | None,
     once: bool,
     serve: bool,
@@ -39,21 +41,43 @@ def monitor(
     name: str | None,
     wait: float,
 ) -> None:
-    """Show a run's progress, and write its CSV files, plot and report."""
+    """Show a run's progress, and write its CSV files, plot and report. With --serve, it shows several too."""
     if serve and once:
         raise click.UsageError("--serve goes on until it is stopped: leave out --once")
     if tensorboard and not out:
         raise click.UsageError("--tensorboard needs --out, the folder to write to")
     with until_signalled("monitor") as stop:
-        from apex.report.monitor import run_monitor, serve_monitor
+        from apex.report.board import Board
+        from apex.report.groups import runs_in
+        from apex.report.monitor import run_monitor, serve_monitor, wait_for_folder
         from apex.run.connecting import RunAddress
 
-        address = RunAddress.find(url, name, run_dir, 0 if once and wait == float("inf") else wait)
+        run_dir = folders[0] if folders else None
+        seconds = 0 if once and wait == math.inf else wait
         folder = RunFolder(out) if out else None
+
+        def follow() -> None:
+            if run_dir and not wait_for_folder(run_dir, seconds, stop):
+                return
+            if len(folders) > 1 or (run_dir and runs_in(run_dir) not in ([], [run_dir])):
+                if out or not serve:
+                    raise UsageError("several runs are shown only on a page: add --serve, and leave out --out")
+                stop.wait()
+                return
+            try:
+                address = RunAddress.find(url, name, run_dir, seconds)
+                run_monitor(address, folder, stop, once=once, tensorboard=tensorboard)
+            except ApexError as error:
+                if out or not serve or seconds < math.inf or stop.is_set():
+                    raise
+                click.echo(f"monitor: {error}", err=True)  # The page goes on.
+
+        if run_dir is None:
+            RunAddress.find(url, name, None)  # A bad URL or name is refused now.
         if serve:
-            serve_monitor(address, folder, stop, port=port, tensorboard=tensorboard)
+            serve_monitor(Board(folders, url, name), port, stop, follow)
         else:
-            run_monitor(address, folder, stop, once=once, tensorboard=tensorboard)
+            follow()
 
 
 @click.command()

@@ -80,8 +80,8 @@ def _show(findings: Iterable["Finding"]) -> list[str]:
 
 
 @click.command("eval")
-@options.run_dir_argument
-@click.option("--episodes", type=options.count, help="[default: the run's eval.episodes]")
+@click.argument("folders", metavar="[RUN_DIR]...", nargs=-1, type=options.FOLDER)
+@click.option("--episodes", type=options.count, help="[default: the run's eval.episodes; in a table, at least 30]")
 @click.option("--checkpoint", metavar="last|best|STEP", help="[default: best, or last in a run without evaluations]")
 @click.option("--seed", type=options.SEED, default=0, show_default=True, help="Seeds the episodes.")
 @click.option("--max-episode-steps", type=options.count, help="Cut episodes here. [default: as in training]")
@@ -89,18 +89,22 @@ def _show(findings: Iterable["Finding"]) -> list[str]:
 @click.option("--overwrite", is_flag=True, help="Replace the --video file even if it is not an earlier video of apex.")
 @click.option("--record", type=options.FILE, help="Write the episodes to this .npz, as a source for --demos.")
 @click.option("--env", metavar="ID", help="Play this one, which has the same spaces. [default: the run's]")
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Play a variant: env.kwargs.wind=2")
+@click.option("--by", multiple=True, metavar="SETTING", help="In a table, also tell groups apart by this.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print a table as CSV.")
 @click.option("--render", is_flag=True, help="Show them in a window.")
 @click.option("--follow", is_flag=True, help="Score a live run's weights again and again, into its CSV files and plot.")
 @click.option("--every", type=options.count, help="Steps between those scores. [default: eval.every, or 50000]")
 @click.option("--device", default="cpu", show_default=True, help="For the policy.")
 @click.option("--id", "actor", type=click.IntRange(0), help='What "$actor" stands for. [default: the first free id]')
+@options.steer_option
 @options.json_option
 @options.import_option
 @options.redis_option()
 @options.run_option()
 @options.wait_option
 def evaluate(
-    run_dir: Path | None,
+    folders: list[Path],
     episodes: int | None,
     checkpoint: str | None,
     seed: int,
@@ -110,6 +114,10 @@ def evaluate(
     render: bool,
     record: Path | None,
     env: str | None,
+    assignments: list[str],
+    by: list[str],
+    as_csv: bool,
+    steer: list[str],
     follow: bool,
     every: int | None,
     device: str,
@@ -120,7 +128,16 @@ def evaluate(
     name: str | None,
     wait: float,
 ) -> None:
-    """Score a checkpoint in RUN_DIR, or follow a live run."""
+    """Score a checkpoint in RUN_DIR, compare several runs in a table, or follow a live run."""
+    run_dir = folders[0] if folders else None
+    holds_runs = run_dir is not None and not (run_dir / "checkpoints").exists() and any(run_dir.glob("*/"))
+    is_table = bool(len(folders) > 1 or as_csv or by or (holds_runs and not follow))
+    if is_table and (follow or video or render or record):
+        raise click.UsageError("--follow, --video, --render and --record are for a single run, and not for a table")
+    if as_csv and as_json:
+        raise click.UsageError("choose one of --csv and --json")
+    if follow and assignments:
+        raise click.UsageError("--follow adds to the run's own scores, so it plays no variant: leave out --set")
     if follow and (video or render or record):
         raise click.UsageError("--video, --render and --record are for a checkpoint: leave out --follow")
     module, _, env_id = (env or "").rpartition(":")
@@ -128,14 +145,29 @@ def evaluate(
         raise click.UsageError("name a run's folder to score a checkpoint; --every is for --follow")
     with until_signalled("evaluator", deadline=5, user_code=True) as stop:
         with importing_torch():
+            from apex.config.sources import read_assignments
             from apex.envs.isolation import import_user_code
+            from apex.evaluator.comparing import compare_policies
             from apex.evaluator.evaluate import EvalOptions, evaluate_checkpoint, follow_weights
+            from apex.report.scoreboard import scoreboard_csv, scoreboard_text
             from apex.run.connecting import RunAddress
 
         import_user_code([*imports, *filter(None, [module])], seed=None if follow else 0)
         given = EvalOptions(
-            episodes=episodes, seed=seed, device=device, actor=actor, max_episode_steps=max_episode_steps, env=env_id
+            episodes=episodes,
+            seed=seed,
+            device=device,
+            actor=actor,
+            max_episode_steps=max_episode_steps,
+            env=env_id,
+            settings=read_assignments(assignments),
+            steer=steer,
         )
+        if is_table:
+            rows = compare_policies(folders, checkpoint, given, stop, by)
+            write = scoreboard_csv if as_csv else scoreboard_text
+            click.echo(json.dumps(rows, indent=2) if as_json else write(rows), own_output())
+            return
         if follow:
             show = json.dumps if as_json else evaluation_line
             follow_weights(
@@ -185,14 +217,14 @@ def export(
 
 @click.command()
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--out", type=options.FILE, default="plot.png", show_default=True, help="A .png, .pdf, .svg or .csv.")
+@click.option(
+    "--out", type=options.FILE, default="plot.png", show_default=True, help="A .png, .pdf, .svg, .csv or .html."
+)
 @click.option(
     "--label", "labels", multiple=True, help="One per group, in order. [default: what their settings differ in]"
 )
 @click.option("--x", default="env_steps", show_default=True, help="Such as time or learner_steps.")
-@click.option(
-    "--y", default="return", show_default=True, help="A column of episodes.csv, metrics.csv or evaluations.csv."
-)
+@click.option("--y", help="A column of any of a run's CSV files. [default: score if all have it, else return]")
 @click.option("--smooth", type=options.count, help="Rows in a running mean. [default: 100 for episodes, else 1]")
 @click.option("--by", multiple=True, metavar="SETTING", help="Also tell groups apart by this, such as learner.device.")
 @click.option("--overwrite", is_flag=True, help="Replace --out even if it is not an earlier plot.")
@@ -201,7 +233,7 @@ def plot(
     out: Path,
     labels: list[str],
     x: str,
-    y: str,
+    y: str | None,
     smooth: int | None,
     by: list[str],
     overwrite: bool,

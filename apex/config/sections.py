@@ -35,6 +35,8 @@ class RunSettings:
     """With start_from, the updates for which actors keep those weights, while the values adapt to the new task."""
     tensorboard: Annotated[bool, Tag.OPERATING] = False
     """Also write TensorBoard events into the run's folder."""
+    track: Annotated[Literal["wandb", "mlflow"] | None, Tag.OPERATING] = None
+    """Also send the settings, the curves and the delivered policy to Weights & Biases, or to MLflow."""
 
     @property
     def warm_start(self) -> int:

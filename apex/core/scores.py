@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from apex.core.arrays import Array
 from apex.core.steps import INTERVENTION_SHARE, Episode
 
 
@@ -56,3 +57,22 @@ def evaluation_row(episodes: list[Episode]) -> dict[str, Any]:
     mean, low, high = with_interval([episode.score for episode in episodes])
     row = {"mean_return": mean, "ci_low": low, "ci_high": high, "episodes": len(episodes)}
     return {**row, **summarise(episodes)["extras"]}
+
+
+def margin_over_seeds(values: Array, baseline: Array | None = None) -> float | None:
+    """Half of the 95% interval of the mean of `values`, or of its difference from the mean of a `baseline`.
+
+    Both are [seeds, episodes], of the same episodes. Other seeds would give another mean, and so would other episodes.
+    The two variances are added, with Welch's degrees of freedom. None if there is only one value.
+    """
+    groups = [values] if baseline is None else [values, baseline]
+    by_episode = values.mean(axis=0) - (0 if baseline is None else baseline.mean(axis=0))
+    samples = [each for each in (by_episode, *(group.mean(axis=1) for group in groups)) if len(each) > 1]
+    if not samples:
+        return None
+    variances = np.array([each.var(ddof=1) / len(each) for each in samples])
+    if not variances.any():
+        return 0.0
+    shares = variances / variances.sum()
+    freedom = 1 / (shares**2 / [len(each) - 1 for each in samples]).sum()
+    return float(student_t_975(max(1, int(freedom + 1e-9))) * variances.sum() ** 0.5)

@@ -300,6 +300,15 @@ class EnvironmentSpec:
         held = (box for box in self.boxes if box.holds_any(observations[box.name] if box.name else observations))
         return replace(self, boxes=tuple(held))
 
+    def has_shapes_of(self, stored: dict[str, Any]) -> bool:
+        """Whether observations and actions are of the sizes that they have in what `to_dict` once returned."""
+
+        def sizes(spaces: dict[str, Any]) -> tuple[object, ...]:
+            parts = [(part["shape"], part["classes"]) for part in spaces["parts"] if part["name"] != MASK]
+            return spaces["actions"], spaces["choices"], parts or [(spaces["shape"], spaces["classes"])]
+
+        return sizes(self.to_dict()) == sizes(stored)
+
     def differences(self, stored: dict[str, Any]) -> str:
         """How these differ from what `to_dict` once returned, in words. Empty if they do not."""
         ours = self.to_dict()

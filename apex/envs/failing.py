@@ -13,6 +13,7 @@ import numpy as np
 from apex.config.sections import EnvSettings
 from apex.envs.convert import NotFiniteError
 from apex.envs.isolation import Env, close_all
+from apex.envs.steering import Steering, obey
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board
 from apex.errors import ApexError, UsageError
 from apex.run.withheld import redact
@@ -44,7 +45,14 @@ class RestartingEnv:
     """
 
     def __init__(
-        self, settings: EnvSettings, build: Callable[[], Env], seed: int, hangs: "HangCount", *, seeds_spaces: bool
+        self,
+        settings: EnvSettings,
+        build: Callable[[], Env],
+        seed: int,
+        hangs: "HangCount",
+        *,
+        seeds_spaces: bool,
+        steering: Steering | None = None,
     ) -> None:
         """The environments of a process share `hangs`. `seeds_spaces` is for one that may sample from its spaces."""
         self.seed = seed
@@ -56,6 +64,8 @@ class RestartingEnv:
         self._board = own_board()
         self._step_call = Call.FIRST_STEP
         self._quick_resets = 0
+        self._steering = steering or Steering()
+        self._obeyed = 0
         self.env = self._first_build()
 
     def start(self, reset: Reset[T], *, seeded: bool) -> T:
@@ -78,6 +88,9 @@ class RestartingEnv:
         # An environment that needs a person, such as a robot, has a process to itself.
         self._board.resets_alone = self._hangs.envs > 1 or self._quick_resets >= _QUICK_RESETS
         self._board.enter(call)
+        if call is Call.FIRST_RESET:
+            self._steering.check(self.env)
+        self._obey()
         began = time.monotonic()
         first = reset(self.env, seed)
         was_quick = time.monotonic() - began < _QUICK_RESET_SECONDS
@@ -86,6 +99,7 @@ class RestartingEnv:
 
     def begin_step(self) -> None:
         self._board.enter(self._step_call)
+        self._obey()
 
     def end_step(self, *, ends_episode: bool) -> None:
         self._step_call = Call.STEP
@@ -118,12 +132,19 @@ class RestartingEnv:
             (self.seed,) = new_seeds([self.seed])
             try:
                 self.env = self._build()
+                self._obeyed = 0
                 is_built = True
                 return self.reset(reset, Call.FIRST_RESET, self.seed)
             except FAILURES as error:
                 cause = self.explain(error)
                 if is_built and self._settings.seed_limit is None and not isinstance(error, NotFiniteError):
                     cause += "; if its seed is the cause, set env.seed_limit"
+
+    def _obey(self) -> None:
+        """Carry out the commands that are new to this environment."""
+        while self._obeyed < len(self._steering.commands):
+            obey(self.env, self._steering.commands[self._obeyed])
+            self._obeyed += 1
 
     def _first_build(self) -> Env:
         """Build it for the first time. A build that raises is an error, and one that hangs is tried again."""

@@ -19,6 +19,7 @@ from apex.envs.goals import Hindsight, Relabeller, has_goals
 from apex.envs.isolation import Env, Generators, boundary, close_all
 from apex.envs.multi_agent import MultiAgentAdapter, MultiAgentEnv
 from apex.envs.native import NativeAdapter, NativeEnv
+from apex.envs.steering import Steering
 from apex.envs.vector import STEP_RESULTS, EpisodeStatistics, LockstepEnvs, check_no_late_mask, checked, env_action
 from apex.envs.watchdog import FAILURES, Call, Hung, own_board, watchdog
 from apex.errors import ApexError, UsageError
@@ -37,6 +38,7 @@ class GymEnvs(LockstepEnvs):
         is_built_in: bool = False,
         hindsight: Hindsight | None = None,
         neighbours: int = 0,
+        steering: Steering | None = None,
     ) -> None:
         """`build` takes the environment's index. One that `is_built_in` is known to need no boundary and no watchdog.
 
@@ -56,7 +58,12 @@ class GymEnvs(LockstepEnvs):
             for index, seed in enumerate(seeds):
                 with self._calling():
                     env = RestartingEnv(
-                        settings, partial(build, index), seed, self._hangs, seeds_spaces=not is_built_in
+                        settings,
+                        partial(build, index),
+                        seed,
+                        self._hangs,
+                        seeds_spaces=not is_built_in,
+                        steering=steering,
                     )
                 self._envs.append(env)
                 if isinstance(env.env.unwrapped, NativeEnv):  # It has all the environments.

@@ -30,6 +30,7 @@ from apex.envs.native import NativeEnv
 from apex.envs.parallel import ParallelEnvs
 from apex.envs.registry import entry_point_of, family, find_spec, is_built_in
 from apex.envs.sharing import refuse_shared_simulator
+from apex.envs.steering import Steering
 from apex.envs.vector import LockstepEnvs
 from apex.envs.watchdog import FAILURES, watchdog
 from apex.envs.wrappers import MaskFromMethod, find_wrapper, is_built_in_wrapper
@@ -65,6 +66,7 @@ def make_envs(
     timed: bool = False,
     hindsight: Hindsight | None = None,
     room: int | None = None,
+    steering: Steering | None = None,
 ) -> LockstepEnvs:
     """Build one environment per seed, here or in workers. They are those from `first_env` on of this `actor`.
 
@@ -75,9 +77,9 @@ def make_envs(
     builder = Builder(env, atari, threads=threads, render=render, actor=actor, stored=stored, hindsight=hindsight)
     in_workers = env.workers or (timed and env.step_timeout) or watchdog.needs_workers
     if render or not in_workers:
-        return builder.envs(first_env, seeds)
+        return builder.envs(first_env, seeds, steering)
     close_idle_envs()
-    return ParallelEnvs(env, builder.bundle(), seeds=seeds, first_env=first_env, room=room)
+    return ParallelEnvs(env, builder.bundle(), seeds=seeds, first_env=first_env, room=room, steering=steering)
 
 
 class _Code(NamedTuple):
@@ -130,7 +132,7 @@ class Builder:
                 ) from None
         return CodeBundle.of(replace(self).envs, imports)  # The copy has no code yet, and looks it up over there.
 
-    def envs(self, first_env: int, seeds: list[int]) -> LockstepEnvs:
+    def envs(self, first_env: int, seeds: list[int], steering: Steering | None = None) -> LockstepEnvs:
         """Build one environment per seed in this process, or take those that are idle."""
         if family(self.settings.id) == "atari":
             game = self._code.spec.kwargs["game"]
@@ -153,14 +155,23 @@ class Builder:
             return env
 
         def keep(envs: list[Env]) -> None:
-            release({self._recipe(first_env + index): env for index, env in enumerate(envs)})
+            if steering and steering.commands:  # They are no longer what their recipe says.
+                close_all(envs)
+            else:
+                release({self._recipe(first_env + index): env for index, env in enumerate(envs)})
 
         is_trusted = self._code.is_built_in
         were_tried = self._recipe(first_env + 1) in idle_envs()
         if len(seeds) > 1 and not (is_trusted or were_tried or self.settings.native):
             refuse_shared_simulator(self.settings, build)
         envs = GymEnvs(
-            self.settings, build, seeds=seeds, release=keep, is_built_in=is_trusted, hindsight=self.hindsight
+            self.settings,
+            build,
+            seeds=seeds,
+            release=keep,
+            is_built_in=is_trusted,
+            hindsight=self.hindsight,
+            steering=steering,
         )
         envs.spaces = replace(envs.spaces, dropped_wrappers=tuple(sorted(dropped)))
         if self.hindsight and self.hindsight.is_probe and envs.spaces.has_goals:

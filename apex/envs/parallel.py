@@ -18,6 +18,7 @@ from apex.core.host import family_of, private_memory
 from apex.core.process import Child, Subprocess
 from apex.core.steps import TimeStep, join_rows
 from apex.envs.isolation import SECONDS_TO_CLOSE, CodeBundle, boundary
+from apex.envs.steering import Steering
 from apex.envs.vector import LockstepEnvs, VectorEnv
 from apex.envs.watchdog import Limits, own_board
 from apex.envs.worker import State, Worker
@@ -36,9 +37,17 @@ class WorkerPool(VectorEnv):
     """Divides the environments between `env.workers` processes, none of which waits for another."""
 
     def __init__(
-        self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0, room: int | None = None
+        self,
+        settings: EnvSettings,
+        code: CodeBundle,
+        *,
+        seeds: list[int],
+        first_env: int = 0,
+        room: int | None = None,
+        steering: Steering | None = None,
     ) -> None:
-        """`code` holds a function that each worker calls with the index of its first environment, and their seeds.
+        """`code` holds a function that each worker calls with the index of its first environment, their seeds, and
+        a copy of `steering`.
 
         With `room`, only the first worker must start. The others join while it plays, as far as they fit into so many
         bytes, and as far as the simulator allows. At most as many start at once as are running.
@@ -52,7 +61,9 @@ class WorkerPool(VectorEnv):
             start = self._forks.start
         limits = Limits(settings.step_timeout)
         self._unstarted = deque(
-            partial(Worker, settings.id, code, first_env + first, seeds[first:last], limits, start)
+            partial(
+                Worker, settings.id, code, first_env + first, seeds[first:last], limits, start, steering or Steering()
+            )
             for first, last in pairwise(borders)
         )
         self._workers: list[Worker] = []
@@ -235,11 +246,18 @@ class ParallelEnvs(LockstepEnvs):
     """A `WorkerPool` whose workers wait for each other, so that a serial run or an evaluation repeats."""
 
     def __init__(
-        self, settings: EnvSettings, code: CodeBundle, *, seeds: list[int], first_env: int = 0, room: int | None = None
+        self,
+        settings: EnvSettings,
+        code: CodeBundle,
+        *,
+        seeds: list[int],
+        first_env: int = 0,
+        room: int | None = None,
+        steering: Steering | None = None,
     ) -> None:
         """The arguments are the pool's. With `room`, it may have fewer environments than seeds, and takes the first."""
         super().__init__()
-        self._pool = WorkerPool(settings, code, seeds=seeds, first_env=first_env, room=room)
+        self._pool = WorkerPool(settings, code, seeds=seeds, first_env=first_env, room=room, steering=steering)
         self.spaces = self._pool.spaces
         try:
             self._pool.number_in_order()

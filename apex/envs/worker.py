@@ -19,7 +19,9 @@ from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
 from apex.envs.failing import FailureCount, HangCount, new_seeds
 from apex.envs.isolation import SECONDS_TO_CLOSE, CodeBundle
+from apex.envs.steering import Steering
 from apex.envs.watchdog import INTERRUPT, PREEMPT, Call, CallBoard, CallTimer, Limits, interrupt_handler, own_board
+from apex.run.steering import Command
 
 log = logging.getLogger(__name__)
 
@@ -47,17 +49,24 @@ class _Restart(NamedTuple):
     seeds: list[int] | None
 
 
+class _Steer(NamedTuple):
+    """Tells a worker of new commands for its environments. It has no answer."""
+
+    commands: list[Command]
+
+
 @dataclass(eq=False)
 class Worker:
     """One share of the environments, and the process that has them now. Its steps have ids from 0."""
 
     name: str
     code: CodeBundle
-    """Holds a function that the process calls with `first_env` and `seeds`, to build the environments."""
+    """Holds a function that the process calls with `first_env`, `seeds` and `steering`, to build the environments."""
     first_env: int
     seeds: list[int]
     limits: Limits
     start_process: Callable[..., Child]
+    steering: Steering
     is_optional: bool = False
     """Whether the actor can do without it. That ends once it has started."""
 
@@ -73,6 +82,7 @@ class Worker:
         self._start()
 
     def step(self, actions: Array) -> None:
+        self._pass_commands_on()
         self.process.send(_Step(actions, self.cuts))
         self.state = State.STEPPING
         self.sent_at = time.monotonic()
@@ -80,6 +90,7 @@ class Worker:
         self._actions = actions
 
     def restart(self, seeds: list[int] | None) -> None:
+        self._pass_commands_on()
         self.process.send(_Restart(seeds))
         self.state = State.STARTING
         self.cuts = []
@@ -111,6 +122,11 @@ class Worker:
         self.process.close()
         self.timer.end()
 
+    def _pass_commands_on(self) -> None:
+        if new := self.steering.commands[self._steered :]:
+            self.process.send(_Steer(new))
+            self._steered += len(new)
+
     def _replace(self, death: ProcessDiedError) -> TimeStep | None:
         """Start a new process with new seeds, and return the step that broke off, if any. Raises after many losses."""
         was_stepping = self.state is State.STEPPING
@@ -134,25 +150,35 @@ class Worker:
         self._board = CallBoard()
         self._board.enter(Call.BUILD)
         self.state = State.STARTING
+        self._steered = len(self.steering.commands)
         self.process = self.start_process(
-            _serve, self.code, self.first_env, self.seeds, pass_fds=[self._board.descriptor], grace=SECONDS_TO_CLOSE
+            _serve,
+            self.code,
+            self.first_env,
+            self.seeds,
+            self.steering,
+            pass_fds=[self._board.descriptor],
+            grace=SECONDS_TO_CLOSE,
         )
         escalation = [(seconds, partial(self.process.send_signal, number)) for seconds, number in _SIGNALS]
         self.timer = CallTimer(self._board, self.name, self.limits, escalation)
 
 
-def _serve(parent: Parent, code: CodeBundle, first_env: int, seeds: list[int]) -> None:
+def _serve(parent: Parent, code: CodeBundle, first_env: int, seeds: list[int], steering: Steering) -> None:
     """Run a worker. Between its simulators' calls the board shows a step, so it is timed whenever it is awaited."""
     logging.basicConfig(format="environment worker: %(message)s")
     board = own_board(*parent.descriptors)
     faulthandler.register(PREEMPT, chain=True)  # It needs no interpreter lock, prints where it hung, and ends it.
     signal.signal(INTERRUPT, interrupt_handler(board, lambda: signal.raise_signal(PREEMPT)))
     make = code.load()
-    with closing(make(first_env, seeds)) as envs:
+    with closing(make(first_env, seeds, steering)) as envs:
         board.enter(Call.STEP)
         parent.send((envs.spaces, envs.observations))
         for request in parent:
             answer: Any
+            if isinstance(request, _Steer):
+                steering.commands.extend(request.commands)
+                continue
             if isinstance(request, _Restart):
                 envs.restart(request.seeds)
                 answer = envs.spaces, envs.observations

@@ -3,9 +3,10 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from apex.actor.local_envs import builder_of, envs_of
+from apex.actor.steering import SteeringClient
 from apex.agents.devices import choose_device, set_up_torch
 from apex.agents.policy import Policy
 from apex.agents.registry import make_agent
 from apex.config.sections import OBJECT_PREFIX
-from apex.config.settings import Settings
+from apex.config.settings import Settings, Values
 from apex.core.files import absolute
 from apex.core.scheduler import BackgroundTasks, Waiting
 from apex.core.scores import evaluation_row, metric_values, summarise, with_interval
@@ -27,6 +29,7 @@ from apex.demos.recording import StepsFile
 from apex.envs.arranging import Arrangement, arranged, is_numbered
 from apex.envs.make import probe
 from apex.envs.registry import find_spec, is_built_in, may_never_end
+from apex.envs.steering import Steering
 from apex.envs.vector import LockstepEnvs
 from apex.errors import ApexError, UsageError
 from apex.evaluator.play import EndlessEpisodeError, play
@@ -37,6 +40,7 @@ from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.manifest import RunManifest
 from apex.run.state import ACTOR, EVALUATOR, ProgressClient, Run
+from apex.run.steering import SteeringFile
 from apex.run.weights import WeightClient
 
 log = logging.getLogger(__name__)
@@ -58,22 +62,36 @@ class EvalOptions:
     max_episode_steps: int | None = None
     env: str = ""
     """The id of another environment. It gets the run's wrappers, but not the arguments of the run's own."""
+    settings: Values = field(default_factory=dict)
+    """They go on top of the run's, and make a variant of its task."""
+    horizon: int | None = None
+    """Episodes are cut at so many steps."""
+    is_compared: bool = False
+    """Whether each episode has a seed of its own, and no steering, so that any policy gets the same ones."""
+    steer: Sequence[str] = ()
+    """For a live run: the attributes and methods of the environments that it may use."""
+
+    def __post_init__(self) -> None:
+        for name in self.settings:
+            if not name.startswith(("env.", "atari.", "eval.")):
+                raise UsageError(f"{name} cannot change an evaluation: only those of env, atari and eval can")
+        if "env.id" in self.settings:
+            raise UsageError("name another environment with --env, or `env`")
 
 
 class Evaluator:
-    """Scores a run's greedy `policy`. It always plays the same seeded episodes, so that scores can be compared.
+    """Scores a run's greedy `policy`. It always plays the same seeded episodes, so that scores can be compared."""
 
-    Episodes are cut at `horizon` steps, if one is given.
-    """
-
-    def __init__(self, manifest: RunManifest, options: EvalOptions, horizon: int | None = None) -> None:
-        self.settings = settings = _settings_for(manifest, options, horizon)
+    def __init__(self, manifest: RunManifest, options: EvalOptions, steering: Steering | None = None) -> None:
+        self.settings = settings = settings_for(manifest, options)
+        self._steering = steering
         self._manifest = manifest
         self._episodes = options.episodes or settings.eval.episodes
         self.has_own_simulators = is_numbered(settings.env, by="$actor") or is_numbered(settings.env)
         """Whether each environment finds a simulator by its number. There are then only as many as an actor has."""
         is_like_an_actor = self.has_own_simulators or settings.env.native
-        seed_count = min(self._episodes, settings.usual_envs if is_like_an_actor else _MAX_ENVS)
+        self._width = min(self._episodes, settings.usual_envs if is_like_an_actor else _MAX_ENVS)
+        seed_count = self._episodes if options.is_compared and not settings.env.native else self._width
         self._seeds = [int(word) >> 1 for word in np.random.SeedSequence(options.seed).generate_state(seed_count)]
         agent = make_agent(settings, EnvironmentSpec.from_dict(manifest.spaces), choose_device(options.device))
         self.policy = agent.make_greedy_policy(epsilon=settings.eval.epsilon, seed=options.seed)
@@ -84,17 +102,17 @@ class Evaluator:
         A user's simulator may have one world per process, so no more of them share a process than in training.
         """
         settings = self.settings
+        make = partial(envs_of, self._manifest, actor=actor, steering=self._steering)
         if is_built_in(settings.env):
-            return envs_of(self._manifest, settings, self._seeds, render=render, actor=actor)
+            return make(settings, self._seeds[: self._width], render=render)
         if render:  # Environments that are shown have no workers.
-            return envs_of(self._manifest, settings, self._seeds[:1], render=True, actor=actor)
+            return make(settings, self._seeds[:1], render=True)
 
         def build(arrangement: Arrangement) -> LockstepEnvs:
             as_arranged = replace(settings, env=arrangement.apply(settings.env))
-            seeds = self._seeds[: arrangement.envs]
-            return envs_of(self._manifest, as_arranged, seeds, actor=actor, room=arrangement.room)
+            return make(as_arranged, self._seeds[: arrangement.envs], room=arrangement.room)
 
-        return arranged(build, settings, builder_of(self._manifest, settings, actor=actor), most=len(self._seeds))
+        return arranged(build, settings, builder_of(self._manifest, settings, actor=actor), most=self._width)
 
     def play(
         self, envs: LockstepEnvs, env_steps: int, on_step: Callable[[bool], bool], record: StepsFile | None = None
@@ -122,9 +140,11 @@ def evaluate_checkpoint(
 ) -> dict[str, Any] | None:
     """Score a checkpoint, or return None if stopped. A video or window shows the first environment's episodes."""
     checkpoint = folder.checkpoints.load(name)
-    horizon = None if options.max_episode_steps else _horizon(folder, checkpoint)
+    horizon = options.horizon or horizon_of(folder, checkpoint, options)
     set_up_torch(threads=checkpoint.manifest.settings["actor"]["threads"], seed=options.seed)
-    evaluator = Evaluator(checkpoint.manifest, options, horizon)
+    evaluator = Evaluator(
+        checkpoint.manifest, replace(options, horizon=horizon), _steering_of(folder, checkpoint, options)
+    )
     evaluator.policy.load(checkpoint.policy)
     settings = evaluator.settings
     actor = options.actor
@@ -151,11 +171,12 @@ def evaluate_checkpoint(
     if episodes is None:
         return None
 
-    mean, low, high = with_interval(metric_values(episodes, settings.eval.metric))
+    values = metric_values(episodes, settings.eval.metric)
+    mean, low, high = with_interval(values)
     return {
         "env": settings.env.id,
         "learner_steps": checkpoint.counters.learner_steps,
-        "score": {"metric": settings.eval.metric, "mean": mean, "ci_low": low, "ci_high": high},
+        "score": {"metric": settings.eval.metric, "mean": mean, "ci_low": low, "ci_high": high, "values": values},
         "horizon": horizon if any(episode.length == horizon for episode in episodes) else None,
         **summarise(episodes),
     }
@@ -173,7 +194,9 @@ def follow_weights(
     set_up_torch(threads=1, seed=options.seed)
 
     def follow(run: Run) -> None:
-        evaluator = Evaluator(run.manifest, options)
+        progress = ProgressClient(run, learner_timeout=run.store.retry_timeout)
+        steering = SteeringClient(run, progress, options.steer)
+        evaluator = Evaluator(run.manifest, options, steering.steering)
         actor = _free_id(run) if options.actor is None else options.actor
         interval = every or evaluator.settings.eval.every or _DEFAULT_EVERY
         with ExitStack() as stack:
@@ -186,7 +209,8 @@ def follow_weights(
                 tasks.poll()
                 return not stop.is_set()
 
-            for env_steps, learner_steps in _load_when_due(run, evaluator.policy, interval, stop):
+            for env_steps, learner_steps in _load_when_due(run, progress, evaluator.policy, interval, stop):
+                steering.refresh()
                 try:
                     with closing(evaluator.make_envs(actor)) as envs:
                         episodes = evaluator.play(envs, env_steps, keep_going)
@@ -201,9 +225,10 @@ def follow_weights(
     join_run(address, stop, follow)
 
 
-def _load_when_due(run: Run, policy: Policy, every: int, stop: threading.Event) -> Iterator[tuple[int, int]]:
+def _load_when_due(
+    run: Run, progress: ProgressClient, policy: Policy, every: int, stop: threading.Event
+) -> Iterator[tuple[int, int]]:
     """Load the newest weights each time an evaluation is due, and yield their counts of steps and of updates."""
-    progress = ProgressClient(run, learner_timeout=run.store.retry_timeout)
     weights = WeightClient(run, progress, policy.load)
     waiting = Waiting(says=False)
     earlier = run.latest_events("evaluations", 1)
@@ -220,24 +245,39 @@ def _load_when_due(run: Run, policy: Policy, every: int, stop: threading.Event) 
             waiting.on("the next evaluation to be due")
 
 
-def _settings_for(manifest: RunManifest, options: EvalOptions, horizon: int | None) -> Settings:
+def settings_for(manifest: RunManifest, options: EvalOptions) -> Settings:
     """The run's settings, with the environment and the time limit of this evaluation."""
-    settings = Settings.from_sections(manifest.settings)
+    trained = Settings.from_sections(manifest.settings)
+    other = {"env.id": options.env, "env.kwargs": {}} if options.env not in ("", trained.env.id) else {}
+    settings = Settings.from_values(trained.values() | other | options.settings)
     env = settings.env
-    if options.env not in ("", env.id):
-        env = replace(env, id=options.env, kwargs={})
-    if env.native and (env.id != settings.env.id or options.env.startswith(OBJECT_PREFIX)):  # This one may be ordinary.
+    if env.native and (other or options.env.startswith(OBJECT_PREFIX)):  # This one may be ordinary.
         spaces, _ = probe(replace(env, native=False), settings.atari, actor=options.actor or 0)
         env = replace(env, native=spaces.is_native)
     registered_limit = find_spec(env.id).max_episode_steps
     limit = options.max_episode_steps or env.max_episode_steps
-    if horizon:
+    if horizon := options.horizon:
         limit = min(horizon, limit or registered_limit or horizon)
     return replace(settings, env=replace(env, max_episode_steps=limit))
 
 
-def _horizon(folder: RunFolder, checkpoint: Checkpoint) -> int | None:
-    """The steps over which the run has scored its policies, if it had to cut their episodes."""
+def _steering_of(folder: RunFolder, checkpoint: Checkpoint, options: EvalOptions) -> Steering:
+    """The commands under which the run has scored the checkpoint. They would undo a variant, which gets none."""
+    commands = SteeringFile(folder.steering).read()[: checkpoint.score.steered if checkpoint.score else None]
+    is_other_env = options.env not in ("", checkpoint.manifest.settings["env"]["id"])
+    has_arguments = any(name.startswith(("env.kwargs", "env.wrappers")) for name in options.settings)
+    if commands and (options.is_compared or is_other_env or has_arguments):
+        log.warning("%s was steered, but is played here in the environment as it is built", folder.path.name)
+        return Steering()
+    return Steering(commands=commands)
+
+
+def horizon_of(folder: RunFolder, checkpoint: Checkpoint, options: EvalOptions) -> int | None:
+    """The steps over which the run has scored its policies, if it had to cut their episodes and is not told better."""
+    if options.max_episode_steps or "env.max_episode_steps" in options.settings:
+        return None
+    if "eval.horizon" in options.settings:
+        return settings_for(checkpoint.manifest, options).eval.horizon
     score = checkpoint.score
     best = folder.checkpoints.path("best")
     if score is None and best.is_file():

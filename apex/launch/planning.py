@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec as find_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from apex.config.sections import OBJECT_PREFIX, REMOTE
 from apex.config.settings import Settings, check_changes, check_shared_sections, describe_changes, tags_of
 from apex.config.sources import OPTION, Overrides, saved_settings
 from apex.core.arrays import Array
-from apex.core.lazy import import_extra
+from apex.core.lazy import import_extra, install_hint
 from apex.core.spaces import EnvironmentSpec
 from apex.envs.isolation import import_user_code
 from apex.envs.make import probe
@@ -118,7 +119,7 @@ def _plan(
     """Gather the inputs and resolve them. Returns None if the spaces have to be asked for, and there is no `ask`."""
     overrides = _with_fingerprint(overrides)
     early = resumed_settings(overrides, stored.settings) if stored else probe_settings(overrides)
-    start_from = None if stored else _start_from_settings(overrides)
+    source = None if stored else _start_from_manifest(overrides)
     if steps_here:
         import_user_code(overrides.imports, seed=0)
 
@@ -144,9 +145,14 @@ def _plan(
     env = replace(env, family=family(early.env.id))
     if env.family == "atari" and not stored and "run.preset" not in overrides.values:
         env = replace(env, device=check_device(early.learner.device))  # It costs an import of torch.
+    start_from = Settings.from_sections(source.settings) if source else None
+    if source and not env.spaces.has_shapes_of(source.spaces):  # Some of its layers are no policy to hold on to.
+        overrides = replace(overrides, values={"run.warm_start_updates": 0} | overrides.values)
     spec = resolve(overrides, env, stored.settings if stored else None, start_from=start_from)
     if spec.settings.run.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    if (tracker := spec.settings.run.track) and not find_module(tracker):  # Importing either takes seconds.
+        raise UsageError(f"{tracker} is not installed: {install_hint(tracker)}")
     if spec.settings.learner.device != "auto":
         check_device(spec.settings.learner.device)
     return spec
@@ -172,9 +178,9 @@ def _with_fingerprint(overrides: Overrides) -> Overrides:
     return replace(overrides, values=overrides.values | {"env.fingerprint": fingerprint(find_spec(env_id).entry_point)})
 
 
-def _start_from_settings(overrides: Overrides) -> Settings | None:
+def _start_from_manifest(overrides: Overrides) -> RunManifest | None:
     path = overrides.values.get("run.start_from")
-    return Settings.from_sections(load_checkpoint(Path(path)).manifest.settings) if isinstance(path, str) else None
+    return load_checkpoint(Path(path)).manifest if isinstance(path, str) else None
 
 
 def _same_spaces(before: Settings, after: Settings) -> bool:

@@ -54,6 +54,8 @@ class RoleSpec:
     """For an actor's policy, in place of the run's `actor.device`."""
     actors_on_host: int = 1
     """How many actors share this one's host, itself included."""
+    steer: Sequence[str] = ()
+    """The attributes and methods of an actor's environments that the run may use."""
 
     run: dict[str, Any] | None = None
     """The run that a learner is to create or resume, as `RunSpec.to_dict` gives it."""
@@ -109,6 +111,7 @@ def run_role(spec: RoleSpec, code: CodeBundle, stop: Stop, *, shared_weights: in
             stop,
             shared_weights=shared_weights,
             actors_on_host=spec.actors_on_host,
+            steer=spec.steer,
         )
 
 

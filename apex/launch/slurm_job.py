@@ -94,7 +94,13 @@ def _read_json(path: Path) -> Any:
 
 
 def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
-    """Check what a login node can, and choose the folder. Only the job builds the environment, and sees the GPU."""
+    """Check what can be checked here, and choose the folder."""
+    check_submission(options)
+    return None, train.take_folder(options, probe_settings(options.overrides).env.id)
+
+
+def check_submission(options: TrainOptions) -> None:
+    """Check what a login node can. Only the job builds the environment, and sees the GPU."""
     train.check_options(options)
     _sbatch_options(options.on_options)
     import_extra("submitit", "slurm")
@@ -108,7 +114,6 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
     earlier = _JobFolder(RunFolder(options.out)).job_id if options.out else None
     if earlier and earlier.exists() and _state(earlier.read_text()):
         raise UsageError(f"Slurm job {earlier.read_text()} has the run in {options.out}: cancel it, or let it end")
-    return None, train.take_folder(options, env_id)
 
 
 def run_training(

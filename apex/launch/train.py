@@ -25,7 +25,8 @@ from apex.core.signals import Stop
 from apex.demos.loading import add_demos
 from apex.envs.arranging import is_counted_by_timing
 from apex.envs.isolation import CodeBundle, boundary
-from apex.errors import NotFoundError, StoreError, UnreachableError, UsageError, suggest
+from apex.envs.registry import family
+from apex.errors import ApexError, NotFoundError, StoreError, UnreachableError, UsageError, suggest
 from apex.launch.carrying import CarriedCode
 from apex.launch.cluster import Cluster, ClusterLauncher
 from apex.launch.command import first_start
@@ -36,12 +37,15 @@ from apex.launch.ray import check_ray, open_ray
 from apex.launch.roles import RoleSpec
 from apex.launch.slurm import SlurmAllocation
 from apex.launch.supervisor import supervised
+from apex.report.recorder import record_failure
 from apex.report.view import OnProgress, View, open_view
 from apex.run.catalog import bring_replay
 from apex.run.connecting import RunAddress
+from apex.run.ending import Ending
 from apex.run.folder import RunFolder
 from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
+from apex.run.steering import SteeringFile, refuse_unless_allowed
 from apex.store.address import MAX_NAME_LENGTH, check_name, connection_options
 from apex.store.connection import Store
 from apex.store.installer import find_server
@@ -64,6 +68,8 @@ class TrainOptions:
     out: Path | None = None
     demos: tuple[str, ...] = ()
     clip_actions: bool = False
+    steer: tuple[str, ...] = ()
+    """The attributes and methods of the environments that the run may use."""
     actors: int | None = None
     serial: bool = False
     steps_here: bool = False
@@ -95,6 +101,10 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
         raise UsageError("env.spaces_from_actor is for `apex learner`: `apex train` has its actors here")
     if spec and spec.settings.actor.device != "auto":
         check_device(spec.settings.actor.device)  # A learner does not check it, since its actors may be elsewhere.
+    if options.steer and (spec is None or spec.settings.env.id == REMOTE or family(spec.settings.env.id) == "atari"):
+        raise UsageError("Atari games and clients cannot be steered: leave out --steer, or `steer`")
+    for command in SteeringFile(named_folder.steering).read() if named_folder else ():
+        refuse_unless_allowed(command.name, options.steer)
     return spec, take_folder(options, spec.settings.env.id if spec else REMOTE)
 
 
@@ -152,7 +162,7 @@ def run_training(
     is_remote = spec is None or spec.settings.env.id == REMOTE
     if options.serial and is_remote:
         raise UsageError("a serial run takes its turns in a fixed order, and clients do not: leave out --serial")
-    name = options.name or _default_name(folder)
+    name = options.name or default_name(folder)
     if not options.abandon_replay:
         bring_replay(folder, options.url, name, options.wait, stop)
     with ExitStack() as stack:
@@ -176,7 +186,7 @@ def run_training(
         add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if options.serial:
-            _run_serially(spec, store, name, folder, options.actors or 1, stop, show, on_progress)
+            _run_serially(spec, store, name, folder, options, stop, show, on_progress)
         else:
 
             def should_stop() -> bool:
@@ -195,7 +205,8 @@ def run_training(
             fleet = Fleet(hosts or here, actor, code, first=actors or 0, is_chosen=options.actors is None)
             if not (hosts or options.actors is not None) and is_counted_by_timing(spec.settings):
                 fleet = replace(fleet, first=1, most=actors or 1)
-            _supervise(here, learner, fleet, should_stop, show, on_progress)
+            with _failure_recorded(folder, address):
+                _supervise(here, learner, fleet, should_stop, show, on_progress)
         with suppress(NotFoundError, UnreachableError):
             status = read_status(Run.open(store, name))
             show(status)
@@ -240,7 +251,8 @@ def _roles(
     device = settings.learner.device if settings.actor.device == "auto" else None
     if options.on and device != "cpu":
         device = None  # Another host need not have the learner's GPU.
-    return learner, replace(RoleSpec.at(address, "actor"), device=device, actors_on_host=actors or 1)
+    actor = replace(RoleSpec.at(address, "actor"), device=device, actors_on_host=actors or 1, steer=options.steer)
+    return learner, actor
 
 
 def _default_actors(settings: ActorSettings) -> int:
@@ -294,12 +306,28 @@ def _supervise(
         raise learner.failure()
 
 
+@contextmanager
+def _failure_recorded(folder: RunFolder, address: RunAddress) -> Iterator[None]:
+    """Record a failure that the learner could not know of, such as its own death or that of the actors."""
+    earlier = Ending.read(folder.ending)
+    try:
+        yield
+    except ApexError as error:
+        ending = Ending.read(folder.ending)
+        has_begun = folder.label() and (ending is None or ending != earlier)
+        if has_begun and not (ending and ending.state == "failed"):
+            ending = record_failure(folder, str(error))
+            with suppress(ApexError), closing(Store(address.url)) as store:
+                Run.open(store, address.name).note_ending(ending)
+        raise
+
+
 def _run_serially(
     spec: RunSpec,
     store: Store,
     name: str,
     folder: RunFolder,
-    actors: int,
+    options: TrainOptions,
     stop: Stop,
     show: View,
     on_progress: OnProgress,
@@ -314,10 +342,10 @@ def _run_serially(
         )
         stack.enter_context(stop.rescuing(learner.save))
         steps = [learner.step]
-        for actor_id in range(actors):
+        for actor_id in range(options.actors or 1):
             # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
-            actor = stack.enter_context(open_actor(Run.open(store, name), actor_id, stop, scheduler=INLINE))
-            steps.append(actor.step)
+            opened = open_actor(Run.open(store, name), actor_id, stop, scheduler=INLINE, steer=options.steer)
+            steps.append(stack.enter_context(opened).step)
         run = Run.open(store, name)
         unseen: deque[Status] = deque(maxlen=1)
 
@@ -356,7 +384,7 @@ def _private_server(folder: RunFolder, save_every: float | None, bind: str | Non
             raise
 
 
-def _default_name(folder: RunFolder) -> str:
+def default_name(folder: RunFolder) -> str:
     label = folder.label()
     return label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH]
 

@@ -43,13 +43,16 @@ from apex.replay.reader import Reader, fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.shard import Fence
 from apex.replay.storage import Storage
-from apex.report.recorder import FolderRecorder
+from apex.report.recorder import FolderRecorder, record_failure
+from apex.report.tracking import Tracking
 from apex.run.connecting import RunAddress
 from apex.run.demo_buffers import KINDS, Kind
+from apex.run.ending import Ending
 from apex.run.folder import RunFolder
 from apex.run.lease import RENEW_SECONDS, Lease
 from apex.run.state import Run
 from apex.run.status import likely_cause, require_progress
+from apex.run.steering import SteeringFile
 from apex.store.connection import Store
 
 log = logging.getLogger(__name__)
@@ -132,6 +135,7 @@ def open_learner(
             lambda: publisher.progress,
             best=best,
             unpublished=trainer.unpublished_names,
+            commands=SteeringFile(folder.steering).read,
         )
         conditions = StopConditions(settings.run, rate_limiter, started=started or time.monotonic())
         waiting = Waiting(scheduler)
@@ -146,7 +150,14 @@ def open_learner(
         metrics = MetricsReporter(lease, learner, settings.agent, every=settings.learner.report_every)
         files = FolderRecorder(run, folder, plot_every=30, tensorboard=settings.run.tensorboard)
 
+        tracking = Tracking(settings.run.track, run, folder) if settings.run.track else None
+        if tracking:
+            stack.callback(tracking.close)
+        stack.enter_context(_failure_recorded(lease, folder, files))
+
         with _saved_at_the_end(learner), closing(tasks):
+            if tracking:
+                tasks.add(tracking.step, every=1)
             tasks.add(publisher.exchange, every=0.01 if rate_limiter.samples_per_insert else 0.05, scheduler=scheduler)
             tasks.add(selector.poll, every=0.05, scheduler=scheduler)
             tasks.add(demos.load_new, every=1)
@@ -164,11 +175,39 @@ def open_learner(
         demos.load_new()
         after = publisher.progress
         metrics.report(is_last=True)
+        _record_ending(lease, folder, conditions.stop_reason)
         files.step(is_last=True)
         if is_late:
             require_progress(before, after, rate_limiter, cause)
         if 0 < before.episodes == after.episodes and after.env_steps > before.env_steps:
             log.warning("no episode has ended since the run was resumed, so its mean return is that of older ones")
+
+
+def _record_ending(lease: Lease, folder: RunFolder, stop_reason: str) -> None:
+    ending = Ending("finished", stop_reason) if stop_reason else Ending("stopped", "it was told to stop, as by Ctrl-C")
+    ending.write(folder.ending)
+    lease.publish({"ending": ending.to_json()})
+
+
+@contextmanager
+def _failure_recorded(lease: Lease, folder: RunFolder, files: FolderRecorder) -> Iterator[None]:
+    """Leave the cause of a failure where people look for it. A run that goes on elsewhere has not failed."""
+    try:
+        yield
+    except (ReplacedError, NotFoundError):
+        raise
+    except Exception as error:
+        has_server = not isinstance(error, StoreError)
+        if has_server:
+            with suppress(ApexError):
+                files.step(is_last=True)
+        ending = record_failure(
+            folder, str(error) if isinstance(error, ApexError) else f"{type(error).__name__}: {error}"
+        )
+        if has_server:
+            with suppress(ApexError):
+                lease.publish({"ending": ending.to_json()})
+        raise
 
 
 @contextmanager

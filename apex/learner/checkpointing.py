@@ -6,8 +6,8 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from apex.agents.trainer import Trainer
@@ -19,16 +19,18 @@ from apex.config.sources import library_versions, saved_settings, to_toml
 from apex.core.files import replace_file
 from apex.envs.wrappers import is_built_in_wrapper
 from apex.errors import FormatError, NewerFormatError, UsageError
+from apex.learner.fine_tuning import start_from
 from apex.learner.publisher import encode_weights
 from apex.replay.storage import Storage
 from apex.report.csv_log import CsvLog, last_row
 from apex.report.recorder import seconds_trained
-from apex.run.checkpoints import Checkpoint, load_checkpoint
+from apex.run.checkpoints import Checkpoint
 from apex.run.evaluation import Score, scores_state
 from apex.run.folder import Label, RunFolder
 from apex.run.lease import Lease
 from apex.run.manifest import RunManifest
 from apex.run.state import LEARNER, Counters, Run, RunProgress, read_manifest, server_time
+from apex.run.steering import SteeringFile, steering_state
 from apex.run.withheld import withhold
 from apex.store.connection import Store
 
@@ -148,8 +150,7 @@ def restore_run(
     if saved:  # Before anything is created, so that a refusal leaves no run behind.
         _check_same_run(saved.manifest, manifest, spec)
     source = None if saved and saved.counters.learner_steps else spec.settings.run.start_from
-    if source:
-        _start_from(trainer, source)
+    has_policy = bool(source and start_from(trainer, source, spec.spaces))
     if found:
         _check_same_run(found, manifest, spec)
         run = Run.open(store, name)
@@ -162,7 +163,7 @@ def restore_run(
         _check_same_run(run.manifest, manifest, spec)
     lease = Lease.claim(run, LEARNER, stop)
     try:
-        return _take_over(lease, manifest, spec, trainer, folder, is_new=known is None, has_source=bool(source))
+        return _take_over(lease, manifest, spec, trainer, folder, is_new=known is None, has_source=has_policy)
     except Exception:
         lease.release()
         raise
@@ -178,7 +179,7 @@ def _take_over(
     is_new: bool,
     has_source: bool,
 ) -> Restored:
-    """Load the trainer, and bring the folder and then Redis up to date. `has_source` is for `run.start_from`."""
+    """Load the trainer, and bring the folder and then Redis up to date. It `has_source` if it began whole."""
     run, settings = lease.run, spec.settings
     earlier_settings = saved_settings(folder) or Settings.from_sections(run.manifest.settings)
     folder.adopt(Label(manifest.id, manifest.created, run.name, run.store.address))
@@ -210,8 +211,13 @@ def _take_over(
 
     best_score = best.score if best and settings.eval.share else None
     state: dict[str, int | str] = {**manifest.state(), "learner_steps": steps, "sampled": sampled, **lost}
-    state |= scores_state(best_score, best_score)
-    state |= dict.fromkeys(("anchor", "finished", "trial", "stop_request"), "")
+    commands = SteeringFile(folder.steering).read()
+    if best_score and best_score.steered != len(commands):
+        best_score = None
+    state |= scores_state(best_score, best_score) | steering_state(commands)
+    state |= dict.fromkeys(("anchor", "finished", "trial", "stop_request", "ending"), "")
+    with suppress(OSError):
+        folder.ending.unlink()
     weights = encode_weights(trainer.weights(), settings.learner) if steps or has_source else b""
     lease.count_time_from(seconds_trained(run, folder))
     lease.publish(state, weights=weights, weights_steps=steps)
@@ -271,14 +277,6 @@ def _record_changes(before: Settings, after: Settings, folder: RunFolder, **coun
             changes.append(rows)
     except (FormatError, OSError) as error:
         log.warning("the changes are not recorded: %s", error)
-
-
-def _start_from(trainer: Trainer, source: str) -> None:
-    try:
-        trainer.start_from(load_checkpoint(Path(source)).policy)
-    except FormatError as error:
-        raise UsageError(f"cannot start from {source}: {error}") from None
-    log.info("starting from the weights in %s", source)
 
 
 def _check_same_run(stored: RunManifest, manifest: RunManifest, spec: RunSpec) -> None:

@@ -3,9 +3,10 @@
 import logging
 import math
 import secrets
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
@@ -23,6 +24,7 @@ from apex.run.evaluation import Score, Trial, scores_state
 from apex.run.events import RETURN_WINDOW
 from apex.run.lease import Lease
 from apex.run.state import ACTOR, RunProgress
+from apex.run.steering import Command, steering_state
 
 log = logging.getLogger(__name__)
 
@@ -159,8 +161,16 @@ class Selector:
         *,
         best: Checkpoint | None,
         unpublished: set[str],
+        commands: Callable[[], Sequence[Command]] = tuple,
     ) -> None:
-        """`best` may lack a score. `unpublished` names the weights that actors have no use for."""
+        """`best` may lack a score. `unpublished` names the weights that actors have no use for.
+
+        `commands` returns those that the environments are to obey. A new one outdates every score.
+        """
+        self._commands = commands
+        self._steered = len(commands())
+        if best and best.score and best.score.steered != self._steered:
+            best = replace(best, score=None)
         self.score = best.score if best and settings.eval.share else None
         """The score of the newest evaluation."""
         self.is_done = False
@@ -178,6 +188,7 @@ class Selector:
         self._polled_at = -1
         self._due = self._due_after(0)
         self._is_final = False
+        self._lock = threading.Lock()
         self._has_warned = False
         self._plan: Iterator[None] = self._during_training() if settings.eval.share else iter(())
 
@@ -189,10 +200,13 @@ class Selector:
 
     def poll(self) -> None:
         """Advance the plan. During training that is skipped until actors have stepped, since they have no news."""
-        env_steps = self._progress().env_steps
-        if self._is_final or env_steps != self._polled_at:
-            self._polled_at = env_steps
-            next(self._plan, None)
+        progress = self._progress()
+        with self._lock:
+            if not self._is_final:
+                self._pass_commands_on(progress)
+            if self._is_final or progress.env_steps != self._polled_at:
+                self._polled_at = progress.env_steps
+                next(self._plan, None)
 
     def set_aside_if_due(self, progress: RunProgress) -> None:
         """Copy the trainer's state as the next candidate, if one is due and its weights are new."""
@@ -210,7 +224,8 @@ class Selector:
         """Begin to judge the final weights. `is_done` is set once the best has its last score."""
         if self._is_final:
             return
-        self._is_final = True
+        with self._lock:
+            self._is_final = True
         has_policy = progress.learner_steps > 0 or self._best is not None
         is_settled = self.reached_goal or (self.score and self._checkpointer.is_scored(progress))
         if self._settings.share and has_policy and progress.env_steps and not is_settled:
@@ -219,6 +234,19 @@ class Selector:
         else:
             self._plan = iter(())
             self.is_done = True
+
+    def _pass_commands_on(self, progress: RunProgress) -> None:
+        """Publish new commands, and judge afresh. A server that has lost some is told again."""
+        commands = self._commands()
+        if len(commands) != self._steered:
+            self._steered = len(commands)
+            self.score = None
+            self._best = self._best and replace(self._best, score=None)
+            if self._settings.share:
+                self._plan = self._during_training()
+        elif progress.steered == self._steered:
+            return
+        self._lease.publish(steering_state(commands) | scores_state(self.score, self._best_score))
 
     def _wants_candidate(self, progress: RunProgress) -> bool:
         return self._settings.share > 0 and progress.env_steps >= self._due and self._candidate is None
@@ -303,9 +331,14 @@ class Selector:
             env_steps=counters.env_steps,
             learner_steps=counters.learner_steps,
             previous_mean=previous.mean if previous else None,
+            steered=self._steered,
         )
         self.score = score
         row |= {"env_steps": score.env_steps, "learner_steps": score.learner_steps, "score": score.mean}
+        if score.metric != "return":
+            row |= {"score_low": score.ci_low, "score_high": score.ci_high}
+        if score.steered:
+            row["steered"] = score.steered
         if score.horizon:
             row["horizon"] = score.horizon
         self._lease.report(None, stream="evaluations", events=[row])

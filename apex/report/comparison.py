@@ -13,9 +13,9 @@ from apex.core.files import Output
 from apex.errors import UsageError
 from apex.report.history import drawable
 
-FORMATS = (".png", ".pdf", ".svg", ".csv")
-_CREATOR = "Made by apex plot"
-MARK = _CREATOR.encode() + rb"|\Alabel,runs,[^\n]*,low,high\n"
+FORMATS = (".png", ".pdf", ".svg", ".csv", ".html")
+CREATOR = "Made by apex plot"
+MARK = CREATOR.encode() + rb"|\Alabel,runs,[^\n]*,low,high\n"
 """What tells a figure or a table of this module from any other file."""
 _POINTS, _RESAMPLES = 200, 2000
 _FEWEST_TO_RESAMPLE = 10
@@ -31,6 +31,8 @@ class Band(NamedTuple):
     middle: Array
     low: Array
     high: Array
+    seeds: Array
+    """Each run's own curve, [runs, points]."""
     marks: Sequence[float] = ()
     """Where a run's settings were changed."""
 
@@ -89,7 +91,8 @@ def band(label: str, curves: Sequence[tuple[Array, Array]]) -> Band:
     else:
         picks = np.random.default_rng(0).integers(len(curves), size=(len(curves), _RESAMPLES))
         low, high = np.percentile(interquartile_mean(values[picks]), [2.5, 97.5], axis=0)
-    return Band(label, len(curves), grid, _restored(interquartile_mean(values)), _restored(low), _restored(high))
+    middle = _restored(interquartile_mean(values))
+    return Band(label, len(curves), grid, middle, _restored(low), _restored(high), _restored(values))
 
 
 def write_bands(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
@@ -104,7 +107,9 @@ def write_bands(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
     for each in bands:
         places, middle, low, high = drawable([each.x, each.middle, each.low, each.high])
         lines += axes.plot(places, middle, marker="o" if len(places) == 1 else "")
-        axes.fill_between(places, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+        axes.fill_between(places, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+        if each.runs > 1:
+            axes.plot(places, drawable(each.seeds).T, color=lines[-1].get_color(), alpha=0.4, linewidth=0.6, zorder=1)
         for mark in each.marks:
             axes.axvline(mark, color=lines[-1].get_color(), linestyle=":")
     axes.set_xlabel(x, parse_math=False)
@@ -117,23 +122,23 @@ def write_bands(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
     with output.open() as file:
-        figure.savefig(file, format=suffix[1:], metadata={"Creator": _CREATOR})
+        figure.savefig(file, format=suffix[1:], metadata={"Creator": CREATOR})
     return None
 
 
 def _write_table(output: Output, bands: Sequence[Band], x: str, y: str) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["label", "runs", _as_text(x), _as_text(y), "low", "high"])
+    writer.writerow(["label", "runs", as_text(x), as_text(y), "low", "high"])
     for each in bands:
         writer.writerows(
-            [_as_text(each.label), each.runs, *point]
+            [as_text(each.label), each.runs, *point]
             for point in np.array([each.x, each.middle, each.low, each.high]).T.tolist()
         )
     with output.open() as file:
         file.write(text.getvalue().encode())
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """Quote a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,14 +1,18 @@
 """`apex monitor`: shows a run's progress, and keeps its CSV files, plot and page. It only reads from Redis."""
 
 import logging
-import tempfile
 import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from apex.core.lazy import import_extra
+from apex.core.scheduler import BackgroundTasks
 from apex.errors import UnreachableError, UsageError
-from apex.report.page import render_page
+from apex.report.board import Board
+from apex.report.groups import runs_in
 from apex.report.recorder import FolderRecorder
 from apex.report.serving import PageServer
 from apex.report.view import View, open_view
@@ -19,13 +23,15 @@ from apex.run.status import read_status
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_SETTLE = 2.0
+"""The board has then seen the same end as the terminal."""
+
 
 @dataclass
 class Monitor:
     run: Run
     show: View
     files: FolderRecorder | None
-    server: PageServer | None
 
     def step(self, *, is_last: bool = False) -> bool:
         """Show and record what is new. Return whether the run has finished, and its learner has left."""
@@ -33,27 +39,35 @@ class Monitor:
         self.show(status)
         if self.files:
             self.files.step(is_last=is_last)
-            if self.server:
-                with self.files.outputs.attempt("draw the live page"):
-                    self.server.page = render_page(status, self.files.history)
         return status["state"] == "finished" and not status["learner"]
 
 
-def serve_monitor(
-    address: RunAddress, out: RunFolder | None, stop: threading.Event, *, port: int, tensorboard: bool
-) -> None:
-    """Monitor a run, and serve its page. The page stays up after the run has ended, until `stop` is set."""
-    with PageServer(port) as server, tempfile.TemporaryDirectory(prefix="apex-") as scratch:
+def serve_monitor(board: Board, port: int, stop: threading.Event, follow: Callable[[], None]) -> None:
+    """Serve the board's page until `stop` is set. Meanwhile call `follow`, and again whenever a run is resumed."""
+    with closing(board), PageServer(port, board.data) as server, closing(BackgroundTasks()) as tasks:
         log.info("serving %s", server.url)
+        tasks.add(board.refresh, every=1)
         try:
-            run_monitor(
-                address, out or RunFolder(Path(scratch)), stop, once=False, tensorboard=tensorboard, server=server
-            )
-            if not stop.is_set():
-                log.info("the run is over; serving its last page until Ctrl-C")
-                stop.wait()
+            while not stop.is_set():
+                follow()
+                if not stop.is_set():
+                    log.info("the run is over; the page stays up until Ctrl-C, and follows a resume")
+                stop.wait(_SECONDS_TO_SETTLE)
+                while not (board.is_training or stop.wait(0.5)):
+                    pass
         finally:
             server.shutdown()
+
+
+def wait_for_folder(path: Path, seconds: float, stop: threading.Event) -> bool:
+    """Wait for a run to appear in a folder, or in folders within it. Returns False if stopped first."""
+    deadline = time.monotonic() + seconds
+    if seconds and not runs_in(path):
+        log.info("waiting for a run in %s", path)
+    while not runs_in(path) and time.monotonic() < deadline:
+        if stop.wait(0.2):
+            return False
+    return True
 
 
 def run_monitor(
@@ -63,7 +77,6 @@ def run_monitor(
     *,
     once: bool,
     tensorboard: bool,
-    server: PageServer | None = None,
 ) -> None:
     if tensorboard:
         import_extra("tensorboard", "tensorboard")
@@ -77,7 +90,7 @@ def run_monitor(
             files = FolderRecorder(run, out, plot_every=5, tensorboard=tensorboard)
 
         with open_view() as show:
-            monitor = Monitor(run, show, files, server)
+            monitor = Monitor(run, show, files)
             while not (once or stop.is_set() or monitor.step()):
                 stop.wait(0.5)
             monitor.step(is_last=True)

@@ -2,24 +2,23 @@
 
 import logging
 import math
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import dropwhile, islice
 from pathlib import Path
 from typing import get_args
 
 from apex.core.files import disk_fault, replace_file
 from apex.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
-from apex.report.csv_log import CsvLog, last_row, not_ours, read_rows
-from apex.report.history import History, Row, shown_columns
-from apex.report.page import render_page
+from apex.report.csv_log import CsvLog, last_row, not_ours
+from apex.report.history import Row
+from apex.report.page import render_report
 from apex.report.plot import draw_rewards
-from apex.report.tables import Table
+from apex.report.run_view import view_of_folder, view_of_status
+from apex.report.streams import Cursor, RunHistory, StreamCopier, names_event, read_history
 from apex.report.tensorboard import TensorBoard
-from apex.run.events import Event, Stream
+from apex.run.ending import Ending
+from apex.run.events import Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
@@ -33,8 +32,6 @@ _COLUMNS: dict[Stream, tuple[str, ...]] = {
     "metrics": (*_COUNTERS, "number", "event"),
     "evaluations": (*_COUNTERS, "mean_return", "ci_low", "ci_high", "episodes", "number", "event"),
 }
-_EVENTS_PER_PAGE = 2000
-_EARLIER_ROWS_PER_STEP = 5000
 
 
 class Outputs:
@@ -71,61 +68,6 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, ApexError) else f"{type(error).__name__}: {error}"
 
 
-def names_event(row: Row) -> bool:
-    """Whether a row from a file says which event it is."""
-    return bool(re.fullmatch(r"[0-9]{1,19}-[0-9]{1,19} [0-9]{1,19}", f"{row.get('event')} {row.get('number')}"))
-
-
-class Cursor:
-    """Reads one of a run's streams, from after the row `last`. If that names no event, it starts at the oldest."""
-
-    def __init__(self, run: Run, stream: Stream, last: Row | None = None) -> None:
-        self._run = run
-        self._stream = stream
-        self._position = "0-0"
-        self.number = 0
-        if last:
-            self.move_to(last)
-
-    def move_to(self, row: Row) -> None:
-        if names_event(row):
-            self._position = row["event"]
-            self.number = int(row["number"])
-
-    def pages(self) -> Iterator[list[Row]]:
-        """Yield the new events as rows. The cursor moves when the next page is asked for, so a failed page repeats."""
-        self._find_place()
-        while events := self._run.events(self._stream, after=self._position, limit=_EVENTS_PER_PAGE):
-            rows = [self._row(event) for event in events]
-            yield rows
-            self.move_to(rows[-1])
-            if len(events) < _EVENTS_PER_PAGE:
-                return
-
-    def _find_place(self) -> None:
-        """Find the position again by the events' numbers, if the newest event has an earlier id than the cursor.
-
-        That happens on a server whose clock is behind that of the server before it.
-        """
-        for newest in self._run.latest_events(self._stream, 1):
-            if _moment(newest.id) < _moment(self._position):
-                self._position = "0-0"
-                while page := self._run.events(self._stream, after=self._position, limit=_EVENTS_PER_PAGE):
-                    written = [event for event in page if event.number <= self.number]
-                    if not written:
-                        return
-                    self._position = written[-1].id
-
-    def _row(self, event: Event) -> Row:
-        seconds = event.time
-        counters = {"time": seconds, "env_steps": event.env_steps, "learner_steps": event.learner_steps}
-        return {**counters, **event.data, "number": event.number, "event": event.id}
-
-
-def _moment(event_id: str) -> tuple[int, ...]:
-    return tuple(map(int, event_id.split("-")))
-
-
 class FolderRecorder:
     """Records a run into a folder, from the moment that no other process does. What fails is only a warning."""
 
@@ -137,10 +79,6 @@ class FolderRecorder:
         self._plot_every = plot_every
         self._recorder: RunRecorder | None = None
         self._take_over(is_first=True)
-
-    @property
-    def history(self) -> History:
-        return self._recorder.history if self._recorder else History()
 
     def step(self, *, is_last: bool = False) -> None:
         if self._recorder is None:
@@ -174,18 +112,18 @@ class RunRecorder:
         tensorboard: bool = False,
         outputs: Outputs | None = None,
     ) -> None:
-        self.history = History()
+        self._followed = RunHistory(run, folder)
+        self.history = self._followed.history
         self._run = run
         self._folder = folder
         self._plot_every = plot_every
         self._plotted_at = time.monotonic()
         self._outputs = outputs or Outputs()
-        self._curves = [_Curves(run, stream, folder.csv(stream), self.history) for stream in _COLUMNS]
-        self._scalars: list[_Scalars] = []
+        self._scalars: list[StreamCopier] = []
         if tensorboard:
             last_rows: dict[str, Row] = {stream: last_row(folder.csv(stream)) or {} for stream in _COLUMNS}
             board = TensorBoard(folder.tensorboard, run.manifest.created, last_rows)
-            self._scalars = [_Scalars(run, stream, folder.csv(stream), board) for stream in _COLUMNS]
+            self._scalars = [StreamCopier(run, stream, folder.csv(stream), board) for stream in _COLUMNS]
         self._is_first = True
 
     def step(self, *, is_last: bool = False) -> None:
@@ -195,7 +133,7 @@ class RunRecorder:
         for stream in _COLUMNS:
             with attempt(f"write {folder.csv(stream)}"):
                 _continue_file(self._run, stream, folder.csv(stream))
-        for curves in self._curves:
+        for curves in self._followed.streams:
             if is_due or self._is_first:
                 with attempt(f"draw the earlier rows of {curves.path}"):
                     curves.read_file()
@@ -217,9 +155,20 @@ class RunRecorder:
             returns = history.episodes["return"]
             draw_rewards(folder.plot, title, returns, history.evaluations, manifest.spaces["frames_per_step"])
         with self._outputs.attempt(f"write {folder.report}"):
-            page = render_page(read_status(Run(self._run.storage, manifest)), history)
-            replace_file(folder.report, page.encode(errors="replace"))
+            run = Run(self._run.storage, manifest)
+            view = view_of_status(read_status(run), run.manifest, history)
+            replace_file(folder.report, render_report({view.name: [view]}))
         self._plotted_at = time.monotonic()
+
+
+def record_failure(folder: RunFolder, cause: str) -> Ending:
+    """Say in the folder and its report why the run has failed. It needs no server, which may be the cause."""
+    ending = Ending("failed", cause[:2000])
+    ending.write(folder.ending)
+    with suppress(Exception):  # The cause is what the user needs to hear.
+        view = view_of_folder(folder, read_history(folder))
+        replace_file(folder.report, render_report({view.name: [view]}))
+    return ending
 
 
 def _continue_file(run: Run, stream: Stream, path: Path) -> None:
@@ -235,78 +184,6 @@ def _continue_file(run: Run, stream: Stream, path: Path) -> None:
         missed = rows[0]["number"] - cursor.number - 1
         if missed > 0:
             log.warning("%s lacks %d rows that the server had trimmed or lost", path, missed)
-
-
-class _Curves:
-    """Adds one stream to a history: first the rows of its CSV file, and then the server's newer events."""
-
-    def __init__(self, run: Run, stream: Stream, path: Path, history: History) -> None:
-        self.path = path
-        self._stream = stream
-        self._history = history
-        self._cursor = Cursor(run, stream)
-        self._has_read_file = False
-
-    def read_file(self) -> None:
-        if self._has_read_file:
-            return
-        last = last_row(self.path) or {}
-        if not names_event(last):
-            return
-        table = Table(self.path)
-        earlier = History()
-        damage = _Damage()
-        for columns in table.pages(shown_columns(self._stream, table.names), skip=damage.note):
-            earlier.add_columns(self._stream, columns)
-        if damage.rows:
-            log.warning("%s. Such rows are left out of the curves: %d in all", damage.first, damage.rows)
-        self._history.replace(self._stream, earlier)
-        self._cursor.move_to(last)
-        self._has_read_file = True
-
-    def catch_up(self) -> None:
-        for rows in self._cursor.pages():
-            self._history.add_rows(self._stream, rows)
-
-
-@dataclass
-class _Damage:
-    """Counts the rows of a file that cannot be read, and keeps the first reason."""
-
-    rows: int = 0
-    first: str = ""
-
-    def note(self, reason: str) -> None:
-        self.rows += 1
-        self.first = self.first or reason
-
-
-class _Scalars:
-    """Copies one stream to TensorBoard. A board that is behind the CSV file first gets its rows, some at each step."""
-
-    def __init__(self, run: Run, stream: Stream, path: Path, board: TensorBoard) -> None:
-        self._stream = stream
-        self._board = board
-        written = board.written.get(stream, {})
-        self._cursor = Cursor(run, stream, written)
-        self._earlier: Iterator[Row] = iter(())
-        last = last_row(path) or {}
-        if names_event(last) and int(last["number"]) > self._cursor.number:
-            self._earlier = read_rows(path, ("event",))
-            if names_event(written):
-                self._earlier = islice(dropwhile(lambda row: row["event"] != written["event"], self._earlier), 1, None)
-        self._unwritten: list[Row] = []
-
-    def catch_up(self, *, wholly: bool) -> None:
-        while rows := self._unwritten or list(islice(self._earlier, _EARLIER_ROWS_PER_STEP)):
-            self._unwritten = rows
-            self._board.add(self._stream, rows)
-            self._cursor.move_to(rows[-1])
-            self._unwritten = []
-            if len(rows) == _EARLIER_ROWS_PER_STEP and not wholly:
-                return
-        for rows in self._cursor.pages():
-            self._board.add(self._stream, rows)
 
 
 def seconds_trained(run: Run, folder: RunFolder) -> float:

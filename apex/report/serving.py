@@ -5,20 +5,22 @@ import socket
 import sys
 import threading
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 
 from apex.errors import UsageError
+from apex.report.page import render_page
 
 _LOCAL_NAMES = ("127.0.0.1", "localhost")
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 _UID, _INODE = 7, 9
 """Columns of /proc/net/tcp."""
-_WAITING = '<!doctype html><meta http-equiv="refresh" content="2"><title>apex</title><p>Waiting for the run.</p>'
 
 Address = tuple[str, int]
 
@@ -61,16 +63,16 @@ def _is_held_by_own_process(local: Address, remote: Address) -> bool:
 
 
 class PageServer(ThreadingHTTPServer):
-    """Serves `page` from a thread of its own."""
+    """Serves the live page from a thread of its own. `data` takes the version of the charts that the page has."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, data: Callable[[str], bytes]) -> None:
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise UsageError(
                 f"cannot serve on port {port} ({os.strerror(error.errno or 0)}): try another --port"
             ) from None
-        self.page = _WAITING
+        self.data = data
         self.url = f"http://127.0.0.1:{self.server_port}/"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -85,11 +87,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(HTTPStatus.FORBIDDEN, "open this page as 127.0.0.1 or localhost")
         if not is_own_connection(self.client_address, self.connection.getsockname()):
             return self.send_error(HTTPStatus.FORBIDDEN, "only the user who started apex monitor may see this page")
-        if self.path != "/":
+        url = urlsplit(self.path)
+        if url.path == "/":
+            kind, body = "text/html; charset=utf-8", render_page()
+        elif url.path == "/data.json":
+            kind, body = "application/json", self.server.data(url.query.removeprefix("charts="))
+        else:
             return self.send_error(HTTPStatus.NOT_FOUND)
-        body = self.server.page.encode(errors="replace")
         self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", "text/html; charset=utf-8")
+        self.send_header("Content-Type", kind)
+        self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
         with suppress(ConnectionError):

@@ -67,11 +67,16 @@ def _places(rows: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, str]]:
 
 
 def _scalars(stream: str, row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for name, value in numbers_of(row):
+        stored = min(max(value, -_LARGEST), _LARGEST) if math.isfinite(value) else value
+        yield {"tag": f"{stream}/{name}", "simple_value": stored}
+
+
+def numbers_of(row: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """The cells of a row that make curves."""
     for name, cell in row.items():
         if name not in _NOT_SCALARS and cell not in (None, ""):
-            value = float(cell)
-            stored = min(max(value, -_LARGEST), _LARGEST) if math.isfinite(value) else value
-            yield {"tag": f"{stream}/{name}", "simple_value": stored}
+            yield name, float(cell)
 
 
 def _records(events: list[Any]) -> bytes:

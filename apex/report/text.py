@@ -1,5 +1,6 @@
 """Statuses, scores, evaluations and numbers as text."""
 
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -99,11 +100,7 @@ def status_facts(status: Status) -> dict[str, str]:
     if learner := status["learner"]:
         facts["learner"] = _member([f"{learner.get('updates_per_second', 0):,.0f} updates/s"], learner)
     for actor in status["actors"]:
-        age = actor["weight_age_updates"]
-        weights = (
-            "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
-        )
-        facts[f"actor {actor['id']}"] = _member([f"{number_text(actor['steps_per_second'])} steps/s", weights], actor)
+        facts[f"actor {actor['id']}"] = actor_text(actor)
     for number, client in enumerate(status["clients"][:_MOST_CLIENTS], 1):
         silence = f", silent for {client['seconds_silent']:,.0f} s" if client["seconds_silent"] >= 2 else ""
         facts[f"client {number}"] = (
@@ -113,6 +110,17 @@ def status_facts(status: Status) -> dict[str, str]:
     if others > 0:
         facts["clients"] = f"{others:,} more, which --json lists"
     return {name: printable(value) for name, value in facts.items()}
+
+
+def actor_text(actor: dict[str, Any]) -> str:
+    if "gone_since" in actor:
+        since = actor["gone_since"] and time.strftime(
+            " since %Y-%m-%d %H:%M:%S %Z", time.localtime(actor["gone_since"])
+        )
+        return _member([f"gone{since or ''}: {actor['cause']}"], actor)
+    age = actor["weight_age_updates"]
+    weights = "acts at random" if age is None else f"weights {age:,} updates ({actor['weight_age_seconds']:.1f} s) old"
+    return _member([f"{number_text(actor['steps_per_second'])} steps/s", weights], actor)
 
 
 def status_text(status: Status) -> str:
@@ -136,7 +144,10 @@ def runs_text(lines: list[dict[str, Any]], address: str) -> str:
         [f"{value:,}" if isinstance(value, int) else printable(value or "-") for value in line.values()]
         for line in lines
     ]
-    rows = [list(lines[0]), *cells]
+    return aligned([list(lines[0]), *cells])
+
+
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -46,6 +46,8 @@ class Score:
     """The run's counts when the weights were set aside."""
     previous_mean: float | None
     """The mean of the trial before, if it was of the same weights."""
+    steered: int = 0
+    """How many commands the environments had been given. Scores with different counts are of different tasks."""
 
     def confirms(self, goal: float) -> bool:
         """Whether two trials in a row have reached the goal. One alone may have been lucky."""

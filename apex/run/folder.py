@@ -32,6 +32,8 @@ class RunFolder:
         self.plot = path / "reward.png"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
+        self.steering = path / "steering.jsonl"
+        self.ending = path / "ending.json"
         self.demos = path / "demos"
         self.interventions = path / "interventions"
         self.checkpoints = Checkpoints(path / "checkpoints")

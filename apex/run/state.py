@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from apex.core.arrays import Tensors, decode
 from apex.errors import ApexError, NotFoundError
 from apex.replay.storage import Stats, Storage
+from apex.run.ending import Ending
 from apex.run.evaluation import Score, Trial, score_from_json
 from apex.run.events import RETURN_WINDOW, Event, Stream
 from apex.run.manifest import RunManifest
+from apex.run.steering import Command, parse_commands
 from apex.store.address import key
 from apex.store.connection import Script, Store, as_dict
 
@@ -72,6 +74,8 @@ class RunProgress:
     """The evaluation that actors are asked to play."""
     stop_request: str = ""
     """Why someone has asked the learner to end the run."""
+    steered: int = 0
+    """How many commands the environments have been given."""
 
     def counts_behind(self, **known: int) -> dict[str, int]:
         """Those of the `known` counts that the server has not reached, because it lost data."""
@@ -98,6 +102,14 @@ class LiveRole:
 
     holder: str
     heartbeat: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GoneRole(LiveRole):
+    last_seen: float | None
+    """Unix time."""
+    has_left: bool
+    """Whether it gave its lease up, as against falling silent."""
 
 
 class Run:
@@ -137,12 +149,12 @@ class Run:
     def progress(self) -> RunProgress:
         """Read how far the run has come, in one round trip."""
         commands = [
-            ("HMGET", self._state_key, "trial", "stop_request", *_PROGRESS),
+            ("HMGET", self._state_key, "trial", "stop_request", "steered", *_PROGRESS),
             ("HGET", self._leases_key, LEARNER),
             ("TIME",),
             *self.storage.stats_commands(),
         ]
-        (trial, stop_request, *fields), lease, time, *shards = self.store.pipeline(commands)
+        (trial, stop_request, steered, *fields), lease, time, *shards = self.store.pipeline(commands)
         replay = self.storage.parse_stats(shards)
         if None in fields:
             raise NotFoundError(f"run {self.name!r} is gone: it was deleted")
@@ -162,11 +174,22 @@ class Run:
             now=now,
             trial=Trial.from_json(trial),
             stop_request=(stop_request or b"").decode(),
+            steered=int(steered or 0),
         )
+
+    def commands(self) -> list[Command]:
+        """All that the environments have been told, oldest first."""
+        return parse_commands(self.store.call("HGET", self._state_key, "steering") or b"", "the run's steering")
 
     def request_stop(self, reason: str) -> None:
         """Have the learner end the run as a limit would, with an evaluation of its final weights."""
         self.store.call("HSET", self._state_key, "stop_request", reason)
+
+    def note_ending(self, ending: Ending) -> None:
+        self.store.call("HSET", self._state_key, "ending", ending.to_json())
+
+    def ending(self) -> Ending | None:
+        return Ending.from_json(self.store.call("HGET", self._state_key, "ending"))
 
     def trial(self) -> Trial | None:
         return Trial.from_json(self.store.call("HGET", self._state_key, "trial"))
@@ -188,15 +211,24 @@ class Run:
 
     def live_roles(self) -> dict[str, LiveRole]:
         """The roles whose leases are current, by name."""
+        return self.roles()[0]
+
+    def roles(self) -> tuple[dict[str, LiveRole], dict[str, GoneRole]]:
+        """The roles whose leases are current, and all others that the run has had."""
         commands = [("HGETALL", self._leases_key), ("HGETALL", self._heartbeats_key), ("TIME",)]
         stored_leases, stored_heartbeats, time = self.store.pipeline(commands)
         leases = {name: json.loads(stored) for name, stored in as_dict(stored_leases).items()}
         heartbeats = as_dict(stored_heartbeats)
-        return {
-            name: LiveRole(lease.get("holder", "an unknown process"), json.loads(heartbeats.get(name, "{}")))
-            for name, lease in leases.items()
-            if _is_current(lease, _seconds(time))
-        }
+        live, gone = {}, {}
+        for name, lease in leases.items():
+            known = lease.get("holder", "an unknown process"), json.loads(heartbeats.get(name, "{}"))
+            if _is_current(lease, _seconds(time)):
+                live[name] = LiveRole(*known)
+            elif lease["expires"]:
+                gone[name] = GoneRole(*known, lease["expires"] / 1000 - LEASE_SECONDS, has_left=False)
+            else:
+                gone[name] = GoneRole(*known, lease["left"] / 1000 if "left" in lease else None, has_left=True)
+        return live, gone
 
     def weights(self) -> Weights | None:
         """Download the published weights, if there are any."""

@@ -12,12 +12,12 @@ from apex.errors import ApexError
 from apex.run.connecting import RunAddress, readable
 from apex.run.demo_buffers import KINDS, demo_buffer_sizes
 from apex.run.events import RETURN_WINDOW, Event
-from apex.run.manifest import RunManifest
 from apex.run.rate_limiter import RateLimiter
 from apex.run.state import (
     ACTOR,
     LEARNER,
     LEASE_SECONDS,
+    GoneRole,
     LiveRole,
     Run,
     RunProgress,
@@ -46,6 +46,9 @@ _LEARNER_REMEDIES = {
 _SCORES = ("return", "human_share", "record_share")
 _LONG_STEP = 5.0  # Seconds after which an actor's silence is the likely reason why the learner waits.
 
+_MOST_GONE = 20
+
+_LEAST_EPISODES = 5
 _METRIC_ROWS = 4  # The latest rows of metrics that findings go by.
 _EARLIEST_UPDATE = 300  # Before this, a network is still much as it was initialised.
 _STEPS_WITHOUT_REWARD = 5000
@@ -65,14 +68,18 @@ def look_up_status(address: RunAddress) -> Status:
 
 def read_status(run: Run) -> Status:
     progress = run.progress()
-    live_roles = run.live_roles()
+    live_roles, gone_roles = run.roles()
+    metrics = run.latest_events("metrics", _METRIC_ROWS)[::-1]
     episodes = run.latest_events("episodes", RETURN_WINDOW)
     if progress.revision != run.manifest.revision:
         run.manifest = read_manifest(run.store, run.name) or run.manifest
     settings = run.manifest.settings
     learner = live_roles.get(LEARNER)
     actors = [_actor(name, role, progress) for name, role in live_roles.items() if name.startswith(ACTOR)]
-    state, reason = _explain(progress, learner, actors, run.manifest)
+    ending = run.ending()
+    state, reason = _explain(progress, learner, actors, run)
+    if state == "paused" and ending and ending.state == "failed":
+        reason = f"the run has failed: {ending.reason}"
     bottleneck = None
     if state == "running" and learner and progress.baseline:
         bottleneck = find_bottleneck(learner.heartbeat.get("time"), mean_shares(actor["time"] for actor in actors))
@@ -85,7 +92,10 @@ def read_status(run: Run) -> Status:
         "score": asdict(score) if score else None,
         "best": asdict(best) if best else None,
         "bottleneck": bottleneck,
-        "findings": find_faults(run.latest_events("metrics", _METRIC_ROWS)[::-1], settings["agent"]),
+        "ending": asdict(ending) if ending else None,
+        "findings": find_faults(metrics, settings["agent"]) | _faults_in_episodes(run, episodes, progress),
+        "metrics": {name: value for row in metrics[-1:] for name, value in row.data.items() if value is not None},
+        "seed": settings["run"]["seed"],
         "env": settings["env"]["id"],
         "env_steps": progress.env_steps,
         "frames": progress.env_steps * frames_per_step if frames_per_step > 1 else None,
@@ -105,6 +115,7 @@ def read_status(run: Run) -> Status:
         },
         "learner": {"process": learner.holder, **learner.heartbeat} if learner else None,
         "actors": sorted(actors, key=lambda actor: actor["id"]),
+        "gone_actors": [] if progress.finished else _gone_actors(gone_roles),
         "clients": _clients(live_roles.values()),
     }
 
@@ -121,13 +132,15 @@ def _idle_status(store: Store, name: str) -> Status:
     return {
         "run": name,
         "state": "waiting",
-        **dict.fromkeys(("score", "best")),
+        **dict.fromkeys(("score", "best", "ending", "seed")),
         **dict.fromkeys(("reason", "bottleneck", "env", "frames", "step_budget", "seconds_left", "learner")),
         **{f"mean_{column}": None for column in _SCORES},
         **dict.fromkeys(("env_steps", "learner_steps", "episodes"), 0),
         "replay": dict.fromkeys(("size", "capacity", "inserted", "imported", "sampled", "dropped_updates", *KINDS), 0),
         "findings": {},
+        "metrics": {},
         "actors": [],
+        "gone_actors": [],
         "clients": [],
         "server": {
             "address": store.address,
@@ -151,6 +164,22 @@ def _actor(name: str, role: LiveRole, progress: RunProgress) -> dict[str, Any]:
         "error": heartbeat.get("error"),
         "time": heartbeat.get("time"),
     }
+
+
+def _gone_actors(roles: Mapping[str, GoneRole]) -> list[dict[str, Any]]:
+    """Describe those that went last."""
+    gone = [
+        {
+            "id": int(name.removeprefix(ACTOR)),
+            "process": role.holder,
+            "gone_since": role.last_seen,
+            "cause": "it has exited" if role.has_left else "it fell silent, so it is killed, frozen or cut off",
+            "error": role.heartbeat.get("error"),
+        }
+        for name, role in sorted(roles.items(), key=lambda named: named[1].last_seen or 0)
+        if name.startswith(ACTOR)
+    ]
+    return gone[-_MOST_GONE:]
 
 
 def _clients(live_roles: Iterable[LiveRole]) -> list[dict[str, Any]]:
@@ -188,9 +217,10 @@ def _seconds_left(progress: RunProgress, learner: LiveRole, limits: dict[str, An
 
 
 def _explain(
-    progress: RunProgress, learner: LiveRole | None, actors: list[dict[str, Any]], manifest: RunManifest
+    progress: RunProgress, learner: LiveRole | None, actors: list[dict[str, Any]], run: Run
 ) -> tuple[str, str]:
     """The run's state, and the reason for it."""
+    manifest = run.manifest
     if progress.finished:
         return "finished", progress.finished
     if learner is None:
@@ -199,7 +229,7 @@ def _explain(
         return "running", "training is over, and actors play the final evaluation"
     learner_waits = learner.heartbeat.get("waiting_for") or progress.baseline is None
     if not actors and learner_waits:
-        command = manifest.command("actor", "--id", "0")
+        command = manifest.command("actor", "--id", "0", "--redis", run.store.address, "--run", run.name)
         return "waiting", f"the learner waits for actors, and there are none: start `{command}`"
     if actors and all(actor["waiting_for"] == "a client" for actor in actors):
         return (
@@ -277,6 +307,28 @@ def find_faults(events: Sequence[Event], agent: dict[str, Any]) -> dict[str, str
             f"a few items hold most of the priority, so the learner in effect draws from {shares[-1]:.2%} of the "
             "replay: look for outliers among the rewards and observations, or start again with a lower replay.alpha"
         )
+    return found
+
+
+def _faults_in_episodes(run: Run, latest: Sequence[Event], progress: RunProgress) -> dict[str, str]:
+    if len(latest) < _LEAST_EPISODES:
+        return {}
+    found = {}
+    env = run.manifest.settings["env"]
+    keys = [key for key in (*env["info_last"], *env["info_sum"]) if all(f"info_{key}" not in e.data for e in latest)]
+    if keys:
+        found["missing_info"] = (
+            f"none of the last {len(latest)} episodes has a number under {', '.join(map(repr, keys))} in its info: "
+            "check the spelling in env.info_last and env.info_sum"
+        )
+    returns = {episode.data["return"] for episode in latest}
+    if len(returns) == 1 and any(returns) and progress.env_steps >= _STEPS_WITHOUT_REWARD:
+        first = run.events("episodes", after="0-0", limit=RETURN_WINDOW)
+        if first[0].number == 1 and returns == {episode.data["return"] for episode in first}:
+            found["same_return"] = (
+                f"the first and the latest episodes all gave {returns.pop():,g}, so there is nothing to learn from: "
+                "check that the goal can be reached, and if it is reached rarely, try --demos"
+            )
     return found
 
 

@@ -1,51 +1,35 @@
 """`apex plot`: from runs' folders to groups, and their curves."""
 
 import logging
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from apex.config.schema import Tag
-from apex.config.settings import Settings, Values, tags_of
-from apex.config.sources import read_file
 from apex.core.arrays import Array
 from apex.core.files import Output
-from apex.errors import UsageError, suggest
-from apex.report.comparison import FORMATS, MARK, Band, band, smoothed, write_bands
-from apex.report.sources import CurveSource, SettingChange, find_source, read_changes, result_files
+from apex.errors import UsageError
+from apex.report.comparison import CREATOR, FORMATS, MARK, Band, band, smoothed, write_bands
+from apex.report.groups import FoundRun, Group, find_groups
+from apex.report.page import render_report
+from apex.report.run_view import RunView, view_of_folder
+from apex.report.sources import CurveSource, SettingChange, find_source, result_files
+from apex.report.streams import read_history
+from apex.report.tables import Table
 from apex.report.text import printable
 from apex.run.events import RETURN_WINDOW
 from apex.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_NO_DIFFERENCE = ("run.seed", "run.steps", "run.updates", "run.stop_at_return", "run.time_limit", "run.tensorboard")
-_ALWAYS_COMPARED = ("actor.envs",)
-"""A resume may change it freely, but it decides the rates of exploration, so users sweep it."""
 _NOTABLE_SHARE = 0.1
 """How much of a group's stretch may be cut off without a word. Seeds never end at quite the same step."""
 
 
-@dataclass(frozen=True)
-class _Run:
-    path: Path
-    settings: Values
-    """All of them, as they were last. Empty for results from elsewhere."""
-    compared: dict[str, str]
-    """Those that tell groups apart, each with all the values that it has had."""
-    changes: list[SettingChange]
-
-    @property
-    def name(self) -> str:
-        return os.path.relpath(self.path)
-
-
 class _Curve(NamedTuple):
-    run: _Run
+    run: FoundRun
     x: Array
     y: Array
     marks: list[float]
@@ -57,32 +41,27 @@ def compare(
     *,
     labels: Sequence[str],
     x: str,
-    y: str,
+    y: str | None,
     smooth: int | None,
     by: Sequence[str] = (),
     overwrite: bool = False,
 ) -> list[str]:
     """Group runs by their settings, and write the groups' curves to `out`. Return the lines to print."""
-    aliases: dict[str, str] = {}
-    found = dict.fromkeys(run.resolve() for path in paths for run in _runs_in(path))
-    runs = [_load(run, by, aliases) for run in found]
-    known = [name for run in runs for name in run.settings]
-    if unknown := [name for name in by if name not in known]:
-        raise UsageError(f"no run has the setting {unknown[0]!r}: {suggest(unknown[0], known)}")
+    groups = find_groups(paths, by)
+    runs = [run for group in groups for run in group.runs]
     _check_out(out, runs)
     output = Output(out, MARK, overwrite)
     output.check()
-    groups: dict[str, list[_Run]] = {}
-    for run in runs:
-        groups.setdefault(repr(run.compared or run.path), []).append(run)
-    names = _names([members[0] for members in groups.values()])
     if labels and len(labels) != len(groups):
-        raise UsageError(f"there are {len(labels)} labels for {len(groups)} groups, which are: {'; '.join(names)}")
-    bands = [
-        each
-        for label, members in zip(labels or names, groups.values(), strict=True)
-        if (each := _band(label, members, x, y, smooth))
-    ]
+        names = "; ".join(group.label for group in groups)
+        raise UsageError(f"there are {len(labels)} labels for {len(groups)} groups, which are: {names}")
+    if labels:
+        groups = [group._replace(label=label) for group, label in zip(groups, labels, strict=True)]
+    if out.suffix.lower() == ".html":
+        _write_page(output, groups)
+        return [f"wrote {out}"]
+    y = y or ("score" if all(map(_has_scores, runs)) else "return")
+    bands = [each for group in groups if (each := _band(group, x, y, smooth))]
     if not bands:
         raise UsageError(f"no run has a row with {y!r} yet")
     write_bands(output, bands, x, y)
@@ -92,9 +71,28 @@ def compare(
         for run in runs
         for change in run.changes
     ]
-    if any(alias in each.label for alias in aliases.values() for each in bands):
+    if any("'text " in each.label for each in bands):
         log.info("an environment's argument may be a secret: to show its text, add --by env.kwargs or env.wrappers")
     return [*map(printable, changes + ends), f"wrote {out}"]
+
+
+def _write_page(output: Output, groups: list[Group]) -> None:
+    views: dict[str, list[RunView]] = {}
+    for group in groups:
+        for run in group.runs:
+            folder = RunFolder(run.path)
+            folder.require_label()
+            views.setdefault(group.label, []).append(
+                replace(view_of_folder(folder, read_history(folder)), name=run.name)
+            )
+    with output.open() as file:
+        file.write(render_report(views, creator=CREATOR))
+
+
+def _has_scores(run: FoundRun) -> bool:
+    """A run that is yet to record anything does not decide what is drawn."""
+    evaluations = RunFolder(run.path).csv("evaluations")
+    return bool(Table(evaluations).find("score")) if evaluations.is_file() else not result_files(run.path)
 
 
 def _end_of(band: Band, x: str) -> str:
@@ -102,7 +100,7 @@ def _end_of(band: Band, x: str) -> str:
     return f"{band.label}: {band.middle[-1]:,.4g} at {x} {band.x[-1]:,.0f}, over {runs}"
 
 
-def _check_out(out: Path, runs: list[_Run]) -> None:
+def _check_out(out: Path, runs: list[FoundRun]) -> None:
     if out.suffix.lower() not in FORMATS:
         raise UsageError(f"--out must end in one of {', '.join(FORMATS)}, unlike {out}")
     target = out.resolve()
@@ -111,96 +109,12 @@ def _check_out(out: Path, runs: list[_Run]) -> None:
         raise UsageError(f"{out} holds a run's results: choose another --out")
 
 
-def _runs_in(path: Path) -> list[Path]:
-    """A CSV file, a run's folder, or a folder of those folders."""
-    if result_files(path):
-        return [path]
-    if runs := [inner for inner in sorted(path.iterdir()) if inner.is_dir() and result_files(inner)]:
-        return runs
-    raise UsageError(f"there is no episodes.csv or monitor.csv in {path}, or in a folder in it")
-
-
-def _load(path: Path, by: Sequence[str], aliases: dict[str, str]) -> _Run:
-    folder = RunFolder(path)
-    if not folder.config.exists():
-        return _Run(path, {}, {}, [])
-
-    def shown(name: str, value: object) -> object:
-        if Tag.SECRET not in tags_of(name) or name in by:
-            return value
-        if name == "env.wrappers" and isinstance(value, list):
-            return [{"name": each["name"]} | _without_texts(_arguments(each), aliases) for each in value]
-        return _without_texts(value, aliases)
-
-    values = Settings.from_values(read_file(folder.config)).values()
-    settings = {name: shown(name, value) for name, value in values.items()}
-    names = [name for name in settings if name in (*by, *_ALWAYS_COMPARED) or _is_experimental(name)]
-    changes = [
-        change._replace(before=shown(change.setting, change.before), after=shown(change.setting, change.after))
-        for change in read_changes(folder.csv("changes"))
-        if change.setting in names
-    ]
-    return _Run(path, settings, {name: _values_of(name, settings[name], changes) for name in names}, changes)
-
-
-def _arguments(wrapper: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in wrapper.items() if key != "name"}
-
-
-def _without_texts(value: Any, aliases: dict[str, str]) -> Any:
-    """Give each text an alias, the same in all runs. An environment's argument may be a secret, and plots travel."""
-    if isinstance(value, dict):
-        return {key: _without_texts(inner, aliases) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_texts(inner, aliases) for inner in value]
-    if isinstance(value, str):
-        return aliases.setdefault(value, f"text {len(aliases) + 1}")
-    return value
-
-
-def _is_experimental(name: str) -> bool:
-    return name not in _NO_DIFFERENCE and Tag.OPERATING not in tags_of(name)
-
-
-def _values_of(name: str, last: object, changes: list[SettingChange]) -> str:
-    """Describe a setting's values over a run. Steps are rounded, so that seeds changed at nearly one step match."""
-    own = [change for change in changes if change.setting == name]
-    later = [f", then {change.after} from step {float(f'{change.env_steps:.2g}'):,.0f}" for change in own]
-    return f"{own[0].before if own else last}{''.join(later)}"
-
-
-def _names(groups: list[_Run]) -> list[str]:
-    """Name each group, given as one of its runs, by the settings that tell it from the others."""
-    known = [run.compared for run in groups if run.compared]
-    differing = _differing(known)
-    if len(differing) > 3:  # Another preset or environment brings many differences with it.
-        leading = [name for name in differing if name in ("env.id", "run.preset")]
-        if len({tuple(settings[name] for name in leading) for settings in known}) == len(known):
-            differing = leading
-
-    def name_of(run: _Run) -> str:
-        shown = dict.fromkeys([*differing, *(change.setting for change in run.changes)])
-        return (
-            ", ".join(f"{name} = {run.compared[name]}" for name in shown if name in run.compared)
-            or run.compared["env.id"]
-        )
-
-    return [name_of(run) if run.compared else run.name for run in groups]
-
-
-def _differing(settings: Sequence[Values]) -> list[str]:
-    """Return the settings that differ. An agent's own are compared only among the runs that have them."""
-    names = dict.fromkeys(name for each in settings for name in each)
-    return [name for name in names if len({repr(each[name]) for each in settings if name in each}) > 1]
-
-
-def _band(label: str, runs: list[_Run], x: str, y: str, smooth: int | None) -> Band | None:
-    if not (curves := [curve for run in runs if (curve := _curve(run, x, y, smooth))]):
+def _band(group: Group, x: str, y: str, smooth: int | None) -> Band | None:
+    if not (curves := [curve for run in group.runs if (curve := _curve(run, x, y, smooth))]):
         return None
-    if pooled := [name for name in _differing([run.settings for run in runs]) if name not in _NO_DIFFERENCE]:
-        log.info("the runs of %r differ in %s: to draw them apart, add --by %s", label, ", ".join(pooled), pooled[0])
-    result = band(label, [(curve.x, curve.y) for curve in curves])
-    _name_short_runs(label, curves, x)
+    group.note_differences()
+    result = band(group.label, [(curve.x, curve.y) for curve in curves])
+    _name_short_runs(group.label, curves, x)
     return result._replace(marks=sorted({mark for curve in curves for mark in curve.marks}))
 
 
@@ -212,7 +126,10 @@ def _name_short_runs(label: str, curves: list[_Curve], x: str) -> None:
             log.warning("%s %s, which cuts %r short: leave it out to see the rest", curve.run.name, covered, label)
 
 
-def _curve(run: _Run, x: str, y: str, smooth: int | None) -> _Curve | None:
+def _curve(run: FoundRun, x: str, y: str, smooth: int | None) -> _Curve | None:
+    if not result_files(run.path):
+        log.warning("%s has recorded nothing yet, and is left out", run.name)
+        return None
     source = find_source(run.path, x, y)
     places, values = source.read([x, y])
     usable = np.isfinite(places) & np.isfinite(values)

@@ -1,12 +1,15 @@
 """A checkpoint's policy outside a run, as an object."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from apex.agents.devices import choose_device
 from apex.agents.export import NEXT_STATE, REWARD, STATE, ExportedPolicy
@@ -14,6 +17,7 @@ from apex.agents.registry import make_agent
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
+from apex.envs.batches import column, converter_to, env_actions, observe_batch, to_numpy
 from apex.envs.convert import observe, reward_of
 from apex.envs.isolation import import_user_code
 from apex.envs.make import LIFE_LOST, hidden_differences, make_as_trained
@@ -37,7 +41,7 @@ class LoadedPolicy:
 
 
 class TrainedPolicy:
-    """Plays one environment greedily. It keeps frame stacks and memory itself: call `reset` when an episode begins."""
+    """Plays greedily. It keeps frame stacks and memory itself: call `reset` when an episode begins."""
 
     def __init__(self, loaded: LoadedPolicy, device: torch.device, *, as_trained: bool) -> None:
         self._module = loaded.module
@@ -63,49 +67,81 @@ class TrainedPolicy:
         self._differences = ""
         return built
 
-    def reset(self) -> None:
-        """Forget the frames and the memory of the last episode."""
-        self._previous: Array | None = None
-        self._memory = {
-            name: torch.zeros(1, *shape, device=self._device) for name, shape in self._module.memory.items()
-        }
+    def reset(self, where: ArrayLike | None = None) -> None:
+        """Forget the frames and the memory of the last episode. In a batch, `where` has a flag for each row."""
+        if where is None:
+            self._previous = self._spaces.empty(0)
+            self._begins = np.ones(0, bool)
+        elif len(self._begins):
+            self._begins |= column(where, len(self._begins), "where").astype(bool)
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, *, reward: float | None = None) -> Any:
         """Choose an action of the environment's action space, for what it returned after its wrappers.
 
         `info` is needed if it holds the action mask, and the last step's `reward` by a policy with memory.
         """
+        if self._settings.atari.life_loss and info and info.get(LIFE_LOST):
+            self.reset()
+        with self._observing(rows=1):
+            seen = observe(self._spaces, observation, info or {}, None if self._begins[0] else self._previous[0])
+        return self._spaces.for_env(self._choose(seen[None].copy(), None if reward is None else [reward])[0].tolist())
+
+    def act_batch(self, observations: Any, info: Mapping[str, Any] | None = None, *, rewards: Any = None) -> Any:
+        """Like `act`, with all of it in batches, as a Gymnasium `VectorEnv` gives and takes them."""
+        first = observations
+        while isinstance(first, Mapping | tuple):
+            first = next(iter(first.values() if isinstance(first, Mapping) else first))
+        if self._settings.atari.life_loss and info and LIFE_LOST in info and len(self._begins):
+            self.reset(info[LIFE_LOST])
+        with self._observing(rows=len(first)):
+            is_last = np.zeros(len(first), bool)
+            seen = observe_batch(
+                self._spaces, observations, info or {}, self._previous, begins=self._begins, is_last=is_last
+            )
+        return env_actions(self._spaces, self._choose(seen, rewards), converter_to(observations))
+
+    @contextmanager
+    def _observing(self, *, rows: int) -> Iterator[None]:
+        """Get ready for so many observations, and explain why they may not fit."""
         if self._differences:
             raise UsageError(
                 f"this policy was trained {self._differences}, and would play the plain environment wrongly. Get the "
                 "environment from policy.make_env(), or if yours is the same, pass as_trained=True to load_policy"
             )
-        if self._settings.atari.life_loss and info and info.get(LIFE_LOST):
-            self.reset()
-        seen = self._observe(observation, info or {})
-        if REWARD in self._memory and self._previous is not None:
-            if reward is None:
-                raise UsageError(
-                    "this policy sees the last reward: pass act(..., reward=...), or call reset() if an episode has "
-                    "begun. To play where there are no rewards, train with r2d2.sees_reward = false"
-                )
-            self._memory[REWARD] = torch.tensor([reward_of(reward)], device=self._device)
-        parts = [torch.from_numpy(part.of(seen)[None].copy()).to(self._device) for part in self._spaces.leaves]
-        with torch.inference_mode():
-            outputs = dict(zip(self._module.outputs, self._module(*parts, *self._memory.values()), strict=True))
-        self._previous = seen
-        if NEXT_STATE in outputs:
-            self._memory[STATE] = outputs[NEXT_STATE]
-        return self._spaces.for_env(outputs["action"][0].tolist())
-
-    def _observe(self, observation: Any, info: Mapping[str, Any]) -> Array:
+        if rows != len(self._begins):
+            if len(self._begins) and (self._module.memory or any(part.stacked for part in self._spaces.leaves)):
+                raise UsageError(f"this policy remembers {len(self._begins)} episodes, not {rows}: call reset() first")
+            self._previous = self._spaces.empty(rows)
+            self._begins = np.ones(rows, bool)
+            shapes = self._module.memory
+            self._memory = {name: torch.zeros(rows, *shape, device=self._device) for name, shape in shapes.items()}
         try:
-            return observe(self._spaces, observation, info, self._previous).copy()
+            yield
         except ValueError as error:
             names = [entry["name"] for entry in self._settings.env.wrappers]
             if not names:
                 raise
             raise ValueError(f"{error}. It was trained under {', '.join(names)}: see policy.make_env()") from None
+
+    @torch.inference_mode()
+    def _choose(self, seen: Array, rewards: Any) -> Array:
+        if REWARD in self._memory and not self._begins.all():
+            if rewards is None:
+                raise UsageError(
+                    "this policy sees the last reward: pass act(..., reward=...), or call reset() if an episode has "
+                    "begun. To play where there are no rewards, train with r2d2.sees_reward = false"
+                )
+            checked = list(map(reward_of, column(rewards, len(seen), "rewards")))
+            self._memory[REWARD] = torch.tensor(checked, device=self._device)
+        for memory in self._memory.values():
+            memory[torch.from_numpy(self._begins).to(self._device)] = 0
+        parts = [torch.from_numpy(part.of(seen).copy()).to(self._device) for part in self._spaces.leaves]
+        outputs = dict(zip(self._module.outputs, self._module(*parts, *self._memory.values()), strict=True))
+        self._previous = seen
+        self._begins[:] = False
+        if NEXT_STATE in outputs:
+            self._memory[STATE] = outputs[NEXT_STATE]
+        return to_numpy(outputs["action"])
 
 
 def load_policy(

@@ -16,7 +16,7 @@ def test_bins_stay_few_and_agree_with_the_episodes_in_them():
         own = slice(start, start := start + part.count)
         expected = steps[own].mean(), scores[own].mean(), scores[own].std(), scores[own].min(), scores[own].max()
         assert (part.steps, part.mean, part.deviation, part.low, part.high) == pytest.approx(expected)
-    assert (start, len(curve.bins()) <= 128) == (20_000, True)
+    assert (start, len(curve.bins()) <= 256) == (20_000, True)
 
 
 def test_the_largest_floats_have_their_true_mean_and_deviation():

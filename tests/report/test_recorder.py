@@ -17,6 +17,7 @@ from apex.run.catalog import remove
 from apex.run.folder import Label, RunFolder
 from apex.run.status import read_status
 from tests.support.long_files import peak_memory, write_episodes
+from tests.support.pages import chart, report_data
 from tests.support.processes import read_csv
 from tests.support.runs import claim, create_run, report_episodes
 
@@ -182,13 +183,13 @@ def test_the_largest_floats_are_recorded_and_drawn_also_after_a_resume(lease, tm
         recorder.step(is_last=True)
     assert not warnings(caplog)
     assert [part.mean for part in recorder.history.episodes["info_x"].bins()] == [LARGEST / 2, 0]
-    assert not re.search(r"\b(nan|inf)\b", (tmp_path / "report.html").read_text())
+    assert chart(report_data(tmp_path / "report.html"), "info_x")[0]["y"] == [1e300, 0]
     assert list(map(math.isfinite, scalars(tmp_path, "info_x"))) == [True] * 4 + [False]
     assert read_status(lease.run)["mean_return"] == LARGEST / 4
 
 
 def test_a_new_tensorboard_gets_the_rows_that_only_the_file_has(lease, tmp_path, monkeypatch):
-    monkeypatch.setattr("apex.report.recorder._EARLIER_ROWS_PER_STEP", 2)
+    monkeypatch.setattr("apex.report.streams._EARLIER_ROWS_PER_STEP", 2)
     report_episodes(lease, range(5))
     record(lease, tmp_path)
     lease.run.store.call("XTRIM", lease.run.stream_key("episodes"), "MAXLEN", 1)

@@ -14,8 +14,7 @@ NOBODY = 65534
 
 @pytest.fixture
 def server():
-    with PageServer(0) as server:
-        server.page = "the run"
+    with PageServer(0, lambda version: b"the run") as server:
         yield server
         server.shutdown()
 
@@ -27,7 +26,8 @@ def status_line(connection):
 
 
 def test_the_owner_sees_the_page(server):
-    assert urllib.request.urlopen(server.url).read() == b"the run"
+    assert urllib.request.urlopen(server.url + "data.json").read() == b"the run"
+    assert urllib.request.urlopen(server.url + "?a=1").read().startswith(b"<!doctype html>")
 
 
 def test_the_owner_sees_the_page_through_a_socket_that_takes_both_kinds_of_address(server):
@@ -45,7 +45,7 @@ import os, socket
 os.setuid({NOBODY})
 connection = socket.socket()
 connection.connect(("127.0.0.1", {server.server_port}))
-connection.sendall(b"GET / HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n")
+connection.sendall(b"GET /data.json HTTP/1.0\\r\\nHost: localhost\\r\\n\\r\\n")
 print(connection.makefile("rb").read())
 """
     answer = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -1,3 +1,4 @@
+import shlex
 import sys
 from collections import deque
 from dataclasses import replace
@@ -10,7 +11,7 @@ from apex.config.agents import AgentSettings
 from apex.core.scheduler import Stopwatch
 from apex.learner.metrics import MetricsReporter
 from apex.report.history import History
-from apex.report.page import render_page
+from apex.report.run_view import view_of_status
 from apex.report.text import evaluation_line, number_text, status_facts
 from apex.run.status import read_status
 from tests.support.runs import claim, create_run, report_episodes
@@ -32,7 +33,7 @@ def test_a_silent_actor_shows_for_how_long_and_keeps_its_rate_only_while_that_ma
     facts = status_facts(status := status_after(42))
     assert facts["actor 0"].startswith("0.0 steps/s, acts at random, has not stepped for 42 s, process")
     assert facts["running"].startswith("no actor has stepped for 42 s")
-    assert "<td>0.0, has not stepped for 42 s" in render_page(status, History())
+    assert "has not stepped for 42 s" in view_of_status(status, run.manifest, History()).live_facts["actor 0"]
     writer.submit(Flush([], [], 16, [], {"steps_per_second": 8.0}))
     assert read_status(run)["actors"][0]["seconds_without_step"] is None
 
@@ -54,11 +55,30 @@ def test_the_time_left_is_until_the_nearest_limit(store, name, limits, seconds_l
     assert status_facts(read_status(run)).get("time left") == shown
 
 
-def test_an_advised_command_has_the_imports_of_the_run(store, name):
+def test_an_advised_command_has_the_server_the_name_and_the_imports_of_the_run(store, name):
     run = create_run(store, name)
     run.manifest = replace(run.manifest, imports=("my sim.py",))
     claim(run, "learner").publish(run.manifest.state())
-    assert "`apex actor --id 0 --import 'my sim.py'`" in read_status(run)["reason"]
+    assert (
+        f"--id 0 --redis {shlex.quote(store.address)} --run {name} --import 'my sim.py'`" in read_status(run)["reason"]
+    )
+
+
+def test_episodes_that_have_all_returned_the_same_are_a_finding_until_one_differs(store, name):
+    run = create_run(store, name)
+    actor = claim(run, "actor 0")
+    report_episodes(actor, [-200] * 499)
+    assert not read_status(run)["findings"]
+    report_episodes(actor, [-200])
+    assert "all gave -200" in read_status(run)["findings"]["same_return"]
+    report_episodes(actor, [500] * 100)
+    assert not read_status(run)["findings"]
+
+
+def test_a_key_of_info_that_no_episode_has_is_named(store, name):
+    run = create_run(store, name, 'env.info_last=["won", "wno"]')
+    claim(run, "actor 0").report({}, events=[{"actor": 0, "return": 1, "length": 1, "info_won": 0}] * 5)
+    assert "under 'wno' in" in read_status(run)["findings"]["missing_info"]
 
 
 def test_small_and_huge_returns_show_their_digits(store, name):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.cli import run_here
+from tests.support.pages import report_data
 from tests.support.processes import QUICK_SETTINGS, TOY_ENVS, read_csv
 
 COMMON = ["train", "--serial", f"--import={TOY_ENVS}", "--set=learner.report_every=0.1", "--out=run"]
@@ -77,5 +78,8 @@ def test_a_healthy_run_has_no_finding_and_explains_itself(apex, options):
     assert 0.5 < mean["effective_share"] < 1
     assert mean["value"] == pytest.approx(mean["obtained_return"], rel=0.25)
     assert mean["value_limit"] == pytest.approx(10, rel=0.01)
-    page = (apex.folder / "run" / "report.html").read_text()
-    assert all(words in page for words in ("sample_age", "obtained", "mean action" if options else "shares of actions"))
+    page = [chart["title"] for chart in report_data(apex.folder / "run" / "report.html")["charts"]]
+    assert all(
+        words in page
+        for words in ("sample_age", "predicted and obtained return", "mean action" if options else "shares of actions")
+    )

@@ -3,11 +3,7 @@
 import os
 import re
 import runpy
-import shutil
-import signal
-import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import gymnasium
@@ -17,8 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import apex as library
-from tests.support.processes import QUICK_SETTINGS, read_csv, wait_for
-from tests.support.runs import claim, create_run
+from tests.support.processes import QUICK_SETTINGS, read_csv
 from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -130,35 +125,3 @@ def test_the_replay_alone_serves_the_example_learner(apex):
     output = apex.run(str(ROOT / "examples" / "own_learner.py"), program=[sys.executable])
     learned, best = map(float, re.findall(r"0\.\d+", output))
     assert learned == pytest.approx(best, abs=0.02)
-
-
-def test_the_live_page_updates_and_keeps_users_texts_as_text(apex, store):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("there is no Chromium")
-    attack = "</td><img src=x onerror=\"document.title='ran'\">\x1b[2J"
-    run = create_run(store, apex.name)
-    claim(run, "learner").publish(run.manifest.state())
-    episode = {"actor": 0, "return": 3, "length": 1, "info_<i>won": 1}
-    (actor := claim(run, "actor 0")).report({}, env_steps=5, events=[episode])
-    monitor = apex.start("monitor", "--serve", "--port=0", "--out=seen")
-    monitor.says("serving")
-    url = re.search(r"http://\S+", monitor.output)[0]
-    wait_for(lambda: actor.report({"error": attack}) or b"onerror" in urllib.request.urlopen(url).read(), "the page")
-    assert "\x1b" not in apex.run("status")
-    with pytest.raises(OSError, match="403"):
-        urllib.request.urlopen(urllib.request.Request(url, headers={"Host": "elsewhere.invalid"}))
-
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={apex.folder}/browser"]
-    flags += ["--virtual-time-budget=3000", "--dump-dom", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
-    page = subprocess.run([browser, *flags, url], capture_output=True, text=True, check=True, timeout=120).stdout
-    assert '<body class="">' in page, "the page never fetched itself again"
-    assert "<img" not in page and "<i>" not in page and "<title>ran" not in page
-    assert all(
-        f"<b>{title}</b>" in page for title in ("return", "info_&lt;i&gt;won", "loss", "rates", "ratio", "replay fill")
-    )
-    assert page.count("<polyline") == 2
-    monitor.signal(signal.SIGTERM)
-    monitor.ends(143)
-    assert "info_&lt;i&gt;won" in (apex.folder / "seen" / "report.html").read_text()

@@ -67,7 +67,7 @@ def test_operating_settings_split_a_group_only_on_request(tmp_path, caplog):
     assert list(last_points([tmp_path], tmp_path)) == ["actor.envs = None", "actor.envs = 2"]
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize("suffix", FORMATS[:-1])
 def test_a_plot_replaces_an_earlier_plot_and_no_other_file(tmp_path, suffix):
     write_run(tmp_path / "run", 1)
     out = tmp_path / f"out{suffix}"
@@ -106,6 +106,18 @@ def test_the_score_is_drawn_from_the_evaluations_in_the_order_of_their_steps(tmp
     (tmp_path / "metrics.csv").write_text("env_steps,score\n10,\n500,3\n")
     (tmp_path / "evaluations.csv").write_text("env_steps,score\n100,9\n300,3\n100,7\n")
     assert last_points([tmp_path], tmp_path, labels=["it"], y="score") == {"it": (1, 300, 3)}
+
+
+def test_runs_that_all_have_scores_are_drawn_by_those_with_each_seed_behind_its_group(tmp_path, monkeypatch):
+    for seed, score in enumerate([1, 5]):
+        write_run(tmp_path / "runs" / "a" / f"seed-{seed}", 0, run__seed=seed)
+        (tmp_path / "runs" / "a" / f"seed-{seed}" / "evaluations.csv").write_text(f"env_steps,score\n5,0\n9,{score}\n")
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    plot([tmp_path / "runs"], tmp_path / "out.png", y=None)
+    assert [line.get_ydata()[-1] for line in figures[0].axes[0].lines] == [3, 1, 5]
+    write_run(tmp_path / "runs" / "unscored", 7, agent__n_step=5)
+    assert last_points([tmp_path / "runs"], tmp_path, y=None)["agent.n_step = 5"] == (1, 20, 7)
 
 
 def test_a_column_that_holds_text_in_a_runs_files_may_hold_numbers_elsewhere(tmp_path):

@@ -3,4 +3,7 @@
 --
 -- ARGV[4]  the caller's generation
 
-if not replaced(ARGV[4]) then save_lease(0) end
+if not replaced(ARGV[4]) then
+  lease.left = now
+  save_lease(0)
+end
