@@ -1,4 +1,7 @@
-"""A sweep with Optuna, which ends poor trials early through the callback: python examples/sweep.py [TRIALS] [STEPS]"""
+"""A sweep with Optuna, which prunes on the score, and trains its finalists again on fresh seeds.
+
+python examples/sweep.py [TRIALS] [STEPS]
+"""
 
 import sys
 import time
@@ -9,13 +12,14 @@ import apex
 
 TRIALS = int(sys.argv[1]) if sys.argv[1:] else 10
 STEPS = int(sys.argv[2]) if sys.argv[2:] else 60_000
+FINALISTS, FRESH_SEEDS = 2, 3
 FOLDER = time.strftime("runs/sweep-%Y%m%d-%H%M%S")
 
 
 def objective(trial: optuna.Trial) -> float:
     settings = {
-        "optimizer.learning_rate": trial.suggest_float("learning_rate", 1e-5, 1e-2, log=True),
-        "agent.n_step": trial.suggest_int("n_step", 1, 10),
+        "optimizer.learning_rate": trial.suggest_float("optimizer.learning_rate", 1e-5, 1e-2, log=True),
+        "agent.n_step": trial.suggest_int("agent.n_step", 1, 10),
     }
     reported = {0}
 
@@ -31,7 +35,19 @@ def objective(trial: optuna.Trial) -> float:
     return results.score
 
 
+def confirm(study: optuna.Study) -> None:
+    """A trial's score is of one seed, and the highest of many is partly luck. Fresh seeds show what is left of it."""
+    finished = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
+    finalists = sorted(finished, key=lambda trial: trial.value, reverse=True)[:FINALISTS]
+    folders = [f"{FOLDER}-finalists/{trial.number}" for trial in finalists]
+    for trial, folder in zip(finalists, folders, strict=True):
+        apex.train("CartPole-v1", steps=STEPS, settings=trial.params, seed=1, seeds=FRESH_SEEDS, out=folder)
+    for row in apex.compare(folders):
+        print(f"{row['group']}: {row['score']:.1f}, worst seed {row['worst']:.1f}, {row['verdict']}")
+
+
 if __name__ == "__main__":
     study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(n_startup_trials=2))
     study.optimize(objective, n_trials=TRIALS)
-    print(f"best: {study.best_value:.1f} with {study.best_params}. To see all: apex plot {FOLDER}")
+    confirm(study)
+    print(f"To see all trials: apex plot {FOLDER}")

@@ -13,7 +13,7 @@ lowest) resolution=lowest-direct ;;
 esac
 cd "$(dirname "$0")/.."
 venv=${APEX_TEST_VENV:-.venv-$1}
-extras=${APEX_TEST_EXTRAS:-atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,ray,slurm,dev}
+extras=${APEX_TEST_EXTRAS:-atari,minatar,minigrid,box2d,video,onnx,minari,tensorboard,pettingzoo,mujoco,envpool,ray,slurm,wandb,mlflow,dev}
 shift
 
 if [ ! -x "$venv/bin/uv" ]; then

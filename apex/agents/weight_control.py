@@ -24,6 +24,10 @@ class WeightControl:
     def __init__(self, network: nn.Module, input_weights: Sequence[Tensor], settings: OptimizerSettings) -> None:
         self._settings = settings
         self._trained = {name: each.detach() for name, each in network.named_parameters() if each.requires_grad}
+        first_names = {id(each): name for name, each in network.named_parameters() if each.requires_grad}
+        every_name = network.named_parameters(remove_duplicate=False)
+        self._aliases = {name: first_names[id(each)] for name, each in every_name if each.requires_grad}
+        """A layer may be registered under several names, and is then stored under each."""
         self._input_weights = [each.detach() for each in input_weights if each.requires_grad]
         # The size of the noise, and a lone number such as SAC's temperature, have no reason to be near 0.
         self._decaying = [each for name, each in self._trained.items() if each.ndim and not name.endswith("_sigma")]
@@ -49,11 +53,11 @@ class WeightControl:
 
     def average(self) -> Tensors:
         """A copy of the trained parameters' moving average. It is empty until that would span `EVERY` updates."""
-        return {name: to_array(each) for name, each in self._average.items()}
+        return {name: to_array(self._average[first]) for name, first in self._aliases.items() if self._average}
 
     def restore(self, average: Tensors) -> None:
         self._average = {}
-        if self._settings.average_over >= EVERY and average.keys() == self._trained.keys():
+        if self._settings.average_over >= EVERY and average.keys() == self._aliases.keys():
             self._average = {name: each.new_tensor(average[name]) for name, each in self._trained.items()}
 
 

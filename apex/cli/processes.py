@@ -318,7 +318,9 @@ def _list_seeds(plan: "Plan", given: "TrainOptions", at_once: int | None) -> Non
         _say(f"{f'seed {seed.number}':<12} {'failed' if seed.failure else score_text(best) if best else 'no score'}")
     imports = [f"--import={module}" for module in given.overrides.imports]
     _say(f"compare with {shlex.join(['apex', 'eval', str(_as_typed(plan.folder.path)), *imports])}")
-    words = [*_resume_command(plan.folder, given), "--seed", str(plan.seeds[0].number), "--seeds", str(len(plan.seeds))]
+    words = _resume_command(plan.folder, given)
+    if plan.seeds[-1].number - plan.seeds[0].number < len(plan.seeds):  # With gaps, they are those that have begun.
+        words += ["--seed", str(plan.seeds[0].number), "--seeds", str(len(plan.seeds))]
     if at_once:
         words += ["--at-once", str(at_once)]
     if any(not RunFolder(seed.folder).label() for seed in plan.seeds):

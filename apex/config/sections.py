@@ -30,7 +30,8 @@ class RunSettings:
     time_limit: Annotated[Positive | None, Tag.OPERATING] = None
     """End after the learner process has run this long: seconds, or a duration such as "48h"."""
     start_from: str | None = None
-    """Another run's folder, or a checkpoint, whose weights this run begins with. A folder gives its best."""
+    """Another run's folder, or a checkpoint, whose weights this run begins with. A folder gives its best. If its spaces
+    have other sizes, only the layers that fit are taken."""
     warm_start_updates: Whole = 1000
     """With start_from, the updates for which actors keep those weights, while the values adapt to the new task."""
     tensorboard: Annotated[bool, Tag.OPERATING] = False

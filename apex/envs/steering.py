@@ -1,6 +1,7 @@
 """Carries a run's commands out on an environment."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,10 +28,16 @@ class Steering:
 
 def obey(env: Env, command: Command) -> None:
     for owner in _owners(env, command.name):
-        if command.kind == "set":
-            setattr(owner, command.name, *command.args)
-        else:
-            getattr(owner, command.name)(*command.args, **command.kwargs)
+        args, kwargs = deepcopy((command.args, command.kwargs))  # An environment may change a list that it is given.
+        try:
+            if command.kind == "set":
+                setattr(owner, command.name, *args)
+            else:
+                getattr(owner, command.name)(*args, **kwargs)
+        except Exception as error:  # It may be a passing crash of the simulator, so it counts as any failure does.
+            cause = f"{type(error).__name__}: {error}"
+            remedy = "if the command is wrong, delete its line from steering.jsonl"
+            raise RuntimeError(f"steering {command.name!r} raised {cause} ({remedy})") from error
 
 
 def _owners(outermost: Any, name: str) -> list[Any]:

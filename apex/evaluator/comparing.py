@@ -84,6 +84,8 @@ def _entry(run: FoundRun, name: str | None, options: EvalOptions) -> _Entry | No
         return None
     settings = settings_for(checkpoint.manifest, options)
     rules = {key: value for key, value in settings.values().items() if Tag.SCORING in tags_of(key)}
+    if options.env:  # The digest is of the function that it was trained on, and not of this one.
+        del rules["env.fingerprint"]
     task = json.dumps({key: value for key, value in rules.items() if key not in _OF_THE_POLICY}, sort_keys=True)
     return _Entry(run, task, horizon_of(folder, checkpoint, options), settings.eval.episodes)
 

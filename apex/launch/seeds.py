@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
-from apex.config.resolving import RunSpec, probe_settings
+from apex.config.resolving import RunSpec, probe_settings, resumed_settings
 from apex.config.sections import REMOTE
 from apex.config.settings import Settings, is_read
 from apex.config.sources import OPTION, Overrides, saved_settings
@@ -21,7 +21,7 @@ from apex.core.host import cores, free_memory
 from apex.core.process import Parent, Subprocess
 from apex.core.signals import Stop
 from apex.envs.arranging import is_numbered
-from apex.envs.isolation import CodeBundle, close_idle_envs
+from apex.envs.isolation import CodeBundle, close_idle_envs, import_user_code
 from apex.errors import ApexError, UsageError
 from apex.launch import slurm_job, train
 from apex.launch.command import own_output, until_signalled
@@ -29,6 +29,7 @@ from apex.launch.launchers import show_line
 from apex.launch.planning import plan_offline
 from apex.launch.roles import install_code
 from apex.launch.train import TrainOptions
+from apex.run.demo_buffers import demo_files
 from apex.run.folder import RunFolder
 from apex.run.status import Status
 from apex.store.address import MAX_NAME_LENGTH
@@ -83,10 +84,13 @@ def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Pl
     begun = begun_in(options.out)
     lowest = min(begun, default=None)
     first = Settings.from_values({"run.seed": options.overrides.values.get("run.seed", 0)}).run.seed
-    if lowest is not None and "run.seed" not in options.overrides.values:
+    has_seed = "run.seed" in options.overrides.values
+    if lowest is not None and not has_seed:
         first = lowest
-    numbers = list(range(first, first + count)) if count else list(begun)
-    for_new_seeds = options.overrides if lowest is None else _like(begun[lowest], options)
+    numbers = list(range(first, first + (count or 1))) if count or has_seed else list(begun)
+    for_new_seeds = options.overrides
+    if lowest is not None and not set(numbers) <= set(begun):
+        for_new_seeds = _like(begun[lowest], options)
 
     def overrides_of(seed: int) -> Overrides:
         base = options.overrides if seed in begun else for_new_seeds
@@ -115,10 +119,15 @@ def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Pl
 
 
 def _like(sibling: RunFolder, options: TrainOptions) -> Overrides:
-    """A seed that begins later gets the settings of one that has begun, and those that are given on top."""
+    """A seed that begins later gets the settings of one that has begun, changed only as its resume could change them."""
     settings = saved_settings(sibling)
     if settings is None:
         return options.overrides
+    if demo_files(sibling.demos) and not options.demos:
+        raise UsageError(f"{sibling.path} has demonstrations: give the same --demos for the seeds that begin now")
+    import_user_code(options.overrides.imports)
+    unseeded = {name: value for name, value in options.overrides.values.items() if name != "run.seed"}
+    settings = resumed_settings(replace(options.overrides, values=unseeded), settings)
     stored = {name: value for name, value in settings.values().items() if is_read(name, settings.agent.kind)}
     given = options.overrides
     sources = dict.fromkeys(stored, sibling.path.name) | given.sources

@@ -41,6 +41,7 @@ _SECONDS_WITHOUT_STEP = 60.0
 """After this long in one step, an actor loses its share to one that is stepping."""
 _SECONDS_WITHOUT_ACTOR = 10.0
 """How long a final trial waits for an actor that is starting."""
+_UNSCORED_CHANGES_TO_WARN = 10
 _MOST_BROKEN = 10
 """Episodes that may break off, for each one that is wanted."""
 
@@ -188,6 +189,7 @@ class Selector:
         self._polled_at = -1
         self._due = self._due_after(0)
         self._is_final = False
+        self._unscored_changes = 0
         self._lock = threading.Lock()
         self._has_warned = False
         self._plan: Iterator[None] = self._during_training() if settings.eval.share else iter(())
@@ -240,6 +242,9 @@ class Selector:
         commands = self._commands()
         if len(commands) != self._steered:
             self._steered = len(commands)
+            self._unscored_changes = 0 if self.score else self._unscored_changes + 1
+            if self._unscored_changes == _UNSCORED_CHANGES_TO_WARN and self._settings.share:
+                log.warning("the environments are steered faster than a policy can be scored: send commands less often")
             self.score = None
             self._best = self._best and replace(self._best, score=None)
             if self._settings.share:

@@ -59,7 +59,11 @@ class RunWatcher:
         address = RunAddress.find(self._url, self._name, self.path, wait=0)
         if address.folder and address.has_ended():
             self.close()
-            return self._from_files(address.folder)
+            view = self._from_files(address.folder)
+            is_orphaned = view.state == "running"
+            return (
+                view.no_longer_live("unknown", "its server is gone, but not its learner", None) if is_orphaned else view
+            )
         if not (self._store and self._store.url == address.url):
             self.close()
             self._store = Store(address.url)

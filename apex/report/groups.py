@@ -12,7 +12,9 @@ from apex.config.settings import Settings, Values, tags_of
 from apex.config.sources import read_file
 from apex.errors import UsageError, suggest
 from apex.report.sources import SettingChange, read_changes, result_files
+from apex.run.demo_buffers import demo_files
 from apex.run.folder import RunFolder
+from apex.run.steering import SteeringFile
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +95,15 @@ def _load(path: Path, by: Sequence[str], aliases: dict[str, str]) -> FoundRun:
         for change in read_changes(folder.csv("changes"))
         if change.setting in names
     ]
-    return FoundRun(path, settings, {name: _values_of(name, settings[name], changes) for name in names}, changes)
+    compared = {name: _values_of(name, settings[name], changes) for name in names}
+    return FoundRun(path, settings, compared | _other_inputs(folder), changes)
+
+
+def _other_inputs(folder: RunFolder) -> dict[str, str]:
+    """What makes another experiment, though it is no setting. The values of a curriculum differ from seed to seed."""
+    steered = sorted({command.name for command in SteeringFile(folder.steering).read()})
+    demos = sorted(file.path.stem for file in demo_files(folder.demos))
+    return {"steered": " and ".join(steered) or "nothing", "demos": " and ".join(demos) or "none"}
 
 
 def _arguments(wrapper: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
+from apex.config.sources import saved_settings
 from apex.core.files import disk_fault, replace_file
 from apex.errors import ApexError, NotFoundError, ReplacedError, StoppedError, StoreError
 from apex.report.csv_log import CsvLog, last_row, not_ours
@@ -22,6 +23,7 @@ from apex.run.events import Stream
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from apex.run.status import read_status
+from apex.run.withheld import redact
 from apex.store.address import key
 
 log = logging.getLogger(__name__)
@@ -163,6 +165,9 @@ class RunRecorder:
 
 def record_failure(folder: RunFolder, cause: str) -> Ending:
     """Say in the folder and its report why the run has failed. It needs no server, which may be the cause."""
+    with suppress(ApexError):
+        if settings := saved_settings(folder):
+            cause = redact(cause, settings.env.kwargs, settings.env.wrappers)
     ending = Ending("failed", cause[:2000])
     ending.write(folder.ending)
     with suppress(Exception):  # The cause is what the user needs to hear.

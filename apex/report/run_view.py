@@ -72,7 +72,7 @@ def view_of_status(status: Status, manifest: RunManifest, history: History) -> R
 
 def view_of_folder(folder: RunFolder, history: History) -> RunView:
     """Describe a run from its files alone, as one whose server is gone."""
-    view = RunView(folder.path.name, "unknown", "its folder does not say why it stopped: it may have been killed")
+    view = RunView(folder.path.name, "unknown", "it is not training here, and its folder does not say why")
     view.history = history
     if ending := Ending.read(folder.ending):
         view.state, view.reason, view.since = ending.state, printable(ending.reason), ending.time

@@ -14,6 +14,9 @@ Values = Mapping[str, float]
 
 
 class Tracker(Protocol):
+    place: str
+    """Where the run is tracked. A resume that finds another place sends everything again."""
+
     def log(self, points: list[tuple[int, float, Values]]) -> None:
         """Each point has its environment steps, its Unix time and its values."""
 
@@ -36,6 +39,7 @@ class WeightsAndBiases:
         )
         project = os.environ.get("WANDB_PROJECT", "apex")
         self._run = wandb.init(project=project, id=run_id, resume="allow", name=name, dir=folder, settings=private)
+        self.place = f"{project}/{run_id}"
         self._run.config.update(settings, allow_val_change=True)
         self._run.define_metric("*", step_metric="env_steps")
 
@@ -61,7 +65,7 @@ class MLflow:
         experiment = mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", "apex")).experiment_id
         earlier = client.search_runs([experiment], f"tags.apex_id = '{re.sub(r'[^-_0-9a-zA-Z]', '', run_id)}'")
         run = earlier[0] if earlier else client.create_run(experiment, tags={"apex_id": run_id}, run_name=name)
-        self._id = run.info.run_id
+        self.place = self._id = run.info.run_id
         client.update_run(self._id, "RUNNING")
         texts = {_key(name): value if isinstance(value, str) else inline(value) for name, value in settings.items()}
         known = run.data.params

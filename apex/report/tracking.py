@@ -139,7 +139,8 @@ class _Sink:
         with suppress(OSError, ValueError, KeyError):
             stored = json.loads(record.read_bytes())
             check_format(str(record), stored["format"], FORMAT)
-            self.written = stored["written"]
+            if stored["place"] == tracker.place:
+                self.written = stored["written"]
 
     def add(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
         parts = [[row] for row in rows]
@@ -153,7 +154,8 @@ class _Sink:
                 )
         self._tracker.log(points)
         self.written[stream] = {name: str(rows[-1][name]) for name in ("number", "event")}
-        replace_file(self._record, json.dumps({"format": FORMAT, "written": self.written}).encode())
+        record = {"format": FORMAT, "place": self._tracker.place, "written": self.written}
+        replace_file(self._record, json.dumps(record).encode())
 
 
 def _means(stream: str, rows: Sequence[Mapping[str, Any]]) -> Mapping[str, float]:

@@ -29,9 +29,21 @@ class Command:
 
     def to_line(self) -> bytes:
         try:
+            _check_keys([self.args, self.kwargs])
             return json.dumps({"format": FORMAT, **asdict(self)}, default=_plain).encode() + b"\n"
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"{self.name} can be given only numbers, texts, lists and dicts: {error}") from None
+
+
+def _check_keys(value: Any) -> None:
+    """JSON would turn a key that is a number into a text."""
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError("a dict's keys must be texts")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            _check_keys(inner)
 
 
 def _plain(value: Any) -> Any:

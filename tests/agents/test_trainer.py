@@ -143,6 +143,13 @@ def test_the_average_lags_by_its_horizon_which_is_at_most_a_tenth_of_the_run():
     assert lags[20_000] == [pytest.approx(500 - 16, abs=1)]
 
 
+def test_a_layer_with_two_names_is_averaged_under_both():
+    network = torch.nn.Sequential(*[torch.nn.Linear(1, 1)] * 2)
+    control = WeightControl(network, [], OptimizerSettings(average_over=500))
+    control.apply(160, learning_rate=0)
+    assert control.average().keys() == network.state_dict().keys()
+
+
 def test_a_checkpoint_delivers_the_average_and_resumes_it_to_the_bit():
     def trainer_of(average_over):
         return make_agent(noisy=False).make_trainer(OptimizerSettings(average_over=average_over))

@@ -64,6 +64,11 @@ def test_a_command_reaches_each_environment_of_a_batch_behind_its_wrappers():
     batch = gymnasium.vector.SyncVectorEnv([partial(gymnasium.make, "Levels-v0")] * 3)
     obey(NativeEnv(gymnasium.wrappers.vector.RecordEpisodeStatistics(batch)), Command("set", "level", [7]))
     assert [env.unwrapped.level for env in batch.envs] == [7, 7, 7]
+    obey(NativeEnv(batch), Command("set", "level", [[1, 2]]))
+    batch.envs[0].unwrapped.level.pop()
+    assert batch.envs[1].unwrapped.level == [1, 2]
+    with pytest.raises(RuntimeError, match=r"'harder' raised TypeError.*steering\.jsonl"):
+        obey(NativeEnv(batch), Command("call", "harder", [1, 2]))
 
 
 def test_the_file_keeps_its_commands_through_a_torn_line_and_skips_a_setting_that_changes_nothing(tmp_path):
@@ -83,6 +88,8 @@ def test_only_data_is_taken_and_only_so_much(tmp_path, monkeypatch):
     file = SteeringFile(tmp_path / "steering.jsonl")
     with pytest.raises(UsageError, match="only numbers, texts, lists and dicts"):
         file.append(Command("set", "level", [print]))
+    with pytest.raises(UsageError, match="keys must be texts"):
+        file.append(Command("set", "level", [[{0: 1}]]))
     with pytest.raises(UsageError, match="1 MiB"):
         file.append(Command("set", "level", ["x" * stored.MAX_BYTES]))
     monkeypatch.setattr(stored, "MAX_COMMANDS", 1)

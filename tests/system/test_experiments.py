@@ -31,7 +31,9 @@ def test_a_seed_that_fails_stops_no_other_and_a_later_seed_gets_the_same_setting
     assert json.loads((apex.folder / "many/seed-4/ending.json").read_text())["state"] == "failed"
 
     (apex.folder / "many/seed-4").rename(apex.folder / "failed")
-    apex.run("train", "--out=many", f"--import={LEVELS}", "--seed=2", "--seeds=2", "--steps=600", "--at-once=2")
+    more = ["train", "--out=many", f"--import={LEVELS}", "--seed=2", "--seeds=2"]
+    assert "agent.n_step" in apex.run(*more, "--set=agent.n_step=1", code=2)
+    apex.run(*more, "--steps=600", "--at-once=2")
     old, new = (load_checkpoint(apex.folder / "many" / f"seed-{seed}", "last") for seed in (3, 2))
     assert min(old.counters.env_steps, new.counters.env_steps) >= 600
     assert new.manifest.settings == old.manifest.settings | {"run": old.manifest.settings["run"] | {"seed": 2}}

@@ -8,6 +8,7 @@ from apex.errors import UsageError
 from apex.report.comparison import FORMATS, band, smoothed
 from apex.report.tables import MAX_COLUMNS, MAX_LINE, read_table
 from apex.report.text import printable
+from apex.run.steering import Command, SteeringFile
 from apex.tools.compare_runs import compare
 from tests.support.long_files import peak_memory, write_episodes
 from tests.support.processes import read_csv
@@ -118,6 +119,19 @@ def test_runs_that_all_have_scores_are_drawn_by_those_with_each_seed_behind_its_
     assert [line.get_ydata()[-1] for line in figures[0].axes[0].lines] == [3, 1, 5]
     write_run(tmp_path / "runs" / "unscored", 7, agent__n_step=5)
     assert last_points([tmp_path / "runs"], tmp_path, y=None)["agent.n_step = 5"] == (1, 20, 7)
+
+
+def test_a_curriculum_and_demonstrations_each_make_another_experiment(tmp_path):
+    for name in ("a", "b", "c"):
+        write_run(tmp_path / name, 1)
+    SteeringFile(tmp_path / "b" / "steering.jsonl").append(Command("set", "level", [2]))
+    (tmp_path / "c" / "demos").mkdir()
+    (tmp_path / "c" / "demos" / "ab12-30.lz4").touch()
+    assert list(last_points([tmp_path], tmp_path)) == [
+        "steered = nothing, demos = none",
+        "steered = level, demos = none",
+        "steered = nothing, demos = ab12-30",
+    ]
 
 
 def test_a_column_that_holds_text_in_a_runs_files_may_hold_numbers_elsewhere(tmp_path):

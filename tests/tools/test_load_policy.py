@@ -89,3 +89,29 @@ def test_a_policy_with_memory_needs_each_reward_but_begins_afresh_after_a_lost_l
             observation, _, terminated, truncated, info = env.step(1)  # It fires, and never moves.
             assert not (terminated or truncated)
         assert policy.act(observation, info) in range(18)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings"),
+    [("CartPole-v1", {"run.preset": "r2d2-small", "env.frame_stack": 2}), ("Pendulum-v1", {})],
+    ids=["memory", "continuous"],
+)
+def test_a_batch_gets_the_actions_that_each_environment_would_get_alone(tmp_path, env_id, settings):
+    train(env_id, tmp_path, **settings)
+    batch = apex.load_policy(tmp_path)
+    alone = [apex.load_policy(tmp_path) for _ in range(3)]
+    envs = gymnasium.make_vec(env_id, 3, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=25)
+    observations, _ = envs.reset(seed=0)
+    rewards = np.zeros(3)
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        actions = batch.act_batch(observations, rewards=rewards)
+        expected = [policy.act(observations[row], reward=rewards[row]) for row, policy in enumerate(alone)]
+        assert envs.action_space.contains(actions)
+        np.testing.assert_allclose(actions, expected, atol=1e-5)
+        for name, memory in batch._memory.items():
+            np.testing.assert_allclose(memory, np.concatenate([each._memory[name] for each in alone]), atol=1e-5)
+        observations, rewards, terminated, truncated, _ = envs.step(rng.permutation(actions))
+        batch.reset(terminated | truncated)
+        for row in np.flatnonzero(terminated | truncated):
+            alone[row].reset()
