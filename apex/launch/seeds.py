@@ -119,7 +119,7 @@ def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Pl
 
 
 def _like(sibling: RunFolder, options: TrainOptions) -> Overrides:
-    """A seed that begins later gets the settings of one that has begun, changed only as its resume could change them."""
+    """A seed that begins later gets the settings of one that has begun, changed only as a resume could."""
     settings = saved_settings(sibling)
     if settings is None:
         return options.overrides
