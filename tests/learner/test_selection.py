@@ -34,7 +34,7 @@ def run(true_means, rng, goal=None):
         settings,
         SimpleNamespace(play=play, widen_horizon=ignore, horizon=None, agents=1),
         checkpointer,
-        lambda: SimpleNamespace(trial=None, env_steps=next(polls)),
+        lambda: SimpleNamespace(trial=None, steered=0, env_steps=next(polls)),
         best=None,
         unpublished=set(),
     )
