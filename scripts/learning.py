@@ -123,12 +123,12 @@ TASKS = {
     "ant": Task("Ant-v5", 1500, 100_000, first_seed=6, window=10, greedy=10),
     "halfcheetah": Task("HalfCheetah-v5", 6000, 100_000, first_seed=6, window=10, greedy=10),
     "motor": Task("Cont-CC-PMSM-v0", -18, 100_000, window=1, options=("--import=gym_electric_motor",), greedy=10),
-    # No default was chosen by these.
+    "mountaincar-continuous": Task("MountainCarContinuous-v0", 90, 50_000, seeds=1, window=10, greedy=10),
+    # No default was chosen by the next four.
     "asterix": Task("MinAtar/Asterix-v0", 10, 1_000_000, seeds=1, greedy=100),
     "double-pendulum": Task("InvertedDoublePendulum-v5", 9100, 50_000, seeds=1, greedy=10),
     "lander-continuous": Task("LunarLanderContinuous-v3", 200, 100_000, seeds=1, window=20, greedy=50),
     "swimmer": Task("Swimmer-v5", 90, 100_000, seeds=1, window=10, greedy=10),
-    "mountaincar-continuous": Task("MountainCarContinuous-v0", 90, 50_000, seeds=1, window=10, greedy=10),
     "blind": Task("BlindCartPole-v0", 400, 200_000, window=50, options=MEMORY, greedy=100),
     "memoryless": Task(
         "BlindCartPole-v0",
