@@ -19,10 +19,16 @@ def to_numpy(values: Any) -> Array:
     return np.asarray(values)
 
 
+def first_part(observation: Any) -> Any:
+    """Return the first array of an observation, which may be nested in dicts and tuples."""
+    while isinstance(observation, Mapping | tuple):
+        observation = next(iter(observation.values() if isinstance(observation, Mapping) else observation))
+    return observation
+
+
 def converter_to(example: Any) -> Callable[[Array], Any]:
     """Return a function that moves a NumPy array into the library, and onto the device, of an observation."""
-    while isinstance(example, Mapping | tuple):
-        example = next(iter(example.values() if isinstance(example, Mapping) else example))
+    example = first_part(example)
     if hasattr(example, "detach"):
         torch, place = sys.modules["torch"], example.device
         return lambda values: torch.from_numpy(values).to(place)

@@ -17,7 +17,7 @@ from apex.agents.registry import make_agent
 from apex.config.settings import Settings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.batches import column, converter_to, env_actions, observe_batch, to_numpy
+from apex.envs.batches import column, converter_to, env_actions, first_part, observe_batch, to_numpy
 from apex.envs.convert import observe, reward_of
 from apex.envs.isolation import import_user_code
 from apex.envs.make import LIFE_LOST, hidden_differences, make_as_trained
@@ -88,13 +88,11 @@ class TrainedPolicy:
 
     def act_batch(self, observations: Any, info: Mapping[str, Any] | None = None, *, rewards: Any = None) -> Any:
         """Like `act`, with all of it in batches, as a Gymnasium `VectorEnv` gives and takes them."""
-        first = observations
-        while isinstance(first, Mapping | tuple):
-            first = next(iter(first.values() if isinstance(first, Mapping) else first))
+        rows = len(first_part(observations))
         if self._settings.atari.life_loss and info and LIFE_LOST in info and len(self._begins):
             self.reset(info[LIFE_LOST])
-        with self._observing(rows=len(first)):
-            is_last = np.zeros(len(first), bool)
+        with self._observing(rows=rows):
+            is_last = np.zeros(rows, bool)
             seen = observe_batch(
                 self._spaces, observations, info or {}, self._previous, begins=self._begins, is_last=is_last
             )
