@@ -22,7 +22,7 @@ from apex.envs.isolation import CodeBundle, import_user_code, isolate_global_sta
 from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
 from apex.launch import seeds as several
-from apex.launch import train as here
+from apex.launch.options import TrainOptions
 from apex.launch.roles import bundle_code
 from apex.progress import Callback, Progress
 from apex.report.tables import read_table
@@ -181,7 +181,7 @@ def train(
         imported = tuple(map(_with_its_folder, overrides.imports))
         # Whether a child can come by the user's code without a pickle, by importing it.
         is_importable = bool(imported) and (env is None or isinstance(env, str))
-        options = here.TrainOptions(
+        options = TrainOptions(
             overrides=replace(overrides, imports=imported),
             steps_here=serial or not is_importable,
             out=Path(out) if out else None,

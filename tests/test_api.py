@@ -105,7 +105,7 @@ def test_a_serial_run_leaves_its_callers_process_as_it_was(tmp_path, caplog):
 
 
 def test_a_serial_run_that_was_started_anew_counts_its_time_limit_from_the_first_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("apex.launch.train.first_start", lambda: time.monotonic() - 3600)
+    monkeypatch.setattr("apex.launch.serial.first_start", lambda: time.monotonic() - 3600)
     results = apex.train(steps=2000, time_limit="1h", settings=SMALL | {"eval.share": 0}, out=tmp_path, serial=True)
     assert "time limit" in results.reason and results.env_steps < 2000
 

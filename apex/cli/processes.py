@@ -19,8 +19,8 @@ from apex.store.address import without_password
 
 if TYPE_CHECKING:
     from apex.config.sources import Overrides
+    from apex.launch.options import TrainOptions
     from apex.launch.seeds import Plan
-    from apex.launch.train import TrainOptions
 
 
 @click.command()
@@ -81,10 +81,10 @@ def train(
     with until_signalled("train", user_code=True) as stop:
         from apex.envs.isolation import CodeBundle
         from apex.launch import seeds as several
-        from apex.launch import train as here
+        from apex.launch.options import TrainOptions
 
         overrides = load_overrides()
-        given = here.TrainOptions(
+        given = TrainOptions(
             overrides=overrides,
             out=out,
             demos=demos,

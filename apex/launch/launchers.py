@@ -70,6 +70,27 @@ def show_line(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+class Forwarder:
+    """Passes each line of a child's output to `show`, on a thread of its own."""
+
+    def __init__(self, child: Subprocess, show: Callable[[str], None]) -> None:
+        self._last_line = ""
+        self._thread = threading.Thread(target=self._forward, args=(child, show), daemon=True)
+        self._thread.start()
+
+    def finish(self) -> str:
+        """Wait briefly for the rest of the output, and return its last line."""
+        self._thread.join(timeout=2)
+        return self._last_line
+
+    def _forward(self, child: Subprocess, show: Callable[[str], None]) -> None:
+        assert child.stdout
+        with io.TextIOWrapper(child.stdout, errors="replace") as output:
+            for line in iter(partial(output.readline, 1 << 16), ""):
+                self._last_line = line.strip() or self._last_line
+                show(line.rstrip())
+
+
 class LocalLauncher:
     """Runs each role in a child process, and passes each line of its output to `show`.
 
@@ -118,19 +139,16 @@ class _LocalHandle:
 
     def __init__(self, child: Subprocess, show: Callable[[str], None]) -> None:
         self._child = child
-        self._show = show
         self._exit: Exit | None = None
         self._is_stopping = False
-        self._last_line = ""
-        self._forwarder = threading.Thread(target=self._forward_output, daemon=True)
-        self._forwarder.start()
+        self._output = Forwarder(child, show)
 
     def wait(self, timeout: float) -> Exit | None:
         if self._exit is None and (code := self._child.wait(timeout)) is not None:
             if code and not self._is_stopping:
                 self._end_simulators()
-            self._forwarder.join(timeout=2)
-            self._exit = Exit(code, self._reported_cause(), self._last_line)
+            last_line = self._output.finish()
+            self._exit = Exit(code, self._reported_cause(), last_line)
             self._child.close()
         return self._exit
 
@@ -156,10 +174,3 @@ class _LocalHandle:
         """End what it has left running, which would keep its ports. A writer ignores this, and stores what it has."""
         self._child.signal_group(signal.SIGTERM)
         self._child.signal_group(signal.SIGCONT)
-
-    def _forward_output(self) -> None:
-        assert self._child.stdout
-        with io.TextIOWrapper(self._child.stdout, errors="replace") as output:
-            for line in iter(partial(output.readline, 1 << 16), ""):
-                self._last_line = line.strip() or self._last_line
-                self._show(line.rstrip())

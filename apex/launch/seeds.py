@@ -1,11 +1,9 @@
 """Several seeds of one experiment. Each is a whole run, in a folder and a process of its own."""
 
-import io
 import logging
 import os
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -25,10 +23,10 @@ from apex.envs.isolation import CodeBundle, close_idle_envs, import_user_code
 from apex.errors import ApexError, UsageError
 from apex.launch import slurm_job, train
 from apex.launch.command import own_output, until_signalled
-from apex.launch.launchers import show_line
+from apex.launch.launchers import Forwarder, show_line
+from apex.launch.options import TrainOptions, check_options, default_name, take_folder
 from apex.launch.planning import plan_offline
 from apex.launch.roles import install_code
-from apex.launch.train import TrainOptions
 from apex.run.demo_buffers import demo_files
 from apex.run.folder import RunFolder
 from apex.run.status import Status
@@ -78,7 +76,7 @@ class Plan:
 
 def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Plan:
     """Check all that can be checked before anything starts, and take the folder. A resume needs no `count`."""
-    train.check_options(options)
+    check_options(options)
     if options.out and RunFolder(options.out).label():
         raise UsageError(f"{options.out} holds a single run: for several seeds, choose another --out")
     begun = begun_in(options.out)
@@ -105,13 +103,13 @@ def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Pl
     else:
         spec = plan_offline(overrides_of(numbers[0]), begun.get(numbers[0]), steps_here=options.steps_here)
         close_idle_envs()  # The one that was probed may hold a robot, a port or a licence.
-    folder = train.take_folder(options, env_id)
+    folder = take_folder(options, env_id)
 
     seeds = []
     for number in numbers:
         path = folder.path / f"seed-{number}"
         suffix = f"-{path.name}"
-        stem = options.name or train.default_name(folder)
+        stem = options.name or default_name(folder)
         name = None if number in begun else stem[: MAX_NAME_LENGTH - len(suffix)] + suffix
         own = replace(options, overrides=overrides_of(number), out=path, name=name, steps_here=options.serial)
         seeds.append(Seed(number, own, path))
@@ -191,7 +189,6 @@ class _SeedProcess:
         self._seed = seed
         self._stop_request = scratch / str(seed.number)
         self._is_stopping = False
-        self._last_line = ""
         variables = {} if seed.options.on else {"PYTHON_CPU_COUNT": str(own_cores)}
         self._child = Subprocess(
             _train_seed,
@@ -204,8 +201,7 @@ class _SeedProcess:
             stderr=subprocess.STDOUT,
             env=os.environ | variables | {"PYTHONUNBUFFERED": "1"},
         )
-        self._forwarder = threading.Thread(target=self._forward_output, daemon=True)
-        self._forwarder.start()
+        self._output = Forwarder(self._child, lambda line: show_line(f"seed {seed.number} | {line}"))
 
     def news(self) -> Iterator[Seed]:
         """Take its messages, which are statuses and at last perhaps a cause. Yields the seed if it has advanced."""
@@ -234,20 +230,13 @@ class _SeedProcess:
     def _end(self, death: ApexError) -> None:
         seed = self._seed
         code = self._child.wait()
-        self._forwarder.join(timeout=2)
+        last_line = self._output.finish()
         self._child.close()
         self.is_over = True
         if code and not self._is_stopping:
-            seed.failure = seed.failure or (self._last_line if code == 1 else str(death))
+            seed.failure = seed.failure or (last_line if code == 1 else str(death))
         if seed.failure:
             log.warning("seed %d has failed, and the others go on: %s", seed.number, seed.failure)
-
-    def _forward_output(self) -> None:
-        assert self._child.stdout
-        with io.TextIOWrapper(self._child.stdout, errors="replace") as output:
-            for line in output:
-                self._last_line = line.strip() or self._last_line
-                show_line(f"seed {self._seed.number} | {line.rstrip()}")
 
 
 def _train_seed(parent: Parent, options: TrainOptions, code: CodeBundle, stop_request: Path) -> None:

@@ -37,9 +37,9 @@ from apex.launch import train
 from apex.launch.carrying import CarriedCode
 from apex.launch.command import own_output, until_signalled
 from apex.launch.launchers import show_line
+from apex.launch.options import TrainOptions, check_options, take_folder
 from apex.launch.roles import install_code
 from apex.launch.slurm import slurm
-from apex.launch.train import TrainOptions
 from apex.launch.versions import mismatch, versions
 from apex.report.view import OnProgress, open_view
 from apex.run.folder import RunFolder
@@ -96,12 +96,12 @@ def _read_json(path: Path) -> Any:
 def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
     """Check what can be checked here, and choose the folder."""
     check_submission(options)
-    return None, train.take_folder(options, probe_settings(options.overrides).env.id)
+    return None, take_folder(options, probe_settings(options.overrides).env.id)
 
 
 def check_submission(options: TrainOptions) -> None:
     """Check what a login node can. Only the job builds the environment, and sees the GPU."""
-    train.check_options(options)
+    check_options(options)
     _sbatch_options(options.on_options)
     import_extra("submitit", "slurm")
     if not shutil.which("sbatch"):

@@ -1,40 +1,33 @@
 """A whole run: a server, a learner, actors and a view of their progress. It serves `apex train` and `apex.train`."""
 
 import logging
-import math
-import re
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import count
-from pathlib import Path
 from typing import TextIO
 
 from apex.agents.devices import check_device
 from apex.client import ending_note
 from apex.config.resolving import RunSpec
 from apex.config.sections import REMOTE, ActorSettings
-from apex.config.sources import Overrides
-from apex.core.files import absolute
 from apex.core.host import half_the_cores
-from apex.core.scheduler import INLINE, BackgroundTasks
 from apex.core.signals import Stop
 from apex.demos.loading import add_demos
 from apex.envs.arranging import is_counted_by_timing
-from apex.envs.isolation import CodeBundle, boundary
+from apex.envs.isolation import CodeBundle
 from apex.envs.registry import family
-from apex.errors import ApexError, NotFoundError, StoreError, UnreachableError, UsageError, suggest
+from apex.errors import ApexError, NotFoundError, StoreError, UnreachableError, UsageError
 from apex.launch.carrying import CarriedCode
 from apex.launch.cluster import Cluster, ClusterLauncher
-from apex.launch.command import first_start
 from apex.launch.fleet import Fleet
 from apex.launch.launchers import Launcher, LocalLauncher
+from apex.launch.options import TrainOptions, check_options, default_name, take_folder
 from apex.launch.planning import plan_offline, plan_on_server
-from apex.launch.ray import check_ray, open_ray
+from apex.launch.ray import open_ray
 from apex.launch.roles import RoleSpec
+from apex.launch.serial import run_serially
 from apex.launch.slurm import SlurmAllocation
 from apex.launch.supervisor import supervised
 from apex.report.recorder import record_failure
@@ -46,47 +39,14 @@ from apex.run.folder import RunFolder
 from apex.run.state import LEARNER, Run
 from apex.run.status import Status, read_status
 from apex.run.steering import SteeringFile, refuse_unless_allowed
-from apex.store.address import MAX_NAME_LENGTH, check_name, connection_options
+from apex.store.address import connection_options
 from apex.store.connection import Store
-from apex.store.installer import find_server
 from apex.store.private_server import PrivateServer
 from apex.store.server import is_private, network_url_file
 
 log = logging.getLogger(__name__)
 
-CLUSTERS = ("ray", "slurm")
-
 _MAX_ACTORS_ON_A_GPU = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    """The options of `apex train`, as the command line and the Python call fill them in."""
-
-    overrides: Overrides
-    """The settings that are given, and the modules to import."""
-    out: Path | None = None
-    demos: tuple[str, ...] = ()
-    clip_actions: bool = False
-    steer: tuple[str, ...] = ()
-    """The attributes and methods of the environments that the run may use."""
-    actors: int | None = None
-    serial: bool = False
-    steps_here: bool = False
-    """Whether this process may come to step the environments itself, as in a serial run."""
-    url: str | None = None
-    """Without one, the run gets a private server."""
-    name: str | None = None
-    wait: float = math.inf
-    save_every: float | None = None
-    abandon_replay: bool = False
-    on: str | None = None
-    """One of `CLUSTERS`, on whose hosts the actors run."""
-    on_options: Mapping[str, object] = field(default_factory=dict)
-    detach: bool = False
-    """Whether to leave a Slurm job to itself once it is submitted."""
-    seconds_used: float | None = None
-    """For a job that was requeued: how much of the time limit has passed."""
 
 
 def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
@@ -106,41 +66,6 @@ def prepare(options: TrainOptions) -> tuple[RunSpec | None, RunFolder]:
     for command in SteeringFile(named_folder.steering).read() if named_folder else ():
         refuse_unless_allowed(command.name, options.steer)
     return spec, take_folder(options, spec.settings.env.id if spec else REMOTE)
-
-
-def check_options(options: TrainOptions) -> None:
-    """Raise `UsageError` for options that are wrong, or that contradict each other."""
-    if options.on not in (None, *CLUSTERS):
-        raise UsageError(f"cannot train on {options.on!r}: {suggest(str(options.on), CLUSTERS)}")
-    if options.on_options and not options.on:
-        raise UsageError("--on-option is for a cluster: add --on ray or --on slurm")
-    if options.detach and options.on != "slurm":
-        raise UsageError("--detach is for --on slurm")
-    if options.on and options.serial:
-        raise UsageError(f"a serial run is one process, and cannot be spread with --on {options.on}: leave one out")
-    if options.url:
-        server = connection_options(options.url)
-        if options.on and not (server.get("password") or server.get("ssl_certfile")):
-            raise UsageError(
-                "a server that a cluster's hosts reach must have a password: put it in APEX_REDIS_URL, "
-                "or name no server, and apex starts one"
-            )
-    else:
-        find_server()
-    if options.name is not None:
-        check_name(options.name)
-    if options.on == "ray":
-        check_ray(options.on_options)
-
-
-def take_folder(options: TrainOptions, env_id: str) -> RunFolder:
-    """Lock the folder that the options name, or else a new one."""
-    folder = RunFolder(options.out or _new_folder(env_id))
-    if folder.label() is None:
-        folder.check_owner(None, options.name or "")  # Before a private server could take its files for its own.
-    if not folder.try_lock("train"):
-        raise UsageError(f"another `apex train` is running in {folder.path}: choose another --out")
-    return folder
 
 
 def run_training(
@@ -186,7 +111,7 @@ def run_training(
         add_demos(folder, options.demos, spec, clip_actions=options.clip_actions, stop=stop)
         show = stack.enter_context(open_view(output))
         if options.serial:
-            _run_serially(spec, store, name, folder, options, stop, show, on_progress)
+            run_serially(spec, store, name, folder, options, stop, show, on_progress)
         else:
 
             def should_stop() -> bool:
@@ -322,49 +247,6 @@ def _failure_recorded(folder: RunFolder, address: RunAddress) -> Iterator[None]:
         raise
 
 
-def _run_serially(
-    spec: RunSpec,
-    store: Store,
-    name: str,
-    folder: RunFolder,
-    options: TrainOptions,
-    stop: Stop,
-    show: View,
-    on_progress: OnProgress,
-) -> None:
-    """Run the learner and the actors by turns in this process, so that a debugger works and a seed fixes the result."""
-    from apex.actor.build import open_actor  # A supervisor does without torch.
-    from apex.learner.build import open_learner
-
-    with ExitStack() as stack:
-        learner = stack.enter_context(
-            open_learner(spec, store, name, folder, stop, scheduler=INLINE, started=first_start())
-        )
-        stack.enter_context(stop.rescuing(learner.save))
-        steps = [learner.step]
-        for actor_id in range(options.actors or 1):
-            # Each role has a `Run` of its own, as it would in a process of its own, since that carries its fence.
-            opened = open_actor(Run.open(store, name), actor_id, stop, scheduler=INLINE, steer=options.steer)
-            steps.append(stack.enter_context(opened).step)
-        run = Run.open(store, name)
-        unseen: deque[Status] = deque(maxlen=1)
-
-        def show_status() -> None:
-            status = read_status(run)
-            unseen.append(status)
-            show(status)
-
-        stack.enter_context(closing(BackgroundTasks())).add(show_status, every=0.25)
-        while not (stop.is_set() or learner.is_finished):
-            for step in steps:
-                step()
-            if unseen:
-                with boundary.in_callback():
-                    reason = on_progress(unseen.pop())
-                if reason:
-                    run.request_stop(reason)
-
-
 @contextmanager
 def _private_server(folder: RunFolder, save_every: float | None, bind: str | None) -> Iterator[PrivateServer]:
     """Serve the folder's replay. Its loss is raised in place of any other failure, which it has most likely caused."""
@@ -382,22 +264,3 @@ def _private_server(folder: RunFolder, save_every: float | None, bind: str | Non
             if failure and not isinstance(failure, UnreachableError):
                 log.warning("%s", failure)
             raise
-
-
-def default_name(folder: RunFolder) -> str:
-    label = folder.label()
-    return label.name if label else _slug(folder.path.resolve().name)[:MAX_NAME_LENGTH]
-
-
-def _new_folder(env_id: str) -> Path:
-    stem = f"{_slug(env_id)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-        with suppress(FileExistsError):
-            absolute(path).mkdir(parents=True)
-            break
-    return path
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text) or "run"

@@ -37,8 +37,9 @@ from apex.learner.loop import Learner, StopConditions, Updater
 from apex.learner.metrics import MetricsReporter
 from apex.learner.publisher import Publisher
 from apex.learner.ranks import Ranks, Vote, leading
-from apex.learner.selection import Selector, Trials
+from apex.learner.selection import Selector
 from apex.learner.sizing import check_publishable, check_size
+from apex.learner.trials import Trials
 from apex.replay.reader import Reader, fits_in_memory
 from apex.replay.sampler import Sampler
 from apex.replay.shard import Fence

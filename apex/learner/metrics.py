@@ -11,9 +11,9 @@ from apex.config.agents import AgentSettings
 from apex.core.scheduler import Rates
 from apex.learner.loop import Learner
 from apex.report.recorder import Outputs
+from apex.run.findings import mean_shares
 from apex.run.lease import Lease
 from apex.run.state import ACTOR, RunProgress
-from apex.run.status import mean_shares
 
 
 class MetricsReporter:

@@ -33,7 +33,8 @@ from apex.jit.cache import (
     packages_folder,
 )
 from apex.launch.command import own_output, until_signalled
-from apex.launch.train import TrainOptions, prepare, run_training
+from apex.launch.options import TrainOptions
+from apex.launch.train import prepare, run_training
 from apex.report.tables import read_table
 from apex.report.text import printable, size_text
 from apex.run.checkpoints import load_checkpoint

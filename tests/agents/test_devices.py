@@ -12,8 +12,9 @@ from apex.errors import UsageError
 from apex.jit import Compiler
 from apex.jit.backend import matmul_precision
 from apex.jit.tracing import trace
+from apex.launch.options import TrainOptions
 from apex.launch.planning import plan
-from apex.launch.train import TrainOptions, _default_actors, prepare
+from apex.launch.train import _default_actors, prepare
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver"
 OLD_GPU = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors might be"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import apex
-from apex.learner import selection
+from apex.learner import trials
 from apex.report.text import score_text
 from apex.run.folder import RunFolder
 from tests.support import scripted
@@ -73,7 +73,7 @@ def test_fine_tuning_never_delivers_less_than_it_began_with(train):
 
 
 def test_an_episode_that_never_ends_is_scored_over_a_stated_horizon(train, monkeypatch):
-    monkeypatch.setattr(selection, "_SHORTEST_HORIZON", 50)
+    monkeypatch.setattr(trials, "_SHORTEST_HORIZON", 50)
     results = train({"env.kwargs.length": 0, "eval.episodes": 2})
     evaluations = results.evaluations
     assert len(evaluations["score"]) >= 2 and set(evaluations["horizon"]) == {50}
@@ -82,7 +82,7 @@ def test_an_episode_that_never_ends_is_scored_over_a_stated_horizon(train, monke
 
 
 def test_episodes_that_end_late_are_neither_cut_in_training_nor_scored_in_part(train, monkeypatch):
-    monkeypatch.setattr(selection, "_SHORTEST_HORIZON", 50)
+    monkeypatch.setattr(trials, "_SHORTEST_HORIZON", 50)
     results = train({"env.kwargs.length": 175, "eval.episodes": 4})
     assert results.evaluations["horizon"][0] == 50
     assert set(results.episodes["length"]) == {175}

@@ -1,6 +1,6 @@
 import pytest
 
-from apex.run.status import find_bottleneck, mean_shares
+from apex.run.findings import find_bottleneck, mean_shares
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from apex.run.events import Event
-from apex.run.status import find_faults
+from apex.run.findings import find_faults
 
 HEALTHY = {"value": 8.0, "value_limit": 10.0, "mean_return": 3.0, "action_top_share": 0.6, "effective_share": 0.7}
 SYMPTOMS = {
