@@ -15,6 +15,7 @@ import apex
 from apex.run.connecting import RunAddress
 from apex.run.folder import RunFolder
 from apex.run.status import look_up_status
+from tests.support import level_envs
 from tests.support.nodes import LIFETIME, Network, start_ray, start_slurm
 from tests.support.processes import ENDLESS, PACED, QUICK, QUICK_SETTINGS, TOY_ENVS, read_csv, wait_for
 
@@ -38,6 +39,22 @@ for _ in range(2):
     )
     print("result:", results.reason, results.env_steps > steps + 500)
     steps = results.env_steps
+"""
+SEEDS_SCRIPT = f"""
+import math
+import sys
+import apex
+
+def curriculum(progress):
+    if not math.isnan(progress.score):
+        progress.set_attr("level", 2)
+    return progress.score == -2
+
+seeds = apex.train(
+    "Levels-v0", imports=["my_levels.py"], on=sys.argv[1], out="../run", seeds=2, steps=10**9,
+    settings={QUICK_SETTINGS | {"env.kwargs.pause": 5e-3, "actor.envs": 2}}, steer=["level"], callback=curriculum,
+)
+print("result:", [(each.folder.name, each.score) for each in seeds])
 """
 
 
@@ -159,6 +176,17 @@ def test_a_scripts_function_trains_and_resumes_and_its_callback_stops_it(request
     assert output.count("result: the callback stopped it True") == 2
     network.wait_until_nothing_is_left()
     check_that_nothing_was_lost(network)
+
+
+@pytest.mark.parametrize("on", ["ray", "slurm"])
+def test_several_seeds_train_and_each_is_steered(request, on):
+    network = request.getfixturevalue(on)
+    project = network.folder / "project"
+    shutil.copy(level_envs.__file__, project / "my_levels.py")
+    (project / "seeds.py").write_text(SEEDS_SCRIPT)
+    output = network.login.start(sys.executable, "seeds.py", on, folder=project).ends(timeout=600)
+    assert "result: [('seed-0', -2.0), ('seed-1', -2.0)]" in output
+    network.wait_until_nothing_is_left()
 
 
 def test_on_slurm_a_cancelled_job_loses_nothing(slurm):

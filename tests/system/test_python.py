@@ -167,6 +167,20 @@ def test_the_sweep_ends_a_trial_that_is_pruned_and_saves_its_run(tmp_path, monke
 
 
 @pytest.mark.full
+def test_the_sweep_trains_its_finalist_again_on_fresh_seeds(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "1", "1200"])
+    monkeypatch.setenv("CXX", "none")
+    monkeypatch.chdir(tmp_path)
+    sweep = runpy.run_path(str(EXAMPLES / "sweep.py"), run_name="__main__")
+
+    seeds = sorted((tmp_path / f"{sweep['FOLDER']}-finalists" / "0").glob("seed-*"))
+    stored = [RunFolder(seed).checkpoints.header().manifest.settings for seed in seeds]
+    assert [settings["run"]["seed"] for settings in stored] == [1, 2, 3]
+    assert {settings["agent"]["n_step"] for settings in stored} == {sweep["study"].best_params["agent.n_step"]}
+    assert "worst seed" in capsys.readouterr().out
+
+
+@pytest.mark.full
 def test_the_tutorial_runs_in_a_kernel_and_an_interrupt_saves(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(EXAMPLES / "tutorial.ipynb", 4)
