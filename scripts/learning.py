@@ -24,6 +24,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
+import gymnasium
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -54,6 +55,8 @@ class Task:
     """Whether two clients play it, one of which is killed after 20,000 steps."""
     recorded_by: str = ""
     """A module that writes demonstrations to the path that it is given."""
+    exported: bool = False
+    """Whether its ONNX export plays those episodes too. It must be a task of scripts/tasks.py with a `Dict` action."""
 
     @property
     def own_seeds(self) -> range:
@@ -108,7 +111,7 @@ TASKS = {
     "panel": Task("Panel-v0", 18, 100_000, options=OURS, greedy=100),
     "dials": Task("Dials-v0", 18, 100_000, options=OURS, greedy=100),
     "signal": Task("Signal-v0", 18, 60_000, options=OURS, greedy=50),
-    "gantry": Task("Gantry-v0", 1.35, 60_000, options=OURS, greedy=1000),
+    "gantry": Task("Gantry-v0", 1.35, 60_000, options=OURS, greedy=1000, exported=True),
     "cartpole-own": Task("CartPole-v1", 475, 100_000, seeds=10, window=20, greedy=30),
     "cartpole-large": Task("CartPoleInLargeUnits-v0", 475e3, 100_000, window=20, options=OURS, greedy=30),
     "cartpole-small": Task("CartPoleInSmallUnits-v0", 475e-3, 100_000, window=20, options=OURS, greedy=30),
@@ -196,6 +199,28 @@ def greedy_mean(task: Task, folder: Path) -> float | None:
     command = [sys.executable, "-m", "apex", "eval", str(folder), f"--episodes={task.greedy}", "--json", *imports]
     score = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return score["mean"] if task.column == "return" else score["extras"][task.column]
+
+
+def exported_mean(task: Task, folder: Path) -> float:
+    import onnxruntime
+
+    path = folder / "policy.onnx"
+    path.unlink(missing_ok=True)
+    subprocess.run([sys.executable, "-m", "apex", "policy", "export", folder, path], check=True, capture_output=True)
+    session = onnxruntime.InferenceSession(path)
+    parts = [output.name.removeprefix("action/") for output in session.get_outputs()]
+    env = gymnasium.make(f"scripts.tasks:{task.env}")
+    total = 0.0
+    for seed in range(task.greedy):
+        observation, _ = env.reset(seed=seed)
+        is_over = False
+        while not is_over:
+            outputs = session.run(None, {"observation": observation[None]})
+            action = {part: batch[0] for part, batch in zip(parts, outputs, strict=True)}
+            observation, reward, terminated, truncated, _ = env.step(action)
+            total += float(reward)
+            is_over = terminated or truncated
+    return total / task.greedy
 
 
 @contextmanager
@@ -313,6 +338,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     for name in names:
         print(table_row(TASKS[name], [results[job] for job in jobs if job[0] == name]))
+    for name, seed in jobs:
+        if TASKS[name].exported:
+            print(f"{name}, seed {seed}, as ONNX: {exported_mean(TASKS[name], arguments.out / f'{name}-{seed}'):.3f}")
     draw(names, arguments.out)
 
 
