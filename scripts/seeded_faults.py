@@ -129,7 +129,7 @@ FAULTS = [
     Fault(
         "best-not-kept",
         "learner/selection.py",
-        "if score and (rival is None or score.rank >= rival.rank):",
+        "if score and not (rival and rival.beats(score)):",
         "if score:",
         "learner/test_selection.py",
     ),

@@ -1,7 +1,7 @@
 """The actor's side of evaluations: it plays the learner's candidates between the episodes that explore."""
 
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -56,6 +56,7 @@ class ActorPolicy:
         """The episodes of this trial that each environment has begun."""
         self._ages = np.zeros(envs, int)
         self._returns = np.zeros(envs)
+        self._last_rewards = np.zeros(envs)
         self._is_lent = np.zeros(envs, bool)
         self._lent_at: dict[int, int] = {}
         """The age at which the candidate got each environment that it has now."""
@@ -101,6 +102,7 @@ class ActorPolicy:
         if self._trial:
             self._greedy.observe(step)
             self._returns[step.env_ids] += step.rewards
+            self._last_rewards[step.env_ids] = step.rewards
             self._lent_steps[step.env_ids] += self._is_lent[step.env_ids]
         if self.agents == 1 and step.steps < len(step.valid):  # Waiting for a reset is no part of an episode.
             self._ages[step.env_ids[~step.valid]] -= 1
@@ -197,7 +199,9 @@ class ActorPolicy:
         for episode in episodes if self._lent_at else ():
             if episode.env in self._lent_at:
                 # If the candidate took it over midway, only its end is the candidate's.
-                self.played.append(self._played_so_far(episode.env) if self._lent_at[episode.env] else episode)
+                played = self._played_so_far(episode.env) if self._lent_at[episode.env] else episode
+                last_reward = float(self._last_rewards[self._ids_of(episode.env)].min())
+                self.played.append(replace(played, last_reward=last_reward))
                 self._take_back(episode.env)
         if self.agents > 1:
             env_ids = env_ids[:, None] + np.arange(self.agents)

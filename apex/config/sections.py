@@ -270,7 +270,8 @@ class EvalSettings:
     Higher is better."""
     horizon: Annotated[Count | None, Tag.OPERATING | Tag.SCORING] = None
     """The steps after which an evaluation's episode is scored as it stands. Unset, only an environment without a time
-    limit has one: 1,000, doubled until it is twice what nine in ten training episodes take."""
+    limit has one: 1,000, doubled until it is twice what nine in ten training episodes take. Where each step
+    costs and only a failure ends an episode, it stays."""
     epsilon: Annotated[Share, Tag.OPERATING | Tag.SCORING] = 0.0
     """The chance of a random action in evaluations. Noisy layers use their mean weights."""
 

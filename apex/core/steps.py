@@ -49,6 +49,8 @@ class Episode:
     extras: dict[str, float] = field(default_factory=dict)
     is_whole: bool = True
     """Otherwise it is a stretch of an episode that may never end."""
+    last_reward: float = 0.0
+    """Of several agents, the lowest. Only a trial's episodes tell it."""
 
 
 class Relabelling(NamedTuple):

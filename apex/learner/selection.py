@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from apex.config.settings import Settings
 from apex.core.scores import evaluation_row, metric_values, with_interval
@@ -60,6 +61,7 @@ class Selector:
         self.is_done = False
         self._lease = lease
         self._settings = settings.eval
+        self._gamma = settings.agent.gamma
         self._goal = math.inf if settings.run.stop_at_return is None else settings.run.stop_at_return
         self._trials = trials
         self._checkpointer = checkpointer
@@ -157,7 +159,7 @@ class Selector:
         score = yield from self._judge(final)
         if score and self.score != self._best_score:
             yield from self._score_best_again()
-            if self._best_score and score.rank > self._best_score.rank:  # The best one had won by luck.
+            if self._best_score and score.beats(self._best_score):  # The best one had won by luck.
                 self._keep(final, score)
                 yield from self._score_best_again()
         if score:
@@ -174,16 +176,19 @@ class Selector:
             return self._best.score
         score = yield from self._evaluate(candidate)
         rival = self._best_score
-        if score and rival and score.rank >= rival.rank and score.ci_low < rival.mean:
+        if score and rival and not rival.beats(score) and score.ci_low < rival.mean:
             score = yield from self._evaluate(candidate, previous=score)
-        if score and (rival is None or score.rank >= rival.rank):
+        if score and not (rival and rival.beats(score)):
             self._keep(candidate, score)
         return score
 
     def _check_best(self) -> Iterator[None]:
         """Play the best again if its score is missing, is of another horizon, or would end the run unconfirmed."""
         score = self._best_score
-        self._trials.widen_horizon(at_least=(score.horizon or 0) if score else 0)
+        self._trials.widen_horizon(
+            at_least=(score.horizon or 0) if score else 0,
+            ends_are_failures=self.score is not None and self.score.failure_reward is not None,
+        )
         if self._best and (score is None or score.horizon not in (None, self._trials.horizon)):
             self._best = replace(self._best, score=None)
             yield from self._score_best_again()
@@ -220,6 +225,8 @@ class Selector:
             learner_steps=counters.learner_steps,
             previous_mean=previous.mean if previous else None,
             steered=self._steered,
+            failure_reward=self._failure_reward(episodes),
+            value_of_going_on=self._value_of_going_on(episodes),
         )
         self.score = score
         row |= {"env_steps": score.env_steps, "learner_steps": score.learner_steps, "score": score.mean}
@@ -232,6 +239,19 @@ class Selector:
         self._lease.report(None, stream="evaluations", events=[row])
         self._lease.publish(scores_state(score, self._best_score))
         return score
+
+    def _failure_reward(self, episodes: list[Episode]) -> float | None:
+        ended = [each for each in episodes if each.length != self._trials.horizon]
+        if not ended:
+            return self.score.failure_reward if self.score else None
+        are_failures = self._settings.metric == "return" and all(map(_ends_with_a_penalty, ended))
+        return max(each.last_reward for each in ended) if are_failures else None
+
+    def _value_of_going_on(self, episodes: list[Episode]) -> float | None:
+        cut = [each for each in episodes if each.length == self._trials.horizon]
+        if 2 * len(cut) <= len(episodes):
+            return None
+        return fmean(each.score for each in cut) / max(1, (1 - self._gamma) * cut[0].length)
 
     def _metric_values(self, episodes: list[Episode]) -> list[float]:
         metric = self._settings.metric
@@ -256,3 +276,9 @@ class Selector:
     @property
     def _best_score(self) -> Score | None:
         return self._best.score if self._best else None
+
+
+def _ends_with_a_penalty(episode: Episode) -> bool:
+    """Whether its steps cost, and the last one over twice as much as the others did on average."""
+    usual = (episode.score - episode.last_reward) / max(1, episode.length - 1)
+    return episode.last_reward < 2 * usual < 0

@@ -5,10 +5,9 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence, Sized
+from collections.abc import Generator, Mapping, Sized
 from dataclasses import replace
 from itertools import cycle, islice
-from statistics import fmean
 from typing import Any
 
 from apex.config.sections import REMOTE
@@ -56,12 +55,19 @@ class Trials:
     def horizon(self) -> int | None:
         return self._settings.horizon or self._endless_after
 
-    def widen_horizon(self, *, at_least: int = 0) -> None:
+    def widen_horizon(self, *, at_least: int = 0, ends_are_failures: bool = False) -> None:
+        """Keep the horizon at twice the length within which nine in ten training episodes have ended.
+
+        The longest one would not do: where only a failure ends an episode, a rare one is of any length. If each step
+        costs there too, the horizon stays, since over a wider one the policy that fails soonest would score best.
+        """
         if self._endless_after is None:
             return
-        episodes = [event.data for event in self._run.latest_events("episodes", RETURN_WINDOW)]
-        needed = max(at_least, needed_horizon(episodes, self._endless_after))
-        while self._endless_after < needed:
+        is_held = ends_are_failures and not self._settings.horizon
+        episodes = [] if is_held else self._run.latest_events("episodes", RETURN_WINDOW)
+        lengths = sorted(episode.data["length"] for episode in episodes)
+        usual = lengths[math.ceil(0.9 * len(lengths)) - 1] if lengths else 0
+        while self._endless_after < max(at_least, 2 * usual):
             self._endless_after *= 2
 
     def play(self, weights: Tensors, count: int, *, is_final: bool) -> Generator[None, None, list[Episode] | None]:
@@ -114,20 +120,6 @@ class Trials:
         left = count - kept.total()
         takers = sorted(players, key=lambda name: kept[name])[: math.ceil(left / self._envs_per_actor)]
         return dict(kept + Counter(islice(cycle(takers), left)))
-
-
-def needed_horizon(episodes: Sequence[Mapping[str, Any]], horizon: int) -> int:
-    """Twice the length within which nine in ten of these training episodes have ended.
-
-    The longest one would not do: where only a failure ends an episode, a rare one is of any length. And where longer
-    episodes return less, as when each step costs, a wider horizon would favour the policy that fails soonest.
-    """
-    long = [episode["return"] for episode in episodes if 2 * episode["length"] > horizon]
-    short = [episode["return"] for episode in episodes if 2 * episode["length"] <= horizon]
-    if not long or (short and fmean(long) < fmean(short)):
-        return horizon
-    lengths = sorted(int(episode["length"]) for episode in episodes)
-    return max(horizon, 2 * lengths[math.ceil(0.9 * len(lengths)) - 1])
 
 
 def _is_about(heartbeat: dict[str, Any], trial: Trial) -> bool:

@@ -48,14 +48,30 @@ class Score:
     """The mean of the trial before, if it was of the same weights."""
     steered: int = 0
     """How many commands the environments had been given. Scores with different counts are of different tasks."""
+    failure_reward: float | None = None
+    """If steps cost and every end had a penalty on top, the mildest. A trial without an end keeps the last one's."""
+    value_of_going_on: float | None = None
+    """If most episodes reached the horizon, the discounted return of playing on for ever at their mean reward."""
 
     def confirms(self, goal: float) -> bool:
         """Whether two trials in a row have reached the goal. One alone may have been lucky."""
         return self.previous_mean is not None and min(self.mean, self.previous_mean) >= goal
 
+    def beats(self, other: "Score") -> bool:
+        """Whether its policy is the better one. Of two that tie, neither beats the other."""
+        if self._outlasts(other) or other._outlasts(self):
+            return self._outlasts(other)
+        return self._rank > other._rank
+
+    def _outlasts(self, other: "Score") -> bool:
+        """Whether it goes on where the other fails. Where each step costs, failing early may have the higher return."""
+        if self.value_of_going_on is None or other.value_of_going_on is not None or other.failure_reward is None:
+            return False
+        return other.failure_reward < self.value_of_going_on < 0
+
     @property
-    def rank(self) -> tuple[float, float, float]:
-        """Orders scores, the best last. Of two that tie, the one that needs less help wins, then the higher return."""
+    def _rank(self) -> tuple[float, float, float]:
+        """Of two equal means, the one that needs less help wins, and then the higher return."""
         return self.mean, -self.intervention_share, self.mean_return
 
 

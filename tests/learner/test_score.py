@@ -20,10 +20,10 @@ FALLING = {"scripted.first": 1.0, "scripted.last": -1.0}
 def train(tmp_path, url, name):
     """About 130 updates in 2,400 steps, with a candidate every 400."""
 
-    def train(settings=None, *, out="run", steps=2400, **options):
+    def train(settings=None, *, env="Dial-v0", out="run", steps=2400, **options):
         settings = SMALL | {"agent.kind": "scripted", "eval.every": 400} | (settings or {})
         where = {"out": tmp_path / out, "redis": url, "run": f"{name}-{out}"}
-        return apex.train("Dial-v0", settings=settings, steps=steps, serial=True, **where, **options)
+        return apex.train(env, settings=settings, steps=steps, serial=True, **where, **options)
 
     return train
 
@@ -87,6 +87,25 @@ def test_episodes_that_end_late_are_neither_cut_in_training_nor_scored_in_part(t
     assert results.evaluations["horizon"][0] == 50
     assert set(results.episodes["length"]) == {175}
     assert results.score == apex.evaluate(results.folder).mean == 175
+
+
+@pytest.mark.parametrize("first", [-0.9, 0.9])
+@pytest.mark.parametrize(("ending", "delivered"), [(-20.0, -50), (-5.0, -7)])
+def test_a_policy_that_goes_on_beats_one_whose_end_is_worse_than_going_on(train, monkeypatch, first, ending, delivered):
+    """Going on is worth -10 at this gamma."""
+    monkeypatch.setattr(trials, "_SHORTEST_HORIZON", 50)
+    settings = {"scripted.first": first, "scripted.last": -first, "agent.gamma": 0.9, "eval.episodes": 2}
+    results = train(settings | {"env.kwargs.ending": ending, "eval.horizon": 50}, env="Ledge-v0")
+    assert set(results.evaluations["score"]) == {ending - 2, -50}
+    assert results.score == apex.evaluate(results.folder).mean == delivered
+
+
+@pytest.mark.parametrize(("ending", "stays"), [(-20.0, True), (-1.0, False)])
+def test_the_horizon_stays_only_where_episodes_end_with_a_penalty(train, monkeypatch, ending, stays):
+    monkeypatch.setattr(trials, "_SHORTEST_HORIZON", 50)
+    settings = {"scripted.first": -0.9, "scripted.last": 0.9, "eval.episodes": 2}
+    results = train(settings | {"env.kwargs": {"ending": ending, "length": 175}}, env="Ledge-v0")
+    assert (results.evaluations["score"].min() > -175) == stays
 
 
 def test_the_metric_decides_which_policy_is_best(train, tmp_path, url, name):

@@ -29,6 +29,7 @@ def run(true_means, rng, goal=None):
     saved, ignore = [], lambda *arguments, **options: None
     checkpointer = Mock(snapshot=snapshot, save_best=saved.append, is_scored=lambda progress: False)
     settings = SimpleNamespace(eval=EvalSettings(every=1000), run=replace(RunSettings(), stop_at_return=goal))
+    settings.agent = SimpleNamespace(gamma=0.99)
     selector = Selector(
         SimpleNamespace(report=ignore, publish=ignore),
         settings,

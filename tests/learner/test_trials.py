@@ -6,7 +6,7 @@ import pytest
 from apex.config.settings import Settings
 from apex.core.scheduler import THREADED
 from apex.learner import trials as module
-from apex.learner.trials import Trials, needed_horizon
+from apex.learner.trials import Trials
 from tests.support.runs import claim, create_run
 
 WEIGHTS = {"weight": np.arange(3.0)}
@@ -64,19 +64,3 @@ def test_a_final_trial_is_given_up_without_an_actor_that_can_play(run, monkeypat
     monkeypatch.setattr(module, "_SECONDS_WITHOUT_ACTOR", -1)
     claim(run, "actor 0").report({"is_idle": True})
     assert result_of(open_trial(run, is_final=True)) is None
-
-
-@pytest.mark.parametrize(
-    ("lengths", "reward", "needed"),
-    [
-        ([], 1, 1000),
-        ([100] * 9 + [9000], 1, 1000),
-        ([100] * 5 + [3000] * 5, 1, 6000),
-        ([100] * 5 + [3000] * 5, 0, 6000),
-        ([100] * 5 + [3000] * 5, -1, 1000),
-        ([3000] * 10, -1, 6000),
-    ],
-)
-def test_the_horizon_holds_the_usual_episode_unless_that_would_favour_failing_early(lengths, reward, needed):
-    episodes = [{"length": length, "return": reward * length} for length in lengths]
-    assert needed_horizon(episodes, 1000) == needed

@@ -33,6 +33,22 @@ class Dial(gymnasium.Env):
         return np.zeros(1, np.float32), self._gain * float(action[0]), self._t == self._length, False, info
 
 
+class Ledge(Dial):
+    """Each step costs 1. Three greedy actions under 0, or `length` steps, end it with the reward `ending`."""
+
+    def __init__(self, ending, length=0):
+        super().__init__(length)
+        self._ending = ending
+        self._slips = 0
+
+    def step(self, action):
+        self._t += 1
+        self._slips = self._slips + 1 if EXPLORING < action[0] < 0 else 0
+        ends = self._slips == 3 or self._t == self._length
+        self._slips %= 3
+        return np.zeros(1, np.float32), self._ending if ends else -1.0, ends, False, {}
+
+
 class Scripted(Agent):
     """Its greedy action goes in a straight line from `first` to `last`, over 100 updates."""
 
@@ -62,3 +78,4 @@ class Scripted(Agent):
 
 apex.register_agent("scripted", Scripted)
 gymnasium.register("Dial-v0", Dial)
+gymnasium.register("Ledge-v0", Ledge)
