@@ -122,7 +122,7 @@ FAULTS = [
     Fault(
         "priorities-not-written",
         "learner/loop.py",
-        "self.dataset.update_priorities(batches, priorities)",
+        "self.dataset.update_priorities(batches, priorities.clip(min=self.replay.priority_floor))",
         "pass",
         "learner/test_loop.py",
     ),
