@@ -56,7 +56,7 @@ class Task:
     recorded_by: str = ""
     """A module that writes demonstrations to the path that it is given."""
     exported: bool = False
-    """Whether its ONNX export plays those episodes too. It must be a task of scripts/tasks.py with a `Dict` action."""
+    """Whether its ONNX export plays as many episodes. It must be a task of scripts/tasks.py with a `Dict` action."""
 
     @property
     def own_seeds(self) -> range:
