@@ -6,7 +6,8 @@ from apex.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from apex.agents.registry import register_agent
-    from apex.api import compare, evaluate, train
+    from apex.api.evaluating import compare, evaluate
+    from apex.api.training import train
     from apex.config.encoders import register_encoder
     from apex.demos.recording import Recorder
     from apex.envs.wrappers import register_wrapper
@@ -30,13 +31,13 @@ __getattr__ = lazy_names(
     __name__,
     Progress="progress",
     Recorder="demos.recording",
-    compare="api",
-    evaluate="api",
+    compare="api.evaluating",
+    evaluate="api.evaluating",
     load_policy="tools.load_policy",
     register_agent="agents.registry",
     register_encoder="config.encoders",
     register_wrapper="envs.wrappers",
-    train="api",
+    train="api.training",
 )
 
 

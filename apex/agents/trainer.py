@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from apex.agents.networks.encoders import Encoder
 from apex.agents.networks.statistics import RewardStatistics
 from apex.agents.networks.weights import export_weights, load_weights
 from apex.agents.optimizer import Gradients, Optimizer
+from apex.agents.transfers import PendingResult, in_one_upload, to_device
 from apex.agents.weight_control import WeightControl
 from apex.config.agents import AgentSettings, OptimizerSettings
 from apex.core.arrays import AVERAGE_PREFIX, STATISTICS, WEIGHTS_PREFIX, Array, Tensors, with_prefix
@@ -73,7 +74,7 @@ class Trainer:
 
     def update(
         self, data: Mapping[str, Array | Tensor], weights: Array, first_step: int, ids: Array | None = None
-    ) -> "PendingResult":
+    ) -> PendingResult:
         """Take one update on each of K batches, exactly as K calls with one batch would.
 
         `data` has a column of [K, B, ...] for each field's path, and `weights` the importance weights, [K, B].
@@ -82,7 +83,7 @@ class Trainer:
         steps = range(first_step, first_step + len(weights))
         rates = np.array([[each.learning_rate(step) for each in self._optimizers.values()] for step in steps])
         paths = list(data)
-        columns = _in_one_upload([np.array(steps, np.int64), rates.astype(np.float32), weights], self.device)
+        columns = in_one_upload([np.array(steps, np.int64), rates.astype(np.float32), weights], self.device)
         columns += [to_device(values, self.device) for values in data.values()]
         result = PendingResult(rates[:, 0].tolist())
         for start, stop, due in self._stretches(steps):
@@ -290,68 +291,6 @@ class Trainer:
         """Go on from weights alone, without the rest of the state."""
         for network in (self.online, self.target):
             load_weights(network, weights, optional=self._unpublished)
-
-
-class PendingResult:
-    """The priorities and metrics of K updates. Until it `is_ready`, reading it waits for the GPU, once for all K."""
-
-    def __init__(self, learning_rates: list[float]) -> None:
-        self._learning_rates = learning_rates
-        self._updates: list[tuple[Tensor, list[str]]] = []
-        self._copied: torch.Event | None = None
-
-    def add(self, values: Tensor, metric_names: list[str]) -> None:
-        """Start to bring an update's priorities and metrics to the host, before the next one overwrites them."""
-        on_host = values if values.is_cpu else values.to("cpu", non_blocking=values.is_cuda)
-        self._updates.append((on_host, metric_names))
-        if values.is_cuda:
-            self._copied = torch.cuda.current_stream(values.device).record_event()
-
-    @property
-    def is_ready(self) -> bool:
-        return self._copied is None or bool(self._copied.query())
-
-    @property
-    def priorities(self) -> Array:
-        """[K, B]"""
-        return self._results[0]
-
-    @property
-    def metrics(self) -> list[dict[str, float]]:
-        """One dict for each update."""
-        return self._results[1]
-
-    @cached_property
-    def _results(self) -> tuple[Array, list[dict[str, float]]]:
-        if self._copied:
-            self._copied.synchronize()
-        priorities, metrics = [], []
-        for (tensor, names), learning_rate in zip(self._updates, self._learning_rates, strict=True):
-            values = tensor.numpy()
-            priorities.append(values[: -len(names)])
-            metrics.append(dict(zip(names, values[-len(names) :].tolist(), strict=True)))
-            metrics[-1]["learning_rate"] = learning_rate
-        return np.array(priorities), metrics
-
-
-def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
-    """Copy an array to the device by way of pinned memory. From other memory, the copy would wait for the GPU."""
-    if isinstance(values, Tensor):
-        return values
-    tensor = torch.from_numpy(values)
-    if device.type == "cpu":
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def _in_one_upload(arrays: list[Array], device: torch.device) -> list[Tensor]:
-    """`to_device` for several arrays, as one copy of their bytes. Those with wider elements must come first."""
-    on_host = [torch.from_numpy(array) for array in arrays]
-    if device.type == "cpu":
-        return on_host
-    joined = to_device(np.concatenate([array.ravel().view(np.uint8) for array in arrays]), device)
-    pieces = joined.split_with_sizes([array.nbytes for array in arrays])
-    return [piece.view(like.dtype).view(like.shape) for piece, like in zip(pieces, on_host, strict=True)]
 
 
 def _first_batch(paths: list[str], columns: Sequence[Tensor]) -> Tree:

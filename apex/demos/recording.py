@@ -23,7 +23,8 @@ from apex.core.arrays import Array
 from apex.core.files import absolute, is_locked, lock, replacing, writing
 from apex.core.process import Parent, Subprocess
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.convert import describe, executed_action, may_be_masked, observe, reward_of
+from apex.envs.convert import executed_action, observe, reward_of
+from apex.envs.gym_spaces import describe, may_be_masked
 from apex.envs.wrappers import MaskFromMethod
 from apex.errors import FormatError, UsageError, check_format
 from apex.replay.npz import write_column

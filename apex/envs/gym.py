@@ -13,9 +13,10 @@ from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import EnvironmentSpec
 from apex.core.steps import TimeStep
-from apex.envs.convert import describe, executed_action, observe, reward_of
+from apex.envs.convert import executed_action, observe, reward_of
 from apex.envs.failing import HangCount, RestartingEnv, cause_of, one_simulator
 from apex.envs.goals import Hindsight, Relabeller, has_goals
+from apex.envs.gym_spaces import describe
 from apex.envs.isolation import Env, Generators, boundary, close_all
 from apex.envs.multi_agent import MultiAgentAdapter, MultiAgentEnv
 from apex.envs.native import NativeAdapter, NativeEnv

@@ -18,7 +18,7 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from apex.envs.convert import map_floats
+from apex.envs.gym_spaces import map_floats
 from apex.envs.isolation import Env, Generators, keeping_generators
 from apex.envs.watchdog import FAILURES
 from apex.errors import UsageError

@@ -19,12 +19,13 @@ from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.arrays import Array
 from apex.core.lazy import install_hint
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.convert import ListOrTuple, may_be_masked
 from apex.envs.failing import refuse_if_lasting
 from apex.envs.goals import Hindsight
 from apex.envs.gym import GymEnvs
+from apex.envs.gym_spaces import may_be_masked
 from apex.envs.isolation import CodeBundle, Env, close_all, close_idle_envs, idle_envs, imported_so_far, release
 from apex.envs.layers import OBSERVATION_NORMALIZER, dropped_wrappers, without_statistics
+from apex.envs.lookalikes import ListOrTuple
 from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.native import NativeEnv
 from apex.envs.parallel import ParallelEnvs

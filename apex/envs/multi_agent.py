@@ -14,7 +14,8 @@ from apex.config.sections import EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import Episode, TimeStep
-from apex.envs.convert import describe, executed_action, observe, reward_of
+from apex.envs.convert import executed_action, observe, reward_of
+from apex.envs.gym_spaces import describe
 from apex.envs.isolation import Env
 from apex.envs.vector import EpisodeStatistics, check_no_late_mask, checked, env_action
 from apex.errors import UsageError

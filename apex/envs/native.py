@@ -24,7 +24,8 @@ from apex.envs.batches import (
     stacked,
     to_numpy,
 )
-from apex.envs.convert import INTERVENTION, describe, executed_action
+from apex.envs.convert import INTERVENTION, executed_action
+from apex.envs.gym_spaces import describe
 from apex.envs.isolation import Env
 from apex.envs.layers import refuse_vector_statistics
 from apex.envs.pools import check_pool, is_pool, reseeded

@@ -11,7 +11,9 @@ from apex.config.sections import SUCCESS, EnvSettings
 from apex.core.arrays import Array
 from apex.core.spaces import MASK, EnvironmentSpec
 from apex.core.steps import INTERVENTION_SHARE, Episode, TimeStep
-from apex.envs.convert import NO_MIXED_MASKS, DiscreteAction, numbers_in
+from apex.envs.convert import numbers_in
+from apex.envs.gym_spaces import NO_MIXED_MASKS
+from apex.envs.lookalikes import DiscreteAction
 
 STEP_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 

@@ -13,16 +13,8 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete, Tuple
 
 from apex.core.actions import flatten_mask
 from apex.core.spaces import MASK, EnvironmentSpec
-from apex.envs.convert import (
-    INTERVENTION,
-    describe_actions,
-    has_discrete_part,
-    is_continuous,
-    map_floats,
-    may_be_masked,
-    numbers_in,
-    reward_of,
-)
+from apex.envs.convert import INTERVENTION, numbers_in, reward_of
+from apex.envs.gym_spaces import describe_actions, has_discrete_part, is_continuous, map_floats, may_be_masked
 from apex.envs.isolation import Env
 from apex.errors import UsageError, unknown
 

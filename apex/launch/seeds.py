@@ -21,7 +21,7 @@ from apex.core.signals import Stop
 from apex.envs.arranging import is_numbered
 from apex.envs.isolation import CodeBundle, close_idle_envs, import_user_code
 from apex.errors import ApexError, UsageError
-from apex.launch import slurm_job, train
+from apex.launch import submitting, train
 from apex.launch.command import own_output, until_signalled
 from apex.launch.launchers import Forwarder, show_line
 from apex.launch.options import TrainOptions, check_options, default_name, take_folder
@@ -43,7 +43,7 @@ _BYTES_PER_RUN = 1_500_000_000
 
 def runner_of(options: TrainOptions) -> ModuleType:
     """The module whose `prepare` and `run_training` make one run."""
-    return slurm_job if options.on == "slurm" else train
+    return submitting if options.on == "slurm" else train
 
 
 def begun_in(path: Path | None) -> dict[int, RunFolder]:
@@ -99,7 +99,7 @@ def prepare(options: TrainOptions, count: int | None, at_once: int | None) -> Pl
     if env_id == REMOTE:
         raise UsageError("clients play in one run: train each seed by itself, with --seed")
     if options.on == "slurm":
-        slurm_job.check_submission(replace(options, overrides=for_new_seeds, out=None))
+        submitting.check_submission(replace(options, overrides=for_new_seeds, out=None))
     else:
         spec = plan_offline(overrides_of(numbers[0]), begun.get(numbers[0]), steps_here=options.steps_here)
         close_idle_envs()  # The one that was probed may hold a robot, a port or a licence.

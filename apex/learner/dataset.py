@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from apex.agents.trainer import to_device
+from apex.agents.transfers import to_device
 from apex.core.arrays import IMITATED, Array
 from apex.core.scheduler import Scheduler
 from apex.replay.reader import Columns, Stacks

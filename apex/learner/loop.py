@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apex.agents.trainer import PendingResult, Trainer
+from apex.agents.trainer import Trainer
+from apex.agents.transfers import PendingResult
 from apex.config.sections import ReplaySettings, RunSettings
 from apex.core.arrays import Array, DivergedError
 from apex.core.scheduler import BackgroundTasks, Stopwatch, Waiting

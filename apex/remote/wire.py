@@ -18,7 +18,7 @@ from gymnasium import Space, spaces
 from apex.client import MAX_HEADER_BYTES, PROTOCOL, QUEUE_SECONDS, queue_key
 from apex.config.sections import EnvSettings
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.convert import describe
+from apex.envs.gym_spaces import describe
 from apex.errors import StoreError, UnreachableError
 from apex.replay.blocks import MAX_ITEM_BYTES
 from apex.store.connection import Store

@@ -15,9 +15,9 @@ from apex.config.schema import Tag
 from apex.config.sections import EnvSettings
 from apex.config.settings import Settings, tags_of
 from apex.config.sources import Overrides
-from apex.envs.convert import DiscreteAction
 from apex.envs.failing import HangCount, RestartingEnv
 from apex.envs.isolation import Env, boundary, close_all, import_user_code
+from apex.envs.lookalikes import DiscreteAction
 from apex.envs.make import Builder
 from apex.envs.multi_agent import MultiAgentEnv
 from apex.envs.native import NativeEnv

@@ -3,7 +3,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from apex.actor.outbox import ActorStatistics, ObtainedReturns
-from apex.envs.convert import describe_actions
+from apex.envs.gym_spaces import describe_actions
 from tests.support.episodes import Ending, time_step
 
 

@@ -9,7 +9,8 @@ from apex.core.spaces import EnvironmentSpec
 from apex.demos.loading import import_into
 from apex.demos.recording import Recorder
 from apex.envs.batches import env_actions
-from apex.envs.convert import INTERVENTION, describe, describe_actions, executed_action, observe
+from apex.envs.convert import INTERVENTION, executed_action, observe
+from apex.envs.gym_spaces import describe, describe_actions
 from apex.envs.vector import check_no_late_mask
 from apex.envs.wrappers import DiscretizeBoxes
 from apex.errors import UsageError

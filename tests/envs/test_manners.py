@@ -16,9 +16,11 @@ from gymnasium.spaces import Box, Dict, Discrete, Sequence, Text
 from apex.config.sections import AtariSettings, EnvSettings
 from apex.core.spaces import EnvironmentSpec
 from apex.envs import isolation
-from apex.envs.convert import DiscreteAction, ListOrTuple, describe, observe
+from apex.envs.convert import observe
 from apex.envs.failing import FailureCount
+from apex.envs.gym_spaces import describe
 from apex.envs.isolation import isolate_global_state
+from apex.envs.lookalikes import DiscreteAction, ListOrTuple
 from apex.envs.make import make_envs
 from apex.errors import ApexError, UsageError
 

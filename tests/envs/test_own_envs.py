@@ -9,7 +9,8 @@ from apex.config.sections import AtariSettings, EnvSettings
 from apex.config.settings import Settings
 from apex.config.sources import Overrides, read_file, to_toml
 from apex.core.spaces import EnvironmentSpec
-from apex.envs.convert import describe, observe
+from apex.envs.convert import observe
+from apex.envs.gym_spaces import describe
 from apex.envs.make import make_envs
 from apex.errors import UsageError
 from apex.launch.planning import plan

@@ -6,8 +6,8 @@ import pytest
 
 import apex
 from apex.errors import ApexError, StoreError, UsageError
+from apex.launch.sbatch import sbatch_options
 from apex.launch.slurm import slurm
-from apex.launch.slurm_job import _sbatch_options
 from apex.store.connection import Store
 from apex.store.private_server import PrivateServer
 from apex.store.server import network_url, network_url_file
@@ -36,7 +36,7 @@ def test_bad_options_are_refused_before_anything_is_made(tmp_path, options, caus
 
 @pytest.mark.parametrize(("time", "margin"), [(2, 30), ("4:00", 60), ("0:08:00", 120), ("0-0:10", 150), ("1-12", 300)])
 def test_a_job_is_warned_in_time_to_save_and_a_short_one_keeps_most_of_its_time(time, margin):
-    assert _sbatch_options({"time": time})["signal"] == f"B:USR2@{margin}"
+    assert sbatch_options({"time": time})["signal"] == f"B:USR2@{margin}"
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_job_is_warned_in_time_to_save_and_a_short_one_keeps_most_of_its_time(
     ],
 )
 def test_a_job_takes_whole_nodes_unless_it_names_its_size(given, exclusive, memory):
-    options = _sbatch_options(given)
+    options = sbatch_options(given)
     assert (options.get("exclusive"), options.get("mem")) == (exclusive, memory)
 
 

@@ -13,7 +13,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from apex import client as client_module
 from apex.client import Client, RefusedError, RunEndedError, ending_note, queue_key
 from apex.config.settings import Settings
-from apex.envs.convert import describe, observe
+from apex.envs.convert import observe
+from apex.envs.gym_spaces import describe
 from apex.remote.open_episodes import OpenEpisodes
 from apex.remote.wire import Mailbox
 from apex.run.lease import announce_ending

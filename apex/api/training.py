@@ -1,24 +1,24 @@
-"""The Python calls `apex.train`, `apex.evaluate` and `apex.compare`: the commands `apex train` and `apex eval`."""
+"""`apex.train`."""
 
 import importlib.util
 import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
-from numbers import Integral
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from apex.agents.devices import keeping_torch
-from apex.config.settings import dotted
+from apex.api.arguments import File, as_texts, check_counts
+from apex.config.settings import Settings, dotted
 from apex.config.sources import Overrides, normalised, parse_duration, saved_settings
 from apex.core.arrays import Array
 from apex.core.files import anchored
 from apex.core.signals import Stop, stop_on_interrupt
-from apex.envs.isolation import CodeBundle, import_user_code, isolate_global_state
+from apex.envs.isolation import CodeBundle, isolate_global_state
 from apex.envs.registry import EnvSource, named
 from apex.errors import ApexError, UsageError
 from apex.launch import seeds as several
@@ -29,12 +29,7 @@ from apex.report.tables import read_table
 from apex.run.folder import RunFolder
 from apex.run.status import Status
 
-if TYPE_CHECKING:
-    from apex.evaluator.evaluate import EvalOptions
-
 log = logging.getLogger(__name__)
-
-File = str | os.PathLike[str]
 
 _SECONDS_FOR_A_SERVER = 30.0
 _CANNOT_BE_SENT = (
@@ -97,20 +92,6 @@ class Results:
         return plot.read_bytes() if plot.is_file() else None
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """What `apex.evaluate` returns."""
-
-    mean: float
-    ci_low: float | None
-    ci_high: float | None
-    """The ends of Student's 95% interval, or None after a single episode."""
-    returns: list[float]
-    lengths: list[int]
-    extras: dict[str, float]
-    """The means of the episodes' other columns, such as info_is_success."""
-
-
 def train(
     env: EnvSource | None = None,
     *,
@@ -151,7 +132,7 @@ def train(
     It returns `Results`, or for several seeds a list of them.
     """
     _check_arguments(callback, actors, save_every, redis)
-    _check_counts(seeds=(seeds, 1), at_once=(at_once, 1))
+    check_counts(seeds=(seeds, 1), at_once=(at_once, 1))
     if seeds and seeds > several.MAX_SEEDS:
         raise UsageError(f"seeds must be at most {several.MAX_SEEDS:,}, not {seeds!r}")
     if wait is None:
@@ -175,8 +156,8 @@ def train(
         overrides = Overrides.load(
             config=Path(config) if config else None,
             flags=normalised(values),
-            imports=_as_texts(imports),
-            allowed_changes=_as_texts(allow_change),
+            imports=as_texts(imports),
+            allowed_changes=as_texts(allow_change),
         )
         imported = tuple(map(_with_its_folder, overrides.imports))
         # Whether a child can come by the user's code without a pickle, by importing it.
@@ -185,9 +166,9 @@ def train(
             overrides=replace(overrides, imports=imported),
             steps_here=serial or not is_importable,
             out=Path(out) if out else None,
-            demos=_as_texts(demos),
+            demos=as_texts(demos),
             clip_actions=clip_actions,
-            steer=_as_texts(steer),
+            steer=as_texts(steer),
             actors=actors,
             serial=serial,
             url=redis,
@@ -202,23 +183,22 @@ def train(
         if seeds or several.begun_in(options.out):
             plan = several.prepare(options, seeds, at_once)
             stack.callback(plan.folder.unlock, "train")
-            code = _code_of_seeds(plan, imported, is_importable=is_importable)
+            first = plan.seeds[0]
+            known = plan.spec.settings if plan.spec else saved_settings(RunFolder(first.folder))
+            code = _bundle(known, first.options, is_importable=is_importable, needed_in="the seeds' processes")
+            assert code
             users_code.close()
             return _train_seeds(plan, code, options.out or plan.folder.path.relative_to(start), callback, stop)
         runner = several.runner_of(options)
         spec, folder = runner.prepare(options)
         stack.callback(folder.unlock, "train")
-        code = CodeBundle(imported)
+        code = None
         if not serial:
             known = spec.settings if spec else saved_settings(folder)
-            try:
-                code = bundle_code((known.values() if known else {}) | overrides.values, imported)
-            except UsageError as error:
-                if on and not is_importable:
-                    raise UsageError(_CANNOT_BE_CARRIED.format("other hosts", error)) from None
-                if not is_importable:
-                    log.warning(_CANNOT_BE_SENT, error)
-                    options = replace(options, serial=True)
+            code = _bundle(known, options, is_importable=is_importable, needed_in=on and "other hosts")
+        if not code:
+            code = CodeBundle(imported)
+            options = replace(options, serial=True)
         if options.serial:
             stack.enter_context(keeping_torch())
         else:
@@ -231,15 +211,20 @@ def train(
     return Results.from_status(path, status)
 
 
-def _code_of_seeds(plan: several.Plan, imported: tuple[str, ...], *, is_importable: bool) -> CodeBundle:
-    first = plan.seeds[0]
-    known = plan.spec.settings if plan.spec else saved_settings(RunFolder(first.folder))
+def _bundle(
+    known: Settings | None, options: TrainOptions, *, is_importable: bool, needed_in: str | None
+) -> CodeBundle | None:
+    """The user's code for other processes. If it cannot be sent, that is an error where it is needed, or else None."""
+    overrides = options.overrides
     try:
-        return bundle_code((known.values() if known else {}) | first.options.overrides.values, imported)
+        return bundle_code((known.values() if known else {}) | overrides.values, overrides.imports)
     except UsageError as error:
         if is_importable:
-            return CodeBundle(imported)
-        raise UsageError(_CANNOT_BE_CARRIED.format("the seeds' processes", error)) from None
+            return CodeBundle(overrides.imports)
+        if needed_in:
+            raise UsageError(_CANNOT_BE_CARRIED.format(needed_in, error)) from None
+        log.warning(_CANNOT_BE_SENT, error)
+        return None
 
 
 def _train_seeds(
@@ -258,94 +243,6 @@ def _train_seeds(
     return [Results.from_status(path / seed.folder.name, seed.status) for seed in plan.seeds]
 
 
-def evaluate(
-    folder: File,
-    env: EnvSource | None = None,
-    *,
-    env_kwargs: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    episodes: int | None = None,
-    checkpoint: str | int | None = None,
-    seed: int = 0,
-    device: str = "cpu",
-    max_episode_steps: int | None = None,
-    video: File | None = None,
-    record: File | None = None,
-    overwrite: bool = False,
-    imports: Sequence[str] = (),
-) -> Evaluation:
-    """Score a checkpoint of the run in `folder` without exploration, in this process.
-
-    By default the checkpoint is the one that the run delivers, and `env` is the run's. `env_kwargs` and `settings`
-    go on top of the run's, and make a variant of its task.
-    """
-    from apex.evaluator.evaluate import evaluate_checkpoint  # It needs torch, which a supervisor does without.
-
-    given = {"episodes": episodes, "seed": seed, "device": device, "max_episode_steps": max_episode_steps}
-    with stop_on_interrupt() as stop, _evaluating(env, env_kwargs, settings, imports, given) as options:
-        summary = evaluate_checkpoint(
-            RunFolder(Path(folder)),
-            None if checkpoint is None else str(checkpoint),
-            options,
-            stop,
-            video=Path(video) if video else None,
-            record=Path(record) if record else None,
-            overwrite=overwrite,
-        )
-    assert summary, "only an interrupt stops it, and that has been raised"
-    return Evaluation(**{field.name: summary[field.name] for field in fields(Evaluation)})
-
-
-def compare(
-    folders: File | Sequence[File],
-    env: EnvSource | None = None,
-    *,
-    env_kwargs: Mapping[str, Any] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    by: Sequence[str] = (),
-    episodes: int | None = None,
-    checkpoint: str | int | None = None,
-    seed: int = 0,
-    device: str = "cpu",
-    max_episode_steps: int | None = None,
-    imports: Sequence[str] = (),
-) -> list[dict[str, Any]]:
-    """Play the runs in these folders on the same episodes. Returns the rows of `apex eval --json`, the best first."""
-    from apex.evaluator.comparing import compare_policies
-
-    given = {"episodes": episodes, "seed": seed, "device": device, "max_episode_steps": max_episode_steps}
-    name = None if checkpoint is None else str(checkpoint)
-    with stop_on_interrupt() as stop, _evaluating(env, env_kwargs, settings, imports, given) as options:
-        return compare_policies(list(map(Path, _as_texts(folders))), name, options, stop, _as_texts(by))
-
-
-@contextmanager
-def _evaluating(
-    env: EnvSource | None,
-    env_kwargs: Mapping[str, Any] | None,
-    settings: Mapping[str, Any] | None,
-    imports: Sequence[str],
-    given: dict[str, Any],
-) -> Iterator["EvalOptions"]:
-    """Load the user's code, and shield the caller's process from what an evaluation changes."""
-    from apex.evaluator.evaluate import EvalOptions
-
-    _check_counts(episodes=(given["episodes"], 1), max_episode_steps=(given["max_episode_steps"], 1))
-    _check_counts(seed=(given["seed"], 0))
-    values = normalised(dotted(settings or {}) | dotted({"env.kwargs": env_kwargs or {}}))
-    with named(env) as full_id, isolate_global_state(), keeping_torch():
-        module, _, env_id = (full_id or "").rpartition(":")
-        import_user_code([*_as_texts(imports), *filter(None, [module])])
-        yield EvalOptions(env=env_id, settings=values, **given)
-
-
-def _check_counts(**counts: tuple[object, int]) -> None:
-    """Each is given with the least that it may be."""
-    for name, (count, least) in counts.items():
-        if not (count is None or (isinstance(count, Integral) and int(count) >= least)):
-            raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}")
-
-
 def _check_arguments(callback: object, actors: int | None, save_every: object, redis: str | None) -> None:
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function that takes the progress, not {callback!r}")
@@ -357,11 +254,6 @@ def _check_arguments(callback: object, actors: int | None, save_every: object, r
 
 def _seconds(given: float | str) -> float:
     return math.inf if given == math.inf else parse_duration(str(given))
-
-
-def _as_texts(given: File | Sequence[File]) -> tuple[str, ...]:
-    """Read an argument that takes one text or path, or several."""
-    return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))
 
 
 def _with_its_folder(module: str) -> str:

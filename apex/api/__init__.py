@@ -1,0 +1,1 @@
+"""The commands `apex train` and `apex eval`, as Python calls."""
