@@ -2,7 +2,7 @@
 
 In each round, one environment plays the same seed and actions twice, with a gap at the same step. In one of the two
 gaps, chosen by a coin, the other environment is reset and played. In the other gap, as much time passes idly.
-If they are in two processes, the other also takes a step during the first one after its gap, as it would in a run.
+If they are in two processes, the other also steps during the first few steps after its gap, as it would in a run.
 
 If the two are separate, it is a toss-up in which play any measurement after the gap comes out higher. That holds
 however random they are, whether they obey seeds or not, and in real time. So we bet on each measurement always
@@ -11,8 +11,8 @@ leaning the same way. By Ville's inequality, fair bets multiply a stake by `_PRO
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -42,6 +42,12 @@ _MOST_ROUNDS = 300
 _FAILURES_AS_PROOF = 4
 _MOST_STEPS_BEFORE_GAP = 3
 _STEPS_IN_GAP = 7
+_STEPS_TOGETHER = 6
+"""On a busy host, two steps that are meant to overlap often do not."""
+_STAGGER = 1 / 3
+"""The share of its step that the subject has behind it when the other begins one."""
+_SLACK = 0.002
+"""Seconds that are added to a stretched part, since a sleep ends that unevenly."""
 _POOLS = 16
 _SLOW_STEP = 0.001
 _SLOW_RESET = 0.05
@@ -57,7 +63,7 @@ class _Effort:
     steps_after_gap: int
     least_steps: int
     least_growth: float
-    """After its least steps, the experiment goes on while the best bet has grown by this factor a round."""
+    """After its least steps, the experiment goes on while the best bet has grown by this factor a time."""
 
 
 _FOR_CHEAP = _Effort(steps_alone=400, steps_after_gap=100, least_steps=1000, least_growth=1.05)
@@ -138,6 +144,26 @@ class _Play(NamedTuple):
     transitions: set[int]
 
 
+class _Pace:
+    """Stretches the parts of a round's two plays, so that a real-time environment cannot tell which is disturbed.
+
+    Each part gets more time than it usually needs. On a busy host the disturbed play overruns even that. So the second
+    play always outlasts the first, and which of them is second is a coin's choice.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_in_first: dict[Hashable, float] = {}
+
+    @contextmanager
+    def stretched(self, part: Hashable, usual_seconds: float) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        first = self._seconds_in_first.get(part)
+        seconds = 1.4 * usual_seconds if first is None else 1.1 * first
+        time.sleep(max(0, began + seconds + _SLACK - time.monotonic()))
+        self._seconds_in_first[part] = time.monotonic() - began
+
+
 class _Experiment:
     """Plays environment 0, the subject, and disturbs it with environment 1."""
 
@@ -162,11 +188,12 @@ class _Experiment:
         effort = _FOR_SLOW if is_slow else _FOR_CHEAP
         self._known = {self._step(self._subject, self._rng).transition for _ in range(effort.steps_alone)}
         stakes = np.ones((2, 1))  # On each measurement being higher when disturbed, and on it being lower.
-        plan = failures = 0
-        for rounds in range(1, _MOST_ROUNDS + 1):
+        plan = failures = bets = 0
+        for _ in range(_MOST_ROUNDS):
             seed = int(self._rng.integers(2**31))
+            pace = _Pace()
             plays = {
-                is_disturbed: self._play(plan, seed, effort, is_disturbed=is_disturbed)
+                is_disturbed: self._play(plan, seed, effort, pace, is_disturbed=is_disturbed)
                 for is_disturbed in self._rng.permutation([False, True]).tolist()
             }
             self._known |= plays[False].transitions
@@ -175,9 +202,10 @@ class _Experiment:
                 return f"whenever another has played, the next step of one fails with {plays[True].failure}"
             leaning = np.sign(plays[True].measurements - plays[False].measurements)
             stakes = stakes * (1 + _BET * np.array([leaning, -leaning]))
+            bets += int(leaning.any())
             if stakes.mean() >= _PROOF:
                 return "playing one changes how the episode of another goes on"
-            is_promising = failures or stakes.max() >= effort.least_growth**rounds
+            is_promising = failures or stakes.max() > effort.least_growth**bets
             if len(self._clock.durations) >= effort.least_steps and not is_promising:
                 break
             if (stakes == 1).all():  # Nothing has differed yet, and other actions may show more.
@@ -187,7 +215,7 @@ class _Experiment:
                 mention_at = float("inf")
         return None
 
-    def _play(self, plan: int, seed: int, effort: _Effort, *, is_disturbed: bool) -> _Play:
+    def _play(self, plan: int, seed: int, effort: _Effort, pace: _Pace, *, is_disturbed: bool) -> _Play:
         """Play the subject through a gap, and measure what follows. `plan` fixes its actions, and the gap's place."""
         envs = self._subject
         actions = np.random.default_rng(plan)
@@ -195,25 +223,28 @@ class _Experiment:
         envs.restart([seed])
         early = [self._step(envs, actions) for _ in range(steps_before_gap)]
 
-        # A gap's length does not depend on what happens in it, or a real-time environment could tell them apart.
-        usual = median(self._gaps)
-        gap_end = time.monotonic() + 1.25 * usual + self._rng.uniform(0, usual / 4 + 0.002)
         other_seed = int(self._rng.integers(2**31))
-        if is_disturbed:
-            self._play_other(other_seed)
-        time.sleep(max(0, gap_end - time.monotonic()))
+        with pace.stretched("gap", median(self._gaps)):
+            if is_disturbed:
+                self._play_other(other_seed)
 
         self._clock.limits_next_step = True
-        first = self._step(envs, actions, beside_other=is_disturbed and isinstance(envs, ParallelEnvs))
-        late = [first]
-        while len(late) < effort.steps_after_gap and not (late[-1].time_step.episodes or late[-1].time_step.failures):
-            late.append(self._step(envs, actions))
+        together = _STEPS_TOGETHER if isinstance(envs, ParallelEnvs) else 0
+        late: list[_PlayedStep] = []
+        while len(late) < effort.steps_after_gap:
+            is_together = len(late) < together
+            with pace.stretched(len(late), median(self._clock.durations)) if is_together else nullcontext():
+                late.append(self._step(envs, actions, beside_other=is_together and is_disturbed))
+            if late[-1].time_step.episodes or late[-1].time_step.failures:
+                break
 
+        first = late[0]
         rewards = [step.time_step.rewards.sum() for step in late]
         measurements = [
             first.after,
             np.abs(first.after - first.before),
             rewards[0] * first.before,
+            late[:together][-1].after if together else [],
             [rewards[0], sum(rewards), len(late), first.transition in self._known],
         ]
         failure = first.time_step.failures[0] if first.time_step.abandoned[0] else None
@@ -233,7 +264,7 @@ class _Experiment:
         began = time.monotonic()
         envs.send(envs.env_ids, actions)
         if beside_other:
-            time.sleep(median(self._clock.durations) / 3)  # Until the subject is well into its step.
+            time.sleep(_STAGGER * median(self._clock.durations))
             self._other.step(envs.spaces.random_actions(self._other.observations, np.random.default_rng(0)))
         step = envs.recv()
         assert step

@@ -110,5 +110,11 @@ def test_one_world_for_all_processes_is_refused(arrange, tmp_path, cost):
 
 
 @pytest.mark.full
-def test_simulators_that_are_right_only_if_they_take_turns_stay_in_one_process(arrange, tmp_path):
-    assert arrange(settings_of("Scratch", folder=str(tmp_path), wait=0.01), WAITS) == (16, False)
+@pytest.mark.parametrize("name", ["Scratch", "RareScratch"])
+def test_simulators_that_are_right_only_if_they_take_turns_stay_in_one_process(arrange, tmp_path, name):
+    assert arrange(settings_of(name, folder=str(tmp_path), wait=0.01), WAITS) == (16, False)
+
+
+@pytest.mark.full
+def test_simulators_that_run_in_real_time_get_a_process_each(arrange):
+    assert arrange(settings_of("Clocked", wait=0.01), WAITS) == (4, True)

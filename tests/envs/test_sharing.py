@@ -149,6 +149,17 @@ class RealTime(Blind):
         return np.array([now - self.began, now - self.began > 0.002, now % 1])
 
 
+class RealTimeOnABusyHost(RealTime):
+    """Each reset takes longer than those before it, so that its past is no guide."""
+
+    resets = 0
+
+    def reset(self, **options):
+        self.resets += 1
+        time.sleep(0.002 * self.resets)
+        return super().reset(**options)
+
+
 class ReseedsTheGlobals(Blind):
     def observe(self):
         if not self.t:
@@ -184,7 +195,7 @@ class Crashes(Blind):
 
 
 @pytest.mark.parametrize(
-    "honest", [RealTime, ReseedsTheGlobals, SharesAGenerator, TakesTheNextScenario, Crashes, Relay]
+    "honest", [RealTime, RealTimeOnABusyHost, ReseedsTheGlobals, SharesAGenerator, TakesTheNextScenario, Crashes, Relay]
 )
 def test_an_honest_environment_is_taken(honest):
     with closing(make(honest)) as envs:

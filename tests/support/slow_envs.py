@@ -89,6 +89,25 @@ class Scratch(Counter):
         return np.frombuffer((self.folder / "scratch").read_bytes(), np.float32).copy()
 
 
+class Clocked(Counter):
+    """Runs in real time, and is paid the seconds since its reset."""
+
+    def reset(self, **options):
+        self.began = time.monotonic()
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, time.monotonic() - self.began, *rest
+
+
+class RareScratch(Scratch):
+    """Uses the scratch file at one step in four, as if the other steps had not overlapped."""
+
+    def solve(self, state):
+        return super().solve(state) if state[1] % 4 == 3 else Counter.solve(self, state)
+
+
 class OneWorld(Counter):
     """Keeps its state in the class, or with a `folder` in a file, so that all of a process or a machine share it."""
 
@@ -106,5 +125,5 @@ class OneWorld(Counter):
             (self.folder / f"{os.getpid()}").replace(self.folder / "world")
 
 
-for each in (Counter, Gated, Licensed, StartsOnce, Scratch, OneWorld):
+for each in (Counter, Gated, Licensed, StartsOnce, Scratch, Clocked, RareScratch, OneWorld):
     gymnasium.register(f"Slow{each.__name__}-v0", each)
