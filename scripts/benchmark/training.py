@@ -1,5 +1,6 @@
 """Whole runs of `apex train`, and the learner's updates against SBX's."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from apex.report.tables import read_table
+from apex.store.installer import find_server
 from scripts.benchmark.measure import Results
 from scripts.benchmark.peers import Worker
 from scripts.benchmark.runs import bench
@@ -123,7 +125,8 @@ def _mean_steps_per_second(env: str, steps: int, *options: str) -> float:
 
 
 def _train(tree: Path, folder: str, *options: str) -> None:
-    """With the code in `tree`, whose children find it through PYTHONPATH."""
-    command = ["env", f"PYTHONPATH={tree}", sys.executable, "-m", "apex", "train", "--device=cpu", f"--out={folder}"]
+    """With the code in `tree`, whose children find it through PYTHONPATH. Every tree gets the same Redis."""
+    variables = [f"PYTHONPATH={tree}", f"PATH={Path(find_server()).parent}:{os.environ['PATH']}"]
+    command = ["env", *variables, sys.executable, "-m", "apex", "train", "--device=cpu", f"--out={folder}"]
     if (done := subprocess.run([*command, *options], cwd=tree, capture_output=True, text=True)).returncode:
         raise TrainingError(f"apex train failed:\n{done.stderr[-2000:]}")
