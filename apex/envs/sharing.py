@@ -63,7 +63,7 @@ class _Effort:
     steps_after_gap: int
     least_steps: int
     least_growth: float
-    """After its least steps, the experiment goes on while the best bet has grown by this factor a time."""
+    """After its least steps, the experiment goes on while the best stake has grown by this factor with each bet."""
 
 
 _FOR_CHEAP = _Effort(steps_alone=400, steps_after_gap=100, least_steps=1000, least_growth=1.05)
