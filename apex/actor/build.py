@@ -206,6 +206,7 @@ def _build(
         # An actor with clients does not sleep. It waits in `recv`, so that it can tell them what they wait for.
         waiting=Waiting(INLINE if remote else scheduler, says=not scheduler.is_inline),
         between_episodes=settings.actor.throttle_between_episodes,
+        has_clients=bool(remote),
     )
     outbox = Outbox(
         writer,

@@ -207,6 +207,7 @@ class Limiter:
     envs: VectorEnv
     waiting: Waiting
     between_episodes: bool
+    has_clients: bool = False
 
     def __post_init__(self) -> None:
         self.reason = ""
@@ -283,7 +284,9 @@ class Limiter:
     def _reason_to_wait(self, progress: RunProgress) -> str:
         self.trials.refresh()
         if self.trials.is_final:
-            reason = "" if self.trials.is_playing else "the learner to end the run"
+            # A client may step its episodes together, so holding one here would stall those of the trial elsewhere.
+            is_serving = self.has_clients and progress.learner_is_alive and not self.trials.awaits_candidate
+            reason = "" if self.trials.is_playing or is_serving else "the learner to end the run"
         else:
             reason = self.rate_limiter.actors_wait_for(progress) or ""
         return "the learner, which has stopped" if reason and not progress.learner_is_alive else reason

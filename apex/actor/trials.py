@@ -255,6 +255,11 @@ class TrialClient:
         self._has_reported = False
 
     @property
+    def awaits_candidate(self) -> bool:
+        """Whether it has a share of a trial, but not yet the weights to play it with."""
+        return bool(self._share) and not self._has_weights
+
+    @property
     def is_playing(self) -> bool:
         """Whether it has the candidate, and episodes of it still to play."""
         return self._has_weights and len(self.policy.played) < self._share
@@ -269,7 +274,7 @@ class TrialClient:
         trial = self.progress.latest.trial
         if trial is not self._trial:
             self._follow(trial)
-        if trial and self._share and not (self._has_weights or self._download):
+        if trial and self.awaits_candidate and not self._download:
             self._download = self.executor.submit(self.run.candidate, trial.id)
         if trial and self._download and self._download.done():
             weights = self._download.result()

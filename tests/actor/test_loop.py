@@ -20,6 +20,7 @@ from apex.envs.make import make_envs
 from apex.envs.vector import DoubleBufferedEnvs
 from apex.launch.planning import plan
 from apex.learner.build import open_learner
+from apex.run.evaluation import Trial
 from apex.run.folder import RunFolder
 from apex.run.state import Run
 from tests.support.episodes import time_step
@@ -170,3 +171,27 @@ def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, t
             for _ in range(3):
                 play_a_step()
             assert actor.weights.learner_steps == updates
+
+
+def test_an_actor_with_no_share_of_the_final_trial_still_answers_its_clients(store, name, url, tmp_path):
+    """A client that steps its episodes together would otherwise stall those that it has with the trial's players."""
+    spec = quick_plan("env.id=Counting-v0")
+    spec = replace(spec, settings=replace(spec.settings, env=EnvSettings(id="remote")))
+    spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
+    with (
+        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
+        open_actor(Run.open(store, name), 1, Stop(), scheduler=INLINE) as actor,
+        Client(url, run=name, **spaces) as client,
+    ):
+        learner.publisher.publish(1)
+        learner.publisher.exchange()
+        learner.publisher._lease.set_trial(Trial("final", {"actor 0": 10}, None, None, True), b"weights")
+        actor.limiter.expire()
+        episode = client.start(np.zeros(3))
+        for _ in range(5):
+            for _ in range(3):
+                actor.step()
+            assert episode.action(5) in Counting.action_space
+            episode.step(np.zeros(3), 0)
+        assert actor.trials.is_final
+    assert Run.open(store, name).progress().env_steps == 0
