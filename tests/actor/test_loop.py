@@ -1,5 +1,5 @@
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -148,15 +148,27 @@ def test_with_overlap_a_simulator_steps_on_the_actors_thread_while_the_policy_ac
     assert Run.open(store, name).progress().env_steps == 4
 
 
-def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, tmp_path):
-    spec = quick_plan("env.id=Counting-v0", "actor.pull_every=1", "learner.publish_every=1")
-    spec = replace(spec, settings=replace(spec.settings, env=EnvSettings(id="remote")))
-    spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
-    with (
-        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-        open_actor(Run.open(store, name), 0, Stop(), scheduler=INLINE) as actor,
-        Client(url, run=name, **spaces) as client,
-    ):
+@pytest.fixture
+def serving(store, name, url, tmp_path):
+    """Opens a learner, an actor and its client, all on the test's thread."""
+
+    @contextmanager
+    def opened(*assignments, actor_id=0):
+        spec = quick_plan("env.id=Counting-v0", *assignments)
+        spec = replace(spec, settings=replace(spec.settings, env=EnvSettings(id="remote")))
+        spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
+        with (
+            open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
+            open_actor(Run.open(store, name), actor_id, Stop(), scheduler=INLINE) as actor,
+            Client(url, run=name, **spaces) as client,
+        ):
+            yield learner, actor, client
+
+    return opened
+
+
+def test_an_actor_with_only_greedy_clients_takes_new_weights(serving):
+    with serving("actor.pull_every=1", "learner.publish_every=1") as (learner, actor, client):
         episode = client.start(np.zeros(3), greedy=True)
 
         def play_a_step():
@@ -173,16 +185,9 @@ def test_an_actor_with_only_greedy_clients_takes_new_weights(store, name, url, t
             assert actor.weights.learner_steps == updates
 
 
-def test_an_actor_with_no_share_of_the_final_trial_still_answers_its_clients(store, name, url, tmp_path):
+def test_an_actor_with_no_share_of_the_final_trial_still_answers_its_clients(serving, store, name):
     """A client that steps its episodes together would otherwise stall those that it has with the trial's players."""
-    spec = quick_plan("env.id=Counting-v0")
-    spec = replace(spec, settings=replace(spec.settings, env=EnvSettings(id="remote")))
-    spaces = {"observation_space": Counting.observation_space, "action_space": Counting.action_space}
-    with (
-        open_learner(spec, store, name, RunFolder(tmp_path), Stop(), scheduler=INLINE) as learner,
-        open_actor(Run.open(store, name), 1, Stop(), scheduler=INLINE) as actor,
-        Client(url, run=name, **spaces) as client,
-    ):
+    with serving(actor_id=1) as (learner, actor, client):
         learner.publisher.publish(1)
         learner.publisher.exchange()
         learner.publisher._lease.set_trial(Trial("final", {"actor 0": 10}, None, None, True), b"weights")
